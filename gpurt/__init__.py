@@ -1,0 +1,47 @@
+"""gpurt: a GPU runtime for Python, with its own kernels for mixture-of-experts models.
+
+Importing it loads no vendor library and starts no driver.
+"""
+
+from gpurt.errors import CompileError, DeviceError, GpurtError, OutOfMemoryError, RedzoneError, UnsupportedError
+from gpurt.ops import plan, prefer
+from gpurt.ops.dispatch import Plan
+from gpurt.ops.ragged_dot import ragged_dot
+from gpurt.report import Report, probe
+from gpurt.runtime.arrays import Array, asarray, empty, zeros
+from gpurt.runtime.buffers import Buffer, allocator
+from gpurt.runtime.devices import Device, device, devices
+from gpurt.runtime.graphs import Graph
+from gpurt.runtime.kernels import Kernel, Module, compile
+from gpurt.runtime.streams import Event, Stream
+from gpurt.version import __version__ as __version__
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "CompileError",
+    "Device",
+    "DeviceError",
+    "Event",
+    "GpurtError",
+    "Graph",
+    "Kernel",
+    "Module",
+    "OutOfMemoryError",
+    "Plan",
+    "RedzoneError",
+    "Report",
+    "Stream",
+    "UnsupportedError",
+    "allocator",
+    "asarray",
+    "compile",
+    "device",
+    "devices",
+    "empty",
+    "plan",
+    "prefer",
+    "probe",
+    "ragged_dot",
+    "zeros",
+]

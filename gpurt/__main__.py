@@ -1,0 +1,3 @@
+from gpurt.cli import main
+
+raise SystemExit(main())

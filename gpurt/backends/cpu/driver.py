@@ -1,0 +1,187 @@
+"""The cpu device's driver. Work runs as it is submitted, unless its stream is capturing."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import mmap
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import TypeAlias
+
+from gpurt.backends.arguments import ArgumentBlock
+from gpurt.backends.protocol import DeviceInfo, Dim3, Target
+from gpurt.errors import DeviceError, OutOfMemoryError
+
+Work: TypeAlias = Callable[[], object]
+
+_ALIGNMENT = 256  # as on a GPU
+_MAPPED_FROM = 1 << 20
+_MAX_THREADS = 1024
+
+_libc = ctypes.CDLL(None)
+_libc.aligned_alloc.restype = ctypes.c_void_p
+_libc.aligned_alloc.argtypes = (ctypes.c_size_t, ctypes.c_size_t)
+_libc.free.argtypes = _libc.dlclose.argtypes = (ctypes.c_void_p,)
+
+_handles = itertools.count(1 << 8)  # clear of the small numbers that mean default streams
+_one_launch = threading.Lock()  # a kernel's fibers and shared memory are static
+os.register_at_fork(before=_one_launch.acquire, after_in_parent=_one_launch.release, after_in_child=_one_launch.release)
+
+
+class CpuDriver:
+    def __init__(self, target: Target) -> None:
+        self.info = DeviceInfo(
+            **asdict(target),
+            name=f"{platform.machine()} host",
+            memory_bytes=os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE,
+            multiprocessors=3,  # a few, so that persistent kernels share out their tiles
+            max_threads=_MAX_THREADS,
+            max_block=(1024, 1024, 64),
+            max_grid=(2**31 - 1, 65535, 65535),
+        )
+        self._mappings: dict[int, mmap.mmap] = {}
+        self._streams = {0}
+        self._captures: dict[int, list[Work]] = {}  # by stream
+        self._events: dict[int, tuple[float, list[Work] | None]] = {}  # the time, and the capture it is in
+        self._graphs: dict[int, list[Work]] = {}
+        self._modules: dict[int, ctypes.CDLL] = {}  # by file descriptor
+
+    def submit(self, stream: int, work: Work) -> None:
+        """Run ``work`` in the stream's order."""
+        if stream in self._captures:
+            self._captures[stream].append(work)
+        else:
+            work()
+
+    def synchronize(self) -> None:
+        pass
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        return self.allocate_pinned(nbytes)
+
+    def free(self, address: int, stream: int) -> None:
+        self.free_pinned(address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        if nbytes < _MAPPED_FROM:
+            if address := _libc.aligned_alloc(_ALIGNMENT, nbytes + -nbytes % _ALIGNMENT):
+                return int(address)
+            raise OutOfMemoryError("the host is out of memory")
+        try:
+            mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)  # pages cost nothing until they are touched
+        except (OSError, OverflowError) as error:
+            raise OutOfMemoryError(str(error)) from None
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        self._mappings[address] = mapping
+        return address
+
+    def free_pinned(self, address: int) -> None:
+        if self._mappings.pop(address, None) is None:
+            _libc.free(address)
+
+    def trim(self) -> None:
+        pass
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self.submit(stream, lambda: ctypes.memmove(target, source, nbytes))
+
+    def zero(self, target: int, nbytes: int, stream: int) -> None:
+        self.submit(stream, lambda: ctypes.memset(target, 0, nbytes))
+
+    def create_stream(self, priority: int) -> int:
+        self._streams.add(stream := next(_handles))
+        return stream
+
+    def destroy_stream(self, stream: int) -> None:
+        self._streams.remove(stream)
+
+    def synchronize_stream(self, stream: int) -> None:
+        pass
+
+    def owns_stream(self, stream: int) -> bool:
+        return stream in self._streams
+
+    def wait(self, stream: int, event: int) -> None:
+        if (capture := self._events[event][1]) is not None:
+            self._captures[stream] = capture
+
+    def record(self, stream: int, timed: bool) -> int:
+        self._events[event := next(_handles)] = time.perf_counter(), self._captures.get(stream)
+        return event
+
+    def destroy_event(self, event: int) -> None:
+        del self._events[event]
+
+    def synchronize_event(self, event: int) -> None:
+        pass
+
+    def has_passed(self, event: int) -> bool:
+        return True
+
+    def elapsed_ms(self, start: int, end: int) -> float:
+        return 1e3 * (self._events[end][0] - self._events[start][0])
+
+    def is_capturing(self, stream: int) -> bool:
+        return stream in self._captures
+
+    def begin_capture(self, stream: int) -> None:
+        self._captures[stream] = []
+
+    def end_capture(self, stream: int) -> int:
+        capture = self._captures[stream]
+        for joined, its_capture in list(self._captures.items()):
+            if its_capture is capture:
+                del self._captures[joined]
+        self._graphs[graph := next(_handles)] = capture
+        return graph
+
+    def launch_graph(self, graph: int, stream: int) -> None:
+        for work in self._graphs[graph]:
+            self.submit(stream, work)
+
+    def destroy_graph(self, graph: int) -> None:
+        del self._graphs[graph]
+
+    def load_module(self, binary: bytes) -> int:
+        # A file in memory, because the disk may be full, read-only or mounted noexec.
+        file = os.memfd_create("gpurt-kernel")
+        with open(file, "wb", closefd=False) as writer:
+            writer.write(binary)
+        self._modules[file] = ctypes.CDLL(f"/proc/self/fd/{file}")
+        return file
+
+    def unload_module(self, module: int) -> None:
+        _libc.dlclose(self._modules.pop(module)._handle)
+        # The loader knows libraries by path. While it keeps this one, no other may have its number.
+        if not _libc.dlopen(f"/proc/self/fd/{module}".encode(), os.RTLD_NOLOAD | os.RTLD_LAZY):
+            os.close(module)
+
+    def function(self, module: int, symbol: str, offsets: Sequence[int], nbytes: int) -> CpuFunction:
+        return CpuFunction(self, self._modules[module], symbol, ArgumentBlock(offsets, nbytes))
+
+
+class CpuFunction:
+    max_threads = _MAX_THREADS
+
+    def __init__(self, driver: CpuDriver, library: ctypes.CDLL, symbol: str, block: ArgumentBlock) -> None:
+        self._driver, self._symbol, self._arguments = driver, symbol, block
+        self._entry = library[f"gpurt_launch_{symbol}"]
+        self._entry.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
+        self._entry.restype = ctypes.c_char_p
+
+    def launch(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytes) -> None:
+        def run() -> None:
+            with _one_launch:
+                failure = self._entry((ctypes.c_uint * 7)(*grid, *block, shared), self._arguments.fill(arguments))
+            if failure:
+                raise DeviceError(f"kernel {self._symbol} failed: {failure.decode()}")
+
+        self._driver.submit(stream, run)
+
+    def resident_blocks(self, threads: int, shared: int) -> int:
+        return 1

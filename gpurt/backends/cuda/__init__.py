@@ -1,0 +1,41 @@
+"""NVIDIA GPUs, through cuda-python's bindings."""
+
+from __future__ import annotations
+
+import glob
+import os
+
+from gpurt.backends.cuda import loading
+from gpurt.backends.cuda.driver import CudaDriver
+from gpurt.backends.cuda.nvrtc import Nvrtc
+from gpurt.backends.cuda.targets import target as target
+from gpurt.backends.protocol import Library
+
+NAME = "cuda"
+DLPACK_DEVICE = 2
+DLPACK_DEFAULT_STREAM: int | None = 1
+COMPILER = Nvrtc()
+
+
+def has_hardware() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return False
+    return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/usr/lib/wsl/lib/libcuda.so*"))
+
+
+def device_count() -> int:
+    return int(loading.check(loading.driver_api().cuDeviceGetCount()))
+
+
+def open(index: int) -> CudaDriver:
+    return CudaDriver(index)
+
+
+def device_of(address: int) -> int | None:
+    api = loading.driver_api()
+    status, index = api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    return None if status else int(index)
+
+
+def libraries() -> list[Library]:
+    return loading.describe_libraries()

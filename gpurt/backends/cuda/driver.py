@@ -1,0 +1,199 @@
+"""One NVIDIA GPU, in the primary context that PyTorch, CuPy and JAX use too."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from gpurt.backends.arguments import ArgumentBlock
+from gpurt.backends.cuda import loading, targets
+from gpurt.backends.cuda.loading import check
+from gpurt.backends.protocol import DeviceInfo, Dim3
+
+_NON_BLOCKING = 1  # a stream that does not wait for the default one
+_DISABLE_TIMING = 2
+_NOT_READY = 600
+_POOL_SHARE = 8  # the pool keeps up to an eighth of the memory idle, and leaves the rest to others
+
+
+class CudaDriver:
+    def __init__(self, index: int) -> None:
+        self.api = api = loading.driver_api()
+        self._device = check(api.cuDeviceGet(index))
+        self._context = check(api.cuDevicePrimaryCtxRetain(self._device))
+        self._context_handle = int(self._context)
+        self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.info = self._describe()
+        self._pool = self._create_pool(index)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "api", loading.AfterFork()))
+
+    def call(self, function: Any, *args: Any) -> Any:
+        """Call the driver with this device's context current."""
+        return check(self._in_context(function, *args))
+
+    def _in_context(self, function: Any, *args: Any) -> Any:
+        api = self.api
+        if int(check(api.cuCtxGetCurrent())) == self._context_handle:
+            return function(*args)
+        check(api.cuCtxPushCurrent(self._context))
+        try:
+            return function(*args)
+        finally:
+            api.cuCtxPopCurrent()
+
+    def _beside_captures(self, function: Any, *args: Any) -> Any:
+        """Make a call that would otherwise abort any capture that PyTorch has under way."""
+        mode = check(self.api.cuThreadExchangeStreamCaptureMode(self._relaxed))
+        try:
+            return self._in_context(function, *args)
+        finally:
+            self.api.cuThreadExchangeStreamCaptureMode(mode)
+
+    def _describe(self) -> DeviceInfo:
+        api = self.api
+
+        def attribute(name: str) -> int:
+            which = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(check(api.cuDeviceGetAttribute(which, self._device)))
+
+        def limits(name: str) -> Dim3:
+            return attribute(f"MAX_{name}_DIM_X"), attribute(f"MAX_{name}_DIM_Y"), attribute(f"MAX_{name}_DIM_Z")
+
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        target = targets.target(targets.arch_of(capability))
+        assert target is not None
+        return DeviceInfo(
+            **asdict(replace(target, shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))),
+            name=check(api.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode(),
+            memory_bytes=int(check(api.cuDeviceTotalMem(self._device))),
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            max_threads=attribute("MAX_THREADS_PER_BLOCK"),
+            max_block=limits("BLOCK"),
+            max_grid=limits("GRID"),
+        )
+
+    def _create_pool(self, index: int) -> Any:
+        api = self.api
+        properties = api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = index
+        pool = check(self._beside_captures(api.cuMemPoolCreate, properties))
+        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        kept = api.cuuint64_t(self.info.memory_bytes // _POOL_SHARE)
+        check(self._beside_captures(api.cuMemPoolSetAttribute, pool, threshold, kept))
+        return pool
+
+    def synchronize(self) -> None:
+        self.call(self.api.cuCtxSynchronize)
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        return int(check(self._beside_captures(self.api.cuMemAllocFromPoolAsync, nbytes, self._pool, stream)))
+
+    def free(self, address: int, stream: int) -> None:
+        check(self._beside_captures(self.api.cuMemFreeAsync, address, stream))
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return int(check(self._beside_captures(self.api.cuMemAllocHost, nbytes)))
+
+    def free_pinned(self, address: int) -> None:
+        check(self._beside_captures(self.api.cuMemFreeHost, address))
+
+    def trim(self) -> None:
+        check(self._beside_captures(self.api.cuMemPoolTrimTo, self._pool, 0))
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self.call(self.api.cuMemcpyAsync, target, source, nbytes, stream)
+
+    def zero(self, target: int, nbytes: int, stream: int) -> None:
+        self.call(self.api.cuMemsetD8Async, target, 0, nbytes, stream)
+
+    def create_stream(self, priority: int) -> int:
+        return int(self.call(self.api.cuStreamCreateWithPriority, _NON_BLOCKING, priority))
+
+    def destroy_stream(self, stream: int) -> None:
+        self.call(self.api.cuStreamDestroy, stream)
+
+    def synchronize_stream(self, stream: int) -> None:
+        check(self._beside_captures(self.api.cuStreamSynchronize, stream))
+
+    def owns_stream(self, stream: int) -> bool:
+        return int(self.call(self.api.cuStreamGetCtx, stream)) == self._context_handle
+
+    def wait(self, stream: int, event: int) -> None:
+        self.call(self.api.cuStreamWaitEvent, stream, event, 0)
+
+    def record(self, stream: int, timed: bool) -> int:
+        event = self.call(self.api.cuEventCreate, 0 if timed else _DISABLE_TIMING)
+        self.call(self.api.cuEventRecord, event, stream)
+        return int(event)
+
+    def destroy_event(self, event: int) -> None:
+        self.call(self.api.cuEventDestroy, event)
+
+    def synchronize_event(self, event: int) -> None:
+        check(self._beside_captures(self.api.cuEventSynchronize, event))
+
+    def has_passed(self, event: int) -> bool:
+        result = self._beside_captures(self.api.cuEventQuery, event)
+        if result[0] == _NOT_READY:
+            return False
+        check(result)
+        return True
+
+    def elapsed_ms(self, start: int, end: int) -> float:
+        return float(self.call(self.api.cuEventElapsedTime, start, end))
+
+    def is_capturing(self, stream: int) -> bool:
+        return stream != 0 and bool(self.call(self.api.cuStreamIsCapturing, stream))
+
+    def begin_capture(self, stream: int) -> None:
+        self.call(self.api.cuStreamBeginCapture, stream, self._relaxed)
+
+    def end_capture(self, stream: int) -> int:
+        graph = self.call(self.api.cuStreamEndCapture, stream)
+        try:
+            return int(self.call(self.api.cuGraphInstantiate, graph, 0))
+        finally:
+            self.call(self.api.cuGraphDestroy, graph)
+
+    def launch_graph(self, graph: int, stream: int) -> None:
+        self.call(self.api.cuGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: int) -> None:
+        check(self._beside_captures(self.api.cuGraphExecDestroy, graph))
+
+    def load_module(self, binary: bytes) -> int:
+        return int(check(self._beside_captures(self.api.cuModuleLoadData, binary)))
+
+    def unload_module(self, module: int) -> None:
+        check(self._beside_captures(self.api.cuModuleUnload, module))
+
+    def function(self, module: int, symbol: str, offsets: Sequence[int], nbytes: int) -> CudaFunction:
+        handle = check(self._beside_captures(self.api.cuModuleGetFunction, module, symbol.encode()))
+        return CudaFunction(self, handle, ArgumentBlock(offsets, nbytes))
+
+
+class CudaFunction:
+    def __init__(self, driver: CudaDriver, handle: Any, arguments: ArgumentBlock) -> None:
+        self._driver, self._handle, self._arguments = driver, handle, arguments
+        api, names = driver.api, driver.api.CUfunction_attribute
+        self.max_threads = int(
+            driver.call(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
+        )
+        # Without this a launch is limited to 48 KiB.
+        static = driver.call(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
+        dynamic = driver.info.shared_bytes - static
+        driver.call(api.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
+
+    def launch(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytes) -> None:
+        driver = self._driver
+        driver.call(
+            driver.api.cuLaunchKernel, self._handle, *grid, *block, shared, stream, self._arguments.fill(arguments), 0
+        )
+
+    def resident_blocks(self, threads: int, shared: int) -> int:
+        driver = self._driver
+        return int(driver.call(driver.api.cuOccupancyMaxActiveBlocksPerMultiprocessor, self._handle, threads, shared))

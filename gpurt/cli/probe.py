@@ -1,0 +1,58 @@
+"""Show the devices, the libraries, and the implementation that each op would use."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from gpurt.cli import display
+from gpurt.report import probe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = probe()
+    if arguments.json:
+        print(json.dumps(report.to_dict(), indent=2))
+        return 0
+    display.line(f"gpurt {report.version}, Python {report.python}, default device {report.default_device or 'none'}\n")
+    columns = ["device", "name", "arch", ">memory", ">SMs", ">warp", ">threads", ">shared", "native fp8"]
+    display.table("Devices", columns, map(_device_row, report.devices))
+    for backend in report.backends:
+        if backend["problem"]:
+            state = "a GPU is present, but cannot be used" if backend["hardware"] else "no GPU"
+            display.line(f"{backend['name']}: {state}: {backend['problem']}\n")
+    display.table("Libraries", ["library", "version", "path, or what to do"], map(_library_row, report.libraries))
+    rows = [
+        (device["device"], op, ", ".join(f"{impl} for {label}" for label, impl in choices.items()))
+        for device in report.devices
+        for op, choices in device["ops"].items()
+    ]
+    display.table("Implementations", ["device", "op", "runs"], rows)
+    for problem in report.problems:
+        display.line(f"problem: {problem}", "red")
+    return 0
+
+
+def _device_row(device: dict[str, Any]) -> list[str]:
+    counts = [str(device[key]) for key in ("multiprocessors", "warp_size", "max_threads")]
+    memory, shared = display.size(device["memory_bytes"]), display.size(device["shared_bytes"])
+    return [
+        device["device"],
+        device["name"],
+        device["arch"],
+        memory,
+        *counts,
+        shared,
+        ", ".join(device["fp8_types"]) or "none",
+    ]
+
+
+def _library_row(library: dict[str, Any]) -> list[str]:
+    if library["problem"]:
+        return [library["name"], "missing", f"{library['problem']}: {library['install']}"]
+    return [library["name"], library["version"], library["path"]]

@@ -1,0 +1,132 @@
+"""Builds a source for an architecture, or finds the result in the disk cache."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import numbers
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import NamedTuple, TypeAlias
+
+from gpurt import backends, settings
+from gpurt.backends.protocol import Compiler, Resources
+from gpurt.errors import CompileError
+from gpurt.jit import signature, sources
+from gpurt.jit.cache import DiskCache
+from gpurt.jit.signature import Parameter
+
+Defines: TypeAlias = Mapping[str, str | int | float | None]
+
+_FORMAT = 1  # of the payload, and of how it is built
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    symbol: str
+    parameters: tuple[Parameter, ...]
+    resources: Resources
+
+
+@dataclass(frozen=True)
+class Build:
+    binary: bytes
+    log: str
+    kernels: Mapping[str, KernelInfo]  # by name
+    from_cache: bool
+
+
+class Variant(NamedTuple):
+    """One of gpurt's own kernels, specialised."""
+
+    path: str  # under kernels_src/
+    kernel: str
+    defines: tuple[tuple[str, str | int], ...]
+
+    @classmethod
+    def of(cls, path: str, kernel: str, **defines: str | int) -> Variant:
+        return cls(path, kernel, tuple((f"GPURT_{name.upper()}", value) for name, value in defines.items()))
+
+    def build(self, arch: str) -> Build:
+        return build(sources.read(self.path), arch, dict(self.defines), {}, [self.kernel])
+
+    def __str__(self) -> str:
+        values = " ".join(f"{name.removeprefix('GPURT_').lower()}={value}" for name, value in self.defines)
+        return f"{self.path} {values}"
+
+
+def build(
+    source: str, arch: str, defines: Defines, headers: Mapping[str, str], symbols: Sequence[str] | None = None
+) -> Build:
+    """Without the kernels' ``symbols``, a first compilation is spent on finding them."""
+    backend, target = backends.for_arch(arch)
+    if "\0" in source:
+        raise ValueError("the source contains a NUL character")
+    preamble = '#ifdef GPURT_CPU\n#include "gpurt/cpu/shim.h"\n#endif\n#include "gpurt/signature.cuh"\n'
+    text = f"{preamble}{_as_directives(defines)}#line 1\n{source}\n\n{_undefining(defines)}"
+    all_headers = sources.with_own_headers(text, headers)
+    identity = [_FORMAT, backend.COMPILER.identity(target.arch), target.arch, text, sorted(all_headers.items())]
+    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+    cache = DiskCache.from_environment()
+    if payload := cache.load(key):
+        return _decode(payload)
+    started = time.perf_counter()
+    built = _compile(backend.COMPILER, text, all_headers, target.arch, symbols)
+    seconds = time.perf_counter() - started
+    settings.log().info("compiled %s for %s in %.2f s", ", ".join(built.kernels), target.arch, seconds)
+    cache.store(key, _encode(built))
+    return built
+
+
+def _as_directives(defines: Defines) -> str:
+    lines = []
+    for name, value in defines.items():
+        if not isinstance(name, str) or not name.isidentifier():
+            raise ValueError(f"defines: {name!r} is not a macro name")
+        if value is not None and not isinstance(value, str | numbers.Real):
+            raise TypeError(f"defines: {name} must be a string, a number or None, not {type(value).__name__}")
+        text = "1" if value is None else str(int(value) if isinstance(value, bool) else value)
+        if set(text) & set("\r\n\0") or text.rstrip().endswith("\\"):
+            raise ValueError(f"defines: the value of {name} must be a single line, not {text!r}")
+        lines.append(f"#define {name} {text}\n")
+    return "".join(sorted(lines))
+
+
+def _undefining(defines: Defines) -> str:
+    """The caller's macros must not rewrite the kernels' names where they are described."""
+    return "".join(f"#undef {name}\n" for name in sorted(defines))
+
+
+def _compile(
+    compiler: Compiler, text: str, headers: Mapping[str, str], arch: str, symbols: Sequence[str] | None
+) -> Build:
+    if symbols is None:
+        symbols = list(compiler.compile(text, headers, arch).kernels)
+    names = [signature.kernel_name(symbol) for symbol in symbols]
+    if overloaded := {name for name in names if names.count(name) > 1}:
+        raise CompileError(f"several kernels are named {', '.join(sorted(overloaded))}; give each its own name")
+    compiled = compiler.compile(text + signature.describing(symbols), headers, arch)
+    parameters = signature.read(compiled.binary, symbols)
+    kernels = {
+        name: KernelInfo(symbol, parameters[symbol], compiled.kernels[symbol])
+        for name, symbol in sorted(zip(names, symbols, strict=True))
+    }
+    return Build(compiled.binary, compiled.log, kernels, from_cache=False)
+
+
+def _encode(built: Build) -> bytes:
+    """A line of JSON, then the binary."""
+    kernels = {name: (info.symbol, info.parameters, astuple(info.resources)) for name, info in built.kernels.items()}
+    return json.dumps([built.log, kernels]).encode() + b"\n" + built.binary
+
+
+def _decode(payload: bytes) -> Build:
+    header, _, binary = payload.partition(b"\n")
+    log, described = json.loads(header)
+    kernels = {
+        name: KernelInfo(symbol, tuple(Parameter(*row) for row in rows), Resources(*resources))
+        for name, (symbol, rows, resources) in described.items()
+    }
+    return Build(binary, log, kernels, from_cache=True)

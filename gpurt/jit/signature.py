@@ -1,0 +1,57 @@
+"""Learns kernels' parameter types from the compiler itself; see gpurt/signature.cuh."""
+
+from __future__ import annotations
+
+import enum
+import re
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpurt.backends import elf
+
+
+class Passing(enum.IntEnum):
+    BY_VALUE = 0
+    POINTER = 1
+    CONST_POINTER = 2
+
+
+class Parameter(NamedTuple):
+    """A value, or for a pointer, what it points at."""
+
+    passing: int
+    kind: str  # NumPy's letter: b, i, u, f, or V for anything else
+    size: int
+
+    def __str__(self) -> str:
+        names = {"b": "bool", "i": f"int{8 * self.size}", "u": f"uint{8 * self.size}", "f": f"float{8 * self.size}"}
+        if self.passing == Passing.BY_VALUE:
+            return names.get(self.kind, f"struct of {self.size} bytes")
+        return f"{'const ' * (self.passing == Passing.CONST_POINTER)}{names.get(self.kind, 'void')}*"
+
+
+def kernel_name(symbol: str) -> str:
+    """The name as the source spells it: ``scale``, ``image::blur`` or ``add<float>``."""
+    declaration = elf.demangle(symbol).replace("(anonymous namespace)::", "").removeprefix("void ")
+    depth = 0
+    for bracket in reversed(list(re.finditer(r"[()]", declaration))):
+        depth += 1 if bracket[0] == ")" else -1
+        if depth == 0:
+            return declaration[: bracket.start()]
+    return declaration
+
+
+def describing(symbols: Iterable[str]) -> str:
+    """Source that, after the kernels' own, leaves their parameters in the binary."""
+    return "".join(f"\nGPURT_DESCRIBE({symbol}, ::{kernel_name(symbol)})" for symbol in symbols) + "\n"
+
+
+def read(binary: bytes, symbols: Iterable[str]) -> dict[str, tuple[Parameter, ...]]:
+    defined = elf.symbols(binary)
+
+    def parameters(symbol: str) -> tuple[Parameter, ...]:
+        *rows, _ = struct.iter_unpack("<3I", defined[f"gpurt_signature_{symbol}"].data)
+        return tuple(Parameter(passing, chr(kind), size) for passing, kind, size in rows)
+
+    return {symbol: parameters(symbol) for symbol in symbols}

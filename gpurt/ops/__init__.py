@@ -1,0 +1,42 @@
+"""The operations. Each is a package: its front door, its checks, and a module for each implementation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gpurt import settings
+from gpurt.backends.protocol import Target
+from gpurt.jit.build import Variant
+from gpurt.ops.dispatch import Op, Plan, Preference
+from gpurt.ops.ragged_dot import RAGGED_DOT
+from gpurt.runtime import copy_kernels
+
+OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT,)}
+
+
+def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:
+    """The cached Plan that ``op(*args, impl=impl, **options)`` would run. Nothing is launched."""
+    chosen = _find(op)
+    for name in ("out", "stream"):  # they belong to the plan's call, and never shape it
+        options.pop(name, None)
+    problem, _ = chosen.describe(*args, **options)
+    return chosen.plan(problem, impl)
+
+
+def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
+    """Try ``impl`` first for ``op``; None withdraws the preference.
+
+    A plain call holds for the whole process. In a ``with`` statement it holds for that block and thread.
+    """
+    return Preference(_find(op), impl)
+
+
+def default_variants(target: Target) -> list[Variant]:
+    """Every kernel that common calls need on this architecture."""
+    implementations = [each for op in OPS.values() for each in op.implementations.values()]
+    return [*(v for each in implementations for v in each.default_variants(target)), *copy_kernels.default_variants()]
+
+
+def _find(op: Callable[..., Any] | str) -> Op[Any, Any]:
+    return OPS[settings.one_of(getattr(op, "__name__", op), OPS, "op")]  # type: ignore[arg-type]

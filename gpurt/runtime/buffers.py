@@ -1,0 +1,213 @@
+"""Memory: who owns it, where it comes from, and when it may be freed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from gpurt import dtypes, layout
+from gpurt.errors import OutOfMemoryError, UnsupportedError
+from gpurt.runtime import arrays, frameworks, importing
+from gpurt.runtime.ordering import Ordered, Usage
+from gpurt.runtime.resource import Resource
+
+if TYPE_CHECKING:
+    from gpurt.runtime.arrays import Array
+    from gpurt.runtime.devices import Device
+    from gpurt.runtime.frameworks import Framework
+    from gpurt.runtime.streams import Stream
+
+Allocator: TypeAlias = "Callable[[int, Stream], Any]"
+
+ALIGNMENT = 16  # what kernels need of outputs and scratch
+_COUNTER_BYTES = 64
+
+_making_counters = threading.Lock()
+_allocator: ContextVar[Allocator | None] = ContextVar("gpurt_allocator", default=None)
+
+
+class Buffer:
+    """A range of memory. It is freed, in stream order, once it and its views are dropped or it is closed."""
+
+    __slots__ = ("__weakref__", "_framework", "_owner", "_ptr", "_usage", "device", "nbytes", "pinned")
+
+    def __init__(
+        self, device: Device, ptr: int, nbytes: int, owner: Any, usage: Usage, framework: Framework | None = None
+    ) -> None:
+        self.device = device
+        self.nbytes = nbytes
+        self.pinned = False
+        self._ptr = ptr
+        self._owner = owner  # dropping it frees the memory; None once closed
+        self._usage = usage
+        self._framework = framework  # the one whose tensor this is
+
+    @property
+    def ptr(self) -> int:
+        self._check_open()
+        return self._ptr
+
+    def view(self, shape: int | Iterable[int], dtype: dtypes.DTypeLike) -> Array:
+        """The start of this memory as an array in C order."""
+        extents, element = layout.as_shape(shape), dtypes.resolve(dtype)
+        array = arrays.Array(self, self.ptr, extents, layout.dense_strides(extents, element.itemsize), element)
+        if array.nbytes > self.nbytes:
+            raise ValueError(f"{extents} of {element} needs {array.nbytes} bytes, but the buffer has {self.nbytes}")
+        return array
+
+    def close(self) -> None:
+        """Give the memory up. A graph or an exported tensor that uses it keeps it until it goes too."""
+        self._owner = None
+
+    def _check_open(self) -> None:
+        if self._owner is None:
+            raise ValueError("this Buffer is closed")
+
+    def __repr__(self) -> str:
+        return f"Buffer({self.nbytes} bytes, {'pinned for ' * self.pinned}{self.device})"
+
+
+class Loan(Resource):
+    """Holds an object that knows nothing of streams until the work that uses it is done."""
+
+    def __init__(self, device: Device, lent: Any, usage: Usage) -> None:
+        self._device, self._lent, self._usage = device, lent, usage
+        self._opened()
+
+    def _release(self) -> None:
+        self._device._retire(self._lent, self._usage.marks())
+
+
+class _PinnedMemory(Resource):
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._driver = device._driver
+        self.ptr = self._driver.allocate_pinned(nbytes)
+        self._opened()
+
+    def _release(self) -> None:
+        self._driver.free_pinned(self.ptr)
+
+
+class _PoolMemory(Resource):
+    def __init__(self, stream: Stream, nbytes: int, usage: Usage) -> None:
+        self._device, self._usage = stream.device, usage
+        self.ptr = stream.device._driver.allocate(nbytes, stream.handle)
+        self._opened()
+
+    def _release(self) -> None:
+        users = self._usage.streams()
+        last = users[0] if users and users[0]._is_plain() else self._device._side_stream
+        for user in users:
+            last._follow(user)
+        self._device._driver.free(self.ptr, last.handle)
+
+
+def allocate(stream: Stream, nbytes: int, pinned: bool = False) -> Buffer:
+    """Memory of gpurt's own."""
+    device, nbytes = stream.device, operator.index(nbytes)
+    if nbytes < 0:
+        raise ValueError(f"cannot allocate {nbytes} bytes")
+    device._drop_retired()
+    if nbytes < 2**62:
+        with contextlib.suppress(OutOfMemoryError):
+            return _allocate(stream, nbytes, pinned)
+        _reclaim(stream)
+        with contextlib.suppress(OutOfMemoryError):
+            return _allocate(stream, nbytes, pinned)
+    place = "in pinned host memory" if pinned else f"on {device}, which has {device.info.memory_bytes:,} in all"
+    raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes {place}")
+
+
+def _allocate(stream: Stream, nbytes: int, pinned: bool) -> Buffer:
+    device, usage, size = stream.device, Usage(), max(nbytes, 1)  # an empty buffer has an address too
+    if pinned:
+        pages = _PinnedMemory(device, size)
+        buffer = Buffer(device, pages.ptr, nbytes, Loan(device, pages, usage), usage)
+        buffer.pinned = True
+        return buffer
+    if stream._is_capturing():
+        # Outside the capture, so that the address holds for every launch.
+        memory = _PoolMemory(device._side_stream, size, usage)
+        device._side_stream.synchronize()
+    else:
+        with Ordered(stream):
+            memory = _PoolMemory(stream, size, usage)
+        usage.writer = stream
+    return Buffer(device, memory.ptr, nbytes, memory, usage)
+
+
+def _reclaim(stream: Stream) -> None:
+    """Let pending frees take effect, and empty the pool."""
+    gc.collect()
+    if not stream._is_capturing():
+        stream.synchronize()
+    stream.device._side_stream.synchronize()
+    stream.device._driver.trim()
+
+
+@contextlib.contextmanager
+def allocator(fn: Allocator) -> Iterator[None]:
+    """Within the block, this thread's outputs and scratch come from ``fn(nbytes, stream)``.
+
+    ``fn`` returns a Buffer, or a dense array of any framework, with at least ``nbytes`` on the
+    stream's device. gpurt keeps that object for as long as it uses the memory.
+    """
+    if not callable(fn):
+        raise TypeError(f"allocator takes a function of (nbytes, stream), not {type(fn).__name__}")
+    with _allocating_with(fn):
+        yield
+
+
+@contextlib.contextmanager
+def _allocating_with(fn: Allocator | None) -> Iterator[None]:
+    token = _allocator.set(fn)
+    try:
+        yield
+    finally:
+        _allocator.reset(token)
+
+
+def obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
+    """Memory for an output or for scratch, and its address."""
+    fn = _allocator.get()
+    if fn is None and stream._in_foreign_capture():
+        fn = frameworks.capture_allocator(stream)
+        if fn is None:
+            raise UnsupportedError("this call needs memory in another library's capture; use gpurt.allocator")
+    if fn is None or not nbytes:
+        buffer = allocate(stream, nbytes)
+        return buffer, buffer._ptr
+    with _allocating_with(None):  # fn may itself call gpurt
+        given = fn(nbytes, stream)
+    array = given.view(given.nbytes, "uint8") if isinstance(given, Buffer) else importing.view(given, "the allocation")
+    if array.device is not stream.device or array.nbytes < nbytes or array.ptr % ALIGNMENT or not array._is_dense():
+        raise ValueError(
+            f"the allocator must return {nbytes} dense bytes on {stream.device}, aligned to {ALIGNMENT}, "
+            f"but gave {array} at {array.ptr:#x}"
+        )
+    array._check_writable("the allocation")
+    return array._buffer, array.ptr
+
+
+def zeroed_counters(stream: Stream) -> tuple[int, list[Buffer]]:
+    """The address of a few zero words for a kernel that leaves them zero, and what to list as its writes."""
+    if stream._is_capturing():  # a graph may be launched on any stream, so it gets its own
+        buffer, address = obtain(stream, _COUNTER_BYTES)
+        zero(stream, buffer, address, _COUNTER_BYTES)
+        return address, [buffer]
+    with _making_counters:
+        if stream._counters is None:
+            stream._counters = buffer = allocate(stream, _COUNTER_BYTES)
+            zero(stream, buffer, buffer.ptr, _COUNTER_BYTES)
+            buffer._usage.writer = None  # the stream frees it, and a reference back would keep the stream alive
+        return stream._counters._ptr, []
+
+
+def zero(stream: Stream, buffer: Buffer, address: int, nbytes: int) -> None:
+    with Ordered(stream, writes=[buffer]):
+        stream.device._driver.zero(address, nbytes, stream.handle)

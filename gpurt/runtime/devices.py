@@ -1,0 +1,151 @@
+"""Devices, and how one is chosen."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from gpurt import backends, settings
+from gpurt.backends.protocol import Backend, DeviceInfo
+from gpurt.errors import DeviceError
+from gpurt.runtime import buffers, streams
+
+if TYPE_CHECKING:
+    from gpurt.runtime.buffers import Buffer
+    from gpurt.runtime.streams import Event, Stream
+
+DeviceLike: TypeAlias = "Device | str | None"
+
+_RECENT_STREAMS = 64
+
+
+class Device:
+    """A GPU, or the host. There is one object for each; get it from ``gpurt.device``."""
+
+    def __init__(self, backend: Backend, index: int) -> None:
+        self._backend = backend
+        self._driver = backend.open(index)
+        self._is_host = backend not in backends.GPUS
+        self.backend: str = backend.NAME
+        self.index = index
+        self.info: DeviceInfo = self._driver.info
+        self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+        self._recently_borrowed: collections.deque[Stream] = collections.deque(maxlen=_RECENT_STREAMS)
+        self._default_stream = streams.Stream(self, 0)
+        self._retired: collections.deque[tuple[list[Event], Any]] = collections.deque()
+
+    def synchronize(self) -> None:
+        """Wait for all work on this device, on every stream."""
+        for stream in list(self._streams.values()):
+            stream._refuse_capture("wait for the device")
+        self._driver.synchronize()
+        self._drop_retired()
+
+    def allocate(self, nbytes: int, pinned: bool = False) -> Buffer:
+        """Uninitialised memory, ordered on the current stream. Pinned memory is on the host."""
+        return buffers.allocate(streams.resolve(None, self), nbytes, pinned)
+
+    def stream(self, priority: int = 0) -> Stream:
+        """A new stream. A lower number runs sooner; the device clamps it to its own range."""
+        return streams.Stream.create(self, priority)
+
+    @functools.cached_property
+    def _side_stream(self) -> Stream:
+        """For allocations and frees that cannot go on their user's stream."""
+        return self.stream()
+
+    def _retire(self, owner: Any, until: list[Event]) -> None:
+        """Keep ``owner`` alive until the events have passed."""
+        self._retired.append((until, owner))
+        self._drop_retired()
+
+    def _drop_retired(self) -> None:
+        while self._retired:
+            try:
+                entry = self._retired.popleft()
+            except IndexError:  # another thread took it
+                return
+            if not all(event.query() for event in entry[0]):
+                self._retired.append(entry)  # to the back, so that it holds up no other
+                return
+
+    def __repr__(self) -> str:
+        return self.backend if self._is_host and not self.index else f"{self.backend}:{self.index}"
+
+
+_opened: dict[tuple[str, int], Device] = {}
+_opening = threading.Lock()
+
+
+def at(backend: Backend, index: int) -> Device:
+    key = backend.NAME, index
+    if key not in _opened:
+        if index >= (count := backend.device_count()):
+            raise DeviceError(f"there is no {backend.NAME}:{index}; this process sees {count} such device(s)")
+        with _opening:
+            if key not in _opened:
+                _opened[key] = Device(backend, index)
+    return _opened[key]
+
+
+def host() -> Device:
+    return at(backends.BY_NAME["cpu"], 0)
+
+
+def of_backend(backend: Backend) -> list[Device]:
+    return [at(backend, index) for index in range(backend.device_count())]
+
+
+def devices() -> list[Device]:
+    """Every usable GPU, then ``cpu``. A GPU that is present but unusable is logged with the cause."""
+    found = []
+    for backend in backends.GPUS:
+        try:
+            found += of_backend(backend)
+        except DeviceError as error:
+            if backend.has_hardware():
+                settings.warn_once(_unusable(backend, error))
+    return [*found, host()]
+
+
+def device(spec: DeviceLike = None) -> Device:
+    """The device named ``spec``: "cuda", "cuda:1" or "cpu".
+
+    With None it is the one in ``GPURT_DEVICE``, else the first GPU, else ``cpu``.
+    """
+    if isinstance(spec, Device):
+        return spec
+    if spec is not None:
+        return _named(str(spec), "device")
+    if name := settings.read("GPURT_DEVICE"):
+        return _named(name, "GPURT_DEVICE")
+    return _first()
+
+
+def _named(name: str, what: str) -> Device:
+    match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", name.strip().lower())
+    if not match or match[1] not in backends.BY_NAME:
+        raise ValueError(f"{what} is {name!r}; use one of {', '.join(backends.BY_NAME)}, or one with an index: cuda:1")
+    return at(backends.BY_NAME[match[1]], int(match[2] or 0))
+
+
+@functools.cache
+def _first() -> Device:
+    problems = []
+    for backend in backends.GPUS:
+        try:
+            return at(backend, 0)
+        except DeviceError as error:
+            if backend.has_hardware():
+                problems.append(_unusable(backend, error))
+    if problems:
+        raise DeviceError(f"{'. '.join(problems)}. To run on the host instead, set GPURT_DEVICE=cpu")
+    return host()
+
+
+def _unusable(backend: Backend, error: DeviceError) -> str:
+    return f"a {backend.NAME} GPU is present, but cannot be used: {error}"

@@ -1,0 +1,73 @@
+"""Hands Arrays to other libraries, without a copy and only after the work that fills them."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpurt.runtime import dlpack, frameworks, streams
+from gpurt.runtime.ordering import Ordered
+
+if TYPE_CHECKING:
+    from gpurt.runtime.arrays import Array
+
+_NO_ORDERING = -1
+
+
+def is_on_host(array: Array) -> bool:
+    return array.device._is_host or array._buffer.pinned
+
+
+def host_view(array: Array) -> np.ndarray[Any, Any]:
+    """A NumPy array over memory that the host can reach. It waits for nothing."""
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    interface = {**_interface(array), "typestr": f"|V{array.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array._buffer._owner)).view(array.dtype)
+
+
+def wait_for(array: Array) -> None:
+    """Block until no stream is using the array."""
+    buffer = array._buffer
+    streams.resolve(None, array.device)._refuse_capture("read an array on the host")
+    if buffer._framework:
+        buffer._framework.current_stream(array.device).synchronize()
+    for mark in buffer._usage.marks():
+        mark.synchronize()
+
+
+def dlpack_device(array: Array) -> tuple[int, int]:
+    return (dlpack.HOST, 0) if is_on_host(array) else (array.device._backend.DLPACK_DEVICE, array.device.index)
+
+
+def to_dlpack(array: Array, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+    memory = dlpack.Strided(array.ptr, array.shape, array.strides, array._type, array._writable)
+    if is_on_host(array):
+        wait_for(array)
+    elif stream != _NO_ORDERING:
+        _expect_guests(array)
+        with Ordered(streams.borrow(array.device, stream or 0), writes=[array._buffer]):
+            pass
+    return dlpack.make(memory, dlpack_device(array), array._buffer._owner, (max_version or (0, 0)) >= (1, 0))
+
+
+def to_cuda_array_interface(array: Array) -> dict[str, Any]:
+    if array.device._is_host:
+        raise AttributeError("an Array on cpu has no __cuda_array_interface__")
+    wait_for(array)  # PyTorch ignores the interface's own stream field
+    _expect_guests(array)
+    code = f"<V{array.itemsize}" if array._type.needs_ml_dtypes else array.dtype.str
+    name = array._type.name if array._type.needs_ml_dtypes else ""
+    return {**_interface(array), "typestr": code, "descr": [(name, code)], "stream": None}
+
+
+def _interface(array: Array) -> dict[str, Any]:
+    data = (array.ptr if array.size else 0, not array._writable)
+    return {"version": 3, "data": data, "shape": array.shape, "strides": array.strides}
+
+
+def _expect_guests(array: Array) -> None:
+    """The consumer will drop the array while its own kernels still use it."""
+    array._buffer._usage.guests |= frozenset(frameworks.current_streams(array.device))

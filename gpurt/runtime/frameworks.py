@@ -1,0 +1,59 @@
+"""What gpurt knows of PyTorch and CuPy. It never imports them: a caller who has their arrays already did."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, Protocol
+
+from gpurt.runtime import streams
+
+if TYPE_CHECKING:
+    from gpurt.runtime.buffers import Allocator
+    from gpurt.runtime.devices import Device
+    from gpurt.runtime.streams import Stream
+
+
+class Framework(Protocol):
+    def is_running(self) -> bool:
+        """Whether it has been imported and may have used a GPU."""
+
+    def current_stream(self, device: Device) -> Stream: ...
+
+
+class _Torch:
+    def is_running(self) -> bool:
+        return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+
+    def current_stream(self, device: Device) -> Stream:
+        torch = sys.modules["torch"]
+        # torch.cuda.current_stream() costs microseconds. Its streams live as long as it does.
+        return streams.borrow(device, torch._C._cuda_getCurrentRawStream(device.index), torch)
+
+    def allocate(self, nbytes: int, stream: Stream) -> Any:
+        torch = sys.modules["torch"]
+        return torch.empty(nbytes, dtype=torch.uint8, device=stream.device.index)
+
+
+class _CuPy:
+    def is_running(self) -> bool:
+        return "cupy" in sys.modules
+
+    def current_stream(self, device: Device) -> Stream:
+        stream = sys.modules["cupy"].cuda.get_current_stream(device.index)
+        return streams.borrow(device, stream.ptr, stream)
+
+
+TORCH, CUPY = _Torch(), _CuPy()
+
+
+def current_streams(device: Device) -> list[Stream]:
+    """The streams on which another library is likely to use an array that it is given now."""
+    running: list[Framework] = [framework for framework in (TORCH, CUPY) if framework.is_running()]
+    return [device._default_stream, *(framework.current_stream(device) for framework in running)]
+
+
+def capture_allocator(stream: Stream) -> Allocator | None:
+    """Memory that lives as long as the graph that another library is capturing, if it offers such."""
+    if TORCH.is_running() and TORCH.current_stream(stream.device) is stream:
+        return TORCH.allocate
+    return None

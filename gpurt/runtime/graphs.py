@@ -1,0 +1,94 @@
+"""Captured graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpurt.errors import GpurtError, UnsupportedError
+from gpurt.runtime import streams
+from gpurt.runtime.ordering import Ordered, Usage
+from gpurt.runtime.resource import Resource
+
+if TYPE_CHECKING:
+    from gpurt.runtime.buffers import Buffer
+    from gpurt.runtime.streams import Stream, StreamLike
+
+
+class Graph(Resource):
+    """Work recorded by ``Stream.capture``. It keeps all the memory and code that the work uses."""
+
+    def __init__(self, origin: Stream) -> None:
+        self.device = origin.device
+        self._origin = origin
+        self._capturing: list[Stream] = []
+        self._owners: dict[Buffer, Any] = {}  # so that closing a buffer frees nothing yet
+        self._usages: dict[Buffer, Usage] = {}  # within the capture
+        self._handle = 0
+
+    def launch(self, stream: StreamLike = None) -> None:
+        """Run it on ``stream``, or on the stream that it was captured from."""
+        if self._capturing:
+            raise ValueError("this Graph is still being captured; launch it after the with block")
+        self._check_open()
+        chosen = streams.resolve(self._origin if stream is None else stream, self.device)
+        if chosen._is_capturing():
+            raise UnsupportedError("cannot launch a graph while another is being captured")
+        with Ordered(chosen, self._reads, self._writes):
+            self.device._driver.launch_graph(self._handle, chosen.handle)
+
+    def _join(self, stream: Stream) -> None:
+        if self._handle or (not self._capturing and stream is not self._origin):
+            raise UnsupportedError("this event belongs to a capture that has ended")
+        if stream.device is not self.device or not stream.handle or stream._is_capturing():
+            raise UnsupportedError(f"{stream} cannot join this capture; use an idle one from device.stream()")
+        stream._latest = stream._mark()
+        stream._graph = self
+        self._capturing.append(stream)
+
+    def _use(self, stream: Stream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        for buffer in (*reads, *writes):
+            self._owners[buffer] = buffer._owner
+            self._usages.setdefault(buffer, Usage())
+        for buffer in reads:
+            self._usages[buffer].read_on(stream)
+        for buffer in writes:
+            self._usages[buffer].write_on(stream)
+
+    def _finish(self) -> None:
+        try:
+            for stream in self._capturing:
+                self._origin._follow(stream)
+        finally:
+            for stream in self._capturing:
+                stream._graph = stream._latest = None
+            self._capturing = []
+            self._handle = self.device._driver.end_capture(self._origin.handle)
+        self._reads = [buffer for buffer, usage in self._usages.items() if not usage.writer]
+        self._writes = [buffer for buffer, usage in self._usages.items() if usage.writer]
+        self._usages = {}
+        self._opened()
+
+    def _release(self) -> None:
+        self.device._driver.destroy_graph(self._handle)
+        owners, self._owners, self._reads, self._writes = self._owners, {}, [], []
+        # Our own memory waits for its streams by itself, but a framework's does not.
+        lent = {buffer: owner for buffer, owner in owners.items() if buffer._framework}
+        self.device._retire(lent, [mark for buffer in lent for mark in buffer._usage.marks()])
+
+
+@contextlib.contextmanager
+def capture(stream: Stream) -> Iterator[Graph]:
+    graph = Graph(stream)
+    graph._join(stream)
+    stream.device._driver.begin_capture(stream.handle)
+    try:
+        with stream:
+            yield graph
+    except BaseException:
+        with contextlib.suppress(GpurtError):  # the block's own error says more
+            graph._finish()
+        graph.close()
+        raise
+    graph._finish()

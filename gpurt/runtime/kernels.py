@@ -1,0 +1,173 @@
+"""Compiled modules, and the launch of their kernels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpurt import backends, layout
+from gpurt.backends.protocol import Dim3, Function, Resources
+from gpurt.errors import UnsupportedError
+from gpurt.jit import build
+from gpurt.jit.build import Build, Defines, KernelInfo, Variant
+from gpurt.runtime import buffers, devices, parameters, streams
+from gpurt.runtime.ordering import Ordered, Usage
+from gpurt.runtime.resource import Resource
+
+if TYPE_CHECKING:
+    from gpurt.runtime.buffers import Buffer
+    from gpurt.runtime.devices import Device, DeviceLike
+    from gpurt.runtime.streams import Stream, StreamLike
+
+
+class _Loaded(Resource):
+    def __init__(self, device: Device, binary: bytes) -> None:
+        self._driver = device._driver
+        self.handle = self._driver.load_module(binary)
+        self._opened()
+
+    def _release(self) -> None:
+        self._driver.unload_module(self.handle)
+
+
+class _Code:
+    """A binary on a device, loaded at the first launch."""
+
+    def __init__(self, binary: bytes, device: Device | None) -> None:
+        self.binary, self.device = binary, device
+
+    @functools.cached_property
+    def buffer(self) -> Buffer:
+        """Code is memory that launches read, so streams and graphs keep it as they do any other."""
+        assert self.device is not None
+        loaded, usage = _Loaded(self.device, self.binary), Usage()
+        return buffers.Buffer(self.device, loaded.handle, 0, buffers.Loan(self.device, loaded, usage), usage)
+
+
+class Kernel:
+    """One kernel of a Module."""
+
+    def __init__(self, name: str, info: KernelInfo, code: _Code) -> None:
+        self.name = name
+        self.resources: Resources = info.resources
+        self._info, self._code = info, code
+        self._packer, self._offsets = parameters.packer(info.parameters)
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Function, Buffer]:
+        code = self._code.buffer
+        return code.device._driver.function(code.ptr, self._info.symbol, self._offsets, self._packer.size), code
+
+    def launch(
+        self,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        *args: Any,
+        shared: int = 0,
+        stream: StreamLike = None,
+    ) -> None:
+        """Run ``grid`` blocks of ``block`` threads, with ``shared`` bytes of dynamic shared memory.
+
+        Each argument is checked against its parameter, and converted to it. The launch is ordered
+        after other streams' work on its arrays; one passed as a const pointer counts as only read.
+        """
+        device = self._code.device
+        if device is None:
+            raise UnsupportedError(f"{self.name} was compiled with arch= and no device; pass device= to launch it")
+        blocks = _dim3(grid, device.info.max_grid, f"{self.name}: grid")
+        threads = _dim3(block, device.info.max_block, f"{self.name}: block")
+        values, reads, writes = parameters.bind(self.name, self._info.parameters, args, device)
+        function, code = self._loaded
+        if math.prod(threads) > function.max_threads:
+            raise ValueError(f"{self.name}: block {threads} has more than the {function.max_threads} threads it allows")
+        room = device.info.shared_bytes - self.resources.shared_bytes
+        if not 0 <= (shared := layout.as_ints([shared], f"{self.name}: shared")[0]) <= room:
+            raise ValueError(f"{self.name}: shared is {shared}, and {device} has room for 0 to {room} bytes")
+        chosen = streams.resolve(stream, device, (*reads, *writes))
+        with Ordered(chosen, (*reads, code), writes):
+            function.launch(blocks, threads, shared, chosen.handle, self._packer.pack(*values))
+
+    def _submit(
+        self,
+        stream: Stream,
+        blocks: int,
+        threads: int,
+        shared: int,
+        values: Sequence[Any],
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+    ) -> None:
+        """A launch by gpurt itself, of values that need no checking."""
+        with Ordered(stream, reads, writes):
+            self._loaded[0].launch((blocks, 1, 1), (threads, 1, 1), shared, stream.handle, self._packer.pack(*values))
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name}({', '.join(map(str, self._info.parameters))}))"
+
+
+def _dim3(value: int | Sequence[int], limits: Dim3, what: str) -> Dim3:
+    given = layout.as_ints(value, what)
+    if not 1 <= len(given) <= 3 or not all(0 < size <= limit for size, limit in zip(given, limits, strict=False)):
+        raise ValueError(f"{what} is {value}; use one to three sizes, from 1 up to {limits}")
+    x, y, z, *_ = (*given, 1, 1)
+    return x, y, z
+
+
+class Module(Mapping[str, Kernel]):
+    """The kernels of one compiled source, by name."""
+
+    def __init__(self, built: Build, device: Device | None) -> None:
+        self.binary, self.log, self.from_cache = built.binary, built.log, built.from_cache
+        code = _Code(built.binary, device)
+        self._kernels = {name: Kernel(name, info, code) for name, info in built.kernels.items()}
+
+    def __getitem__(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            raise KeyError(f"no kernel is named {name!r}; the module has {', '.join(self) or 'none'}")
+        return self._kernels[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kernels)
+
+    def __len__(self) -> int:
+        return len(self._kernels)
+
+
+def compile(
+    source: str,
+    *,
+    device: DeviceLike = None,
+    arch: str | None = None,
+    defines: Defines | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Module:
+    """Compile CUDA C++ for ``gpurt.device(device)``, or load it from the disk cache.
+
+    With ``arch`` alone no device is needed, and the kernels can be inspected but not launched.
+    ``defines`` maps macros to values, and ``headers`` maps include names to their text.
+    """
+    if not isinstance(source, str):
+        raise TypeError(f"source must be the text of a kernel, not {type(source).__name__}")
+    for name, mapping in (("defines", defines), ("headers", headers)):
+        if not isinstance(mapping, Mapping | None):
+            raise TypeError(f"{name} must be a mapping from names to values, not {type(mapping).__name__}")
+    if arch is not None and device is None:
+        return Module(build.build(source, arch, defines or {}, headers or {}), None)
+    chosen = devices.device(device)
+    if arch is not None and backends.for_arch(arch)[1].arch != chosen.info.arch:
+        raise ValueError(f"arch is {arch!r}, but {chosen} is {chosen.info.arch}; pass only one of them")
+    return Module(build.build(source, chosen.info.arch, defines or {}, headers or {}), chosen)
+
+
+_own: dict[tuple[Device, Variant], Kernel] = {}
+
+
+def own(device: Device, variant: Variant) -> Kernel:
+    """One of gpurt's kernels. They stay loaded, since another library's graph may hold any of them."""
+    kernel = _own.get((device, variant))
+    if kernel is None:
+        loaded = Module(variant.build(device.info.arch), device)[variant.kernel]
+        kernel = _own.setdefault((device, variant), loaded)
+    return kernel

@@ -1,0 +1,41 @@
+"""The life of anything that holds a driver's handle."""
+
+from __future__ import annotations
+
+import abc
+import os
+import sys
+
+from gpurt import settings
+from gpurt.errors import GpurtError
+
+
+class Resource(abc.ABC):
+    """Released once: by ``close()``, or when it is dropped."""
+
+    _process: int | None = None  # the one that opened it, until it is closed
+
+    def _opened(self) -> None:
+        self._process = os.getpid()
+
+    def _check_open(self) -> None:
+        if self._process is None:
+            raise ValueError(f"this {type(self).__name__} is closed")
+
+    @abc.abstractmethod
+    def _release(self) -> None: ...
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process = None
+            self._release()
+
+    def __del__(self) -> None:
+        # At exit the driver may be gone, and after a fork the handle is the parent's.
+        if sys.is_finalizing() or self._process != os.getpid():
+            return
+        self._process = None
+        try:
+            self._release()
+        except GpurtError as error:
+            settings.warn_once(f"could not release a {type(self).__name__}: {error}")

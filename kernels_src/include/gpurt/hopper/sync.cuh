@@ -1,0 +1,84 @@
+// Hopper's means of ordering: warpgroups, clusters, and barriers in shared memory.
+#pragma once
+
+#include "gpurt/prelude.cuh"
+
+namespace gpurt::hopper {
+
+constexpr int kWarpgroupThreads = 128;
+
+// The shuffle tells the compiler that the warp agrees, which frees its uniform registers.
+GPURT_INLINE int warpgroup_index() { return shuffle(int(threadIdx.x / kWarpgroupThreads), 0); }
+GPURT_INLINE int warp_in_warpgroup() { return warp_index() % 4; }
+
+// True in one lane of a converged warp, always the same one.
+GPURT_INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+GPURT_INLINE void sync_warpgroup(int index) {  // barrier 0 belongs to __syncthreads
+  asm volatile("bar.sync %0, %1;" :: "r"(index + 1), "n"(kWarpgroupThreads) : "memory");
+}
+
+GPURT_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+template <int kRegisters>
+GPURT_INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kRegisters)); }
+template <int kRegisters>
+GPURT_INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kRegisters)); }
+
+// Where `pointer` lies in the shared memory of the cluster's block `rank`.
+GPURT_INLINE u32 address_in_block(const void* pointer, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// A phase ends when all its arrivals, and all the bytes they announced, have come.
+class Barrier {
+ public:
+  GPURT_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  GPURT_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+  }
+  GPURT_INLINE void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in_block(this, rank)) : "memory");
+  }
+  GPURT_INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :: "r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  GPURT_INLINE void arrive_in_block_expecting(int rank, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
+                 :: "r"(address_in_block(this, rank)), "r"(bytes) : "memory");
+  }
+  // Waits for the end of the phase with this parity. A new barrier counts as having ended phase 1.
+  GPURT_INLINE void wait(u32 parity) {
+    asm volatile("{ .reg .pred ended;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+                 "@!ended bra again; }"
+                 :: "r"(shared_address(this)), "r"(parity) : "memory");
+  }
+
+ private:
+  u64 state_;
+};
+
+// Every thread calls this between Barrier::init and any barrier's first use.
+template <int kCluster>
+GPURT_INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (kCluster > 1) {
+    sync_cluster();
+  } else {
+    __syncthreads();
+  }
+}
+
+}  // namespace gpurt::hopper

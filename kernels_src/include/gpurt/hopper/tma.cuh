@@ -1,0 +1,65 @@
+// The tensor memory accelerator: one thread moves a whole box between global and shared memory.
+// Loads fill what lies outside the tensor with zeros, and stores leave it out.
+#pragma once
+
+#include "gpurt/hopper/sync.cuh"
+
+namespace gpurt::hopper {
+
+// Encoded on the host, and passed as a __grid_constant__ parameter. Every map has three axes.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// A box's first element, innermost axis first.
+struct Corner {
+  int x, y, z;
+};
+
+constexpr int kSwizzleBytes = 128;  // the width of every box
+
+// A box in shared memory. Chunk c of row r lies at position c ^ (r % 8).
+template <int kRows>
+struct alignas(8 * kSwizzleBytes) Box {
+  u8 rows[kRows][kSwizzleBytes];
+
+  GPURT_INLINE void* chunk(int row, int index) { return rows[row] + (index ^ row % 8) * kChunkBytes; }
+};
+
+GPURT_INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+
+GPURT_INLINE void load_box(void* to, const TensorMap& map, Corner at, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+               :: "r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
+               : "memory");
+}
+
+// One read from L2 fills `to`, and signals `landed`, in every block of the cluster.
+template <int kCluster>
+GPURT_INLINE void broadcast_box(void* to, const TensorMap& map, Corner at, Barrier& landed) {
+  if constexpr (kCluster == 1) {
+    load_box(to, map, at, landed);
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 :: "r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)),
+                    "h"(u16((1 << kCluster) - 1))
+                 : "memory");
+  }
+}
+
+// Each thread that wrote a box calls this before the barrier that precedes its store.
+GPURT_INLINE void fence_for_store() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+GPURT_INLINE void store_box(const TensorMap& map, Corner at, const void* from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               :: "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(from)) : "memory");
+}
+
+GPURT_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's latest commits have finished with their shared memory.
+template <int kStillReading>
+GPURT_INLINE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(kStillReading) : "memory"); }
+
+}  // namespace gpurt::hopper

@@ -1,0 +1,87 @@
+// wgmma: a warpgroup's asynchronous product of 64 x 16 by 16 x N, from shared memory into registers.
+#pragma once
+
+#include "gpurt/hopper/tma.cuh"
+
+namespace gpurt::hopper {
+
+constexpr int kWgmmaM = 64, kWgmmaK = 16;
+constexpr int kWidthStep = 16, kMaxWidth = 256;  // the values of N that are spelt out below
+
+// One thread's part of a 64 x N result. Registers past N / 2 are never touched, and cost nothing.
+struct Sums {
+  float values[kMaxWidth / 2];
+
+  static GPURT_INLINE int m(int i) { return warp_in_warpgroup() * 16 + lane_index() / 4 + i / 2 % 2 * 8; }
+  static GPURT_INLINE int n(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+};
+
+// Tells wgmma where an operand lies in a Box.
+template <Major kMajor>
+struct Descriptor {
+  u32 low;  // the address, in chunks; the high word never changes
+
+  GPURT_INLINE explicit Descriptor(const void* box) : low(shared_address(box) % (1 << 18) / kChunkBytes) {}
+
+  // The operand of the box's `step`-th wgmma along k.
+  GPURT_INLINE u64 at(int step) const {
+    constexpr u32 kStepBytes = kWgmmaK * (kMajor == Major::k ? 2 : kSwizzleBytes);
+    constexpr u64 kEightRows = 8 * kSwizzleBytes / kChunkBytes, kSwizzle128 = 1;
+    return kSwizzle128 << 62 | kEightRows << 32 | (low + step * kStepBytes / kChunkBytes);
+  }
+};
+
+GPURT_INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GPURT_INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kStillPending>
+GPURT_INLINE void wait_for_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kStillPending) : "memory"); }
+
+// Keeps the compiler from reading the sums before the wait that precedes this.
+GPURT_INLINE void pin(Sums& sums) {
+#pragma unroll
+  for (float& value : sums.values) asm volatile("" : "+f"(value) :: "memory");
+}
+
+// PTX wants every register named, and N as part of the opcode.
+#define GPURT_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define GPURT_SUMS_32 GPURT_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define GPURT_SUMS_48 GPURT_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define GPURT_SUMS_64 GPURT_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define GPURT_SUMS_80 GPURT_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define GPURT_SUMS_96 GPURT_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define GPURT_SUMS_112 GPURT_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define GPURT_SUMS_128 GPURT_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define GPURT_SUMS_144 GPURT_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define GPURT_SUMS_160 GPURT_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define GPURT_SUMS_176 GPURT_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define GPURT_SUMS_192 GPURT_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define GPURT_SUMS_208 GPURT_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define GPURT_SUMS_224 GPURT_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define GPURT_SUMS_240 GPURT_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define GPURT_SUMS_256 GPURT_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define GPURT_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define GPURT_BIND_16(i) GPURT_BIND_4(i), GPURT_BIND_4(i + 4), GPURT_BIND_4(i + 8), GPURT_BIND_4(i + 12)
+#define GPURT_BIND_64(i) GPURT_BIND_16(i), GPURT_BIND_16(i + 16), GPURT_BIND_16(i + 32), GPURT_BIND_16(i + 48)
+
+#define GPURT_WGMMA_OF(type, n)                                                                      \
+  if constexpr (is_same<T, type> && kWidth == n)                                                     \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type                   \
+                 " {" GPURT_SUMS_##n "}, %128, %129, add, 1, 1, %131, %132; }"                       \
+                 : GPURT_BIND_64(0), GPURT_BIND_64(64)                                               \
+                 : "l"(a.at(step)), "l"(b.at(step)), "r"(int(add)), "n"(int(kMajorA)), "n"(int(kMajorB)));
+#define GPURT_WGMMA(n) GPURT_WGMMA_OF(bf16, n) GPURT_WGMMA_OF(f16, n)
+
+// sums = a * b, or with `add`, sums += a * b.
+template <class T, int kWidth, Major kMajorA, Major kMajorB>
+GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a, Descriptor<kMajorB> b, int step, bool add) {
+  static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
+  float* d = sums.values;
+  GPURT_WGMMA(16) GPURT_WGMMA(32) GPURT_WGMMA(48) GPURT_WGMMA(64)
+  GPURT_WGMMA(80) GPURT_WGMMA(96) GPURT_WGMMA(112) GPURT_WGMMA(128)
+  GPURT_WGMMA(144) GPURT_WGMMA(160) GPURT_WGMMA(176) GPURT_WGMMA(192)
+  GPURT_WGMMA(208) GPURT_WGMMA(224) GPURT_WGMMA(240) GPURT_WGMMA(256)
+}
+
+}  // namespace gpurt::hopper

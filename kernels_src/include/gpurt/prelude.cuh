@@ -1,0 +1,29 @@
+// What every gpurt kernel starts from. Header-free, since run-time compilers ship no C++ library.
+//
+// Each vendor's prelude provides the same names:
+//   kWarpSize, shuffle, shuffle_up, first_lane     the warp
+//   copy_async, commit_copies, wait_for_copies     16-byte copies from global to shared memory
+//   round_pair                                     two floats to a 16-bit type, by the fastest means
+#pragma once
+
+#include "gpurt/numbers.cuh"
+
+#if defined(GPURT_CPU)
+#include "gpurt/vendor/cpu.cuh"
+#else
+#include "gpurt/vendor/cuda.cuh"
+#endif
+
+namespace gpurt {
+
+GPURT_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
+GPURT_INLINE int warp_index() { return threadIdx.x / kWarpSize; }
+
+// The block's dynamic shared memory, laid out as a `Layout`.
+template <class Layout>
+GPURT_INLINE Layout& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+}  // namespace gpurt

@@ -1,0 +1,72 @@
+// An atom is one warp's product of 16 x kDepth by kDepth x 16, summed in float32. It provides:
+//   kDepth, kSums        the k of one step, and how many of the 16 x 16 sums a lane holds
+//   load_a, load_b       a lane's part of an operand, from an OperandTile
+//   multiply             sums += a * b
+//   row, column          where a lane's i-th sum lies; sums 2j and 2j + 1 are neighbours in a row
+//
+// Atom<T, kReduced> is the fastest that the device has for T. kReduced permits TF32 for float.
+#pragma once
+
+#include "gpurt/tile/shared_tile.cuh"
+
+namespace gpurt {
+
+// Plain multiply-adds: each lane owns two rows by kWidth adjacent columns.
+template <class T>
+struct PlainAtom {
+  static constexpr int kDepth = 2, kSums = 256 / kWarpSize, kWidth = kSums / 2;
+
+  template <int kCount>
+  struct Fragment {
+    float values[kCount][kDepth];
+  };
+  using A = Fragment<2>;
+  using B = Fragment<kWidth>;
+
+  static GPURT_INLINE int row(int i) { return lane_index() / (16 / kWidth) + i / kWidth * 8; }
+  static GPURT_INLINE int column(int i) { return lane_index() % (16 / kWidth) * kWidth + i % kWidth; }
+
+  template <class Tile>
+  static GPURT_INLINE A load_a(Tile& tile, int first, int k) { return load<2>(tile, first + row(0), 8, k); }
+  template <class Tile>
+  static GPURT_INLINE B load_b(Tile& tile, int first, int k) { return load<kWidth>(tile, first + column(0), 1, k); }
+
+  static GPURT_INLINE void multiply(float (&sums)[kSums], const A& a, const B& b) {
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] += a.values[i / kWidth][k] * b.values[i % kWidth][k];
+    }
+  }
+
+ private:
+  // Reads along the tile's contiguous axis where it can, several elements at a time.
+  template <int kCount, class Tile>
+  static GPURT_INLINE Fragment<kCount> load(Tile& tile, int first, int step, int k) {
+    Fragment<kCount> fragment;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int j = 0; j < kDepth; ++j) {
+        T value;
+        if constexpr (Tile::kMajor == Major::k) {
+          value = reinterpret_cast<Vector<T, kDepth>&>(tile.at(first + i * step, k)).items[j];
+        } else {
+          value = step == 1 ? reinterpret_cast<Vector<T, kCount>&>(tile.at(first, k + j)).items[i]
+                            : tile.at(first + i * step, k + j);
+        }
+        fragment.values[i][j] = convert<float>(value);
+      }
+    }
+    return fragment;
+  }
+};
+
+template <class T, bool kReduced>
+struct Atom : PlainAtom<T> {};
+
+}  // namespace gpurt
+
+#if __CUDA_ARCH__ >= 800
+#include "gpurt/vendor/cuda_atoms.cuh"
+#endif

@@ -1,0 +1,106 @@
+// The portable family's main loop: one block's tile of a product, through a ring of stages.
+// An op supplies the loader that fills a stage, and what is done to each sum at the end.
+#pragma once
+
+#include "gpurt/tile/atom.cuh"
+
+namespace gpurt {
+
+// gpurt/ops/tiling.py chooses these.
+template <int kRows_, int kColumns_, int kDepth_, int kStages_, int kWarpRows_, int kWarpColumns_>
+struct Tiling {
+  static constexpr int kRows = kRows_, kColumns = kColumns_, kDepth = kDepth_, kStages = kStages_;
+  static constexpr int kWarpRows = kWarpRows_, kWarpColumns = kWarpColumns_;  // one warp's part
+  static constexpr int kThreads = kRows / kWarpRows * (kColumns / kWarpColumns) * kWarpSize;
+};
+
+template <class T, class Out, class Shape, Major kMajorA, Major kMajorB, bool kReduced>
+class BlockProduct {
+  using Unit = Atom<T, kReduced>;
+  static constexpr int kDown = Shape::kWarpRows / 16, kAcross = Shape::kWarpColumns / 16;
+
+ public:
+  struct Stage {
+    OperandTile<T, Shape::kRows, Shape::kDepth, kMajorA> a;
+    OperandTile<T, Shape::kColumns, Shape::kDepth, kMajorB> b;
+  };
+  union Shared {
+    Stage stages[Shape::kStages];
+    SharedTile<Out, Shape::kRows, Shape::kColumns> result;
+  };
+
+  GPURT_INLINE explicit BlockProduct(Shared& shared) : shared_(shared) {}
+
+  // Sums `steps` stages, each filled by load(stage, step). Only the first `rows` rows are wanted.
+  template <class Load>
+  GPURT_INLINE void multiply(int steps, int rows, Load load) {
+    constexpr int kAhead = Shape::kStages - 1;
+    int reading = 1, writing = 0;  // the first stage is read kAhead steps after it is written
+#pragma unroll 1
+    for (int step = -kAhead; step < steps; ++step) {
+      if (step >= 0) {
+        wait_for_copies<kAhead - 1>();
+        __syncthreads();  // this step's stage has landed, and the previous one is free
+      }
+      if (step + kAhead < steps) load(shared_.stages[writing], step + kAhead);
+      commit_copies();
+      if (step >= 0 && first_row() < rows) multiply_stage(shared_.stages[reading]);
+      writing = reading;
+      reading = reading == kAhead ? 0 : reading + 1;
+    }
+    __syncthreads();
+  }
+
+  // Writes finish(sum, row, column) to `rows` x `columns` of `out`. It goes through shared memory
+  // so that each thread stores whole chunks.
+  template <class Finish>
+  GPURT_INLINE void store(Matrix<Out> out, int rows, int columns, Finish finish) {
+#pragma unroll
+    for (int atom = 0; atom < kDown * kAcross; ++atom) {
+#pragma unroll
+      for (int i = 0; i < Unit::kSums; i += 2) {
+        int row = first_row() + atom % kDown * 16 + Unit::row(i);
+        int column = first_column() + atom / kDown * 16 + Unit::column(i);
+        const float* pair = sums_[atom % kDown][atom / kDown] + i;
+        reinterpret_cast<Vector<Out, 2>&>(shared_.result.at(row, column)) =
+            to_output(finish(pair[0], row, column), finish(pair[1], row, column + 1));
+      }
+    }
+    __syncthreads();
+    shared_.result.template store<Shape::kThreads>(out, rows, columns);
+    __syncthreads();
+  }
+
+ private:
+  static GPURT_INLINE int first_row() { return warp_index() / (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpRows; }
+  static GPURT_INLINE int first_column() { return warp_index() % (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpColumns; }
+
+  static GPURT_INLINE Vector<Out, 2> to_output(float first, float second) {
+    if constexpr (is_same<Out, float>) {
+      return {first, second};
+    } else {
+      return round_pair<Out>(first, second);
+    }
+  }
+
+  GPURT_INLINE void multiply_stage(Stage& stage) {
+    constexpr int kUnrolled = Unit::kDepth < 8 ? 2 : Shape::kDepth / Unit::kDepth;  // plain steps are long
+#pragma unroll kUnrolled
+    for (int k = 0; k < Shape::kDepth; k += Unit::kDepth) {
+      typename Unit::A a[kDown];
+#pragma unroll
+      for (int i = 0; i < kDown; ++i) a[i] = Unit::load_a(stage.a, first_row() + i * 16, k);
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) {
+        typename Unit::B b = Unit::load_b(stage.b, first_column() + j * 16, k);
+#pragma unroll
+        for (int i = 0; i < kDown; ++i) Unit::multiply(sums_[i][j], a[i], b);
+      }
+    }
+  }
+
+  Shared& shared_;
+  float sums_[kDown][kAcross][Unit::kSums] = {};
+};
+
+}  // namespace gpurt

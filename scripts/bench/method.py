@@ -1,0 +1,72 @@
+"""How contestants are timed, and the random data that they run on."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Callable, Mapping
+
+import gpurt as rt
+
+PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
+ROUNDS, ROUND_MS = 12, 12.0
+_FLUSH_BYTES = 256 << 20  # several times any L2
+
+_KERNELS = """
+__device__ float uniform(unsigned long long x) {  // in (0, 1], from a hash of x
+  x *= 0x9e3779b97f4a7c15ull;
+  for (int round = 0; round < 3; ++round) x = (x ^ x >> 29) * 0xd6e8feb86659fd93ull;
+  return ((x >> 40) + 1) / 16777216.0f;
+}
+
+extern "C" __global__ void normal(float* out, long long count, unsigned long long seed) {
+  for (long long i = blockIdx.x * 256ll + threadIdx.x; i < count; i += gridDim.x * 256ll) {
+    unsigned long long x = (seed << 44) + 2 * i;
+    out[i] = sqrtf(-2 * logf(uniform(x))) * cosf(6.2831853f * uniform(x + 1));
+  }
+}
+
+extern "C" __global__ void flush(uint4* lines, int count) {
+  for (int i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256) lines[i] = make_uint4(0, 0, 0, 0);
+}
+"""
+
+
+def floor_ms(flops: float, nbytes: float) -> float:
+    return 1e3 * max(flops / PEAK_FLOPS, nbytes / PEAK_BYTES)
+
+
+class Track:
+    """A device, ready for races. Contestants must run on ``stream``."""
+
+    def __init__(self, device: rt.Device) -> None:
+        self.device, self.stream = device, device.stream()
+        self._kernels = rt.compile(_KERNELS, device=device)
+        self._cache_filler = device.allocate(_FLUSH_BYTES)
+        self._blocks = 16 * device.info.multiprocessors
+        self._seeds = itertools.count(1)
+
+    def normal(self, shape: tuple[int, ...], dtype: str) -> rt.Array:
+        values = rt.empty(shape, "float32", self.device)
+        self._kernels["normal"].launch(self._blocks, 256, values, values.size, next(self._seeds))
+        return values.astype(dtype)
+
+    def race(self, contestants: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+        """Each one's median in milliseconds. The card throttles on power, so the order rotates."""
+        calls = {name: max(2, round(ROUND_MS / min(self._time(run, 3)))) for name, run in contestants.items()}
+        times: dict[str, list[float]] = {name: [] for name in contestants}
+        order = list(contestants)
+        for _ in range(rounds):
+            for name in order:
+                times[name] += self._time(contestants[name], calls[name])
+            order.append(order.pop(0))
+        return {name: statistics.median(samples) for name, samples in times.items()}
+
+    def _time(self, run: Callable[[], object], calls: int) -> list[float]:
+        spans = []
+        for _ in range(calls):
+            self._kernels["flush"].launch(self._blocks, 256, self._cache_filler, _FLUSH_BYTES // 16)
+            start = self.stream.record()
+            run()
+            spans.append((start, self.stream.record()))
+        return [end.elapsed_ms(start) for start, end in spans]

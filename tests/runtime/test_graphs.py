@@ -1,0 +1,105 @@
+import gc
+
+import numpy as np
+import pytest
+from support import FILL, add, fill, stall
+
+import gpurt as rt
+
+
+def test_capture_runs_nothing_and_each_launch_runs_it_all(device):
+    total, stream = rt.zeros(8, "float32", device), device.stream()
+    with stream.capture() as graph:
+        step = rt.empty(8, "float32", device)
+        fill(step, 2)
+        add(total, step)
+    assert (total.numpy() == 0).all()
+    graph.launch()
+    graph.launch(device.stream())
+    assert (total.numpy() == 4).all()
+
+
+def test_a_graph_keeps_its_memory_and_code(device):
+    total, buffer, stream = rt.zeros(8, "float32", device), device.allocate(32), device.stream()
+    buffer.view(8, "float32").copy_from(3)
+    with stream.capture() as graph:
+        rt.compile(FILL, device=device)["add"].launch(1, 8, total, buffer, 8)
+    buffer.close()
+    gc.collect()
+    others = [rt.asarray(np.full(8, 9, np.float32), device=device).astype("float32") for _ in range(8)]
+    graph.launch()
+    assert (total.numpy() == 3).all()
+    assert all((other.numpy() == 9).all() for other in others)
+
+
+def test_a_launch_waits_for_its_inputs(device):
+    source, total = rt.zeros(8, "float32", device), rt.zeros(8, "float32", device)
+    with device.stream().capture() as graph:
+        add(total, source)
+    side = device.stream()
+    stall(device, side)
+    fill(source, 3, side)
+    graph.launch()
+    graph.close()
+    assert (total.numpy() == 3).all()
+    with pytest.raises(ValueError, match="Graph is closed"):
+        graph.launch()
+
+
+def test_another_stream_joins_by_waiting_for_an_event(device):
+    source, total = rt.zeros(8, "float32", device), rt.zeros(8, "float32", device)
+    origin, branch = device.stream(), device.stream()
+    with origin.capture() as graph:
+        branch.wait(origin.record())
+        stall(device, branch)
+        fill(source, 3, branch)
+        add(total, source)
+    assert (source.numpy() == 0).all()
+    graph.launch()
+    assert (total.numpy() == 3).all()
+    fill(source, 5, branch)
+    assert (source.numpy() == 5).all()
+
+
+def test_memory_dropped_during_a_capture_does_not_join_it(device):
+    stream = device.stream()
+    with stream:
+        earlier, total = rt.zeros(8, "float32", device), rt.zeros(8, "float32", device)
+    with stream.capture() as graph:
+        del earlier
+        fill(total, 1)
+    graph.launch(), graph.launch()
+    assert (total.numpy() == 1).all()
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda stream, array, event: array.numpy(),
+        lambda stream, array, event: stream.synchronize(),
+        lambda stream, array, event: stream.device.synchronize(),
+        lambda stream, array, event: stream.record().synchronize(),
+        lambda stream, array, event: stream.wait(event),
+        lambda stream, array, event: stream.capture().__enter__(),
+        lambda stream, array, event: stream.close(),
+    ],
+)
+def test_what_cannot_be_captured_raises_and_leaves_the_stream_usable(device, action):
+    array, stream = rt.zeros(8, "float32", device), device.stream()
+    event = stream.record()
+    with pytest.raises(rt.UnsupportedError), stream.capture():
+        action(stream, array, event)
+    fill(array, 1, stream)
+    assert (array.numpy() == 1).all()
+
+
+def test_a_graph_copies_from_pinned_memory_but_not_from_ordinary_memory(gpu):
+    array, pinned = rt.zeros(8, "float32", gpu), gpu.allocate(32, pinned=True).view(8, "float32")
+    with gpu.stream().capture() as graph:
+        array.copy_from(pinned)
+        with pytest.raises(rt.UnsupportedError, match="pinned"):
+            array.copy_from(np.ones(8, np.float32))
+    for value in (1, 2):
+        pinned.numpy()[:] = value
+        graph.launch()
+        assert (array.numpy() == value).all()

@@ -1,0 +1,77 @@
+"""What many tests share."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import gpurt as rt
+
+ROOT = Path(__file__).resolve().parents[1]
+BF16 = np.dtype(ml_dtypes.bfloat16)
+FP8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+
+FILL = """
+extern "C" __global__ void fill(float* out, float value, int count) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x) out[i] = value;
+}
+extern "C" __global__ void add(float* out, const float* in, int count) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x) out[i] += in[i];
+}
+extern "C" __global__ void spin(long long cycles) {
+#ifndef GPURT_CPU
+  for (long long start = clock64(); clock64() - start < cycles;) {}
+#endif
+}
+"""
+
+
+@functools.cache
+def kernels(device):
+    return rt.compile(FILL, device=device)
+
+
+def fill(array, value, stream=None):
+    kernels(array.device)["fill"].launch(1, 64, array, value, array.size, stream=stream)
+
+
+def add(out, array, stream=None):
+    kernels(out.device)["add"].launch(1, 64, out, array, out.size, stream=stream)
+
+
+def stall(device, stream):
+    """Hold the stream up for about 50 ms, so that work which is not ordered after it overtakes it."""
+    for kernel in kernels(device).values():
+        _ = kernel._loaded  # loading code can wait for the device
+    kernels(device)["spin"].launch(1, 1, 100_000_000, stream=stream)
+
+
+def normal(shape, dtype, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def poisoned(shape, dtype, device):
+    return rt.asarray(np.full(shape, np.nan, dtype), device=device)
+
+
+def start_python(*arguments, **environment):
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **environment}
+    environment = {name: str(value) for name, value in environment.items() if value is not None}
+    pipe = subprocess.PIPE
+    return subprocess.Popen([sys.executable, *arguments], env=environment, stdout=pipe, stderr=pipe, text=True)
+
+
+def finish(process, status=0):
+    out, errors = process.communicate(timeout=300)
+    assert process.returncode == status, out + errors
+    return out, errors
+
+
+def run_python(code, **environment):
+    """The output of ``code`` in a new process, which must succeed."""
+    return finish(start_python("-c", textwrap.dedent(code), **environment))[0].strip()
