@@ -18,6 +18,7 @@ class Target:
     shared_bytes: int  # the most that one block can have
     fp8_types: tuple[str, ...]  # those that its matrix unit takes
     matrix_types: tuple[str, ...]  # inputs for which `portable` kernels use its matrix unit
+    async_copies: bool  # from global to shared memory
 
 
 @dataclass(frozen=True)

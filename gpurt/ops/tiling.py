@@ -7,8 +7,7 @@ from typing import NamedTuple
 from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
 
-_ROW_BYTES = 128  # of k in a stage: one cache line of each row
-_SHARED_BUDGET = 99 << 10  # leaves room for two blocks on the larger chips
+_LINE_BYTES = 128  # a stage takes one cache line of each row
 
 
 class Tiling(NamedTuple):
@@ -36,16 +35,16 @@ def uses_matrix_unit(target: Target, dtype: DType, tf32: bool) -> bool:
     return ("tf32" if tf32 else dtype.name) in target.matrix_types
 
 
-def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool) -> Tiling:
+def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool) -> Tiling:
     """With ``few_rows`` memory is the limit, so the tile is short and the ring long."""
-    rows, columns, stages = (32, 128, 4) if few_rows else (128, 128, 3)
-    row_bytes = _ROW_BYTES
-    while stages * (rows + columns) * row_bytes > min(target.shared_bytes, _SHARED_BUDGET):
-        row_bytes //= 2
+    rows, stages = (32, 4) if few_rows else (128, 3)
+    # Loads that wait in registers land within one step, and must leave registers for the sums.
+    in_registers = not (target.async_copies and chunked)
+    row_bytes = _LINE_BYTES // 2 if in_registers and not few_rows else _LINE_BYTES
     if few_rows:
         warp = (32, 32)
     elif uses_matrix_unit(target, dtype, tf32) or target.warp_size > 32:
         warp = (64, 64)
     else:
         warp = (32, 64)  # plain operands take more registers
-    return Tiling(rows, columns, row_bytes // dtype.itemsize, stages, *warp)
+    return Tiling(rows, 128, row_bytes // dtype.itemsize, stages if target.async_copies else 2, *warp)

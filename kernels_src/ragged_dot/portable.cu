@@ -10,6 +10,8 @@ using Out = GPURT_OUT;
 using Bias = GPURT_BIAS;
 using Shape = Tiling<GPURT_TILING>;
 using Product = BlockProduct<In, Out, Shape, Major::k, Major::GPURT_RHS_MAJOR, GPURT_TF32>;
+using TokenLoader = MatrixLoader<Product::TileA, Shape::kThreads, true>;
+using WeightLoader = MatrixLoader<Product::TileB, Shape::kThreads, GPURT_RHS_CHUNKED>;
 static_assert(sizeof(Product::Shared) == GPURT_SHARED_BYTES);
 
 constexpr int kBand = 16;
@@ -24,15 +26,12 @@ ragged_dot(Matrix<const In> lhs, Matrix<const In> rhs, i64 rhs_group_stride, Gro
     Tile tile = schedule.find(index);
     if (!tile.exists()) break;
     int column = tile.column_block * Shape::kColumns, columns = n - column;
-    Matrix<const In> tokens = lhs.from(tile.row, 0), weights = rhs.from(column, 0);
+    Matrix<const In> weights = rhs.from(column, 0);
     weights.data += tile.group * rhs_group_stride;
 
     Product product(shared_memory<Product::Shared>());
-    product.multiply(ceil_div(k, Shape::kDepth), tile.rows, [&](Product::Stage& stage, int step) {
-      int done = step * Shape::kDepth;
-      stage.a.load<Shape::kThreads, true>(tokens.from(0, done), tile.rows, k - done);
-      stage.b.load<Shape::kThreads, GPURT_RHS_CHUNKED>(weights.from(0, done), columns, k - done);
-    });
+    product.multiply(ceil_div(k, Shape::kDepth), tile.rows, TokenLoader(lhs.from(tile.row, 0), tile.rows, k),
+                     WeightLoader(weights, columns, k));
     product.store(out.from(tile.row, column), tile.rows, columns, [&](float sum, int, int j) {
       return GPURT_HAS_BIAS && j < columns ? sum + convert<float>(bias.at(tile.group, column + j)) : sum;
     });

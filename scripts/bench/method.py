@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import gpurt as rt
 
@@ -36,6 +36,18 @@ def floor_ms(flops: float, nbytes: float) -> float:
     return 1e3 * max(flops / PEAK_FLOPS, nbytes / PEAK_BYTES)
 
 
+def _orders(names: list[str]) -> Iterator[list[str]]:
+    """Orders in which each contestant takes every place, and follows every other, equally often.
+
+    The card throttles on power, so whoever follows a frugal contestant gains up to a tenth.
+    """
+    zigzag = [(i + 1) // 2 * (1 if i % 2 else -1) for i in range(len(names))]
+    for shift in itertools.count():
+        order = [names[(shift + place) % len(names)] for place in zigzag]
+        yield order
+        yield order[::-1]
+
+
 class Track:
     """A device, ready for races. Contestants must run on ``stream``."""
 
@@ -52,14 +64,12 @@ class Track:
         return values.astype(dtype)
 
     def race(self, contestants: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
-        """Each one's median in milliseconds. The card throttles on power, so the order rotates."""
+        """Each one's median in milliseconds."""
         calls = {name: max(2, round(ROUND_MS / min(self._time(run, 3)))) for name, run in contestants.items()}
         times: dict[str, list[float]] = {name: [] for name in contestants}
-        order = list(contestants)
-        for _ in range(rounds):
+        for order in itertools.islice(_orders(list(contestants)), rounds):
             for name in order:
                 times[name] += self._time(contestants[name], calls[name])
-            order.append(order.pop(0))
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def _time(self, run: Callable[[], object], calls: int) -> list[float]:

@@ -78,6 +78,19 @@ def test_other_conversions(device, source, target):
     np.testing.assert_array_equal(by_kernel(rt.asarray(values, device=device), target), values.astype(target))
 
 
+@pytest.mark.parametrize(("source", "top"), [("int32", 30), ("int64", 60)])
+def test_a_wide_integer_is_rounded_once(device, source, top):
+    tie, step = 2**top + 2 ** (top - 8), 2 ** (top - 7)
+    values = rt.asarray(np.array([tie - 1, tie, tie + 1, -tie, -tie - 1], source), device=device)
+    assert by_kernel(values, BF16).astype(float).tolist() == [
+        2**top,
+        2**top,
+        2**top + step,
+        -(2**top),
+        -(2**top) - step,
+    ]
+
+
 def test_any_strides(kernel_device):
     rng = np.random.default_rng(1)
     shapes = [(70, 130), (3, 65, 40), (16, 64), (1,), (2, 3, 2, 2, 3, 2, 2, 3), (5, 1, 9, 16)]

@@ -19,8 +19,8 @@ from gpurt.errors import CompileError
 
 # The shared-memory limits are those of the smallest GPUs with each warp size.
 TARGETS = {
-    "cpu": Target("cpu", warp_size=32, shared_bytes=99 << 10, fp8_types=(), matrix_types=()),
-    "cpu64": Target("cpu64", warp_size=64, shared_bytes=64 << 10, fp8_types=(), matrix_types=()),
+    "cpu": Target("cpu", warp_size=32, shared_bytes=99 << 10, fp8_types=(), matrix_types=(), async_copies=True),
+    "cpu64": Target("cpu64", warp_size=64, shared_bytes=64 << 10, fp8_types=(), matrix_types=(), async_copies=False),
 }
 
 _OPTIONS = (

@@ -28,4 +28,5 @@ def target(arch: str) -> Target | None:
         shared_bytes=_SHARED_KIB.get(capability, _DEFAULT_SHARED_KIB) << 10,
         fp8_types=OCP_FP8 if capability >= 89 else (),
         matrix_types=("bfloat16", "float16", "tf32") if capability >= 80 else (),
+        async_copies=capability >= 80,
     )

@@ -43,7 +43,7 @@ def _variant(
 
 def default_variants(target: Target) -> list[Variant]:
     return [
-        _variant(tiling.choose(target, dtype, False, few_rows), dtype, dtype, None, major, True, False)
+        _variant(tiling.choose(target, dtype, False, few_rows, True), dtype, dtype, None, major, True, False)
         for dtype in FLOATS
         for major in ("k", "mn")
         for few_rows in (False, True)
@@ -85,4 +85,6 @@ class _Runner:
 
 def prepare(problem: RaggedProblem) -> _Runner:
     few_rows = problem.m <= _FEW_ROWS * max(problem.groups, 1)
-    return _Runner(problem, tiling.choose(problem.device.info, problem.dtype, problem.tf32, few_rows))
+    return _Runner(
+        problem, tiling.choose(problem.device.info, problem.dtype, problem.tf32, few_rows, problem.rhs_chunked)
+    )

@@ -86,6 +86,14 @@ GPURT_INLINE float round_to_odd(double value) {
   return bit_cast<float>((bit_cast<u32>(nearest) - rounded_away) | 1);
 }
 
+// The same for an integer, on its way to a double.
+template <class Integer>
+GPURT_INLINE double to_odd_double(Integer value) {
+  constexpr u64 kLowBits = 0x7ff;
+  bool fits = sizeof(Integer) < 8 || (double(value) < 0x1p53 && double(value) > -0x1p53);
+  return double(fits || !(u64(value) & kLowBits) ? value : Integer((u64(value) & ~kLowBits) | (kLowBits + 1)));
+}
+
 template <class To, class From>
 GPURT_INLINE To convert(From value) {
   if constexpr (is_same<To, From>) {
@@ -98,6 +106,8 @@ GPURT_INLINE To convert(From value) {
     return {decltype(To::real)(value), 0};
   } else if constexpr (is_small_float<To> && is_same<From, double>) {
     return To::round(round_to_odd(value));
+  } else if constexpr (is_small_float<To> && !is_same<From, float> && sizeof(From) >= 4) {
+    return convert<To>(to_odd_double(value));
   } else if constexpr (is_small_float<To>) {
     return To::round(float(value));
   } else {

@@ -2,7 +2,7 @@
 //
 // Each vendor's prelude provides the same names:
 //   kWarpSize, shuffle, shuffle_up, first_lane     the warp
-//   copy_async, commit_copies, wait_for_copies     16-byte copies from global to shared memory
+//   copy_async, commit_copies, wait_for_copies     16-byte copies from global to shared memory, if kHasAsyncCopies
 //   round_pair                                     two floats to a 16-bit type, by the fastest means
 #pragma once
 

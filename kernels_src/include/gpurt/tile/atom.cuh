@@ -27,9 +27,9 @@ struct PlainAtom {
   static GPURT_INLINE int column(int i) { return lane_index() % (16 / kWidth) * kWidth + i % kWidth; }
 
   template <class Tile>
-  static GPURT_INLINE A load_a(Tile& tile, int first, int k) { return load<2>(tile, first + row(0), 8, k); }
+  static GPURT_INLINE A load_a(Tile& tile, int first, int k) { return load<2>(tile, first, row(0), 8, k); }
   template <class Tile>
-  static GPURT_INLINE B load_b(Tile& tile, int first, int k) { return load<kWidth>(tile, first + column(0), 1, k); }
+  static GPURT_INLINE B load_b(Tile& tile, int first, int k) { return load<kWidth>(tile, first, column(0), 1, k); }
 
   static GPURT_INLINE void multiply(float (&sums)[kSums], const A& a, const B& b) {
 #pragma unroll
@@ -42,7 +42,7 @@ struct PlainAtom {
  private:
   // Reads along the tile's contiguous axis where it can, several elements at a time.
   template <int kCount, class Tile>
-  static GPURT_INLINE Fragment<kCount> load(Tile& tile, int first, int step, int k) {
+  static GPURT_INLINE Fragment<kCount> load(Tile& tile, int first, int mine, int step, int k) {
     Fragment<kCount> fragment;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -50,10 +50,10 @@ struct PlainAtom {
       for (int j = 0; j < kDepth; ++j) {
         T value;
         if constexpr (Tile::kMajor == Major::k) {
-          value = reinterpret_cast<Vector<T, kDepth>&>(tile.at(first + i * step, k)).items[j];
+          value = reinterpret_cast<Vector<T, kDepth>&>(tile.element(first, mine + i * step, 0, k)).items[j];
         } else {
-          value = step == 1 ? reinterpret_cast<Vector<T, kCount>&>(tile.at(first, k + j)).items[i]
-                            : tile.at(first + i * step, k + j);
+          value = step == 1 ? reinterpret_cast<Vector<T, kCount>&>(tile.element(first, mine, 0, k + j)).items[i]
+                            : tile.element(first, mine + i * step, 0, k + j);
         }
         fragment.values[i][j] = convert<float>(value);
       }

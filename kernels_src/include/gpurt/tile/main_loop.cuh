@@ -1,8 +1,9 @@
 // The portable family's main loop: one block's tile of a product, through a ring of stages.
-// An op supplies the loader that fills a stage, and what is done to each sum at the end.
+// An op supplies a loader for each operand, and what is done to each sum at the end.
 #pragma once
 
 #include "gpurt/tile/atom.cuh"
+#include "gpurt/tile/copies.cuh"
 
 namespace gpurt {
 
@@ -14,15 +15,33 @@ struct Tiling {
   static constexpr int kThreads = kRows / kWarpRows * (kColumns / kWarpColumns) * kWarpSize;
 };
 
+// A loader for an operand that is a plain matrix, indexed (row of A or column of B, k).
+template <class Tile, int kThreads, bool kChunked>
+struct MatrixLoader : TileLoad<Tile, kThreads, kChunked> {
+  static constexpr int kDepth = Tile::kMajor == Major::k ? Tile::kColumns : Tile::kRows;
+
+  Matrix<const typename Tile::Element> source;
+  int extent, depth;
+
+  GPURT_INLINE MatrixLoader(decltype(source) source, int extent, int depth) : source(source), extent(extent), depth(depth) {}
+
+  GPURT_INLINE void start_step(Tile& tile, int step) {
+    if (kChunked && Tile::kMajor == Major::k) source.column_stride = 1;
+    this->start(tile, source.from(0, step * kDepth), extent, depth - step * kDepth);
+  }
+};
+
 template <class T, class Out, class Shape, Major kMajorA, Major kMajorB, bool kReduced>
 class BlockProduct {
   using Unit = Atom<T, kReduced>;
   static constexpr int kDown = Shape::kWarpRows / 16, kAcross = Shape::kWarpColumns / 16;
 
  public:
+  using TileA = OperandTile<T, Shape::kRows, Shape::kDepth, kMajorA>;
+  using TileB = OperandTile<T, Shape::kColumns, Shape::kDepth, kMajorB>;
   struct Stage {
-    OperandTile<T, Shape::kRows, Shape::kDepth, kMajorA> a;
-    OperandTile<T, Shape::kColumns, Shape::kDepth, kMajorB> b;
+    TileA a;
+    TileB b;
   };
   union Shared {
     Stage stages[Shape::kStages];
@@ -31,9 +50,9 @@ class BlockProduct {
 
   GPURT_INLINE explicit BlockProduct(Shared& shared) : shared_(shared) {}
 
-  // Sums `steps` stages, each filled by load(stage, step). Only the first `rows` rows are wanted.
-  template <class Load>
-  GPURT_INLINE void multiply(int steps, int rows, Load load) {
+  // Sums `steps` stages. A loader has start_step(tile, step) and finish(tile). Only `rows` rows are wanted.
+  template <class LoaderA, class LoaderB>
+  GPURT_INLINE void multiply(int steps, int rows, LoaderA a, LoaderB b) {
     constexpr int kAhead = Shape::kStages - 1;
     int reading = 1, writing = 0;  // the first stage is read kAhead steps after it is written
 #pragma unroll 1
@@ -42,9 +61,12 @@ class BlockProduct {
         wait_for_copies<kAhead - 1>();
         __syncthreads();  // this step's stage has landed, and the previous one is free
       }
-      if (step + kAhead < steps) load(shared_.stages[writing], step + kAhead);
+      Stage& next = shared_.stages[writing];
+      bool loading = step + kAhead < steps;
+      if (loading) a.start_step(next.a, step + kAhead), b.start_step(next.b, step + kAhead);
       commit_copies();
       if (step >= 0 && first_row() < rows) multiply_stage(shared_.stages[reading]);
+      if (loading) a.finish(next.a), b.finish(next.b);
       writing = reading;
       reading = reading == kAhead ? 0 : reading + 1;
     }
@@ -67,7 +89,7 @@ class BlockProduct {
       }
     }
     __syncthreads();
-    shared_.result.template store<Shape::kThreads>(out, rows, columns);
+    store_tile<Shape::kThreads>(out, shared_.result, rows, columns);
     __syncthreads();
   }
 

@@ -1,0 +1,90 @@
+// Moves tiles between global and shared memory. All of a block's threads take part.
+#pragma once
+
+#include "gpurt/tile/shared_tile.cuh"
+
+namespace gpurt {
+
+// Fills an OperandTile in two halves, so that a multiplication can run between them. Where the
+// device cannot copy straight to shared memory, the chunks wait in registers meanwhile.
+//
+// kChunked promises that the source, in its memory order, has_chunked_rows().
+template <class Tile, int kThreads, bool kChunked>
+class TileLoad {
+  using T = typename Tile::Element;
+  using Share = ChunkShare<Tile, kThreads>;
+  static constexpr bool kAsync = kChunked && kHasAsyncCopies;
+
+ public:
+  // Takes `extent` x `depth` of `source`, which is indexed (index, k), and zeros beyond.
+  GPURT_INLINE void start(Tile& tile, Matrix<const T> source, int extent, int depth) {
+    if (Share::is_idle()) return;
+    if constexpr (Tile::kMajor == Major::k) {
+      start_rows(tile, source, extent - Share::row(), depth - Share::column());
+    } else {
+      start_rows(tile, source.transposed(), depth - Share::row(), extent - Share::column());
+    }
+  }
+
+  GPURT_INLINE void finish(Tile& tile) {
+    if (kAsync || Share::is_idle()) return;
+#pragma unroll
+    for (int i = 0; i < Share::kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<T>>(held_[i]);
+  }
+
+ private:
+  // `rows` and `columns` count from this thread's first chunk.
+  GPURT_INLINE void start_rows(Tile& tile, Matrix<const T> source, int rows, int columns) {
+    if (kChunked) source.column_stride = 1;
+    const T* from = &source.at(Share::row(), Share::column());
+    i64 step = Share::kRowStep * source.row_stride;
+    if (columns <= 0) rows = 0;
+
+    if (kChunked && (columns >= kPerChunk<T> || rows <= 0)) {
+#pragma unroll
+      for (int i = 0; i < Share::kCount; ++i, from += step) {
+        bool present = i * Share::kRowStep < rows;
+        if constexpr (kAsync) {
+          copy_async(&Share::chunk(tile, i), from, present);
+        } else {
+          held_[i] = present ? *reinterpret_cast<const Words*>(from) : Words{};
+        }
+      }
+    } else {
+#pragma unroll(kAsync ? 1 : Share::kCount)
+      for (int i = 0; i < Share::kCount; ++i, from += step) {
+        Chunk<T> chunk = gather(from, source.column_stride, i * Share::kRowStep < rows ? columns : 0);
+        if constexpr (kAsync) {
+          Share::chunk(tile, i) = chunk;
+        } else {
+          held_[i] = bit_cast<Words>(chunk);
+        }
+      }
+    }
+  }
+
+  static GPURT_INLINE Chunk<T> gather(const T* from, i64 stride, int count) {
+    Chunk<T> chunk = {};
+#pragma unroll
+    for (int i = 0; i < kPerChunk<T>; ++i, from += stride) {
+      if (i < count) chunk.items[i] = *from;
+    }
+    return chunk;
+  }
+
+  using Words = Chunk<u32>;  // so that narrow elements stay packed
+  Words held_[Share::kCount];
+};
+
+// Writes `rows` x `columns` of a tile to `target`.
+template <int kThreads, class Tile>
+GPURT_INLINE void store_tile(Matrix<typename Tile::Element> target, Tile& tile, int rows, int columns) {
+  using Share = ChunkShare<Tile, kThreads>;
+#pragma unroll 4
+  for (int row = Share::row(); row < rows; row += Share::kRowStep) {
+    auto chunk = tile.chunk_at(row, Share::column());
+    store_chunk(target, row, Share::column(), chunk, columns - Share::column());
+  }
+}
+
+}  // namespace gpurt

@@ -1,0 +1,33 @@
+"""The manual's examples run, and print what their comments say."""
+
+import re
+
+import pytest
+from support import ROOT, finish, run_python, start_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples(page, device, request):
+    code = examples(page)
+    if "import torch" in code:
+        request.getfixturevalue("torch_device")
+    printed = run_python(code, GPURT_DEVICE=device).splitlines()
+    for promised in re.findall(r"print\(.*\)  # (.*)", code):
+        assert promised in printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()
+
+
+def test_the_demo(device):
+    out, _ = finish(start_python(str(ROOT / "scripts" / "demo.py"), GPURT_DEVICE=device))
+    assert "Both match float64" in out
