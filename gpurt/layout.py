@@ -18,6 +18,13 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def as_int(value: int, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {value!r}") from None
+
+
 def as_ints(value: int | Iterable[int], what: str) -> Ints:
     """An integer, or several, as a tuple."""
     try:

@@ -7,6 +7,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from gpurt import backends
+from gpurt.backends.protocol import Target
 from gpurt.cli import display
 from gpurt.jit.build import Variant
 from gpurt.jit.cache import DiskCache
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    targets = [backends.for_arch(arch)[1] for arch in arguments.arch or [devices.device().info.arch]]
+    targets = [_target(arch) for arch in arguments.arch or [devices.device().info.arch]]
     jobs = [(target.arch, variant) for target in targets for variant in default_variants(target)]
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
@@ -28,11 +29,16 @@ def run(arguments: argparse.Namespace) -> int:
         pool.shutdown(cancel_futures=True)
     display.table("Kernels", ["arch", "variant", ">registers", ">spills", "from"], rows)
     cache = DiskCache.from_environment()
-    if len(cache.entries()) < len(set(jobs)):
+    if not all(variant.build(arch).from_cache for arch, variant in jobs):
         display.error(f"the kernels compiled, but {cache.folder} did not keep them; is it writable and large enough?")
         return 1
     display.line(f"{len(jobs)} kernels are in {cache.folder}")
     return 0
+
+
+def _target(arch: str) -> Target:
+    """What a device of that architecture looks up in the cache."""
+    return backends.for_arch("sm_90a" if arch.strip().lower() == "sm_90" else arch)[1]
 
 
 def _build(job: tuple[str, Variant]) -> list[str]:

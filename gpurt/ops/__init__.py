@@ -20,7 +20,10 @@ def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, *
     chosen = _find(op)
     for name in ("out", "stream"):  # they belong to the plan's call, and never shape it
         options.pop(name, None)
-    problem, _ = chosen.describe(*args, **options)
+    try:
+        problem, _ = chosen.describe(*args, **options)
+    except TypeError as error:
+        raise TypeError(str(error).replace("describe()", f"{chosen.name}()")) from None
     return chosen.plan(problem, impl)
 
 

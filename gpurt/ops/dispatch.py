@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
@@ -21,10 +23,11 @@ from gpurt.runtime.devices import Device
 from gpurt.runtime.streams import Stream, StreamLike
 
 _CACHED_PLANS = 4096
+_KEPT_PREFERENCES = 256
 
 
 class Problem(Hashable, Protocol):
-    """All that shapes a plan, and so its key: a named tuple."""
+    """All that shapes a plan, and so its key."""
 
     @property
     def device(self) -> Device: ...
@@ -35,7 +38,8 @@ class Problem(Hashable, Protocol):
     def options(self) -> dict[str, Any]:
         """The op's arguments other than its arrays."""
 
-    def _asdict(self) -> dict[str, Any]: ...
+    def fixed(self) -> dict[str, Any]:
+        """What every call of one plan must share, by names that a user knows."""
 
 
 class Operands(Protocol):
@@ -86,16 +90,17 @@ class Op(Generic[P, A]):
         self.name, self.describe, self.examples = name, describe, examples
         self.implementations = {each.NAME: each for each in implementations}
         self.choices = {name: (name,) for name in self.implementations} | dict(aliases)
-        self.preferred: str | None = None
-        self.preferred_in_block: ContextVar[tuple[str | None, ...]] = ContextVar(f"gpurt_{name}", default=())
+        # The last one counts. Each is kept so that it can withdraw itself, whatever other threads have done.
+        self.preferences: collections.deque[Preference] = collections.deque(maxlen=_KEPT_PREFERENCES)
+        self.preferences_in_block: ContextVar[tuple[Preference, ...]] = ContextVar(f"gpurt_{name}", default=())
         self._variable = f"GPURT_{name.upper()}"
         self._plan = functools.lru_cache(maxsize=_CACHED_PLANS)(self._choose)
 
     def plan(self, problem: P, impl: str | None) -> Plan[P, A]:
         if impl is not None:
             return self._plan(problem, settings.one_of(impl, self.choices, f"{self.name}: impl"), True)
-        in_block = self.preferred_in_block.get()
-        preferred = in_block[-1] if in_block else self.preferred
+        stated = self.preferences_in_block.get() or self.preferences.copy()
+        preferred = stated[-1].impl if stated else None
         if preferred is None and (variable := settings.read(self._variable)):
             preferred = settings.one_of(variable, self.choices, self._variable)
         return self._plan(problem, preferred, False)
@@ -136,15 +141,14 @@ class Plan(Generic[P, A]):
         return "\n".join([*lines, *(f"  {name} {reason}" for name, reason in self._others.items())])
 
     def __call__(self, *operands: Any, out: Any = None, stream: StreamLike = None, **named: Any) -> Array:
-        """Run it on array operands like those that it was planned for."""
+        """Run it on array operands like those that it was planned for. Run-time sizes and strides may differ."""
         problem, described = self._op.describe(*operands, **named, **self._problem.options())
-        if problem != self._problem:
-            planned, given = self._problem._asdict(), problem._asdict()
-            changes = ", ".join(
-                f"{key} is {given[key]}, not {planned[key]}" for key in given if given[key] != planned[key]
-            )
-            raise ValueError(f"{self._op.name}: these operands need another plan: {changes}")
-        return self._run(described, out, stream)
+        if problem == self._problem:
+            return self._run(described, out, stream)
+        for (what, planned), given in zip(self._problem.fixed().items(), problem.fixed().values(), strict=True):
+            if given != planned:
+                raise ValueError(f"{self._op.name}: {what} is {given}, but this plan was made for {planned}")
+        return self._op.plan(problem, self.impl)._run(described, out, stream)
 
     def _run(self, operands: A, out: Any, stream: StreamLike) -> Array:
         problem, inputs = self._problem, operands.arrays()
@@ -168,12 +172,13 @@ class Preference:
 
     def __init__(self, op: Op[Any, Any], impl: str | None) -> None:
         self._op = op
-        self._impl = None if impl is None else settings.one_of(impl, op.choices, f"{op.name}: impl")
-        self._before, op.preferred = op.preferred, self._impl
+        self.impl = None if impl is None else settings.one_of(impl, op.choices, f"{op.name}: impl")
+        op.preferences.append(self)
 
     def __enter__(self) -> None:
-        self._op.preferred = self._before
-        self._op.preferred_in_block.set((*self._op.preferred_in_block.get(), self._impl))
+        with contextlib.suppress(ValueError):  # it has been entered before
+            self._op.preferences.remove(self)
+        self._op.preferences_in_block.set((*self._op.preferences_in_block.get(), self))
 
     def __exit__(self, *exception: object) -> None:
-        self._op.preferred_in_block.set(self._op.preferred_in_block.get()[:-1])
+        self._op.preferences_in_block.set(self._op.preferences_in_block.get()[:-1])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from gpurt import dtypes, settings
-from gpurt.dtypes import DType
+from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
-from gpurt.runtime import copies, importing
+from gpurt.runtime import copies, frameworks, importing
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.devices import Device
 
@@ -29,8 +30,11 @@ def common_device(op: str, operands: Mapping[str, Array]) -> Device:
     return first.device
 
 
-def check_type(what: str, dtype: DType, allowed: Collection[DType]) -> DType:
-    if dtype not in allowed:
+def check_type(what: str, dtype: DTypeLike, allowed: Collection[DType]) -> DType:
+    if not isinstance(dtype, DType):
+        with contextlib.suppress(TypeError):
+            dtype = dtypes.resolve(dtype)
+    if not isinstance(dtype, DType) or dtype not in allowed:
         raise TypeError(f"{what} is {dtype}; use one of {', '.join(map(str, allowed))}")
     return dtype
 
@@ -48,6 +52,8 @@ def check_out(op: str, out: Operand, shape: Ints, dtype: DType, device: Device, 
     if array._type is not dtype:
         raise TypeError(f"{op}: out is {array._type}, but the result is {dtype}; change out, or pass out_dtype=")
     array._check_writable(f"{op}: out")
+    if frameworks.TORCH.tracks_gradient(out):
+        raise ValueError(f"{op}: out requires a gradient, and autograd would not see this write; detach it")
     for name, operand in inputs.items():
         if copies.overlap(array, operand):
             raise ValueError(f"{op}: out overlaps {name}; give the result memory of its own")

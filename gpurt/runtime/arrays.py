@@ -93,6 +93,9 @@ class Array:
             raise TypeError("an Array with no axes has no length")
         return self.shape[0]
 
+    def __bool__(self) -> bool:
+        raise TypeError("an Array has no truth value; test a.numpy() or a.size")
+
     def astype(self, dtype: DTypeLike, *, stream: StreamLike = None) -> Array:
         """A dense copy in another type, with the axes in the same memory order."""
         return copies.clone(self, dtypes.resolve(dtype), self._stream(stream), layout.memory_order(self.strides))
@@ -162,7 +165,7 @@ class Array:
 
     def _check_writable(self, what: str) -> None:
         if not self._writable:
-            raise ValueError(f"{what} is read-only")
+            raise ValueError(f"{what} is read-only, or is a misaligned or byte-swapped NumPy array")
         if layout.may_repeat(self.shape, self.strides, self.itemsize):
             raise ValueError(f"{what} has elements that share memory: shape {self.shape}, strides {self.strides}")
 
@@ -174,7 +177,7 @@ def _unpacked(values: tuple[Any, ...], what: str) -> Ints:
 def _as_array(x: Any, what: str, dtype: DType | None) -> Array:
     """Like ``importing.view``, but lists and scalars are welcome too."""
     if not importing.is_array(x):
-        x = np.asarray(x)
+        x = np.asarray(x, dtype.numpy if dtype and dtype.kind in "iu" else None)  # NumPy checks the range
     return importing.view(x, what, dtype)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -109,7 +108,7 @@ class _PoolMemory(Resource):
 
 def allocate(stream: Stream, nbytes: int, pinned: bool = False) -> Buffer:
     """Memory of gpurt's own."""
-    device, nbytes = stream.device, operator.index(nbytes)
+    device, nbytes = stream.device, layout.as_int(nbytes, "nbytes")
     if nbytes < 0:
         raise ValueError(f"cannot allocate {nbytes} bytes")
     device._drop_retired()

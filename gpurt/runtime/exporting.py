@@ -47,9 +47,10 @@ def to_dlpack(array: Array, stream: int | None, max_version: tuple[int, int] | N
     if is_on_host(array):
         wait_for(array)
     elif stream != _NO_ORDERING:
-        _expect_guests(array)
-        with Ordered(streams.borrow(array.device, stream or 0), writes=[array._buffer]):
-            pass
+        frameworks.current_streams(array.device)  # they vouch for their own
+        consumer = streams.borrow(array.device, stream or 0)
+        with Ordered(consumer, writes=[array._buffer]):
+            array._buffer._usage.guests |= {consumer}
     return dlpack.make(memory, dlpack_device(array), array._buffer._owner, (max_version or (0, 0)) >= (1, 0))
 
 
@@ -57,7 +58,7 @@ def to_cuda_array_interface(array: Array) -> dict[str, Any]:
     if array.device._is_host:
         raise AttributeError("an Array on cpu has no __cuda_array_interface__")
     wait_for(array)  # PyTorch ignores the interface's own stream field
-    _expect_guests(array)
+    array._buffer._usage.guests |= frozenset(frameworks.current_streams(array.device))
     code = f"<V{array.itemsize}" if array._type.needs_ml_dtypes else array.dtype.str
     name = array._type.name if array._type.needs_ml_dtypes else ""
     return {**_interface(array), "typestr": code, "descr": [(name, code)], "stream": None}
@@ -66,8 +67,3 @@ def to_cuda_array_interface(array: Array) -> dict[str, Any]:
 def _interface(array: Array) -> dict[str, Any]:
     data = (array.ptr if array.size else 0, not array._writable)
     return {"version": 3, "data": data, "shape": array.shape, "strides": array.strides}
-
-
-def _expect_guests(array: Array) -> None:
-    """The consumer will drop the array while its own kernels still use it."""
-    array._buffer._usage.guests |= frozenset(frameworks.current_streams(array.device))

@@ -26,8 +26,14 @@ class _Torch:
 
     def current_stream(self, device: Device) -> Stream:
         torch = sys.modules["torch"]
-        # torch.cuda.current_stream() costs microseconds. Its streams live as long as it does.
-        return streams.borrow(device, torch._C._cuda_getCurrentRawStream(device.index), torch)
+        stream = streams.borrow(device, torch._C._cuda_getCurrentRawStream(device.index))  # the public call is slow
+        # Its own streams live as long as it does. An ExternalStream has its handle for an id.
+        if stream._transient and torch.cuda.current_stream(device.index).stream_id != stream.handle:
+            stream._vouch(torch)
+        return stream
+
+    def tracks_gradient(self, x: Any) -> bool:
+        return getattr(x, "requires_grad", False) and bool(sys.modules["torch"].is_grad_enabled())
 
     def allocate(self, nbytes: int, stream: Stream) -> Any:
         torch = sys.modules["torch"]
@@ -39,8 +45,12 @@ class _CuPy:
         return "cupy" in sys.modules
 
     def current_stream(self, device: Device) -> Stream:
-        stream = sys.modules["cupy"].cuda.get_current_stream(device.index)
-        return streams.borrow(device, stream.ptr, stream)
+        cuda = sys.modules["cupy"].cuda
+        theirs = cuda.get_current_stream(device.index)
+        stream = streams.borrow(device, theirs.ptr)
+        if stream._transient and type(theirs) is cuda.Stream and theirs is not cuda.Stream.ptds:
+            stream._vouch(theirs)
+        return stream
 
 
 TORCH, CUPY = _Torch(), _CuPy()
@@ -49,7 +59,7 @@ TORCH, CUPY = _Torch(), _CuPy()
 def current_streams(device: Device) -> list[Stream]:
     """The streams on which another library is likely to use an array that it is given now."""
     running: list[Framework] = [framework for framework in (TORCH, CUPY) if framework.is_running()]
-    return [device._default_stream, *(framework.current_stream(device) for framework in running)]
+    return [framework.current_stream(device) for framework in running] or [device._default_stream]
 
 
 def capture_allocator(stream: Stream) -> Allocator | None:

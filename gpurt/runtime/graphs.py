@@ -28,11 +28,13 @@ class Graph(Resource):
         self._handle = 0
 
     def launch(self, stream: StreamLike = None) -> None:
-        """Run it on ``stream``, or on the stream that it was captured from."""
+        """Run it on ``stream``, else the enclosing stream, else the one that it was captured from."""
         if self._capturing:
             raise ValueError("this Graph is still being captured; launch it after the with block")
         self._check_open()
-        chosen = streams.resolve(self._origin if stream is None else stream, self.device)
+        if stream is None and not streams.enclosing(self.device) and self._origin._process is not None:
+            stream = self._origin
+        chosen = streams.resolve(stream, self.device)
         if chosen._is_capturing():
             raise UnsupportedError("cannot launch a graph while another is being captured")
         with Ordered(chosen, self._reads, self._writes):

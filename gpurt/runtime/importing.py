@@ -61,7 +61,7 @@ def _from_torch(tensor: Any) -> Array:
     if tensor.is_conj() or tensor.is_neg():
         raise TypeError("this tensor is a lazy view; call resolve_conj() and resolve_neg() on it")
     try:
-        ptr, steps = tensor.data_ptr(), tensor.stride()
+        ptr, steps, storage = tensor.data_ptr(), tensor.stride(), tensor.untyped_storage()
         device = _torch_devices.get(tensor.device)
         if device is None:
             device = _torch_devices[tensor.device] = _dlpack_device(*tensor.__dlpack_device__())
@@ -70,11 +70,15 @@ def _from_torch(tensor: Any) -> Array:
     dtype = dtypes.resolve(tensor.dtype)
     memory = Strided(ptr, tuple(tensor.shape), tuple([step * dtype.itemsize for step in steps]), dtype, True)
     # The storage as well, because `tensor.data = ...` swaps it for another.
-    owner = tensor, tensor.untyped_storage()
-    return _wrap(device, memory, owner, Usage(), None if device._is_host else frameworks.TORCH)
+    array = _wrap(device, memory, (tensor, storage), Usage(), None if device._is_host else frameworks.TORCH)
+    if array._buffer.nbytes and (not ptr or storage.nbytes() < array._buffer.nbytes):
+        raise TypeError("this tensor has no memory of its own; if it is distributed, call to_local() or wait() on it")
+    return array
 
 
 def _from_numpy(x: np.ndarray[Any, Any]) -> Array:
+    if hasattr(x, "mask"):
+        raise TypeError("it has a mask, which gpurt cannot honour")
     dtype = dtypes.resolve(x.dtype.newbyteorder("="))
     if not x.dtype.isnative or math.gcd(x.ctypes.data, *x.strides) % min(dtype.itemsize, 8):
         x = np.array(x, dtype.numpy)
@@ -114,7 +118,7 @@ def _from_cuda_array_interface(x: Any, interface: dict[str, Any], untyped_as: DT
     strides = tuple(interface.get("strides") or layout.dense_strides(shape, dtype.itemsize))
     device = _holder_of(ptr) if ptr else devices.device()
     handle = interface.get("stream")
-    producer = device._default_stream if handle is None else streams.borrow(device, handle)
+    producer = streams.borrow(device, handle or 0)
     usage = Usage()
     array = _wrap(device, Strided(ptr, shape, strides, dtype, not read_only), buffers.Loan(device, x, usage), usage)
     with Ordered(producer, writes=[array._buffer]):

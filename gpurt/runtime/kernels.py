@@ -83,7 +83,7 @@ class Kernel:
         if math.prod(threads) > function.max_threads:
             raise ValueError(f"{self.name}: block {threads} has more than the {function.max_threads} threads it allows")
         room = device.info.shared_bytes - self.resources.shared_bytes
-        if not 0 <= (shared := layout.as_ints([shared], f"{self.name}: shared")[0]) <= room:
+        if not 0 <= (shared := layout.as_int(shared, "shared")) <= room:
             raise ValueError(f"{self.name}: shared is {shared}, and {device} has room for 0 to {room} bytes")
         chosen = streams.resolve(stream, device, (*reads, *writes))
         with Ordered(chosen, (*reads, code), writes):

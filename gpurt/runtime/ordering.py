@@ -58,23 +58,31 @@ def _is_idle(stream: Stream) -> bool:
 class Ordered:
     """Wraps the submission of work that reads and writes these buffers on ``stream``."""
 
-    __slots__ = ("_homes", "_reads", "_stream", "_writes")
+    __slots__ = ("_others", "_reads", "_stream", "_writes")
 
     def __init__(self, stream: Stream, reads: Sequence[Buffer] = (), writes: Sequence[Buffer] = ()) -> None:
         self._stream, self._reads, self._writes = stream, reads, writes
-        self._homes: list[Stream] = []  # the frameworks' current streams, where they differ from ours
+        self._others: set[Stream] = set()  # where a framework uses the same memory without telling us
 
     def __enter__(self) -> None:
-        stream = self._stream
+        stream, others = self._stream, self._others
         if stream._graph:
             stream._graph._use(stream, self._reads, self._writes)
             return
-        for framework in {buffer._framework for buffer in (*self._reads, *self._writes)}:
+        frameworks = set()
+        for buffer in (*self._reads, *self._writes):
+            frameworks.add(buffer._framework)
+            if buffer._usage.guests:
+                others.update(guest for guest in buffer._usage.guests if guest._is_plain())
+        for framework in frameworks:
             if framework and (home := framework.current_stream(stream.device)) is not stream:
                 if home._in_foreign_capture() and not stream._is_capturing():
                     raise UnsupportedError("the operands' framework is capturing a graph; run on its current stream")
-                stream._follow(home)
-                self._homes.append(home)
+                others.add(home)
+        others.discard(stream)
+        for other in others:
+            other._catch_up()
+            stream._follow(other)
         for buffer in self._reads:
             buffer._usage.read_on(stream)
         for buffer in self._writes:
@@ -82,13 +90,12 @@ class Ordered:
 
     def __exit__(self, *exception: object) -> None:
         stream = self._stream
-        if stream._transient and not stream._is_capturing():
-            stream._latest = stream.record()
-        if not self._homes:
+        stream._catch_up()
+        if not self._others:
             return
-        # The framework knows nothing of this stream: it would reuse or read the memory at once.
-        for home in self._homes:
-            home._follow(stream)
-        if mark := stream._mark():
-            owners = [buffer._owner for buffer in (*self._reads, *self._writes) if buffer._framework]
+        # The framework knows nothing of this stream: it would read, overwrite or reuse the memory at once.
+        for other in self._others:
+            other._follow(stream)
+        owners = [buffer._owner for buffer in (*self._reads, *self._writes) if buffer._framework]
+        if owners and (mark := stream._mark()):
             stream.device._retire(owners, [mark])

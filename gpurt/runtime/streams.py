@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from gpurt.errors import UnsupportedError
+from gpurt.layout import as_int
 from gpurt.runtime import graphs
 from gpurt.runtime.resource import Resource
 
@@ -72,7 +72,7 @@ class Stream(Resource):
         self._handle = handle
         self._owned = owned
         self._lender: Any = None  # a framework's stream, which must outlive this one
-        # A raw handle may be destroyed after any call, so each call leaves an event in its place.
+        # Another library's stream may be destroyed after any call, so each call leaves an event in its place.
         self._transient = transient
         self._graph: Graph | None = None  # being captured
         self._latest: Event | None = None  # stands for this stream while it is transient, capturing or closed
@@ -81,7 +81,7 @@ class Stream(Resource):
 
     @classmethod
     def create(cls, device: Device, priority: int) -> Stream:
-        handle = device._driver.create_stream(max(-100, min(operator.index(priority), 100)))
+        handle = device._driver.create_stream(max(-100, min(as_int(priority, "priority"), 100)))
         stream = device._streams[handle] = cls(device, handle, owned=True)
         return stream
 
@@ -147,6 +147,15 @@ class Stream(Resource):
             self.device._streams.pop(self._handle, None)  # the driver reuses handles
             driver.destroy_stream(self._handle)
 
+    def _vouch(self, lender: Any) -> None:
+        """``lender`` keeps this borrowed stream alive."""
+        self._lender, self._transient, self._latest = lender, False, None
+
+    def _catch_up(self) -> None:
+        """Note the work on a transient stream, at a moment when it is known to exist."""
+        if self._transient and not self._is_capturing():
+            self._latest = Event(self, timed=False)
+
     def _is_capturing(self) -> bool:
         return self.device._driver.is_capturing(self.handle)
 
@@ -185,8 +194,8 @@ class Stream(Resource):
                 self.wait(mark)
 
 
-def borrow(device: Device, handle: int, lender: Any = None) -> Stream:
-    """Another library's stream. Without a ``lender`` to keep it alive, it is transient."""
+def borrow(device: Device, handle: int) -> Stream:
+    """Another library's stream. It is transient until a framework vouches for it."""
     if handle in (0, _LEGACY_HANDLE):
         return device._default_stream
     if handle == _PER_THREAD_HANDLE and not device._is_host:
@@ -197,9 +206,14 @@ def borrow(device: Device, handle: int, lender: Any = None) -> Stream:
             raise ValueError(f"stream {handle:#x} is not a stream of {device}")
         stream = device._streams[handle] = Stream(device, handle, transient=True)
         device._recently_borrowed.append(stream)
-    if stream._transient and lender is not None:
-        stream._lender, stream._transient, stream._latest = lender, False, None
     return stream
+
+
+def enclosing(device: Device) -> Stream | None:
+    for entered in reversed(_entered.get()):
+        if entered.device is device:
+            return entered
+    return None
 
 
 def resolve(stream: StreamLike, device: Device, operands: Iterable[Buffer] = ()) -> Stream:
@@ -210,24 +224,22 @@ def resolve(stream: StreamLike, device: Device, operands: Iterable[Buffer] = ())
         stream._check_open()
         return stream
     if stream is not None:
-        return borrow(device, *_foreign_handle(stream))
-    for entered in reversed(_entered.get()):
-        if entered.device is device:
-            return entered
+        return borrow(device, _foreign_handle(stream))
+    if entered := enclosing(device):
+        return entered
     for buffer in operands:
         if buffer._framework:
             return buffer._framework.current_stream(device)
     return device._default_stream
 
 
-def _foreign_handle(stream: Any) -> tuple[int, Any]:
-    """The handle, and the object that keeps it alive."""
+def _foreign_handle(stream: Any) -> int:
     if protocol := getattr(stream, "__cuda_stream__", None):
-        return int((protocol() if callable(protocol) else protocol)[1]), stream
+        return int((protocol() if callable(protocol) else protocol)[1])
     if hasattr(stream, "cuda_stream"):  # PyTorch
-        return int(stream.cuda_stream), stream
+        return int(stream.cuda_stream)
     if hasattr(stream, "ptr") and hasattr(stream, "synchronize"):  # CuPy
-        return int(stream.ptr), stream
+        return int(stream.ptr)
     if hasattr(stream, "getPtr") or (hasattr(stream, "__index__") and not isinstance(stream, bool)):
-        return int(stream), None
+        return int(stream)
     raise TypeError(f"stream must be a gpurt, PyTorch or CuPy stream or a raw handle, not {type(stream).__name__}")

@@ -10,11 +10,13 @@ struct GroupSizes {
   const void* data;
   i64 stride;  // in elements
   int count;
-  int is_int64;
+  enum Type : int { int32, int64, uint64 } type;
 
   GPURT_INLINE i64 at(u32 group) const {
     if (group >= u32(count)) return 0;
-    return is_int64 ? static_cast<const i64*>(data)[group * stride] : static_cast<const int*>(data)[group * stride];
+    if (type == int32) return static_cast<const int*>(data)[group * stride];
+    i64 size = static_cast<const i64*>(data)[group * stride];
+    return type == uint64 ? smaller(u64(size), ~u64(0) >> 1) : size;
   }
 };
 

@@ -5,6 +5,7 @@ from support import ROOT, finish, start_python
 
 import gpurt as rt
 from gpurt.cli import main
+from gpurt.jit.cache import DiskCache
 from gpurt.ops.ragged_dot import reference
 from gpurt.runtime import copy_kernels
 
@@ -53,14 +54,16 @@ def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys):
 def test_precompile_fills_the_cache_and_clear_empties_it(cache_dir, capsys, monkeypatch):
     monkeypatch.setattr("gpurt.cli.precompile.default_variants", lambda target: copy_kernels.default_variants()[:2])
     for arguments, text in [
-        (["precompile", "--arch", "sm_80", "--arch", "SM_90A"], "4 kernels are in"),
+        (["precompile", "--arch", "sm_80", "--arch", "SM_90"], "4 kernels are in"),
+        (["precompile", "--arch", "sm_90a"], " cache "),
         (["precompile", "--arch", "sm_80"], " cache "),
         (["cache", "info"], " 4 "),
         (["cache", "clear"], "removed 4 entries"),
     ]:
         assert main(arguments) == 0
         assert text in capsys.readouterr().out
-    monkeypatch.setenv("GPURT_CACHE_MAX_MB", "0")
+    assert main(["precompile", "--arch", "sm_89"]) == 0
+    monkeypatch.setattr(DiskCache, "store", lambda *arguments: None)
     assert main(["precompile", "--arch", "sm_80"]) == 1
     assert "did not keep them" in capsys.readouterr().err
 

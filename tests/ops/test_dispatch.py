@@ -25,11 +25,19 @@ def test_a_plan_is_cached_explains_itself_and_runs():
     np.testing.assert_array_equal(plan(LHS, RHS, SIZES).numpy(), np.full((8, 16), 16, np.float16), strict=True)
 
 
-def test_a_plan_refuses_operands_that_it_was_not_made_for():
+def test_threads_leave_no_preference_behind():
+    first, second = rt.prefer("ragged_dot", "portable"), rt.prefer("ragged_dot", "portable")
+    with first, second:  # the order in which two threads can interleave
+        assert chosen() == "portable"
+    assert chosen() == "numpy"
+
+
+def test_a_plan_takes_any_number_of_rows_but_no_other_problem():
     plan = rt.plan(rt.ragged_dot, LHS, RHS, SIZES)
-    with pytest.raises(ValueError, match="m is 9, not 8"):
-        plan(np.ones((9, 16), np.float32), RHS, SIZES)
-    with pytest.raises(ValueError, match="bias_type is float32, not None"):
+    assert plan(np.ones((9, 17), np.float32)[:, 1:], RHS, SIZES).numpy()[:, 0].tolist() == [16] * 8 + [0]
+    with pytest.raises(TypeError, match=r"ragged_dot\(\) got an unexpected keyword argument 'padding'"):
+        chosen(padding=1)
+    with pytest.raises(ValueError, match="bias is float32, but this plan was made for None"):
         plan(LHS, RHS, SIZES, bias=np.ones((2, 16), np.float32))
 
 

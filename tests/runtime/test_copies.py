@@ -147,6 +147,10 @@ def test_bad_copies(device):
         array.copy_from([1, 2])
     with pytest.raises(TypeError, match="imaginary"):
         array.copy_from(1j)
+    with pytest.raises(OverflowError):
+        rt.asarray([300], "int8", device)
+    with pytest.raises(TypeError, match="truth value"):
+        bool(array)
     with pytest.raises(TypeError, match="src"):
         array.copy_from("text")
     with pytest.raises(ValueError, match="read-only"):

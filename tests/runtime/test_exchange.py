@@ -171,6 +171,32 @@ class TestPyTorch:
         consumer.synchronize()
         assert total.item() == 24
 
+    def test_an_exported_array_stays_ordered_with_its_consumer(self, torch, torch_gpu, gpu):
+        array, total, side = rt.zeros(8, "float32", gpu), rt.zeros(8, "float32", gpu), gpu.stream()
+        tensor = torch.from_dlpack(array)
+        for value in (1, 10, 100):
+            stall(gpu, torch.cuda.current_stream())
+            tensor.fill_(value)
+            add(total, array, side)
+        assert (total.numpy() == 111).all()
+
+    def test_only_its_own_streams_are_trusted_to_last(self, torch, torch_gpu, gpu):
+        handle = gpu._driver.create_stream(0)
+        for stream, transient in [(torch.cuda.Stream(), False), (torch.cuda.ExternalStream(handle), True)]:
+            with torch.cuda.stream(stream):
+                array = rt.asarray(torch.ones(8, device=torch_gpu)).astype("float16")
+            assert array._buffer._usage.writer._transient == transient
+        gpu._driver.destroy_stream(handle)
+        assert (array.numpy() == 1).all()
+
+    def test_a_tensor_whose_storage_was_freed_is_refused(self, torch):
+        tensor = torch.ones(8)
+        tail = tensor[4:]
+        tensor.untyped_storage().resize_(0)
+        for freed in (tensor, tail):
+            with pytest.raises(TypeError, match="x: this tensor has no"):
+                rt.asarray(freed)
+
     def test_a_tensor_used_off_its_stream_is_ordered_both_ways(self, torch, torch_gpu, gpu):
         source, total = torch.zeros(8, device=torch_gpu), torch.zeros(8, device=torch_gpu)
         side = gpu.stream()

@@ -46,6 +46,20 @@ def test_a_launch_waits_for_its_inputs(device):
         graph.launch()
 
 
+def test_a_launch_goes_to_the_enclosing_stream_else_the_origin(device):
+    array, origin, other = rt.zeros(8, "float32", device), device.stream(), device.stream()
+    with origin.capture() as graph:
+        fill(array, 1)
+    graph.launch()
+    assert array._buffer._usage.writer is origin
+    with other:
+        graph.launch()
+    assert array._buffer._usage.writer is other
+    origin.close()
+    graph.launch()
+    assert (array.numpy() == 1).all()
+
+
 def test_another_stream_joins_by_waiting_for_an_event(device):
     source, total = rt.zeros(8, "float32", device), rt.zeros(8, "float32", device)
     origin, branch = device.stream(), device.stream()

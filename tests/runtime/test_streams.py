@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,11 +69,12 @@ def test_work_on_a_closed_stream_is_still_waited_for(device, pair, as_handle):
         fill(pair[0], 4, stream)
 
 
-def test_a_raw_handle_may_be_destroyed_after_the_call(device):
+@pytest.mark.parametrize("wrap", [int, lambda handle: SimpleNamespace(cuda_stream=handle)], ids=["raw", "object"])
+def test_a_foreign_stream_may_be_destroyed_after_the_call(device, wrap):
     handle = device._driver.create_stream(0)
     array = rt.zeros(64, "float32", device)
-    stall(device, handle)
-    fill(array, 3, handle)
+    stall(device, wrap(handle))
+    fill(array, 3, wrap(handle))
     device._driver.destroy_stream(handle)
     assert (array.numpy() == 3).all()
 

@@ -22,6 +22,7 @@ from gpurt.runtime.streams import Stream
 Sizes: TypeAlias = Sequence[int] | Operand
 
 _GROUP_SIZES = struct.Struct("Qqii")  # see schedule.cuh
+_SIZE_TYPES = (dtypes.INT32, dtypes.INT64, dtypes.BY_NAME["uint64"])
 
 
 class RaggedProblem(NamedTuple):
@@ -50,6 +51,14 @@ class RaggedProblem(NamedTuple):
     def most_row_tiles(self, rows: int) -> int:
         """How many tiles of up to ``rows`` rows any group sizes can need."""
         return ceil_div(self.m, rows) + max(min(self.groups, self.m) - 1, 0)
+
+    def fixed(self) -> dict[str, Any]:
+        return {
+            "the device": self.device,
+            "rhs's shape": self.rhs_shape,
+            "the dtype": self.dtype,
+            "bias": self.bias_type,
+        }
 
     def options(self) -> dict[str, Any]:
         return {"out_dtype": self.out_type, "precision": "tf32" if self.tf32 else "highest"}
@@ -93,9 +102,11 @@ class KernelOperands(NamedTuple):
             lhs = matrices.with_chunked_rows(lhs, stream)
         if not isinstance(sizes, Array):
             sizes = copies.from_small_host_array(sizes, stream)
-        elif sizes._type not in (dtypes.INT32, dtypes.INT64):
+        elif sizes._type not in _SIZE_TYPES:
             sizes = copies.clone(sizes, dtypes.INT64, stream)
-        packed = _GROUP_SIZES.pack(sizes.ptr, sizes.strides[0] // sizes.itemsize, problem.groups, sizes.itemsize == 8)
+        packed = _GROUP_SIZES.pack(
+            sizes.ptr, sizes.strides[0] // sizes.itemsize, problem.groups, _SIZE_TYPES.index(sizes._type)
+        )
         return cls(lhs, packed, [array._buffer for array in (lhs, rhs, sizes, bias) if array is not None])
 
 
@@ -131,7 +142,7 @@ def describe(
         k,
         n,
         dtype,
-        out_type=dtype if out_dtype is None else check_type("ragged_dot: out_dtype", dtypes.resolve(out_dtype), FLOATS),
+        out_type=dtype if out_dtype is None else check_type("ragged_dot: out_dtype", out_dtype, FLOATS),
         bias_type=None if bias is None else check_type("ragged_dot: bias", bias._type, FLOATS),
         tf32=permits_tf32("ragged_dot", precision) and dtype is dtypes.FLOAT32,
         lhs_in_place=matrices.is_chunked(lhs, 1) and (m < 2 or lhs.strides[0] > 0),
@@ -160,27 +171,30 @@ def _check_shapes(lhs: Array, rhs: Array, bias: Array | None) -> None:
 def _check_sizes(given: Sizes, groups: int, m: int) -> Array | np.ndarray[Any, Any]:
     sizes: Array | np.ndarray[Any, Any]
     if isinstance(given, list | tuple | range | np.ndarray):
-        sizes = np.asarray(given)
-        # An empty list becomes float64, and an integer past 64 bits an object.
-        integers = sizes.dtype.kind in "iu" or all(type(size) is int for size in sizes.flat)
-        type_name = sizes.dtype.name
+        sizes = given if isinstance(given, np.ndarray) else np.array(given, object)  # an integer may pass 64 bits
+        others = () if sizes.dtype.kind in "iu" else (size for size in sizes.flat if not _is_integer(size))
+        wrong_type = next((type(size).__name__ for size in others), None)
     else:
         sizes = importing.view(given, "ragged_dot: group_sizes")
-        integers, type_name = sizes._type.kind in "iu", sizes._type.name
-    if not integers:
-        raise TypeError(f"ragged_dot: group_sizes is {type_name}, and must hold integers")
+        wrong_type = None if sizes._type.kind in "iu" else sizes._type.name
+    if wrong_type:
+        raise TypeError(f"ragged_dot: group_sizes holds {wrong_type}, and must hold integers")
     if sizes.ndim != 1:
         raise ValueError(f"ragged_dot: group_sizes has shape {sizes.shape}, and must have one axis")
     if sizes.shape[0] != groups:
         raise ValueError(f"ragged_dot: rhs has {groups} groups but group_sizes has {sizes.shape[0]} entries")
     if isinstance(sizes, Array):
         return sizes
-    values = sizes.tolist()
+    values = list(map(int, sizes.tolist()))
     if min(values, default=0) < 0:
         raise ValueError(f"ragged_dot: group_sizes[{values.index(min(values))}] is {min(values)}; none may be negative")
     if sum(values) > m:
         raise ValueError(f"ragged_dot: group_sizes add up to {sum(values)}, but lhs has only {m} rows")
     return sizes.astype(np.int32)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def _weight_order(rhs: Array) -> tuple[str, bool]:

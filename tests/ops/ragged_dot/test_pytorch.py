@@ -97,3 +97,9 @@ def test_outputs_can_come_from_pytorchs_pool(torch, operands):
         out = rt.ragged_dot(*operands)
     assert torch.cuda.memory_allocated() - before >= out.nbytes
     assert_close(torch, out, expected(torch, *operands))
+
+
+def test_an_output_that_autograd_tracks_is_refused(torch):
+    out = torch.ones(2, 2, requires_grad=True).exp()
+    with pytest.raises(ValueError, match="out requires a gradient"):
+        rt.ragged_dot(torch.ones(2, 2), torch.ones(1, 2, 2), [2], out=out)

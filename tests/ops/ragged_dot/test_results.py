@@ -15,7 +15,7 @@ def check(
     rhs = normal((len(sizes), n, k), dtype, seed + 1).mT if k_major else normal((len(sizes), k, n), dtype, seed + 1)
     bias = None if bias_type is None else normal((len(sizes), n), bias_type, seed + 2)
     lhs[sum(max(int(size), 0) for size in sizes) :] = np.nan
-    rhs[np.array(sizes, np.int64) <= 0] = np.nan
+    rhs[np.array(sizes, float) <= 0] = np.nan
 
     lhs_there, rhs_there = rt.asarray(lhs, device=device), rt.asarray(rhs, device=device)
     sizes_there = list(sizes) if sizes_type is list else rt.asarray(np.array(sizes, sizes_type), device=device)
@@ -111,6 +111,7 @@ def test_many_groups(runner, groups, sizes_type):
         ([2**31 - 1] * 70, np.int32),
         ([-(2**63), 2**32 + 1, 5], np.int64),
         ([200, 3], np.uint8),
+        ([2**63, 1], np.uint64),
     ],
 )
 def test_wild_sizes_on_the_device_are_clipped(runner, sizes, sizes_type):

@@ -27,9 +27,11 @@ class TileLoad {
   }
 
   GPURT_INLINE void finish(Tile& tile) {
-    if (kAsync || Share::is_idle()) return;
+    if constexpr (!kAsync) {
+      if (Share::is_idle()) return;
 #pragma unroll
-    for (int i = 0; i < Share::kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<T>>(held_[i]);
+      for (int i = 0; i < Share::kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<T>>(held_[i]);
+    }
   }
 
  private:
