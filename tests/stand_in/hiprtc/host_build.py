@@ -1,0 +1,143 @@
+"""The stand-in's compiler: hiprtc's options and files in, the code object out, and the log to standard error.
+
+The code object is a host library with two more sections: the metadata note that a real one has, and a plain-text
+manifest that runtime/code_object.h reads.
+"""
+
+import platform
+import re
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgpack
+
+sys.path.insert(0, str(Path(__file__).parents[3]))
+
+from gpurt.backends import elf
+from gpurt.backends.cpu.compiler import HostCompiler
+from gpurt.errors import CompileError
+from gpurt.jit import signature, sources
+
+
+class Chip(NamedTuple):
+    family: str
+    lanes: int
+    shared_bytes: int
+
+
+class Kernel(NamedTuple):
+    symbol: str
+    max_threads: int
+    shared_bytes: int
+
+
+CHIPS = {
+    "gfx90a": Chip("GFX9", 64, 64 << 10),
+    "gfx942": Chip("GFX9", 64, 64 << 10),
+    "gfx950": Chip("GFX9", 64, 160 << 10),
+    "gfx1100": Chip("GFX11", 32, 64 << 10),
+}
+MAX_THREADS = 1024
+METADATA_NOTE = 32
+NOP = b"\x1f\x20\x03\xd5" if platform.machine() == "aarch64" else b"\x90"
+
+
+def chosen_arch(options):
+    archs = [option.removeprefix("--offload-arch=") for option in options if option not in ("-std=c++17", "-O3")]
+    if len(archs) != 1 or archs[0] not in CHIPS:
+        sys.exit(f"error: the stand-in compiles for one of {', '.join(CHIPS)}, and cannot take {' '.join(archs)}")
+    return archs[0]
+
+
+def compile_for_host(name, source, headers, arch):
+    chip = CHIPS[arch]
+    text = (
+        f"#undef GPURT_CPU_SHARED_BYTES\n#define GPURT_CPU_SHARED_BYTES {chip.shared_bytes}\n"
+        f"#define __{arch}__ 1\n#define __{chip.family}__ 1\n"
+        f'#include "stand_in/dialect.h"\n#line 1 "{name}"\n{source}'
+    )
+    dialect = {f"stand_in/{path.name}": path.read_text() for path in Path(__file__).parent.glob("*.h")}
+    headers = {**sources.with_own_headers("", dialect), **headers}
+    return HostCompiler().compile(text, headers, "cpu64" if chip.lanes == 64 else "cpu")
+
+
+def launch_bound(code):
+    """dialect.h turns __launch_bounds__ into a run of NOPs."""
+    return re.match(b"(?:%s)*" % re.escape(NOP), code).end() // len(NOP) or MAX_THREADS
+
+
+def static_shared_bytes(symbol, symbol_table):
+    """The shim makes __shared__ variables thread-local. This counts those in the kernel's own body."""
+    scope = symbol.removeprefix("_Z") if symbol.startswith("_Z") else f"{len(symbol)}{symbol}"
+    return sum(int(size, 0) for size in re.findall(rf"(\w+) TLS .* _ZZ{scope}E", symbol_table))
+
+
+def metadata_note(arch, kernels):
+    unknown = (".vgpr_spill_count", ".sgpr_spill_count", ".private_segment_fixed_size")
+    described = [
+        {
+            ".name": kernel.symbol,
+            ".symbol": f"{kernel.symbol}.kd",
+            ".max_flat_workgroup_size": kernel.max_threads,
+            ".group_segment_fixed_size": kernel.shared_bytes,
+            ".wavefront_size": CHIPS[arch].lanes,
+            ".vgpr_count": 1,  # host code has no such figures
+            ".sgpr_count": 1,
+            **dict.fromkeys(unknown, 0),
+        }
+        for kernel in kernels
+    ]
+    body = msgpack.packb({"amdhsa.target": f"amdgcn-amd-amdhsa--{arch}", "amdhsa.kernels": described})
+    return struct.pack("<3I8s", len(b"AMDGPU\0"), len(body), METADATA_NOTE, b"AMDGPU") + body + bytes(-len(body) % 4)
+
+
+def manifest(arch, kernels, binary):
+    """The architecture, then each launchable kernel with the size of each parameter and whether it is a pointer."""
+    defined = elf.symbols(binary)
+    launchable = [kernel for kernel in kernels if f"gpurt_signature_{kernel.symbol}" in defined]
+    tables = signature.read(binary, [kernel.symbol for kernel in launchable])
+    words = [arch]
+    for kernel in launchable:
+        words += [*kernel, len(tables[kernel.symbol])]
+        for parameter in tables[kernel.symbol]:
+            words += (parameter.size, 0) if parameter.passing == signature.Passing.BY_VALUE else (8, 1)
+    return " ".join(map(str, words)).encode()
+
+
+def code_object(compiled, arch, folder):
+    library, defined = folder / "kernel.so", elf.symbols(compiled.binary)
+    library.write_bytes(compiled.binary)
+    symbol_table = subprocess.check_output(["readelf", "--syms", "--wide", library], text=True)
+    kernels = [
+        Kernel(symbol, launch_bound(defined[symbol].data), static_shared_bytes(symbol, symbol_table))
+        for symbol in compiled.kernels
+    ]
+    for kernel in kernels:
+        if kernel.shared_bytes > CHIPS[arch].shared_bytes:
+            sys.exit(f"error: {kernel.symbol} has {kernel.shared_bytes} bytes of local memory, too many for {arch}")
+
+    (folder / "note").write_bytes(metadata_note(arch, kernels))
+    (folder / "manifest").write_bytes(manifest(arch, kernels, compiled.binary))
+    sections = ("--add-section", ".note=note", "--add-section", ".stand_in=manifest")
+    subprocess.run(["objcopy", *sections, library], cwd=folder, check=True)
+    return library.read_bytes()
+
+
+def main():
+    arch = chosen_arch(sys.argv[1:])
+    name, source, *rest = sys.stdin.buffer.read().decode().split("\0")[:-1]
+    try:
+        compiled = compile_for_host(name, source, dict(zip(rest[::2], rest[1::2], strict=True)), arch)
+    except CompileError as error:
+        sys.exit(error.log or str(error))
+    sys.stderr.write(compiled.log)
+    with tempfile.TemporaryDirectory(prefix="stand-in-") as folder:
+        sys.stdout.buffer.write(code_object(compiled, arch, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()

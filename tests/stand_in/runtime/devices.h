@@ -1,0 +1,82 @@
+// The devices, and which is current.
+#pragma once
+
+#include <cstdio>
+#include <iterator>
+
+#include "calls.h"
+
+constexpr size_t kMemoryBytes = size_t(16) << 30;
+constexpr int kMaxThreads = 1024, kMaxGridX = INT32_MAX, kMaxGridYZ = 1 << 16;
+
+struct Device {
+  const char *arch, *features;
+  int warp_size;
+  size_t shared_bytes;
+  size_t reserved_bytes = 0;
+  Status fault = success;  // once a kernel has failed, every wait on this device reports it
+};
+
+inline Device devices[] = {
+    {"gfx942", ":sramecc+:xnack-", 64, 64 << 10},
+    {"gfx1100", "", 32, 64 << 10},
+    {"gfx950", ":sramecc+:xnack-", 64, 160 << 10},
+    {"gfx90a", ":sramecc+:xnack-", 64, 64 << 10},
+};
+constexpr int kDeviceCount = std::size(devices);
+
+inline thread_local int current_device = 0;
+
+inline bool is_device(int index) { return 0 <= index && index < kDeviceCount; }
+
+inline void report_fault(int device) { require(!devices[device].fault, devices[device].fault); }
+
+EXPORTED Status hipInit(unsigned flags) {
+  return call([&] { require(!flags, invalid_value); });
+}
+
+EXPORTED Status hipRuntimeGetVersion(int* version) {
+  if (!version) return last_error = invalid_value;
+  *version = 60'300'000;
+  return success;
+}
+
+EXPORTED Status hipGetDeviceCount(int* count) {
+  if (count) *count = 0;
+  return call([&] {
+    require(count, invalid_value);
+    *count = kDeviceCount;
+  });
+}
+
+EXPORTED Status hipGetDevice(int* device) {
+  return call([&] {
+    require(device, invalid_value);
+    *device = current_device;
+  });
+}
+
+EXPORTED Status hipSetDevice(int device) {
+  return call([&] {
+    require(is_device(device), invalid_device);
+    current_device = device;
+  });
+}
+
+EXPORTED Status hipGetDevicePropertiesR0600(DeviceProperties* out, int index) {
+  return call([&] {
+    require(out, invalid_value);
+    require(is_device(index), invalid_device);
+    const Device& device = devices[index];
+    *out = {};
+    snprintf(out->name, sizeof out->name, "AMD %s stand-in", device.arch);
+    snprintf(out->arch, sizeof out->arch, "%s%s", device.arch, device.features);
+    out->memory_bytes = kMemoryBytes;
+    out->shared_bytes = device.shared_bytes;
+    out->warp_size = device.warp_size;
+    out->multiprocessors = 3;
+    out->max_threads = out->max_block[0] = out->max_block[1] = out->max_block[2] = kMaxThreads;
+    out->max_grid[0] = kMaxGridX;
+    out->max_grid[1] = out->max_grid[2] = kMaxGridYZ;
+  });
+}
