@@ -51,7 +51,9 @@ EXPORTED Status hipEventRecord(Handle handle, Handle stream_handle) {
     event->stream = stream;
     event->capture = captured ? stream->capture : nullptr;
     event->frontier = stream->frontier;
-    if (!captured) event->work = enqueue(stream);
+    if (captured) return;
+    event->work = enqueue(stream);
+    if (event->work->after.empty()) force(event->work);  // an idle stream has nothing to put off
   });
 }
 
