@@ -61,6 +61,7 @@ BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.itemsize): dtype for dtype in ALL}
 
 OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
+FNUZ_FP8 = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 def resolve(dtype: DTypeLike) -> DType:

@@ -41,7 +41,7 @@ def milliseconds(device: rt.Device, *operands: rt.Array) -> float:
 
 def main() -> int:
     device = rt.device()
-    tokens, hidden, inner = (512, 512, 192) if device.backend == "cpu" else (8192, 2048, 768)
+    tokens, hidden, inner = (512, 512, 192) if device.info.multiprocessors < 8 else (8192, 2048, 768)
     display.line(f"{tokens} tokens, each to {CHOSEN} of {EXPERTS} experts, on {device} ({device.info.name})\n")
 
     x = rng.standard_normal((tokens, hidden), np.float32)

@@ -9,6 +9,8 @@ fi
 # The extra that fits this machine, and the modules that show it is installed.
 if compgen -G '/dev/nvidia[0-9]*' >/dev/null || [ -e /usr/lib/wsl/lib/libcuda.so.1 ]; then
   gpu_extra=cuda gpu_modules='cuda.bindings cuda.pathfinder nvidia.cu13'
+elif [ -e /dev/kfd ]; then
+  gpu_extra=hip gpu_modules='rocm.bindings msgpack'
 else
   gpu_extra='' gpu_modules=''
 fi

@@ -1,27 +1,34 @@
 """One suite, parametrised over the devices and implementations that are present."""
 
+import atexit
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
+import rocm_setup
+import stand_in as stand_in_rocm
+from support import in_torch
 
 import gpurt as rt
 
-GPUS = [str(device) for device in rt.devices() if device.backend != "cpu"][:1]
+# Workers inherit the environment, and so share the stand-in and their kernels.
+for name in [name for name in os.environ if name.startswith("GPURT_") and name != "GPURT_CACHE_DIR"]:
+    del os.environ[name]
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    scratch = Path(tempfile.mkdtemp(prefix="gpurt-tests-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    os.environ.setdefault("GPURT_CACHE_DIR", str(scratch / "cache"))
+    if rocm_setup.USES_STAND_IN:
+        os.environ["ROCM_PATH"] = str(stand_in_rocm.build(scratch / "rocm"))
+
+GPUS = [str(device) for device in rt.devices()[:-1] if device.index == 0]
 NO_GPU = pytest.param(None, marks=pytest.mark.skip(reason="needs a GPU"), id="gpu")
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add every architecture, packaging and the frameworks")
-
-
-def pytest_configure(config):
-    for name in [name for name in os.environ if name.startswith("GPURT_") and name != "GPURT_CACHE_DIR"]:
-        del os.environ[name]
-    if "GPURT_CACHE_DIR" not in os.environ:  # workers inherit it, and so share their kernels
-        folder = os.environ["GPURT_CACHE_DIR"] = tempfile.mkdtemp(prefix="gpurt-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,6 +54,12 @@ def gpu(request):
 
 
 @pytest.fixture
+def stand_in():
+    if not rocm_setup.USES_STAND_IN:
+        pytest.skip("needs hip-python, on a machine without an AMD GPU")
+
+
+@pytest.fixture
 def cache_dir(tmp_path, monkeypatch):
     """An empty kernel cache."""
     monkeypatch.setenv("GPURT_CACHE_DIR", str(tmp_path / "cache"))
@@ -60,15 +73,9 @@ def torch():
 
 @pytest.fixture
 def torch_device(torch, device):
-    if device.backend == "cpu":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a build of PyTorch for this GPU")
-    return torch.device("cuda", device.index)
+    return torch.device("cpu") if device.backend == "cpu" else in_torch(torch, device)
 
 
 @pytest.fixture
 def torch_gpu(torch, gpu):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a build of PyTorch for this GPU")
-    return torch.device("cuda", gpu.index)
+    return in_torch(torch, gpu)

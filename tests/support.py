@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import gpurt as rt
 
@@ -24,7 +25,7 @@ extern "C" __global__ void add(float* out, const float* in, int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) out[i] += in[i];
 }
 extern "C" __global__ void spin(long long cycles) {
-#ifndef GPURT_CPU
+#if !defined(GPURT_CPU) && !defined(GPURT_STAND_IN)  // the stand-in delays all its work anyway
   for (long long start = clock64(); clock64() - start < cycles;) {}
 #endif
 }
@@ -49,6 +50,12 @@ def stall(device, stream):
     for kernel in kernels(device).values():
         _ = kernel._loaded  # loading code can wait for the device
     kernels(device)["spin"].launch(1, 1, 100_000_000, stream=stream)
+
+
+def in_torch(torch, gpu):
+    if not torch.cuda.is_available() or bool(torch.version.hip) != (gpu.backend == "hip"):
+        pytest.skip("needs a build of PyTorch for this GPU")
+    return torch.device("cuda", gpu.index)
 
 
 def normal(shape, dtype, seed=0):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from gpurt.backends import cpu, cuda
+from gpurt.backends import cpu, cuda, hip
 from gpurt.backends.protocol import Backend, Target
 
-GPUS: tuple[Backend, ...] = (cuda,)
+GPUS: tuple[Backend, ...] = (cuda, hip)
 ALL: tuple[Backend, ...] = (*GPUS, cpu)
 BY_NAME = {backend.NAME: backend for backend in ALL}
 
@@ -16,4 +16,4 @@ def for_arch(arch: str) -> tuple[Backend, Target]:
     for backend in ALL:
         if target := backend.target(arch.strip().lower()):
             return backend, target
-    raise ValueError(f"{arch!r} is not an architecture; use a name such as sm_80, sm_90a or cpu")
+    raise ValueError(f"{arch!r} is not an architecture; use a name such as sm_80, sm_90a, gfx942 or cpu")

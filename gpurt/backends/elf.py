@@ -1,4 +1,4 @@
-"""Reads symbols from the 64-bit ELF files that all the compilers produce."""
+"""Reads symbols and notes from the 64-bit ELF files that all the compilers produce."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import ctypes
 import struct
 from typing import NamedTuple
 
-_SYMBOL_TABLE = 2
+from gpurt.errors import CompileError
+from gpurt.layout import round_up
+
+_SYMBOL_TABLE, _NOTES = 2, 7
 _FUNCTION = 2
 _PROTECTED = 3
 
@@ -36,6 +39,18 @@ def symbols(binary: bytes) -> dict[str, Symbol]:
             text = binary[names + name : binary.index(0, names + name)].decode()
             found[text] = Symbol(info & 15 == _FUNCTION and other & 3 == _PROTECTED, view[start : start + size])
     return found
+
+
+def note(binary: bytes, owner: bytes, kind: int) -> bytes:
+    for section in _sections(binary):
+        at = section.offset
+        while section.kind == _NOTES and at < section.offset + section.size:
+            name_size, size, its_kind = struct.unpack_from("<3I", binary, at)
+            start = at + 12 + round_up(name_size, 4)
+            if (binary[at + 12 : start].rstrip(b"\0"), its_kind) == (owner, kind):
+                return binary[start : start + size]
+            at = start + round_up(size, 4)
+    raise CompileError(f"the compiler's output has no {owner.decode()} note")
 
 
 def _sections(binary: bytes) -> list[_Section]:

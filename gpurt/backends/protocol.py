@@ -8,6 +8,8 @@ from typing import Protocol, TypeAlias
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+POOL_SHARE = 8  # a pool keeps up to an eighth of the memory idle, and leaves the rest to others
+
 
 @dataclass(frozen=True)
 class Target:

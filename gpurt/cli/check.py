@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     cases = [
         (op.name, impl, example)
         for op in OPS.values()
-        for example in op.examples.to_check(device._is_host)
+        for example in op.examples.to_check(device._is_small)
         for impl in op.implementations
     ]
     rows: list[list[str | Text]] = []
@@ -71,7 +71,7 @@ def _time(call: Callable[[], Any], device: Device) -> float:
     with stream.capture() as graph:
         call()
     times = []
-    for _ in range(1 if device._is_host else _TIMED_CALLS):
+    for _ in range(1 if device._is_small else _TIMED_CALLS):
         start = stream.record()
         graph.launch()
         times.append(stream.record().elapsed_ms(start))

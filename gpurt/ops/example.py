@@ -21,5 +21,5 @@ class Example(NamedTuple):
 class Examples(NamedTuple):
     """What ``gpurt check`` and ``gpurt probe`` ask of an op."""
 
-    to_check: Callable[[bool], list[Example]]  # given whether they must be small enough for the cpu device
+    to_check: Callable[[bool], list[Example]]  # given whether they must be small
     typical: Callable[[Any], dict[str, Any]]  # problems on a device, by label

@@ -33,6 +33,7 @@ class Device:
         self.backend: str = backend.NAME
         self.index = index
         self.info: DeviceInfo = self._driver.info
+        self._is_small = self.info.multiprocessors < 8  # or simulated: not for problems of real size
         self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         self._recently_borrowed: collections.deque[Stream] = collections.deque(maxlen=_RECENT_STREAMS)
         self._default_stream = streams.Stream(self, 0)

@@ -12,7 +12,7 @@ from gpurt.runtime import copy_kernels
 
 @pytest.mark.parametrize("command", [("-m", "gpurt", "probe"), (str(ROOT / "scripts" / "probe.py"),)])
 def test_probe_succeeds_without_a_gpu(command):
-    out, errors = finish(start_python(*command, "--json", CUDA_VISIBLE_DEVICES=""))
+    out, errors = finish(start_python(*command, "--json", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES=""))
     report = json.loads(out)
     assert (report["default_device"], errors) == ("cpu", "")
     assert report["devices"][0]["ops"]["ragged_dot"]["bfloat16"] == "numpy"

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import gpurt as rt
 def test_an_error_carries_the_log_with_the_callers_line_numbers(device):
     with pytest.raises(rt.CompileError, match="missing_name") as caught:
         rt.compile("\n\n__global__ void broken() { missing_name(); }", device=device, defines={"A": 1, "B": 2})
-    assert "kernel.cpp:3" in caught.value.log or "kernel.cu(3)" in caught.value.log
+    assert re.search(r"kernel\.(cpp:3|hip:3|cu\(3\))", caught.value.log)
 
 
 def test_kernels_are_found_by_the_names_in_the_source(device):

@@ -19,14 +19,15 @@ def test_the_variable_chooses_the_default(monkeypatch):
         rt.device()
 
 
-@pytest.mark.parametrize("name", ["cuda:99", "cpu:2"])
+@pytest.mark.parametrize("name", ["cuda:99", "hip:99", "cpu:2"])
 def test_a_missing_device_is_an_error(name):
     with pytest.raises(rt.DeviceError):
         rt.device(name)
 
 
 def test_an_unusable_gpu_is_never_silently_replaced_by_the_cpu():
-    out = run_python("""
+    out = run_python(
+        """
         import sys
         sys.modules["cuda"] = None  # as if the extra were not installed
         import gpurt as rt
@@ -36,7 +37,9 @@ def test_an_unusable_gpu_is_never_silently_replaced_by_the_cpu():
         except rt.DeviceError as error:
             print(error)
         print(rt.probe().default_device, rt.device("cpu"))
-    """)
+    """,
+        HIP_VISIBLE_DEVICES="",
+    )
     assert "a cuda GPU is present" in out
     assert 'pip install ".[cuda]"' in out
     assert out.endswith("None cpu")

@@ -210,6 +210,8 @@ class TestPyTorch:
 
 def test_cupy_both_ways_on_its_current_stream(gpu):
     cupy = pytest.importorskip("cupy", reason="needs CuPy")
+    if cupy.cuda.runtime.is_hip != (gpu.backend == "hip"):
+        pytest.skip("needs a build of CuPy for this GPU")
     with cupy.cuda.Stream(non_blocking=True) as stream:
         theirs = cupy.zeros(8, "float32")
         stall(gpu, stream)

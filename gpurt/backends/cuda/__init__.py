@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import glob
-import os
 
 from gpurt.backends.cuda import loading
 from gpurt.backends.cuda.driver import CudaDriver
 from gpurt.backends.cuda.nvrtc import Nvrtc
 from gpurt.backends.cuda.targets import target as target
+from gpurt.backends.loading import is_hidden
 from gpurt.backends.protocol import Library
 
 NAME = "cuda"
@@ -18,7 +18,7 @@ COMPILER = Nvrtc()
 
 
 def has_hardware() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+    if is_hidden("CUDA_VISIBLE_DEVICES"):
         return False
     return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/usr/lib/wsl/lib/libcuda.so*"))
 

@@ -10,12 +10,12 @@ from typing import Any
 from gpurt.backends.arguments import ArgumentBlock
 from gpurt.backends.cuda import loading, targets
 from gpurt.backends.cuda.loading import check
-from gpurt.backends.protocol import DeviceInfo, Dim3
+from gpurt.backends.loading import AfterFork
+from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _DISABLE_TIMING = 2
 _NOT_READY = 600
-_POOL_SHARE = 8  # the pool keeps up to an eighth of the memory idle, and leaves the rest to others
 
 
 class CudaDriver:
@@ -27,7 +27,7 @@ class CudaDriver:
         self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self.info = self._describe()
         self._pool = self._create_pool(index)
-        os.register_at_fork(after_in_child=lambda: setattr(self, "api", loading.AfterFork()))
+        os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("CUDA")))
 
     def call(self, function: Any, *args: Any) -> Any:
         """Call the driver with this device's context current."""
@@ -82,7 +82,7 @@ class CudaDriver:
         properties.location.id = index
         pool = check(self._beside_captures(api.cuMemPoolCreate, properties))
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        kept = api.cuuint64_t(self.info.memory_bytes // _POOL_SHARE)
+        kept = api.cuuint64_t(self.info.memory_bytes // POOL_SHARE)
         check(self._beside_captures(api.cuMemPoolSetAttribute, pool, threshold, kept))
         return pool
 

@@ -10,33 +10,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from gpurt.backends.loading import UnavailableError, describe_each, forked_error, install_extra, loaded_paths
 from gpurt.backends.protocol import Library
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError
 
-INSTALL = 'pip install ".[cuda]", in a checkout of gpurt'
+INSTALL = install_extra("cuda")
 _INSTALL_DRIVER = "install NVIDIA's driver, version 580 or later"
 _OLDEST_DRIVER = 13000
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 _KERNEL_FAULTS = range(700, 720)
 
-_FORKED = (
-    "CUDA was started before this process was forked, so it cannot be used here; "
-    "fork before the first use of a GPU, or use multiprocessing's 'spawn' start method"
-)
 _started_in: int | None = None  # the process that started the driver
-
-
-class UnavailableError(DeviceError):
-    def __init__(self, problem: str, install: str) -> None:
-        super().__init__(f"{problem}: {install}")
-        self.problem, self.install = problem, install
-
-
-class AfterFork:
-    """Takes the place of the driver's functions in a forked child, where they would fail obscurely."""
-
-    def __getattr__(self, name: str) -> Any:
-        raise DeviceError(_FORKED)
 
 
 def package(name: str) -> Any:
@@ -67,7 +51,7 @@ def driver_api() -> Any:
         check(api.cuInit(0))
         _started_in = os.getpid()
     elif _started_in != os.getpid():
-        raise DeviceError(_FORKED)
+        raise forked_error("CUDA")
     return api
 
 
@@ -80,7 +64,7 @@ def check(result: tuple[Any, ...]) -> Any:
 
 def _error(status: Any) -> GpurtError:
     if status == _NOT_INITIALIZED:
-        return DeviceError(_FORKED)
+        return forked_error("CUDA")
     _, text = package("bindings.driver").cuGetErrorString(status)
     message = f"{status.name}: {(text or b'').decode()}"
     if status == _OUT_OF_MEMORY:
@@ -113,9 +97,7 @@ def _describe_bindings() -> tuple[str, str]:
 
 
 def _describe_driver() -> tuple[str, str]:
-    version = _dotted(_driver_version())
-    with open("/proc/self/maps") as maps:
-        return version, next((line.split(maxsplit=5)[-1].strip() for line in maps if "/libcuda.so" in line), "")
+    return _dotted(_driver_version()), ", ".join(loaded_paths("cuda"))
 
 
 def describe_nvrtc() -> tuple[str, str]:
@@ -141,10 +123,4 @@ def describe_libraries() -> list[Library]:
         "cuBLASLt": lambda: _describe_by_property("cublasLt"),
         "cuDNN": lambda: _describe_by_property("cudnn"),
     }
-    found = []
-    for name, describe in describers.items():
-        try:
-            found.append(Library(name, *describe()))
-        except UnavailableError as error:
-            found.append(Library(name, problem=error.problem, install=error.install))
-    return found
+    return describe_each(describers)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpurt.backends.cuda import loading
+from gpurt.backends.loading import UnavailableError
 from gpurt.backends.protocol import Compiled, Resources
 from gpurt.errors import CompileError
 
@@ -45,7 +46,7 @@ class Nvrtc:
 def _version() -> str:
     try:
         version, path = loading.describe_nvrtc()
-    except loading.UnavailableError as error:
+    except UnavailableError as error:
         raise CompileError(f"compiling for an NVIDIA GPU needs NVRTC, and {error}") from None
     return f"NVRTC {version} ({os.path.getsize(path)} bytes)"  # the size tells patch releases apart
 

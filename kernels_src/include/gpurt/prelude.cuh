@@ -10,6 +10,8 @@
 
 #if defined(GPURT_CPU)
 #include "gpurt/vendor/cpu.cuh"
+#elif defined(__AMDGCN__)
+#include "gpurt/vendor/hip.cuh"
 #else
 #include "gpurt/vendor/cuda.cuh"
 #endif

@@ -5,9 +5,13 @@ import gpurt as rt
 
 def runners():
     found = [("cpu", "numpy"), ("cpu", "portable"), ("cpu:1", "portable")]
-    for gpu in rt.devices()[:-1][:1]:
-        found += [(str(gpu), "portable")] + [(str(gpu), "hopper")] * (gpu.info.arch == "sm_90a")
-    if found[-1][1] != "hopper":
+    for arch, gpu in {gpu.info.arch: gpu for gpu in reversed(rt.devices()[:-1])}.items():
+        # The stand-in's other chips differ little from its first, and each needs every kernel compiled again.
+        marks = [pytest.mark.full] * (gpu.index > 0)
+        found += [
+            pytest.param((str(gpu), impl), marks=marks) for impl in ["portable"] + ["hopper"] * (arch == "sm_90a")
+        ]
+    if not any(gpu.info.arch == "sm_90a" for gpu in rt.devices()):
         found.append(pytest.param(None, marks=pytest.mark.skip(reason="needs a Hopper GPU"), id="hopper"))
     return found
 

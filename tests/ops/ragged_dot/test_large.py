@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ragged import assert_matches, reference
-from support import BF16, normal
+from support import BF16, in_torch, normal
 
 import gpurt as rt
 
@@ -31,10 +31,11 @@ def test_operands_that_span_nine_gigabytes(runner, operand):
 @pytest.mark.parametrize(("groups", "m", "k", "n"), [(8, 448_000, 64, 7168), (512, 16_384, 4096, 2048)])
 def test_tensors_of_over_two_billion_elements(runner, torch, groups, m, k, n):
     device, impl = runner
-    if device.backend == "cpu" or device.info.memory_bytes < 30 << 30 or not torch.cuda.is_available():
-        pytest.skip("needs PyTorch on a GPU with 30 GB")
-    lhs, rhs = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in ((m, k), (groups, k, n)))
-    out = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device="cuda")
+    if device.backend == "cpu" or device.info.memory_bytes < 30 << 30:
+        pytest.skip("needs a GPU with 30 GB")
+    there = in_torch(torch, device)
+    lhs, rhs = (torch.randn(shape, dtype=torch.bfloat16, device=there) for shape in ((m, k), (groups, k, n)))
+    out = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device=there)
     rt.ragged_dot(lhs, rhs, np.full(groups, m // groups), out=out, impl=impl)
     for rows, weights, got in zip(lhs.chunk(groups), rhs, out.chunk(groups), strict=True):
         assert torch.allclose(got.float(), rows.float() @ weights.float(), rtol=2**-8 * 1.01, atol=1e-6 * k)

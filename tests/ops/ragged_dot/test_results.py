@@ -60,7 +60,7 @@ def test_every_tile_height(runner):
 
 def test_random_problems(runner):
     rng = np.random.default_rng(5)
-    on_gpu = runner[0].backend == "cuda"
+    on_gpu = not runner[0]._is_small
     for seed in range(150 if on_gpu else 12):
         groups, tallest = int(rng.integers(1, 70)), int(rng.choice([3, 40, 700 if on_gpu else 90]))
         sizes = rng.integers(0, tallest, groups) * (rng.random(groups) < 0.7)

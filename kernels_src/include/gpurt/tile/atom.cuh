@@ -69,4 +69,6 @@ struct Atom : PlainAtom<T> {};
 
 #if __CUDA_ARCH__ >= 800
 #include "gpurt/vendor/cuda_atoms.cuh"
+#elif defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#include "gpurt/vendor/hip_atoms.cuh"
 #endif

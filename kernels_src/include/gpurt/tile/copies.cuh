@@ -53,7 +53,8 @@ class TileLoad {
         }
       }
     } else {
-#pragma unroll(kAsync ? 1 : Share::kCount)
+      constexpr int kUnrolled = kAsync ? 1 : Share::kCount;  // then it serves only the edge of a matrix
+#pragma unroll kUnrolled
       for (int i = 0; i < Share::kCount; ++i, from += step) {
         Chunk<T> chunk = gather(from, source.column_stride, i * Share::kRowStep < rows ? columns : 0);
         if constexpr (kAsync) {

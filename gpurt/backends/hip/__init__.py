@@ -1,0 +1,45 @@
+"""AMD GPUs, through hip-python. This back end has not run on AMD hardware; see docs/devices.md."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+from gpurt.backends.hip import loading
+from gpurt.backends.hip.driver import HipDriver
+from gpurt.backends.hip.hiprtc import Hiprtc
+from gpurt.backends.hip.targets import target as target
+from gpurt.backends.loading import is_hidden
+from gpurt.backends.protocol import Library
+
+NAME = "hip"
+DLPACK_DEVICE = 10
+DLPACK_DEFAULT_STREAM: int | None = 0
+COMPILER = Hiprtc()
+
+
+def has_hardware() -> bool:
+    return os.path.exists("/dev/kfd") and not is_hidden(
+        "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+    )
+
+
+def device_count() -> int:
+    return int(loading.check(loading.runtime_api().hipGetDeviceCount()))
+
+
+def open(index: int) -> HipDriver:
+    return HipDriver(index)
+
+
+def device_of(address: int) -> int | None:
+    api, index = loading.runtime_api(), ctypes.c_int()
+    ordinal = api.hipPointer_attribute.HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    if api.hipPointerGetAttribute(ctypes.addressof(index), ordinal, address)[0]:
+        api.hipGetLastError()
+        return None
+    return index.value
+
+
+def libraries() -> list[Library]:
+    return loading.describe_libraries()

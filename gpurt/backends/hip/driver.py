@@ -1,0 +1,199 @@
+"""One AMD GPU, through the HIP runtime that PyTorch and JAX use too."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from gpurt.backends.arguments import ArgumentBlock
+from gpurt.backends.hip import loading, targets
+from gpurt.backends.hip.loading import check
+from gpurt.backends.loading import AfterFork
+from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3
+from gpurt.errors import DeviceError
+
+_NOT_READY = 600
+
+
+class HipDriver:
+    def __init__(self, index: int) -> None:
+        self.api = api = loading.runtime_api()
+        self._index = index
+        self._relaxed = api.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        # hip-python's wrapper of this one takes no argument, and passes an uninitialised mode.
+        self._exchange_capture_mode = loading.library("amdhip64").hipThreadExchangeStreamCaptureMode
+        self._images: dict[int, bytes] = {}  # the runtime may read a module's image after loading it
+        self.info = self._describe()
+        self._pool = self._create_pool()
+        os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("HIP")))
+
+    def call(self, function: Any, *args: Any) -> Any:
+        """Call the runtime with this device current."""
+        return check(self._on_device(function, *args))
+
+    def _on_device(self, function: Any, *args: Any) -> Any:
+        api = self.api
+        if (previous := check(api.hipGetDevice())) == self._index:
+            return function(*args)
+        check(api.hipSetDevice(self._index))
+        try:
+            return function(*args)
+        finally:
+            api.hipSetDevice(previous)
+
+    def _beside_captures(self, function: Any, *args: Any) -> Any:
+        """Make a call that would otherwise abort any capture that PyTorch has under way."""
+        mode = ctypes.c_int(self._relaxed)
+        self._exchange_capture_mode(ctypes.byref(mode))
+        try:
+            return self._on_device(function, *args)
+        finally:
+            self._exchange_capture_mode(ctypes.byref(mode))
+
+    def _describe(self) -> DeviceInfo:
+        found = check(self.api.hipGetDeviceProperties(self._index))
+        target = targets.target(_text(found.gcnArchName))
+        if target is None:
+            raise DeviceError(
+                f"hip:{self._index} has the architecture {_text(found.gcnArchName)!r}, which gpurt cannot read"
+            )
+        return DeviceInfo(
+            **asdict(replace(target, warp_size=found.warpSize, shared_bytes=found.sharedMemPerBlock)),
+            name=_text(found.name),
+            memory_bytes=found.totalGlobalMem,
+            multiprocessors=found.multiProcessorCount,
+            max_threads=found.maxThreadsPerBlock,
+            max_block=tuple(found.maxThreadsDim),
+            max_grid=tuple(found.maxGridSize),
+        )
+
+    def _create_pool(self) -> Any:
+        api = self.api
+        properties = api.hipMemPoolProps()
+        properties.allocType = api.hipMemAllocationType.hipMemAllocationTypePinned
+        properties.location.type = api.hipMemLocationType.hipMemLocationTypeDevice
+        properties.location.id = self._index
+        pool = check(self._beside_captures(api.hipMemPoolCreate, properties))
+        threshold = api.hipMemPoolAttr.hipMemPoolAttrReleaseThreshold
+        kept = ctypes.c_uint64(self.info.memory_bytes // POOL_SHARE)
+        check(self._beside_captures(api.hipMemPoolSetAttribute, pool, threshold, ctypes.addressof(kept)))
+        return pool
+
+    def synchronize(self) -> None:
+        self.call(self.api.hipDeviceSynchronize)
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        return int(check(self._beside_captures(self.api.hipMallocFromPoolAsync, nbytes, self._pool, stream)))
+
+    def free(self, address: int, stream: int) -> None:
+        check(self._beside_captures(self.api.hipFreeAsync, address, stream))
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return int(check(self._beside_captures(self.api.hipHostMalloc, nbytes, self.api.hipHostMallocDefault)))
+
+    def free_pinned(self, address: int) -> None:
+        check(self._beside_captures(self.api.hipHostFree, address))
+
+    def trim(self) -> None:
+        check(self._beside_captures(self.api.hipMemPoolTrimTo, self._pool, 0))
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self.call(self.api.hipMemcpyAsync, target, source, nbytes, self.api.hipMemcpyKind.hipMemcpyDefault, stream)
+
+    def zero(self, target: int, nbytes: int, stream: int) -> None:
+        self.call(self.api.hipMemsetAsync, target, 0, nbytes, stream)
+
+    def create_stream(self, priority: int) -> int:
+        return int(self.call(self.api.hipStreamCreateWithPriority, self.api.hipStreamNonBlocking, priority))
+
+    def destroy_stream(self, stream: int) -> None:
+        self.call(self.api.hipStreamDestroy, stream)
+
+    def synchronize_stream(self, stream: int) -> None:
+        check(self._beside_captures(self.api.hipStreamSynchronize, stream))
+
+    def owns_stream(self, stream: int) -> bool:
+        loading.check_one_runtime()  # a framework may have brought its own since we started
+        return bool(self.call(self.api.hipStreamGetDevice, stream) == self._index)
+
+    def wait(self, stream: int, event: int) -> None:
+        self.call(self.api.hipStreamWaitEvent, stream, event, 0)
+
+    def record(self, stream: int, timed: bool) -> int:
+        event = self.call(self.api.hipEventCreateWithFlags, 0 if timed else self.api.hipEventDisableTiming)
+        self.call(self.api.hipEventRecord, event, stream)
+        return int(event)
+
+    def destroy_event(self, event: int) -> None:
+        self.call(self.api.hipEventDestroy, event)
+
+    def synchronize_event(self, event: int) -> None:
+        check(self._beside_captures(self.api.hipEventSynchronize, event))
+
+    def has_passed(self, event: int) -> bool:
+        result = self._beside_captures(self.api.hipEventQuery, event)
+        if result[0] == _NOT_READY:
+            self.api.hipGetLastError()  # some releases keep it as the thread's last error
+            return False
+        check(result)
+        return True
+
+    def elapsed_ms(self, start: int, end: int) -> float:
+        return float(self.call(self.api.hipEventElapsedTime, start, end))
+
+    def is_capturing(self, stream: int) -> bool:
+        return stream != 0 and bool(self.call(self.api.hipStreamIsCapturing, stream))
+
+    def begin_capture(self, stream: int) -> None:
+        self.call(self.api.hipStreamBeginCapture, stream, self._relaxed)
+
+    def end_capture(self, stream: int) -> int:
+        graph = self.call(self.api.hipStreamEndCapture, stream)
+        try:
+            return int(self.call(self.api.hipGraphInstantiateWithFlags, graph, 0))
+        finally:
+            self.call(self.api.hipGraphDestroy, graph)
+
+    def launch_graph(self, graph: int, stream: int) -> None:
+        self.call(self.api.hipGraphLaunch, graph, stream)
+
+    def destroy_graph(self, graph: int) -> None:
+        check(self._beside_captures(self.api.hipGraphExecDestroy, graph))
+
+    def load_module(self, binary: bytes) -> int:
+        module = int(check(self._beside_captures(self.api.hipModuleLoadData, binary)))
+        self._images[module] = binary
+        return module
+
+    def unload_module(self, module: int) -> None:
+        image = self._images.pop(module)  # first, since another thread may get the same handle next
+        check(self._beside_captures(self.api.hipModuleUnload, module))
+        del image
+
+    def function(self, module: int, symbol: str, offsets: Sequence[int], nbytes: int) -> HipFunction:
+        handle = check(self._beside_captures(self.api.hipModuleGetFunction, module, symbol.encode()))
+        return HipFunction(self, handle, ArgumentBlock(offsets, nbytes))
+
+
+class HipFunction:
+    def __init__(self, driver: HipDriver, handle: Any, arguments: ArgumentBlock) -> None:
+        self._driver, self._handle, self._arguments = driver, handle, arguments
+        most = driver.api.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        self.max_threads = int(driver.call(driver.api.hipFuncGetAttribute, most, handle))
+
+    def launch(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytes) -> None:
+        if max(blocks * threads for blocks, threads in zip(grid, block, strict=True)) >= 2**32:
+            raise ValueError(f"grid {grid} of block {block} has 2^32 threads or more along one axis, which HIP forbids")
+        driver, values = self._driver, self._arguments.fill(arguments)
+        driver.call(driver.api.hipModuleLaunchKernel, self._handle, *grid, *block, shared, stream, values, None)
+
+    def resident_blocks(self, threads: int, shared: int) -> int:
+        occupancy = self._driver.api.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor
+        return max(1, int(self._driver.call(occupancy, self._handle, threads, shared)))
+
+
+def _text(field: bytes | str) -> str:
+    return (field.decode(errors="replace") if isinstance(field, bytes) else field).partition("\0")[0]

@@ -1,0 +1,113 @@
+"""Finds hip-python and ROCm's libraries when they are first needed, and says why not."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.metadata
+import os
+from typing import Any
+
+from gpurt.backends.loading import UnavailableError, describe_each, forked_error, install_extra, loaded_paths
+from gpurt.backends.protocol import Library
+from gpurt.errors import DeviceError, OutOfMemoryError
+
+_INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
+_OLDEST_RUNTIME = 60_000_000  # hipDeviceProp_t took its present form in ROCm 6
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+
+_started_in: int | None = None  # the process that started the runtime
+
+
+def package(name: str) -> Any:
+    """One of hip-python's modules. Its ``hip`` package would import every library's bindings."""
+    try:
+        return importlib.import_module(f"rocm.bindings.{name}")
+    except ImportError as error:
+        raise UnavailableError(f"hip-python 10 is not installed ({error})", install_extra("hip")) from None
+
+
+def library_path(name: str) -> str:
+    """The file that hip-python would load."""
+    path = os.fsdecode(package("util.paths").get_library_path(name))
+    if not os.path.isabs(path):  # left to the system's loader
+        _load(path)
+        path = loaded_paths(name)[0]
+    return os.path.realpath(path)
+
+
+def library(name: str) -> ctypes.CDLL:
+    return _load(library_path(name))
+
+
+def _load(path: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        reason = str(error) if os.path.isabs(path) else f"{path} was not found"
+        raise UnavailableError(f"there is no usable ROCm ({reason})", _INSTALL_ROCM) from None
+
+
+def runtime_api() -> Any:
+    """hip-python's runtime module, started."""
+    global _started_in
+    api = package("hip")
+    if _started_in is None:
+        library("amdhip64")
+        check_one_runtime()
+        if (version := check(api.hipRuntimeGetVersion())) < _OLDEST_RUNTIME:
+            raise UnavailableError(f"the HIP runtime is version {_dotted(version)}", _INSTALL_ROCM)
+        check(api.hipGetDeviceCount())
+        _started_in = os.getpid()
+    elif _started_in != os.getpid():
+        raise forked_error("HIP")
+    return api
+
+
+def check_one_runtime() -> None:
+    """Two copies of the runtime know nothing of each other's streams and memory."""
+    if len(paths := loaded_paths("amdhip64")) > 1:
+        raise DeviceError(
+            f"two HIP runtimes are loaded, {' and '.join(paths)}; "
+            "set ROCM_PATH to the folder above the one that your framework brings"
+        )
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value that a runtime call returned beside its status."""
+    status = result[0]
+    if not status:
+        return result[-1]
+    api = package("hip")
+    api.hipGetLastError()  # or a framework's next check would report it as its own
+    if status == _NO_DEVICE:
+        raise UnavailableError("ROCm sees no device", "check rocminfo, and that this user may open /dev/kfd")
+    message = f"{status.name}: {api.hipGetErrorString(status)[1]}"
+    raise OutOfMemoryError(message) if status == _OUT_OF_MEMORY else DeviceError(message)
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 10_000_000}.{version // 100_000 % 100}"
+
+
+def _describe_bindings() -> tuple[str, str]:
+    folder = os.path.dirname(package("hip").__file__)
+    return importlib.metadata.version("rocm-bindings-hip"), folder
+
+
+def _describe_runtime() -> tuple[str, str]:
+    version = ctypes.c_int()
+    library("amdhip64").hipRuntimeGetVersion(ctypes.byref(version))
+    return _dotted(version.value), library_path("amdhip64")
+
+
+def _describe_hiprtc() -> tuple[str, str]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    library("hiprtc").hiprtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}", library_path("hiprtc")
+
+
+def describe_libraries() -> list[Library]:
+    return describe_each(
+        {"hip-python": _describe_bindings, "HIP runtime": _describe_runtime, "hiprtc": _describe_hiprtc}
+    )

@@ -1,0 +1,25 @@
+"""The default kernel variants as test cases."""
+
+import pytest
+
+from gpurt import backends
+from gpurt.ops import default_variants
+
+
+def cases(architectures, quick):
+    """Without --full, only each file's first variant for the architecture ``quick``."""
+    found = []
+    for arch in architectures:
+        seen = set()
+        for variant in default_variants(backends.for_arch(arch)[1]):
+            marks = [] if arch == quick and variant.path not in seen else [pytest.mark.full]
+            seen.add(variant.path)
+            found.append(pytest.param(arch, variant, id=f"{arch} {variant}", marks=marks))
+    return found
+
+
+def assert_fits(arch, variant, resources):
+    assert resources.registers > 0
+    assert resources.spills == 0
+    dynamic = dict(variant.defines).get("GPURT_SHARED_BYTES", 0)
+    assert resources.shared_bytes + dynamic <= backends.for_arch(arch)[1].shared_bytes
