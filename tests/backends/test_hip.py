@@ -98,3 +98,11 @@ def test_hips_limit_on_a_grid_is_a_clear_error():
     kernel = rt.compile("__global__ void nothing() {}", device="hip")["nothing"]
     with pytest.raises(ValueError, match="2\\^32 threads"):
         kernel.launch(2**24, 256)
+
+
+def test_a_stream_works_again_after_its_capture_was_aborted():
+    stream, array = rt.device("hip").stream(), rt.zeros(4, "float32", "hip")
+    with pytest.raises(rt.DeviceError, match="CaptureInvalidated"), stream.capture():
+        stream.device._driver.api.hipDeviceSynchronize()
+    fill(array, 3, stream)
+    assert array.numpy().tolist() == [3] * 4

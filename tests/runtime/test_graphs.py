@@ -117,3 +117,16 @@ def test_a_graph_copies_from_pinned_memory_but_not_from_ordinary_memory(gpu):
         pinned.numpy()[:] = value
         graph.launch()
         assert (array.numpy() == value).all()
+
+
+def test_an_earlier_event_stays_usable_during_a_capture_of_its_stream(device):
+    stream, other, array = device.stream(), device.stream(), rt.zeros(4, "float32", device)
+    fill(array, 1, stream)
+    earlier = stream.record()
+    with stream.capture() as graph:
+        other.wait(earlier)
+        earlier.synchronize()
+        assert earlier.query()
+        fill(array, 2)
+    graph.launch()
+    assert array.numpy().tolist() == [2] * 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from gpurt.backends.arguments import ArgumentBlock
 from gpurt.backends.hip import loading, targets
 from gpurt.backends.hip.loading import check
+from gpurt.backends.hip.relays import Relays
 from gpurt.backends.loading import AfterFork
 from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3
 from gpurt.errors import DeviceError
@@ -26,6 +28,8 @@ class HipDriver:
         # hip-python's wrapper of this one takes no argument, and passes an uninitialised mode.
         self._exchange_capture_mode = loading.library("amdhip64").hipThreadExchangeStreamCaptureMode
         self._images: dict[int, bytes] = {}  # the runtime may read a module's image after loading it
+        self._relays = Relays(lambda: self.create_stream(0))
+        self._originals: dict[int, int] = {}  # of relayed events, since those have the true time
         self.info = self._describe()
         self._pool = self._create_pool()
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("HIP")))
@@ -123,12 +127,21 @@ class HipDriver:
         self.call(self.api.hipStreamWaitEvent, stream, event, 0)
 
     def record(self, stream: int, timed: bool) -> int:
+        original = self._record(stream, timed)
+        if not stream or self.is_capturing(stream):
+            return original
+        self.wait(relay := self._relays.of(stream), original)
+        self._originals[relayed := self._record(relay, timed=False)] = original
+        return relayed
+
+    def _record(self, stream: int, timed: bool) -> int:
         event = self.call(self.api.hipEventCreateWithFlags, 0 if timed else self.api.hipEventDisableTiming)
         self.call(self.api.hipEventRecord, event, stream)
         return int(event)
 
     def destroy_event(self, event: int) -> None:
-        self.call(self.api.hipEventDestroy, event)
+        for each in filter(None, (self._originals.pop(event, 0), event)):
+            self.call(self.api.hipEventDestroy, each)
 
     def synchronize_event(self, event: int) -> None:
         check(self._beside_captures(self.api.hipEventSynchronize, event))
@@ -142,7 +155,7 @@ class HipDriver:
         return True
 
     def elapsed_ms(self, start: int, end: int) -> float:
-        return float(self.call(self.api.hipEventElapsedTime, start, end))
+        return float(self.call(self.api.hipEventElapsedTime, *(self._originals.get(at, at) for at in (start, end))))
 
     def is_capturing(self, stream: int) -> bool:
         return stream != 0 and bool(self.call(self.api.hipStreamIsCapturing, stream))
@@ -151,7 +164,13 @@ class HipDriver:
         self.call(self.api.hipStreamBeginCapture, stream, self._relaxed)
 
     def end_capture(self, stream: int) -> int:
-        graph = self.call(self.api.hipStreamEndCapture, stream)
+        try:
+            graph = self.call(self.api.hipStreamEndCapture, stream)
+        except DeviceError:
+            with contextlib.suppress(DeviceError):  # the stream stays invalid until a capture of it succeeds
+                self.begin_capture(stream)
+                self.call(self.api.hipGraphDestroy, self.call(self.api.hipStreamEndCapture, stream))
+            raise
         try:
             return int(self.call(self.api.hipGraphInstantiateWithFlags, graph, 0))
         finally:

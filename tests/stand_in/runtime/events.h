@@ -64,7 +64,7 @@ EXPORTED Status hipStreamWaitEvent(Handle stream_handle, Handle handle, unsigned
     if (event->is_captured()) return join_capture(stream, *event);
     require(!flags, invalid_value);
     require(!event->stream || event->stream->status != CaptureStatus::active, capture_isolation);
-    enqueue(stream, {}, {event->work});  // on a capturing stream too: the graph does not get this edge
+    if (is_pending(event->work)) enqueue(stream, {}, {event->work});  // during a capture, the graph gets no such edge
   });
 }
 
