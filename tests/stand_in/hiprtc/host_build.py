@@ -36,6 +36,7 @@ class Kernel(NamedTuple):
 
 
 CHIPS = {
+    "gfx908": Chip("GFX9", 64, 64 << 10),
     "gfx90a": Chip("GFX9", 64, 64 << 10),
     "gfx942": Chip("GFX9", 64, 64 << 10),
     "gfx950": Chip("GFX9", 64, 160 << 10),

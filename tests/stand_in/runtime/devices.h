@@ -22,6 +22,7 @@ inline Device devices[] = {
     {"gfx1100", "", 32, 64 << 10},
     {"gfx950", ":sramecc+:xnack-", 64, 160 << 10},
     {"gfx90a", ":sramecc+:xnack-", 64, 64 << 10},
+    {"gfx908", ":sramecc+:xnack-", 64, 64 << 10},
 };
 constexpr int kDeviceCount = std::size(devices);
 

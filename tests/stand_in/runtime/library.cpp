@@ -6,6 +6,7 @@
 #include "devices.h"
 #include "events.h"
 #include "graphs.h"
+#include "libraries.h"
 #include "memory.h"
 #include "modules.h"
 #include "streams.h"
