@@ -5,14 +5,18 @@ Importing it loads no vendor library and starts no driver.
 
 from gpurt.errors import CompileError, DeviceError, GpurtError, OutOfMemoryError, RedzoneError, UnsupportedError
 from gpurt.ops import plan, prefer
-from gpurt.ops.dispatch import Plan
+from gpurt.ops.matmul import matmul, preferred_blas_library
+from gpurt.ops.plans import Plan
+from gpurt.ops.quantize import quantize
 from gpurt.ops.ragged_dot import ragged_dot
+from gpurt.ops.scaled import Scaled
 from gpurt.report import Report, probe
 from gpurt.runtime.arrays import Array, asarray, empty, zeros
 from gpurt.runtime.buffers import Buffer, allocator
 from gpurt.runtime.devices import Device, device, devices
 from gpurt.runtime.graphs import Graph
 from gpurt.runtime.kernels import Kernel, Module, compile
+from gpurt.runtime.redzones import redzones
 from gpurt.runtime.streams import Event, Stream
 from gpurt.version import __version__ as __version__
 
@@ -31,6 +35,7 @@ __all__ = [
     "Plan",
     "RedzoneError",
     "Report",
+    "Scaled",
     "Stream",
     "UnsupportedError",
     "allocator",
@@ -39,9 +44,13 @@ __all__ = [
     "device",
     "devices",
     "empty",
+    "matmul",
     "plan",
     "prefer",
+    "preferred_blas_library",
     "probe",
+    "quantize",
     "ragged_dot",
+    "redzones",
     "zeros",
 ]

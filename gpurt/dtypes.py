@@ -52,14 +52,15 @@ ALL = (
     FLOAT64 := DType("float64", 8, "f", 2, "double"),
     DType("complex64", 8, "c", 5, "c64"),
     DType("complex128", 16, "c", 5, "c128"),
-    DType("float8_e4m3fn", 1, "f", 10, "e4m3fn"),
-    DType("float8_e4m3fnuz", 1, "f", 11, "e4m3fnuz"),
-    DType("float8_e5m2", 1, "f", 12, "e5m2"),
-    DType("float8_e5m2fnuz", 1, "f", 13, "e5m2fnuz"),
+    E4M3FN := DType("float8_e4m3fn", 1, "f", 10, "e4m3fn"),
+    E4M3FNUZ := DType("float8_e4m3fnuz", 1, "f", 11, "e4m3fnuz"),
+    E5M2 := DType("float8_e5m2", 1, "f", 12, "e5m2"),
+    E5M2FNUZ := DType("float8_e5m2fnuz", 1, "f", 13, "e5m2fnuz"),
 )
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.itemsize): dtype for dtype in ALL}
 
+FP8 = {E4M3FN: 448, E4M3FNUZ: 240, E5M2: 57344, E5M2FNUZ: 57344}  # with the largest finite values
 OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
 FNUZ_FP8 = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 

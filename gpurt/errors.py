@@ -26,4 +26,12 @@ class OutOfMemoryError(GpurtError, MemoryError):
 
 
 class RedzoneError(GpurtError):
-    """A kernel wrote into the guard band of a buffer."""
+    """A kernel wrote into a guard band.
+
+    ``buffer`` describes the first damaged allocation, ``side`` is "before" or "after", and ``offset`` is
+    the damaged byte nearest to the allocation, counted from its start.
+    """
+
+    def __init__(self, message: str, buffer: str = "", side: str = "", offset: int = 0) -> None:
+        super().__init__(message)
+        self.buffer, self.side, self.offset = buffer, side, offset

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 Dim3: TypeAlias = tuple[int, int, int]
 
@@ -87,6 +87,9 @@ class Driver(Hashable, Protocol):
 
     def synchronize(self) -> None: ...
 
+    def call_library(self, function: Callable[..., int], *args: Any) -> int:
+        """Call into a vendor's library with this device current."""
+
     def allocate(self, nbytes: int, stream: int) -> int: ...
     def free(self, address: int, stream: int) -> None: ...
     def allocate_pinned(self, nbytes: int) -> int: ...
@@ -95,7 +98,7 @@ class Driver(Hashable, Protocol):
         """Return the pool's unused memory to the system."""
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None: ...
-    def zero(self, target: int, nbytes: int, stream: int) -> None: ...
+    def fill(self, target: int, byte: int, nbytes: int, stream: int) -> None: ...
 
     def create_stream(self, priority: int) -> int: ...
     def destroy_stream(self, stream: int) -> None: ...
@@ -148,5 +151,8 @@ class Backend(Protocol):
 
     def device_of(self, address: int) -> int | None:
         """The index of the device that holds this address, if one does."""
+
+    def library(self, name: str) -> Library:
+        """Load one of the vendor's libraries, such as ``cublasLt``."""
 
     def libraries(self) -> list[Library]: ...

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,13 @@ from rich.text import Text
 
 from gpurt.cli import display
 from gpurt.errors import CompileError, UnsupportedError
-from gpurt.ops import OPS, plan
+from gpurt.ops import OPS, plan, trials
 from gpurt.ops.example import Example
-from gpurt.runtime import arrays, devices
+from gpurt.ops.outputs import arrays_of
+from gpurt.ops.scaled import Scaled
+from gpurt.runtime import arrays, devices, streams
 from gpurt.runtime.devices import Device
 
-# One rounding of the largest value, and for float32 the error of summing in it too.
-_TOLERANCE = {"bfloat16": 2**-8 + 1e-5, "float16": 2**-11 + 1e-5, "float32": 1e-5}
 _TIMED_CALLS = 9
 _FAILED = Text("FAILED", "bold red")
 
@@ -55,24 +56,34 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(op: str, impl: str, example: Example, device: Device) -> list[str | Text]:
-    operands = {name: arrays.asarray(array, device=device) for name, array in example.arrays.items()}
-    planned = plan(op, impl=impl, **operands)
-    out = arrays.asarray(np.full(example.expected.shape, np.nan, example.out_type.numpy), device=device)
+    operands = {name: _move(operand, device) for name, operand in example.arrays.items()}
+    planned, stream = plan(op, impl=impl, **operands, **example.options), streams.resolve(None, device)
+    out = planned._output.complete([], stream)
+    trials.poison(arrays_of(out), stream)
     planned(**operands, out=out)
-    error = np.abs(out.numpy().astype(np.float64) - example.expected).max() / np.abs(example.expected).max()
+    values = (out.dequantize("float64") if isinstance(out, Scaled) else out).numpy().astype(example.expected.dtype)
+    error = np.abs(values - example.expected).max() / np.abs(example.expected).max()
     ms = _time(lambda: planned(**operands, out=out), device)
-    result = Text("ok", "green") if error <= _TOLERANCE[example.out_type.name] else _FAILED
+    result = Text("ok", "green") if error <= example.tolerance else _FAILED
     return [f"{error:.1e}", f"{ms:.3f}", f"{example.flops / ms / 1e6:,.1f}", result]
 
 
+def _move(operand: Any, device: Device) -> Any:
+    if isinstance(operand, Scaled):
+        return Scaled(_move(operand.data, device), _move(operand.scale, device), operand.block)
+    return arrays.asarray(operand, device=device)
+
+
 def _time(call: Callable[[], Any], device: Device) -> float:
-    """Milliseconds on the device. A graph keeps the host's share out of it."""
-    stream = device.stream()
-    with stream.capture() as graph:
-        call()
-    times = []
+    """Milliseconds on the device. A graph keeps the host's share out of it, where the call can be captured."""
+    stream, times = device.stream(), []
+    with contextlib.suppress(UnsupportedError):
+        with stream.capture() as graph:
+            call()
+        call = graph.launch
     for _ in range(1 if device._is_small else _TIMED_CALLS):
         start = stream.record()
-        graph.launch()
+        with stream:
+            call()
         times.append(stream.record().elapsed_ms(start))
     return statistics.median(times)

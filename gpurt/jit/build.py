@@ -48,6 +48,9 @@ class Variant(NamedTuple):
     def of(cls, path: str, kernel: str, **defines: str | int) -> Variant:
         return cls(path, kernel, tuple((f"GPURT_{name.upper()}", value) for name, value in defines.items()))
 
+    def also(self, **defines: str | int) -> Variant:
+        return self._replace(defines=self.defines + Variant.of("", "", **defines).defines)
+
     def build(self, arch: str) -> Build:
         return build(sources.read(self.path), arch, dict(self.defines), {}, [self.kernel])
 

@@ -8,11 +8,15 @@ from typing import Any
 from gpurt import settings
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
-from gpurt.ops.dispatch import Op, Plan, Preference
+from gpurt.ops import rescaling, trials
+from gpurt.ops.dispatch import Op, Preference
+from gpurt.ops.matmul import MATMUL
+from gpurt.ops.plans import Plan
+from gpurt.ops.quantize import QUANTIZE
 from gpurt.ops.ragged_dot import RAGGED_DOT
-from gpurt.runtime import copy_kernels
+from gpurt.runtime import copy_kernels, redzones
 
-OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT,)}
+OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT, MATMUL, QUANTIZE)}
 
 
 def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:
@@ -38,7 +42,12 @@ def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
 def default_variants(target: Target) -> list[Variant]:
     """Every kernel that common calls need on this architecture."""
     implementations = [each for op in OPS.values() for each in op.implementations.values()]
-    return [*(v for each in implementations for v in each.default_variants(target)), *copy_kernels.default_variants()]
+    shared = [variant for module in (copy_kernels, rescaling, trials) for variant in module.default_variants()]
+    return [
+        *(variant for each in implementations for variant in each.default_variants(target)),
+        *shared,
+        redzones.VARIANT,
+    ]
 
 
 def _find(op: Callable[..., Any] | str) -> Op[Any, Any]:

@@ -6,14 +6,15 @@ import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gpurt import dtypes, settings
 from gpurt.dtypes import DType, DTypeLike
-from gpurt.layout import Ints
-from gpurt.runtime import copies, frameworks, importing
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.devices import Device
 
 Operand: TypeAlias = Any  # an Array, a NumPy array or a framework's tensor
+Values: TypeAlias = np.ndarray[Any, Any]
 
 FLOATS = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
 MAX_EXTENT = 2**31 - 2**16  # kernels count along one axis in 32 bits, with room to round up
@@ -43,18 +44,17 @@ def permits_tf32(op: str, precision: str) -> bool:
     return precision != "highest" and settings.one_of(precision, ("highest", "tf32"), f"{op}: precision") == "tf32"
 
 
-def check_out(op: str, out: Operand, shape: Ints, dtype: DType, device: Device, inputs: Mapping[str, Array]) -> Array:
-    array = importing.view(out, f"{op}: out")
-    if array.device is not device:
-        raise ValueError(f"{op}: out is on {array.device}, but the operands are on {device}")
-    if array.shape != shape:
-        raise ValueError(f"{op}: out has shape {array.shape}, but the result has shape {shape}")
-    if array._type is not dtype:
-        raise TypeError(f"{op}: out is {array._type}, but the result is {dtype}; change out, or pass out_dtype=")
-    array._check_writable(f"{op}: out")
-    if frameworks.TORCH.tracks_gradient(out):
-        raise ValueError(f"{op}: out requires a gradient, and autograd would not see this write; detach it")
-    for name, operand in inputs.items():
-        if copies.overlap(array, operand):
-            raise ValueError(f"{op}: out overlaps {name}; give the result memory of its own")
-    return array
+def product_type(op: str, factors: Mapping[str, DType], allowed: Collection[DType]) -> DType:
+    """The type that holds every value of two factors. An fp8 one goes with any real type of up to 32 bits."""
+    (first_name, first), (second_name, second) = factors.items()
+    for name, dtype, other in ((first_name, first, second), (second_name, second, first)):
+        if dtype not in dtypes.FP8 and dtype not in (FLOATS if other in dtypes.FP8 else allowed):
+            check_type(f"{op}: {name}", dtype, (*(FLOATS if other in dtypes.FP8 else allowed), *dtypes.FP8))
+    wide = {first, second} - dtypes.FP8.keys()
+    if len(wide) > 1:
+        raise TypeError(f"{op}: {first_name} is {first} but {second_name} is {second}; convert one with astype")
+    return wide.pop() if wide else dtypes.BFLOAT16
+
+
+def refusal_off_host(device: Device) -> str | None:
+    return None if device._is_host else f"runs on cpu, and the operands are on {device}"

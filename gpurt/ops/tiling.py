@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpurt import dtypes
 from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
 
@@ -30,6 +31,10 @@ class Tiling(NamedTuple):
     def define(self) -> str:
         return ",".join(map(str, self))
 
+    def describe(self, target: Target, dtype: DType, tf32: bool) -> str:
+        unit = "the matrix unit" if uses_matrix_unit(target, dtype, tf32) else "plain multiply-adds"
+        return f"{self.rows} x {self.columns} x {self.depth} tiles in {self.stages} stages, on {unit}"
+
 
 def uses_matrix_unit(target: Target, dtype: DType, tf32: bool) -> bool:
     return ("tf32" if tf32 else dtype.name) in target.matrix_types
@@ -48,3 +53,11 @@ def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bo
     else:
         warp = (32, 64)  # plain operands take more registers
     return Tiling(rows, 128, row_bytes // dtype.itemsize, stages if target.async_copies else 2, *warp)
+
+
+def candidates(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool) -> list[Tiling]:
+    """The choice, and then what else the autotuner may try."""
+    chosen, other = (choose(target, dtype, tf32, short, chunked) for short in (few_rows, not few_rows))
+    tall = other if few_rows else chosen
+    found = [chosen, other, tall._replace(rows=64, warp_rows=32), tall._replace(columns=256)]
+    return [each for each in found if each is chosen or each.shared_bytes(dtype, dtypes.FLOAT32) <= target.shared_bytes]

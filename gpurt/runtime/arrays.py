@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,6 +93,9 @@ class Array:
             raise TypeError("an Array with no axes has no length")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Array]:
+        return (self[position] for position in range(len(self)))
+
     def __bool__(self) -> bool:
         raise TypeError("an Array has no truth value; test a.numpy() or a.size")
 
@@ -157,6 +160,15 @@ class Array:
     def _view(self, shape: Ints, strides: Ints, offset: int = 0) -> Array:
         return Array(self._buffer, self._ptr + offset, shape, strides, self._type, self._writable)
 
+    def _broadcast(self, shape: Ints) -> Array:
+        strides = layout.broadcast_strides(self.shape, self.strides, shape)
+        assert strides is not None
+        return self._view(shape, strides)
+
+    def _reinterpret(self, dtype: DType) -> Array:
+        """The same bytes as another type of that size."""
+        return Array(self._buffer, self._ptr, self.shape, self.strides, dtype, self._writable)
+
     def _stream(self, stream: StreamLike) -> Stream:
         return streams.resolve(stream, self.device, [self._buffer])
 
@@ -181,8 +193,10 @@ def _as_array(x: Any, what: str, dtype: DType | None) -> Array:
     return importing.view(x, what, dtype)
 
 
-def new(stream: Stream, shape: Ints, dtype: DType, order: Sequence[int] | None = None) -> Array:
-    buffer, ptr = buffers.obtain(stream, math.prod(shape) * dtype.itemsize)
+def new(
+    stream: Stream, shape: Ints, dtype: DType, order: Sequence[int] | None = None, purpose: str = "an array"
+) -> Array:
+    buffer, ptr = buffers.obtain(stream, math.prod(shape) * dtype.itemsize, purpose)
     return Array(buffer, ptr, shape, layout.dense_strides(shape, dtype.itemsize, order), dtype)
 
 
@@ -195,7 +209,7 @@ def empty(shape: int | Iterable[int], dtype: DTypeLike, device: DeviceLike = Non
 def zeros(shape: int | Iterable[int], dtype: DTypeLike, device: DeviceLike = None) -> Array:
     """An array of zeros in C order, on ``gpurt.device(device)``."""
     array = empty(shape, dtype, device)
-    buffers.zero(array._stream(None), array._buffer, array.ptr, array.nbytes)
+    buffers.fill(array._stream(None), array._buffer, array.ptr, array.nbytes)
     return array
 
 

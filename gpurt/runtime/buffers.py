@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpurt import dtypes, layout
 from gpurt.errors import OutOfMemoryError, UnsupportedError
-from gpurt.runtime import arrays, frameworks, importing
+from gpurt.runtime import arrays, frameworks, importing, redzones
 from gpurt.runtime.ordering import Ordered, Usage
 from gpurt.runtime.resource import Resource
 
@@ -24,9 +23,7 @@ if TYPE_CHECKING:
 Allocator: TypeAlias = "Callable[[int, Stream], Any]"
 
 ALIGNMENT = 16  # what kernels need of outputs and scratch
-_COUNTER_BYTES = 64
 
-_making_counters = threading.Lock()
 _allocator: ContextVar[Allocator | None] = ContextVar("gpurt_allocator", default=None)
 
 
@@ -62,6 +59,12 @@ class Buffer:
     def close(self) -> None:
         """Give the memory up. A graph or an exported tensor that uses it keeps it until it goes too."""
         self._owner = None
+
+    def _part(self, ptr: int, nbytes: int) -> Buffer:
+        """Some of the same memory, which stays when this is closed."""
+        part = Buffer(self.device, ptr, nbytes, self._owner, self._usage, self._framework)
+        part.pinned = self.pinned
+        return part
 
     def _check_open(self) -> None:
         if self._owner is None:
@@ -108,9 +111,7 @@ class _PoolMemory(Resource):
 
 def allocate(stream: Stream, nbytes: int, pinned: bool = False) -> Buffer:
     """Memory of gpurt's own."""
-    device, nbytes = stream.device, layout.as_int(nbytes, "nbytes")
-    if nbytes < 0:
-        raise ValueError(f"cannot allocate {nbytes} bytes")
+    device = stream.device
     device._drop_retired()
     if nbytes < 2**62:
         with contextlib.suppress(OutOfMemoryError):
@@ -158,12 +159,12 @@ def allocator(fn: Allocator) -> Iterator[None]:
     """
     if not callable(fn):
         raise TypeError(f"allocator takes a function of (nbytes, stream), not {type(fn).__name__}")
-    with _allocating_with(fn):
+    with allocating_with(fn):
         yield
 
 
 @contextlib.contextmanager
-def _allocating_with(fn: Allocator | None) -> Iterator[None]:
+def allocating_with(fn: Allocator | None) -> Iterator[None]:
     token = _allocator.set(fn)
     try:
         yield
@@ -171,8 +172,27 @@ def _allocating_with(fn: Allocator | None) -> Iterator[None]:
         _allocator.reset(token)
 
 
-def obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
+def is_intercepted() -> bool:
+    """Whether an allocator or redzones want to see every allocation."""
+    return _allocator.get() is not None or redzones.margin() > 0
+
+
+def allocate_for_user(stream: Stream, nbytes: int, pinned: bool) -> Buffer:
+    nbytes, margin = layout.as_int(nbytes, "nbytes"), redzones.margin()
+    if nbytes < 0:
+        raise ValueError(f"cannot allocate {nbytes} bytes")
+    whole = allocate(stream, nbytes + 2 * margin, pinned)
+    return redzones.guard(stream, whole, whole.ptr, nbytes, "a buffer") if margin else whole
+
+
+def obtain(stream: Stream, nbytes: int, purpose: str) -> tuple[Buffer, int]:
     """Memory for an output or for scratch, and its address."""
+    margin = redzones.margin()
+    buffer, address = _obtain(stream, nbytes + 2 * margin)
+    return redzones.guard(stream, buffer, address, nbytes, purpose) if margin else buffer, address + margin
+
+
+def _obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
     fn = _allocator.get()
     if fn is None and stream._in_foreign_capture():
         fn = frameworks.capture_allocator(stream)
@@ -181,7 +201,7 @@ def obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
     if fn is None or not nbytes:
         buffer = allocate(stream, nbytes)
         return buffer, buffer._ptr
-    with _allocating_with(None):  # fn may itself call gpurt
+    with allocating_with(None), redzones.unguarded():  # fn may itself call gpurt
         given = fn(nbytes, stream)
     array = given.view(given.nbytes, "uint8") if isinstance(given, Buffer) else importing.view(given, "the allocation")
     if array.device is not stream.device or array.nbytes < nbytes or array.ptr % ALIGNMENT or not array._is_dense():
@@ -193,20 +213,6 @@ def obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
     return array._buffer, array.ptr
 
 
-def zeroed_counters(stream: Stream) -> tuple[int, list[Buffer]]:
-    """The address of a few zero words for a kernel that leaves them zero, and what to list as its writes."""
-    if stream._is_capturing():  # a graph may be launched on any stream, so it gets its own
-        buffer, address = obtain(stream, _COUNTER_BYTES)
-        zero(stream, buffer, address, _COUNTER_BYTES)
-        return address, [buffer]
-    with _making_counters:
-        if stream._counters is None:
-            stream._counters = buffer = allocate(stream, _COUNTER_BYTES)
-            zero(stream, buffer, buffer.ptr, _COUNTER_BYTES)
-            buffer._usage.writer = None  # the stream frees it, and a reference back would keep the stream alive
-        return stream._counters._ptr, []
-
-
-def zero(stream: Stream, buffer: Buffer, address: int, nbytes: int) -> None:
+def fill(stream: Stream, buffer: Buffer, address: int, nbytes: int, byte: int = 0) -> None:
     with Ordered(stream, writes=[buffer]):
-        stream.device._driver.zero(address, nbytes, stream.handle)
+        stream.device._driver.fill(address, byte, nbytes, stream.handle)

@@ -143,3 +143,7 @@ def from_small_host_array(values: np.ndarray[Any, Any], stream: Stream) -> Array
     target = arrays.new(stream, source.shape, source._type)
     copy_kernels.write_words(target, values.tobytes(), stream)
     return target
+
+
+def assign_number(target: Array, number: float, stream: Stream) -> None:
+    copy(target, from_small_host_array(np.array(number, np.float32), stream), stream)

@@ -11,12 +11,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpurt import backends, settings
 from gpurt.backends.protocol import Backend, DeviceInfo
-from gpurt.errors import DeviceError
-from gpurt.runtime import buffers, streams
+from gpurt.errors import DeviceError, UnsupportedError
+from gpurt.libraries.blas import Blas
+from gpurt.libraries.blaslt import BlasLt
+from gpurt.libraries.handle import Handle, MissingLibraryError
+from gpurt.runtime import buffers, frameworks, handles, streams
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
-    from gpurt.runtime.streams import Event, Stream
+    from gpurt.runtime.handles import H
+    from gpurt.runtime.streams import Event, Stream, StreamLike
 
 DeviceLike: TypeAlias = "Device | str | None"
 
@@ -37,6 +41,7 @@ class Device:
         self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         self._recently_borrowed: collections.deque[Stream] = collections.deque(maxlen=_RECENT_STREAMS)
         self._default_stream = streams.Stream(self, 0)
+        self._idle_handles: dict[type[Handle], list[Handle]] = {}
         self._retired: collections.deque[tuple[list[Event], Any]] = collections.deque()
 
     def synchronize(self) -> None:
@@ -48,11 +53,31 @@ class Device:
 
     def allocate(self, nbytes: int, pinned: bool = False) -> Buffer:
         """Uninitialised memory, ordered on the current stream. Pinned memory is on the host."""
-        return buffers.allocate(streams.resolve(None, self), nbytes, pinned)
+        return buffers.allocate_for_user(streams.resolve(None, self), nbytes, pinned)
 
     def stream(self, priority: int = 0) -> Stream:
         """A new stream. A lower number runs sooner; the device clamps it to its own range."""
         return streams.Stream.create(self, priority)
+
+    def blas(self, stream: StreamLike = None) -> Blas:
+        """That stream's cuBLAS or hipBLAS handle, already set to it."""
+        return self._handle(Blas, stream)
+
+    def blaslt(self, stream: StreamLike = None) -> BlasLt:
+        """That stream's cuBLASLt or hipBLASLt handle."""
+        return self._handle(BlasLt, stream)
+
+    def _handle(self, kind: type[H], stream: StreamLike) -> H:
+        try:
+            return handles.of(streams.resolve(stream, self), kind)
+        except MissingLibraryError as error:
+            raise UnsupportedError(f"{kind.__name__.lower()} {error}") from None
+
+    def _is_capturing(self) -> bool:
+        """Whether any stream that gpurt can know of is being captured."""
+        if any(stream._graph for stream in list(self._streams.values())):
+            return True
+        return not self._is_host and any(stream._is_capturing() for stream in frameworks.current_streams(self))
 
     @functools.cached_property
     def _side_stream(self) -> Stream:

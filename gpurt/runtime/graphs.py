@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpurt.errors import GpurtError, UnsupportedError
-from gpurt.runtime import streams
+from gpurt.runtime import handles, streams
 from gpurt.runtime.ordering import Ordered, Usage
 from gpurt.runtime.resource import Resource
 
@@ -25,6 +25,7 @@ class Graph(Resource):
         self._capturing: list[Stream] = []
         self._owners: dict[Buffer, Any] = {}  # so that closing a buffer frees nothing yet
         self._usages: dict[Buffer, Usage] = {}  # within the capture
+        self._kept: dict[int, dict[Any, Any]] = {}  # for each stream, in place of its own workspace and handles
         self._handle = 0
 
     def launch(self, stream: StreamLike = None) -> None:
@@ -77,11 +78,13 @@ class Graph(Resource):
         owners, self._owners, self._reads, self._writes = self._owners, {}, [], []
         # Our own memory waits for its streams by itself, but a framework's does not.
         lent = {buffer: owner for buffer, owner in owners.items() if buffer._framework}
-        self.device._retire(lent, [mark for buffer in lent for mark in buffer._usage.marks()])
+        kept, self._kept = self._kept, {}
+        self.device._retire((lent, kept), [mark for each in (owners if kept else lent) for mark in each._usage.marks()])
 
 
 @contextlib.contextmanager
 def capture(stream: Stream) -> Iterator[Graph]:
+    handles.prepare_for_capture(stream.device)
     graph = Graph(stream)
     graph._join(stream)
     stream.device._driver.begin_capture(stream.handle)

@@ -76,7 +76,7 @@ class Stream(Resource):
         self._transient = transient
         self._graph: Graph | None = None  # being captured
         self._latest: Event | None = None  # stands for this stream while it is transient, capturing or closed
-        self._counters: Buffer | None = None
+        self._kept: dict[Any, Any] = {}  # its scratch memory and library handles
         self._opened()
 
     @classmethod
@@ -141,8 +141,9 @@ class Stream(Resource):
         driver = self.device._driver
         if not self._transient and not driver.is_capturing(self._handle):
             self._latest = Event(self, timed=False)
-        if self._counters and (mark := self._mark()):
-            self.device._retire(self._counters, [mark])
+        if self._kept and (mark := self._mark()):
+            self.device._retire(self._kept, [mark])
+        self._kept = {}
         if self._owned:
             self.device._streams.pop(self._handle, None)  # the driver reuses handles
             driver.destroy_stream(self._handle)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib.util
 import json
 import statistics
 import sys
@@ -14,72 +13,75 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
+import matmul
 import ragged
-from method import ROUNDS, Track
+from method import ROUNDS, Suite, Track, torch
 
 import gpurt as rt
 from gpurt.cli import display
 
-_WORST_ERROR = 4e-3  # rounding to bf16 alone gives 1.7e-3
+SUITES = {**ragged.SUITES, **matmul.SUITES}
 
 Results = dict[str, dict[str, float]]  # milliseconds, by workload and contestant
 
 
 def main() -> int:
-    workloads = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())["ragged"]
+    sections = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
     parser = argparse.ArgumentParser(prog="python scripts/bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(workloads)} (default: all)")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="these workloads alone")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--json", type=Path, help="also write the times to this file")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(workloads):
-        parser.error(f"no workload is named {', '.join(sorted(unknown))}")
+    workloads = {name for section in sections.values() for name in section}
+    if unknown := (set(arguments.suites) - set(SUITES)) | (set(arguments.only or ()) - workloads):
+        parser.error(f"no suite or workload is named {', '.join(sorted(unknown))}")
     device = rt.device()
     if device.backend == "cpu":
         parser.exit(1, "The benchmarks need a GPU; `gpurt probe` says what is missing.\n")
 
-    track, names = Track(device), arguments.names or list(workloads)
+    track, everything = Track(device), {}
     with track.stream, _torch_on(track.stream):
-        chosen = display.progress(names, len(names), "Racing")
-        results = {name: _race(track, name, workloads[name], arguments.rounds) for name in chosen}
-    _show(device, results)
+        for key in arguments.suites or SUITES:
+            suite, shapes = SUITES[key], sections[SUITES[key].section]
+            if names := [name for name in shapes if name in (arguments.only or shapes)]:
+                chosen = display.progress(names, len(names), "Racing")
+                everything[key] = {name: _race(track, suite, name, shapes[name], arguments.rounds) for name in chosen}
+                _show(f"{suite.title}, on {device.info.name}", suite, everything[key])
     if arguments.json:
-        arguments.json.write_text(json.dumps({"device": device.info.name, "ms": results}, indent=2))
+        arguments.json.write_text(json.dumps({"device": device.info.name, "ms": everything}, indent=2))
     return 0
 
 
 def _torch_on(stream: rt.Stream) -> contextlib.AbstractContextManager[Any]:
-    if not importlib.util.find_spec("torch"):
+    if not torch:
         display.line("PyTorch is not installed, so gpurt runs alone.")
         return contextlib.nullcontext()
-    import torch
-
     return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, stream.device.index))
 
 
-def _race(track: Track, name: str, shape: dict[str, Any], rounds: int) -> dict[str, float]:
-    workload = ragged.Workload(track, **shape)
-    contestants = workload.contestants()
-    for who, run in contestants.items():
-        if not (error := workload.error(run())) < _WORST_ERROR:
-            raise SystemExit(f"{who} is wrong on {name}: its relative error is {error:.2g}")
-    return {**track.race(contestants, rounds), "floor": workload.floor_ms}
+def _race(track: Track, suite: Suite, name: str, shape: dict[str, Any], rounds: int) -> dict[str, float]:
+    contestants = suite.contestants(track, **shape)
+    for who, (run, error) in contestants.items():
+        if not (found := error(run())) < suite.worst_error:
+            raise SystemExit(f"{who} is wrong on {name}: its relative error is {found:.2g}")
+    times = track.race({who: contestant.run for who, contestant in contestants.items()}, rounds)
+    return times | suite.derived(times, **shape)
 
 
-def _show(device: rt.Device, results: Results) -> None:
-    timed = list(next(iter(results.values())))
-    ours = [name for name in timed if name in ragged.OURS]
-    ratios = [(mine, other) for other in timed if other not in ours for mine in ours]
-    columns = [f">{name} ms" for name in timed]
-    columns += [f">{mine} {'of' if other == 'floor' else 'vs'} {other}" for mine, other in ratios]
+def _show(title: str, suite: Suite, results: Results) -> None:
+    timed = list(dict.fromkeys(name for times in results.values() for name in times))
+    ratios = [pair for pair in suite.ratios if set(pair) <= set(timed)]
+    columns = [*(f">{name} ms" for name in timed), *(f">{mine} vs {other}" for mine, other in ratios)]
 
     def cells(times: dict[str, float]) -> list[str]:
-        shares = [format(times[other] / times[mine], ".0%" if other == "floor" else ".2f") for mine, other in ratios]
-        return [*(f"{times[name]:.3f}" for name in timed), *shares]
+        shares = [f"{times[other] / times[mine]:.2f}" if {mine, other} <= set(times) else "" for mine, other in ratios]
+        return [*(f"{times[name]:.4f}" if name in times else "" for name in timed), *shares]
 
-    mean = {name: statistics.geometric_mean(times[name] for times in results.values()) for name in timed}
+    everywhere = [name for name in timed if all(name in times for times in results.values())]
+    mean = {name: statistics.geometric_mean(times[name] for times in results.values()) for name in everywhere}
     rows = [[name, *cells(times)] for name, times in {**results, "geometric mean": mean}.items()]
-    display.table(f"ragged_dot in bf16 on {device.info.name}; the floor is an H100's", ["workload", *columns], rows)
+    display.table(title, ["workload", *columns], rows)
 
 
 raise SystemExit(main())

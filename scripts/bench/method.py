@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import gpurt as rt
+
+torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
 
 PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
 ROUNDS, ROUND_MS = 12, 12.0
@@ -30,6 +36,41 @@ extern "C" __global__ void flush(uint4* lines, int count) {
   for (int i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256) lines[i] = make_uint4(0, 0, 0, 0);
 }
 """
+
+
+class Contestant(NamedTuple):
+    run: Callable[[], Any]
+    error: Callable[[Any], float]  # of what it returns, relative to float64
+
+
+class Suite(NamedTuple):
+    title: str
+    section: str  # of workloads.toml
+    contestants: Callable[..., dict[str, Contestant]]  # given the track and a workload's fields
+    ratios: Sequence[tuple[str, str]]  # how much faster the first is than the second
+    derived: Callable[..., dict[str, float]] = lambda times, **shape: {}  # more columns, such as a floor
+    worst_error: float = 4e-3  # rounding to bf16 alone gives 1.7e-3
+
+
+def lattice(size: int, samples: int = 24) -> slice:
+    """Some of an axis, its last element included."""
+    return slice(None, None, -max(1, size // samples))
+
+
+def exact(operand: rt.Array | rt.Scaled, *key: int | slice) -> Any:
+    """Part of an operand's values, in float64."""
+    if not isinstance(operand, rt.Scaled):
+        return np.asarray(operand[key], np.float64)
+    scale = np.asarray(operand.scale, np.float64)
+    for axis in reversed(range(len(operand.block or ()))):
+        scale = scale.take(
+            np.arange(operand.shape[axis])[(*key, *[slice(None)] * 3)[axis]] // operand.block[axis], axis
+        )
+    return exact(operand.data, *key) * scale
+
+
+def distance(got: Any, expected: Any) -> float:
+    return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
 def floor_ms(flops: float, nbytes: float) -> float:

@@ -33,5 +33,9 @@ def device_of(address: int) -> int | None:
     return None
 
 
+def library(name: str) -> Library:
+    return Library(name, problem="the cpu device uses none", install="use a GPU")
+
+
 def libraries() -> list[Library]:
     return [COMPILER.describe()]

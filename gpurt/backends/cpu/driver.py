@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from gpurt.backends.arguments import ArgumentBlock
 from gpurt.backends.protocol import DeviceInfo, Dim3, Target
@@ -61,6 +61,9 @@ class CpuDriver:
     def synchronize(self) -> None:
         pass
 
+    def call_library(self, function: Callable[..., int], *args: Any) -> int:
+        return function(*args)
+
     def allocate(self, nbytes: int, stream: int) -> int:
         return self.allocate_pinned(nbytes)
 
@@ -90,8 +93,8 @@ class CpuDriver:
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.submit(stream, lambda: ctypes.memmove(target, source, nbytes))
 
-    def zero(self, target: int, nbytes: int, stream: int) -> None:
-        self.submit(stream, lambda: ctypes.memset(target, 0, nbytes))
+    def fill(self, target: int, byte: int, nbytes: int, stream: int) -> None:
+        self.submit(stream, lambda: ctypes.memset(target, byte, nbytes))
 
     def create_stream(self, priority: int) -> int:
         self._streams.add(stream := next(_handles))

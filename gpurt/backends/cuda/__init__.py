@@ -37,5 +37,9 @@ def device_of(address: int) -> int | None:
     return None if status else int(index)
 
 
+def library(name: str) -> Library:
+    return loading.describe_library(name)
+
+
 def libraries() -> list[Library]:
     return loading.describe_libraries()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -89,6 +89,9 @@ class CudaDriver:
     def synchronize(self) -> None:
         self.call(self.api.cuCtxSynchronize)
 
+    def call_library(self, function: Callable[..., int], *args: Any) -> int:
+        return int(self._beside_captures(function, *args))
+
     def allocate(self, nbytes: int, stream: int) -> int:
         return int(check(self._beside_captures(self.api.cuMemAllocFromPoolAsync, nbytes, self._pool, stream)))
 
@@ -107,8 +110,8 @@ class CudaDriver:
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.api.cuMemcpyAsync, target, source, nbytes, stream)
 
-    def zero(self, target: int, nbytes: int, stream: int) -> None:
-        self.call(self.api.cuMemsetD8Async, target, 0, nbytes, stream)
+    def fill(self, target: int, byte: int, nbytes: int, stream: int) -> None:
+        self.call(self.api.cuMemsetD8Async, target, byte, nbytes, stream)
 
     def create_stream(self, priority: int) -> int:
         return int(self.call(self.api.cuStreamCreateWithPriority, _NON_BLOCKING, priority))

@@ -114,6 +114,10 @@ def _describe_by_property(name: str) -> tuple[str, str]:
     return ".".join(str(part.value) for part in parts), path
 
 
+def describe_library(name: str) -> Library:
+    return describe_each({name: lambda: _describe_by_property(name)})[0]
+
+
 def describe_libraries() -> list[Library]:
     describers: dict[str, Callable[[], tuple[str, str]]] = {
         "cuda-python": _describe_bindings,

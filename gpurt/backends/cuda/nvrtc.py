@@ -15,6 +15,7 @@ from gpurt.errors import CompileError
 
 _OPTIONS = (
     "--std=c++17",
+    "--device-as-default-execution-space",
     "--ptxas-options=-v",  # the resource report
     "--no-source-include",  # a file in the working folder would not be in the cache's key
     "--no-cache",  # a hit in NVRTC's own cache comes without the report

@@ -41,5 +41,9 @@ def device_of(address: int) -> int | None:
     return index.value
 
 
+def library(name: str) -> Library:
+    return loading.describe_library(name)
+
+
 def libraries() -> list[Library]:
     return loading.describe_libraries()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -89,6 +89,9 @@ class HipDriver:
     def synchronize(self) -> None:
         self.call(self.api.hipDeviceSynchronize)
 
+    def call_library(self, function: Callable[..., int], *args: Any) -> int:
+        return int(self._beside_captures(function, *args))
+
     def allocate(self, nbytes: int, stream: int) -> int:
         return int(check(self._beside_captures(self.api.hipMallocFromPoolAsync, nbytes, self._pool, stream)))
 
@@ -107,8 +110,8 @@ class HipDriver:
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.api.hipMemcpyAsync, target, source, nbytes, self.api.hipMemcpyKind.hipMemcpyDefault, stream)
 
-    def zero(self, target: int, nbytes: int, stream: int) -> None:
-        self.call(self.api.hipMemsetAsync, target, 0, nbytes, stream)
+    def fill(self, target: int, byte: int, nbytes: int, stream: int) -> None:
+        self.call(self.api.hipMemsetAsync, target, byte, nbytes, stream)
 
     def create_stream(self, priority: int) -> int:
         return int(self.call(self.api.hipStreamCreateWithPriority, self.api.hipStreamNonBlocking, priority))

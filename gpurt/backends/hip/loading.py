@@ -6,6 +6,8 @@ import ctypes
 import importlib
 import importlib.metadata
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 from gpurt.backends.loading import UnavailableError, describe_each, forked_error, install_extra, loaded_paths
@@ -107,7 +109,24 @@ def _describe_hiprtc() -> tuple[str, str]:
     return f"{major.value}.{minor.value}", library_path("hiprtc")
 
 
+def _describe_blas(name: str) -> tuple[str, str]:
+    """Asking these for their version needs a device, but their files are named after it."""
+    path = library_path(name.lower())
+    _load(path)
+    version = re.search(r"\.so\.(\d+\.\d+)", path)
+    return version[1] if version else "unknown", path
+
+
+def describe_library(name: str) -> Library:
+    return describe_each({name: lambda: _describe_blas(name)})[0]
+
+
 def describe_libraries() -> list[Library]:
-    return describe_each(
-        {"hip-python": _describe_bindings, "HIP runtime": _describe_runtime, "hiprtc": _describe_hiprtc}
-    )
+    describers: dict[str, Callable[[], tuple[str, str]]] = {
+        "hip-python": _describe_bindings,
+        "HIP runtime": _describe_runtime,
+        "hiprtc": _describe_hiprtc,
+        "hipBLAS": lambda: _describe_blas("hipblas"),
+        "hipBLASLt": lambda: _describe_blas("hipblaslt"),
+    }
+    return describe_each(describers)

@@ -5,14 +5,19 @@ from __future__ import annotations
 from gpurt.dtypes import DTypeLike
 from gpurt.ops.dispatch import Op
 from gpurt.ops.operands import Operand
-from gpurt.ops.ragged_dot import hopper, portable, reference
+from gpurt.ops.ragged_dot import expand, hopper, portable, reference
 from gpurt.ops.ragged_dot.examples import EXAMPLES
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, Sizes, describe
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 
 RAGGED_DOT: Op[RaggedProblem, RaggedOperands] = Op(
-    "ragged_dot", describe, [hopper, reference, portable], aliases={"fused": ("hopper", "portable")}, examples=EXAMPLES
+    "ragged_dot",
+    describe,
+    [hopper, reference, portable, expand],
+    aliases={"fused": ("hopper", "portable")},
+    examples=EXAMPLES,
+    only_on_request=("expand",),
 )
 
 
@@ -37,4 +42,5 @@ def ragged_dot(
     Sums are kept in float32. ``precision="tf32"`` permits TF32 for float32 operands.
     """
     problem, operands = describe(lhs, rhs, group_sizes, bias, out_dtype=out_dtype, precision=precision)
-    return RAGGED_DOT.plan(problem, impl)._run(operands, out, stream)
+    result: Array = RAGGED_DOT.plan(problem, impl)._run(operands, out, stream)
+    return result

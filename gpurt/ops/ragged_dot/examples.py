@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from gpurt.dtypes import DType
-from gpurt.ops.example import Example, Examples
-from gpurt.ops.operands import FLOATS
+from gpurt.ops.example import Example, Examples, tolerance
+from gpurt.ops.operands import FLOATS, Values
 from gpurt.ops.ragged_dot import reference
 from gpurt.ops.ragged_dot.problem import RaggedProblem
 from gpurt.runtime.devices import Device
@@ -17,7 +17,7 @@ def _example(
 ) -> Example:
     rng = np.random.default_rng(0)
 
-    def normal(*shape: int) -> reference.Values:
+    def normal(*shape: int) -> Values:
         return rng.standard_normal(shape, np.float32).astype(dtype.numpy)
 
     groups = len(sizes)
@@ -27,7 +27,7 @@ def _example(
         arrays["bias"] = normal(groups, n)
     expected = np.empty((m, n))
     reference.compute(expected, arrays["lhs"], rhs, arrays["group_sizes"], arrays.get("bias"), np.float64)
-    return Example(f"{label}, {dtype}", arrays, expected, dtype, 2 * sum(sizes) * k * n)
+    return Example(f"{label}, {dtype}", dict(arrays), expected, tolerance(dtype), 2 * sum(sizes) * k * n)
 
 
 def _to_check(small: bool) -> list[Example]:

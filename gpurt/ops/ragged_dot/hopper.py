@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpurt import dtypes
@@ -14,7 +15,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.ops import matrices
 from gpurt.ops.ragged_dot.problem import KernelOperands, RaggedOperands, RaggedProblem, type_defines
-from gpurt.runtime import buffers, kernels
+from gpurt.runtime import kernels, scratch
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
@@ -105,6 +106,7 @@ class _Runner:
     def __init__(self, problem: RaggedProblem, shape: Tiling) -> None:
         self._problem, self._shape = problem, shape
         self._variant = _variant(shape, problem.dtype, problem.out_type, problem.bias_type, problem.rhs_major)
+        self.name = ",".join(map(str, shape))
         self._weights = _weights_map(problem)
         tiles = problem.most_row_tiles(shape.rows) * ceil_div(problem.n, _COLUMNS * shape.cluster)
         self._blocks = shape.cluster * min(problem.device.info.multiprocessors // shape.cluster, tiles)
@@ -119,7 +121,7 @@ class _Runner:
         m, n, k = problem.m, problem.n, problem.k
         kernel = kernels.own(problem.device, self._variant)
         lhs, sizes, reads = KernelOperands.of(problem, operands, stream)
-        tickets, scratch = buffers.zeroed_counters(stream)
+        tickets, counters = scratch.zeroed_counters(stream)
 
         tokens = TensorMap(2, (k, m, 1), (_stride(m, lhs.strides[0]), _stride(1, 0)), (_DEPTH, shape.load_rows))
         windows = _windows_map(out)
@@ -130,8 +132,9 @@ class _Runner:
             tensor_map.encode(driver, windows, out.ptr) if windows else bytes(tensor_map.NBYTES),
             sizes + matrices.pack(operands.bias) + output + _PROBLEM_TAIL.pack(tickets, m, n, k),
         )
-        kernel._submit(stream, self._blocks, _THREADS, shape.shared_bytes, values, reads, [out._buffer, *scratch])
+        kernel._submit(stream, self._blocks, _THREADS, shape.shared_bytes, values, reads, [out._buffer, *counters])
 
 
-def prepare(problem: RaggedProblem) -> _Runner:
-    return _Runner(problem, _SHORT if problem.m <= _FEW_ROWS * problem.groups else _TALL)
+def runners(problem: RaggedProblem) -> Iterator[_Runner]:
+    shapes = (_SHORT, _TALL) if problem.m <= _FEW_ROWS * problem.groups else (_TALL, _TALL._replace(cluster=1), _SHORT)
+    return (_Runner(problem, shape) for shape in shapes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
@@ -56,10 +57,7 @@ class _Runner:
         self._problem, self._shape = problem, shape
         self._variant = _variant(shape, *types, problem.rhs_major, problem.rhs_chunked, problem.tf32)
         self._threads, self._shared = shape.threads(info), shape.shared_bytes(problem.dtype, problem.out_type)
-        unit = (
-            "the matrix unit" if tiling.uses_matrix_unit(info, problem.dtype, problem.tf32) else "plain multiply-adds"
-        )
-        self.description = f"{shape.rows} x {shape.columns} x {shape.depth} tiles in {shape.stages} stages, on {unit}"
+        self.name, self.description = shape.define(), shape.describe(info, problem.dtype, problem.tf32)
         if not problem.rhs_chunked:
             self.description += "; rhs is read one element at a time, since it is not 16-byte aligned"
         self.description += problem.lhs_copy_note()
@@ -83,8 +81,7 @@ class _Runner:
         kernel._submit(stream, blocks, self._threads, self._shared, values + extents, reads, [out._buffer])
 
 
-def prepare(problem: RaggedProblem) -> _Runner:
+def runners(problem: RaggedProblem) -> Iterator[_Runner]:
     few_rows = problem.m <= _FEW_ROWS * max(problem.groups, 1)
-    return _Runner(
-        problem, tiling.choose(problem.device.info, problem.dtype, problem.tf32, few_rows, problem.rhs_chunked)
-    )
+    shapes = tiling.candidates(problem.device.info, problem.dtype, problem.tf32, few_rows, problem.rhs_chunked)
+    return (_Runner(problem, shape) for shape in shapes)

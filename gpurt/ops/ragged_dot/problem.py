@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +12,9 @@ from gpurt import dtypes
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints, ceil_div
 from gpurt.ops import matrices
-from gpurt.ops.operands import FLOATS, MAX_EXTENT, Operand, check_type, common_device, permits_tf32
+from gpurt.ops.operands import FLOATS, MAX_EXTENT, Operand, Values, check_type, common_device, permits_tf32
+from gpurt.ops.outputs import ArrayOutput
+from gpurt.ops.specs import Spec, bucket
 from gpurt.runtime import copies, importing
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.buffers import Buffer
@@ -41,8 +43,8 @@ class RaggedProblem(NamedTuple):
     rhs_strides: Ints
 
     @property
-    def out_shape(self) -> Ints:
-        return self.m, self.n
+    def output(self) -> ArrayOutput:
+        return ArrayOutput((self.m, self.n), self.out_type)
 
     @property
     def rhs_shape(self) -> Ints:
@@ -62,6 +64,21 @@ class RaggedProblem(NamedTuple):
 
     def options(self) -> dict[str, Any]:
         return {"out_dtype": self.out_type, "precision": "tf32" if self.tf32 else "highest"}
+
+    def bucket(self) -> object:
+        return [bucket(size) for size in self[1:5]], self[5:-1]
+
+    def operands(self, make: Callable[[Spec], Array]) -> RaggedOperands:
+        """The groups are as uneven as a trained router's."""
+        rng = np.random.default_rng(0)
+        popularity = np.exp(0.5 * rng.normal(size=self.groups))
+        sizes = rng.multinomial(self.m, popularity / popularity.sum()) if self.groups else popularity
+        row_bytes = matrices.padded_bytes(1, self.k, self.dtype)
+        lhs = make(Spec((self.m, self.k), (row_bytes, self.dtype.itemsize), self.dtype))
+        bias = make(Spec.dense((self.groups, self.n), self.bias_type)) if self.bias_type else None
+        return RaggedOperands(
+            lhs, make(Spec(self.rhs_shape, self.rhs_strides, self.dtype)), sizes.astype(np.int32), bias
+        )
 
     def lhs_copy_bytes(self) -> int:
         return 0 if self.lhs_in_place else matrices.padded_bytes(self.m, self.k, self.dtype)
@@ -191,6 +208,13 @@ def _check_sizes(given: Sizes, groups: int, m: int) -> Array | np.ndarray[Any, A
     if sum(values) > m:
         raise ValueError(f"ragged_dot: group_sizes add up to {sum(values)}, but lhs has only {m} rows")
     return sizes.astype(np.int32)
+
+
+def clipped_groups(sizes: Values, total: int) -> Iterator[slice]:
+    """Each group's part of the ragged axis, as the kernels read the sizes."""
+    start = 0
+    for size in sizes.tolist():
+        yield slice(start, start := min(start + max(size, 0), total))
 
 
 def _is_integer(value: object) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
-from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
+from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, clipped_groups
 from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.exporting import host_view
@@ -16,25 +18,22 @@ from gpurt.runtime.streams import Stream
 
 NAME = "numpy"
 
-Values: TypeAlias = np.ndarray[Any, Any]
-
 
 def compute(out: Values, lhs: Values, rhs: Values, sizes: Values, bias: Values | None, sums: type = np.float32) -> None:
-    start = 0
-    for group, size in enumerate(sizes.tolist()):
-        end = min(start + max(size, 0), len(lhs))
-        if end > start:
+    covered = 0
+    for group, rows in enumerate(clipped_groups(sizes, len(lhs))):
+        if rows.stop > rows.start:
             with np.errstate(all="ignore"):
-                product: Values = lhs[start:end].astype(sums, copy=False) @ rhs[group].astype(sums, copy=False)
+                product: Values = lhs[rows].astype(sums, copy=False) @ rhs[group].astype(sums, copy=False)
                 if bias is not None:
                     product += bias[group].astype(sums)
-            copies.assign(out[start:end], product)
-        start = end
-    out[start:] = 0
+            copies.assign(out[rows], product)
+        covered = rows.stop
+    out[covered:] = 0
 
 
 def refusal(problem: RaggedProblem) -> str | None:
-    return None if problem.device._is_host else f"runs on cpu, and the operands are on {problem.device}"
+    return refusal_off_host(problem.device)
 
 
 def default_variants(target: Target) -> list[Variant]:
@@ -42,6 +41,7 @@ def default_variants(target: Target) -> list[Variant]:
 
 
 class _Runner:
+    name = ""
     description = "one NumPy product in float32 for each group"
     workspace_bytes = 0
 
@@ -50,5 +50,5 @@ class _Runner:
         copies.run_on_host(stream, lambda: compute(*views), list(operands.arrays().values()), [out])
 
 
-def prepare(problem: RaggedProblem) -> _Runner:
-    return _Runner()
+def runners(problem: RaggedProblem) -> Iterator[_Runner]:
+    yield _Runner()

@@ -25,7 +25,7 @@ enum class Major { k, mn };
 
 // `N` adjacent elements that move as one access.
 template <class T, int N>
-struct alignas(sizeof(T) * N) Vector {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T items[N];
 };
 

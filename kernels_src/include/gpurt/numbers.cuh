@@ -44,6 +44,12 @@ struct SmallFloat {
     return {Bits(sign | code)};
   }
 
+  // The same, but what is too large, infinity included, becomes the largest finite value.
+  static GPURT_INLINE SmallFloat saturate(float value) {
+    float limit = SmallFloat{kLargest}.widen();
+    return round(value > limit ? limit : value < -limit ? -limit : value);
+  }
+
   static GPURT_INLINE u32 round_magnitude(u32 magnitude) {
     constexpr u32 smallest_normal = u32(128 - kBias) << 23;
     if (kBias != 127 && magnitude < smallest_normal) {
@@ -98,6 +104,8 @@ template <class To, class From>
 GPURT_INLINE To convert(From value) {
   if constexpr (is_same<To, From>) {
     return value;
+  } else if constexpr (is_small_float<From> && sizeof(From) == 1 && is_same<To, bf16>) {
+    return {u16(bit_cast<u32>(value.widen()) >> 16)};  // exact, so there is nothing to round
   } else if constexpr (is_small_float<From>) {
     return convert<To>(value.widen());
   } else if constexpr (is_complex<To> && is_complex<From>) {

@@ -4,6 +4,7 @@
 //   kWarpSize, shuffle, shuffle_up, first_lane     the warp
 //   copy_async, commit_copies, wait_for_copies     16-byte copies from global to shared memory, if kHasAsyncCopies
 //   round_pair                                     two floats to a 16-bit type, by the fastest means
+//   saturate_pair                                  the same to an fp8 type, saturating
 #pragma once
 
 #include "gpurt/numbers.cuh"

@@ -1,0 +1,1 @@
+"""Bindings and handles for the vendors' libraries, through ctypes and on raw pointers."""

@@ -1,0 +1,171 @@
+"""cuBLASLt and hipBLASLt, which differ only by their table."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+import weakref
+from typing import ClassVar, NamedTuple
+
+from gpurt import dtypes
+from gpurt.backends.protocol import Backend
+from gpurt.dtypes import DType
+from gpurt.libraries import tables
+from gpurt.libraries.gemm import Arguments, Gemm, Layout
+from gpurt.libraries.handle import Handle
+
+MAX_WORKSPACE_BYTES = 32 << 20
+
+_CACHED_PRODUCTS = 2048
+_ANY_ADDRESS = 256  # the heuristics look at whether a pointer is set, and at its alignment
+_SCALE_MODES = {"row": "OUTER_VEC_32F", "1x128": "VEC128_32F", "128x128": "BLK128x128_32F"}
+_NO_ALGORITHM = ("STATUS_NOT_SUPPORTED", "STATUS_INVALID_VALUE", "STATUS_ARCH_MISMATCH")
+
+
+class Algorithm(NamedTuple):
+    opaque: bytes
+    workspace_bytes: int
+
+
+class BlasLt(Handle):
+    """A cuBLASLt or hipBLASLt handle."""
+
+    SUFFIX = "Lt"
+    SIGNATURES: ClassVar[dict[str, str]] = {
+        "Create": "p",
+        "GetVersion": "pp",  # AMD's; NVIDIA's is never called
+        "MatmulDescCreate": "pii",
+        "MatmulDescDestroy": "p",
+        "MatmulDescSetAttribute": "pipz",
+        "MatrixLayoutCreate": "pizzl",
+        "MatrixLayoutDestroy": "p",
+        "MatrixLayoutSetAttribute": "pipz",
+        "MatmulPreferenceCreate": "p",
+        "MatmulPreferenceDestroy": "p",
+        "MatmulPreferenceSetAttribute": "pipz",
+        "MatmulAlgoGetHeuristic": "pppppppipp",
+        "Matmul": "ppppppppppppppzp",
+    }
+
+    @classmethod
+    def owns_memory(cls, backend: Backend) -> bool:
+        return backend.NAME in tables.BY_BACKEND and tables.BY_BACKEND[backend.NAME].lt_owns_memory
+
+    def _refusal(self, dtype: DType) -> str | None:
+        arch, first_versions = self._driver.info.arch, self._table.lt_first_version
+        if first_versions is not None:
+            self._call("GetVersion", self.handle, ctypes.byref(version := ctypes.c_int()))
+            if arch not in first_versions or version.value < first_versions[arch]:
+                return f"cannot run on {arch}, which {self._title} {self.version} is not known to serve"
+        return f"cannot take {dtype}, which {self._title} lacks" if dtype.name in self._table.lt_refuses else None
+
+    @functools.lru_cache(maxsize=_CACHED_PRODUCTS)  # noqa: B019 - handles live as long as the process
+    def _prepare(self, gemm: Gemm) -> Product | None:
+        """None if this vendor has no way to say it."""
+        modes = [f"MATMUL_MATRIX_SCALE_{_SCALE_MODES[mode]}" for mode in gemm.scaling if mode in _SCALE_MODES]
+        needed = modes + ["MATMUL_DESC_POINTER_MODE"] * gemm.scalars_on_device
+        return Product(self, gemm) if all(name in self._table.lt for name in needed) else None
+
+
+class Product:
+    """A Gemm's descriptors. Any handle of the device can run it."""
+
+    def __init__(self, library: BlasLt, gemm: Gemm) -> None:
+        self._library, self._gemm, self._lock = library, gemm, threading.Lock()
+        self._algorithms: dict[int, list[Algorithm]] = {}
+        constants, types = library._table.blas, library._table.types
+        self._operation = self._create("MatmulDesc", constants[gemm.compute_type], types[gemm.sum_type.name])
+        for side, layout in (("A", gemm.b), ("B", gemm.a)):
+            self._describe(f"TRANS{side}", constants["OP_N" if layout.row_major else "OP_T"])
+        if gemm.bias or gemm.activation:
+            epilogue = "_".join(filter(None, (gemm.activation, "bias" if gemm.bias else None))).upper()
+            self._describe("EPILOGUE", library._table.lt[f"EPILOGUE_{epilogue}"])
+        if gemm.bias:
+            self._describe("BIAS_DATA_TYPE", types[gemm.bias.name])
+        if gemm.scalars_on_device:
+            self._describe("POINTER_MODE", constants["POINTER_MODE_DEVICE"])
+        for side, mode in zip("BA", gemm.scaling, strict=True):
+            if mode in _SCALE_MODES:
+                self._describe(f"{side}_SCALE_MODE", library._table.lt[f"MATMUL_MATRIX_SCALE_{_SCALE_MODES[mode]}"])
+        unread = gemm.d if gemm.d.dtype.itemsize > 1 else gemm.d._replace(dtype=dtypes.BFLOAT16)  # C is never fp8
+        self._operands = (gemm.b, gemm.a, gemm.c or unread, gemm.d)
+        shapes = ((gemm.k, gemm.n), (gemm.m, gemm.k), (gemm.m, gemm.n), (gemm.m, gemm.n))
+        self._layouts = [self._layout(layout, *shape) for layout, shape in zip(self._operands, shapes, strict=True)]
+
+    def algorithms(self, most: int) -> list[Algorithm]:
+        """The library's best guesses, best first. It may have none, even for documented types."""
+        with self._lock, self._library._lock:
+            if most not in self._algorithms:
+                self._point_at(_ANY_ADDRESS, _ANY_ADDRESS, _ANY_ADDRESS)
+                self._algorithms[most] = self._ask(most)
+            return self._algorithms[most]
+
+    def run(self, handle: BlasLt, algorithm: Algorithm, arguments: Arguments, workspace: int, stream: int) -> None:
+        gemm, (first, second, addend, result) = self._gemm, self._layouts
+        alpha: bytes | int = gemm.scalar(arguments.alpha)
+        beta: bytes | int = gemm.scalar(arguments.beta)
+        if gemm.scalars_on_device:
+            alpha, beta = arguments.scalars, arguments.scalars + 16
+        with self._lock, handle._lock:
+            self._point_at(arguments.bias, arguments.a_scale, arguments.b_scale)
+            handle._call(
+                "Matmul",
+                *(handle.handle, self._operation, alpha, arguments.b, first, arguments.a, second),
+                *(beta, arguments.c or arguments.d, addend, arguments.d, result),
+                *(algorithm.opaque, workspace, algorithm.workspace_bytes, stream),
+            )
+
+    def _ask(self, most: int) -> list[Algorithm]:
+        library, table = self._library, self._library._table
+        preference = self._create("MatmulPreference")
+        self._set("MatmulPreference", preference, "MATMUL_PREF_MAX_WORKSPACE_BYTES", MAX_WORKSPACE_BYTES, "Q")
+        if "REDUCTION_SCHEME_COMPUTE_TYPE" in table.lt:
+            # The other schemes add partial sums in the output's type.
+            exact = table.lt["REDUCTION_SCHEME_COMPUTE_TYPE"]
+            self._set("MatmulPreference", preference, "MATMUL_PREF_REDUCTION_SCHEME_MASK", exact)
+            for side, layout in zip("ABCD", self._operands, strict=True):
+                self._set("MatmulPreference", preference, f"MATMUL_PREF_MIN_ALIGNMENT_{side}_BYTES", layout.alignment)
+
+        results, count = ctypes.create_string_buffer(most * table.result_bytes), ctypes.c_int()
+        problem = (library.handle, self._operation, *self._layouts, preference)
+        status = library._try("MatmulAlgoGetHeuristic", *problem, most, results, ctypes.byref(count))
+        if status in (table.statuses[name] for name in _NO_ALGORITHM):
+            return []
+        if status:
+            raise library._error("MatmulAlgoGetHeuristic", status)
+        result = struct.Struct(f"{table.algorithm_bytes}sQi")
+        found = (result.unpack_from(results, i * table.result_bytes) for i in range(count.value))
+        return [Algorithm(opaque, workspace) for opaque, workspace, failed in found if not failed]
+
+    def _point_at(self, bias: int, a_scale: int, b_scale: int) -> None:
+        if self._gemm.bias:
+            self._describe("BIAS_POINTER", bias, "Q")
+        for side, mode, address in zip("BA", self._gemm.scaling, (a_scale, b_scale), strict=True):
+            if mode:
+                self._describe(f"{side}_SCALE_POINTER", address, "Q")
+
+    def _layout(self, layout: Layout, rows: int, columns: int) -> int:
+        contiguous, other = (columns, rows) if layout.row_major else (rows, columns)
+        dtype = self._library._table.types[layout.dtype.name]
+        described = self._create("MatrixLayout", dtype, contiguous, other, layout.leading)
+        if self._gemm.batch > 1:
+            self._set("MatrixLayout", described, "MATRIX_LAYOUT_BATCH_COUNT", self._gemm.batch)
+            self._set("MatrixLayout", described, "MATRIX_LAYOUT_STRIDED_BATCH_OFFSET", layout.batch_stride, "q")
+        return described
+
+    def _create(self, kind: str, *args: int) -> int:
+        created = self._library._new(f"{kind}Create", *args)
+        weakref.finalize(self, self._library._functions[f"{kind}Destroy"], created).atexit = False
+        return created
+
+    def _describe(self, attribute: str, value: int, code: str = "i") -> None:
+        self._set("MatmulDesc", self._operation, f"MATMUL_DESC_{attribute}", value, code)
+
+    def _set(self, kind: str, described: int, attribute: str, value: int, code: str = "i") -> None:
+        library, packed = self._library, struct.pack(code, value)
+        if status := library._functions[f"{kind}SetAttribute"](
+            described, library._table.lt[attribute], packed, len(packed)
+        ):
+            raise library._error(f"{kind}SetAttribute", status)

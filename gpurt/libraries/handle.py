@@ -1,0 +1,85 @@
+"""What every library handle shares."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from typing import Any, ClassVar
+
+from gpurt.backends.protocol import Backend, Driver
+from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError, UnsupportedError
+from gpurt.libraries import tables
+
+# A signature has a letter for each parameter: pointer, int, int64 or size_t.
+_PARAMETERS: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "z": ctypes.c_size_t}
+
+
+class MissingLibraryError(UnsupportedError):
+    """Its message continues a sentence that begins with an implementation's name."""
+
+
+class Handle:
+    """A library's handle on one device, for one stream at a time.
+
+    ``handle`` is its address, ``lib`` the ``ctypes.CDLL``, ``version`` a string and ``path`` the file.
+    """
+
+    SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
+    SIGNATURES: ClassVar[dict[str, str]]
+
+    def __init__(self, backend: Backend, driver: Driver) -> None:
+        if backend.NAME not in tables.BY_BACKEND:
+            raise MissingLibraryError(f"needs a GPU, and this is {backend.NAME}")
+        self._table = table = tables.BY_BACKEND[backend.NAME]
+        self._driver, self._title = driver, table.title + self.SUFFIX
+        found = backend.library(table.prefix + self.SUFFIX)
+        if found.path is None:
+            raise MissingLibraryError(f"needs {self._title}, and {found.problem}: {found.install}")
+        self.path, self.version = found.path, str(found.version)
+        self.lib = ctypes.CDLL(self.path)
+        self._lock = threading.Lock()  # a call may launch several kernels that share the workspace
+        self.handle = self._create()
+
+    @classmethod
+    def owns_memory(cls, backend: Backend) -> bool:
+        """Whether its kernels use memory in the handle. Making such a one during a capture ends the process."""
+        return False
+
+    def _create(self) -> int:
+        return self._new("Create")
+
+    def _attach(self, stream: int) -> None:
+        """From now on it serves this stream."""
+
+    @functools.cached_property
+    def _functions(self) -> dict[str, Any]:
+        """Those that the library has. Indexing gives objects of our own, so users' argtypes cannot clash."""
+        found = {}
+        for name, signature in self.SIGNATURES.items():
+            symbol = f"{self._table.prefix}{self.SUFFIX}{name}"
+            # Where both exist, the plain name keeps an older signature.
+            if spelling := next((each for each in (f"{symbol}_v2", symbol) if hasattr(self.lib, each)), None):
+                found[name] = self.lib[spelling]
+                found[name].argtypes = [_PARAMETERS[letter] for letter in signature]
+        return found
+
+    def _try(self, name: str, *args: Any) -> int:
+        return int(self._driver.call_library(self._functions[name], *args))
+
+    def _call(self, name: str, *args: Any) -> None:
+        if status := self._try(name, *args):
+            raise self._error(name, status)
+
+    def _new(self, name: str, *args: Any) -> int:
+        created = ctypes.c_void_p()
+        self._call(name, ctypes.byref(created), *args)
+        return created.value or 0
+
+    def _error(self, name: str, status: int) -> GpurtError:
+        reason = next((key for key, value in self._table.statuses.items() if value == status), f"status {status}")
+        kinds = {"STATUS_ALLOC_FAILED": OutOfMemoryError, "STATUS_NOT_SUPPORTED": UnsupportedError}
+        return kinds.get(reason, DeviceError)(f"{self._table.prefix}{self.SUFFIX}{name} failed with {reason}")
+
+    def __repr__(self) -> str:
+        return f"{self._title} {self.version} handle {self.handle:#x}"

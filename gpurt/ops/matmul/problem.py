@@ -1,0 +1,166 @@
+"""Checks a matmul's arguments, and describes it."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpurt import dtypes, layout, settings
+from gpurt.dtypes import DType, DTypeLike
+from gpurt.layout import Ints
+from gpurt.ops.factors import Factor, FactorSpec
+from gpurt.ops.operands import FLOATS, MAX_EXTENT, Operand, check_type, common_device, permits_tf32, product_type
+from gpurt.ops.outputs import ArrayOutput, ScaledOutput
+from gpurt.ops.scaled import Scaled, as_factor, as_scale
+from gpurt.ops.specs import Spec
+from gpurt.runtime import importing
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.devices import Device
+
+WIDE_TYPES = (dtypes.FLOAT64, dtypes.BY_NAME["complex64"], dtypes.BY_NAME["complex128"])
+_ACTIVATIONS = ("relu", "gelu")
+
+
+class MatmulOperands(NamedTuple):
+    a: Factor
+    b: Factor
+    bias: Array | None
+    c: Array | None
+    out_scale: Array | None
+
+    def arrays(self) -> dict[str, Array]:
+        others = zip(("bias", "c", "scale"), self[2:], strict=True)
+        return self.a.named("a") | self.b.named("b") | {name: array for name, array in others if array is not None}
+
+
+class MatmulProblem(NamedTuple):
+    device: Device
+    a: FactorSpec
+    b: FactorSpec
+    bias: Spec | None
+    c: Spec | None
+    out_scale: Spec | None
+    shape: Ints  # of the result
+    dtype: DType  # holds every value of both operands
+    out_type: DType
+    activation: str | None = None
+    alpha: complex = 1
+    beta: complex = 0
+    tf32: bool = False
+
+    @property
+    def output(self) -> ArrayOutput | ScaledOutput:
+        data = ArrayOutput(self.shape, self.out_type, may_be="c")
+        if self.out_type not in dtypes.FP8:
+            return data
+        return ScaledOutput(data, (), None)
+
+    def options(self) -> dict[str, Any]:
+        scalars = {"alpha": self.alpha, "beta": self.beta, "precision": "tf32" if self.tf32 else "highest"}
+        return {"activation": self.activation, "out_dtype": self.out_type, **scalars}
+
+    def fixed(self) -> dict[str, Any]:
+        types = {"a's dtype": self.a.data.dtype, "b's dtype": self.b.data.dtype, "bias": self.bias and self.bias.dtype}
+        return {"the device": self.device, **types}
+
+    def bucket(self) -> object:
+        arrays = [each and each.bucket() for each in (self.a, self.b, self.bias, self.c, self.out_scale)]
+        return arrays, self.out_type, self.activation, self.tf32
+
+    def operands(self, make: Callable[[Spec], Array]) -> MatmulOperands:
+        bias, c, out_scale = (make(spec) if spec else None for spec in (self.bias, self.c, self.out_scale))
+        return MatmulOperands(self.a.make(make), self.b.make(make), bias, c, out_scale)
+
+    def __str__(self) -> str:
+        extras = (
+            [" + c"] * bool(self.c) + [" + bias"] * bool(self.bias) + [f", {self.activation}"] * bool(self.activation)
+        )
+        return f"{self.a} x {self.b}{''.join(extras)} -> {self.out_type} on {self.device}"
+
+
+def describe(
+    a: Operand | Scaled,
+    b: Operand | Scaled,
+    bias: Operand | None = None,
+    c: Operand | None = None,
+    out_scale: Operand | float | None = None,
+    *,
+    activation: str | None = None,
+    alpha: complex = 1,
+    beta: complex = 0,
+    out_dtype: DTypeLike = None,
+    precision: str = "highest",
+) -> tuple[MatmulProblem, MatmulOperands]:
+    a, b = as_factor(a, "matmul: a"), as_factor(b, "matmul: b")
+    shape = _result_shape(a.data.shape, b.data.shape)
+    dtype = product_type("matmul", {"a": a.data._type, "b": b.data._type}, (*FLOATS, *WIDE_TYPES))
+    related = FLOATS if dtype in FLOATS else (dtype,)
+    out_types = (*FLOATS, *dtypes.FP8) if dtype in FLOATS else related
+    out_type = dtype if out_dtype is None else check_type("matmul: out_dtype", out_dtype, out_types)
+    alpha, beta = _scalar("alpha", alpha, dtype), _scalar("beta", beta, dtype)
+    if beta and c is None:
+        raise ValueError(f"matmul: beta is {beta}, but there is no c to multiply by it")
+    if activation is not None:
+        activation = settings.one_of(activation, _ACTIVATIONS, "matmul: activation")
+        if dtype.kind == "c":
+            raise TypeError(f"matmul: {activation} is not defined for {dtype}")
+
+    bias, c = _addend("bias", bias, shape, related), _addend("c", c, shape, related)
+    operands = MatmulOperands(a, b, bias, c if beta else None, _out_scale(out_scale, out_type, a.data))
+    specs = [None if array is None else Spec.of(array) for array in operands[2:]]
+    tf32 = permits_tf32("matmul", precision) and dtype is dtypes.FLOAT32
+    device = common_device("matmul", operands.arrays())
+    problem = MatmulProblem(
+        device, a.spec(), b.spec(), specs[0], specs[1], specs[2], shape, dtype, out_type, activation, alpha, beta, tf32
+    )
+    return problem, operands
+
+
+@functools.lru_cache(maxsize=1024)
+def _result_shape(a: Ints, b: Ints) -> Ints:
+    if not a or not b:
+        raise ValueError(f"matmul: a has shape {a} and b {b}, but each needs at least one axis")
+    k = b[max(-2, -len(b))]
+    if a[-1] != k:
+        hint = "; for weights stored [n, k], pass b.mT" if a[-1] == b[-1] else ""
+        raise ValueError(f"matmul: a {a} has k = {a[-1]} but b {b} has k = {k}{hint}")
+    if max(*a, *b) > MAX_EXTENT:
+        raise ValueError(f"matmul: a is {a} and b {b}, but no axis may pass {MAX_EXTENT:,}")
+    try:
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"matmul: the batch axes of a {a} and b {b} do not broadcast") from None
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _scalar(name: str, value: complex, dtype: DType) -> complex:
+    if type(value) is int or type(value) is float:
+        return value
+    if not isinstance(value, numbers.Complex if dtype.kind == "c" else numbers.Real):
+        raise TypeError(f"matmul: {name} is {value!r}, and for {dtype} must be a {'real ' * (dtype.kind != 'c')}number")
+    return float(value) if isinstance(value, numbers.Real) else complex(value)
+
+
+def _addend(name: str, given: Operand | None, shape: Ints, types: tuple[DType, ...]) -> Array | None:
+    if given is None:
+        return None
+    array = importing.view(given, f"matmul: {name}")
+    check_type(f"matmul: {name}", array._type, types)
+    if layout.broadcast_strides(array.shape, array.strides, shape) is None:
+        raise ValueError(f"matmul: {name} has shape {array.shape}, which does not broadcast to the result's {shape}")
+    return array
+
+
+def _out_scale(given: Operand | float | None, out_type: DType, beside: Array) -> Array | None:
+    if given is None:
+        return None
+    if out_type not in dtypes.FP8:
+        raise ValueError(f"matmul: out_scale needs an fp8 out_dtype, and the result is {out_type}")
+    scale = as_scale("matmul: out_scale", given, beside)
+    if scale.size != 1:
+        raise ValueError(f"matmul: out_scale has shape {scale.shape}, and must be one number")
+    return scale._view((), ())

@@ -1,0 +1,265 @@
+"""Turns any matmul into one that an engine accepts, with the conversions before it and the rest after.
+
+Engines differ in what they take, and say so only when asked. So recipes are tried from the fastest to the
+most modest, and the first whose product the engine accepts becomes the plan's script.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gpurt import dtypes
+from gpurt.layout import Ints, round_up
+from gpurt.libraries.gemm import Gemm, Layout, sum_type
+from gpurt.ops.factors import Factor
+from gpurt.ops.matmul import scales, stacks, steps
+from gpurt.ops.matmul.problem import MatmulProblem
+from gpurt.ops.matmul.steps import Method
+from gpurt.ops.operands import MAX_EXTENT
+from gpurt.ops.script import Script
+from gpurt.ops.specs import Spec
+from gpurt.runtime import copies
+from gpurt.runtime.arrays import Array
+
+# From here on an aligned copy costs less than missing the matrix unit does.
+WORTH_ALIGNING_SIDE, WORTH_ALIGNING_VOLUME = 32, 1 << 27
+_FP8_MULTIPLE = 16  # of n and k
+
+
+class Recipe(NamedTuple):
+    native: bool  # fp8 reaches the engine as it is
+    fused: bool  # the engine does everything after the product too
+    writes_fp8: bool
+    aligned: bool
+
+
+class _Declined(Exception):  # noqa: N818
+    """This recipe does not work."""
+
+
+class _Result(NamedTuple):
+    """Arrays of one shape, [..., m, n]."""
+
+    out: Array
+    c: Array | None
+    bias: Array | None
+
+    def map(self, view: Callable[[Array], Array]) -> _Result:
+        return _Result(view(self.out), *(None if array is None else view(array) for array in self[1:]))
+
+
+def stage(problem: MatmulProblem, out: Spec, choose: Callable[[Gemm], Method | None]) -> Staging | None:
+    for recipe in _recipes(problem):
+        try:
+            return Staging(problem, out, recipe, choose)
+        except _Declined:
+            continue
+    return None
+
+
+def _recipes(problem: MatmulProblem) -> Iterator[Recipe]:
+    a, b, k = problem.a.data, problem.b.data, problem.a.data.shape[-1]
+    sides = k, math.prod(a.shape[:-1]), math.prod(b.shape) // max(k, 1)
+    large = min(sides) >= WORTH_ALIGNING_SIDE and math.prod(problem.shape) * k >= WORTH_ALIGNING_VOLUME
+    worth_aligning = large and (problem.dtype.itemsize == 2 or problem.tf32)
+    for native in (True, False) if {a.dtype, b.dtype} <= dtypes.FP8.keys() else (False,):
+        if native and problem.out_scale and not (problem.activation or problem.bias or problem.c):
+            yield Recipe(native, fused=True, writes_fp8=True, aligned=True)
+        for fused, aligned in itertools.product((True, False), (True,) if native or worth_aligning else (False, True)):
+            yield Recipe(native, fused, False, aligned)
+
+
+class Staging:
+    """A script whose inputs are the operands' arrays and then the result's, and the product at its heart."""
+
+    def __init__(
+        self, problem: MatmulProblem, out: Spec, recipe: Recipe, choose: Callable[[Gemm], Method | None]
+    ) -> None:
+        self._problem, self._recipe, self._choose, self._alpha = problem, recipe, choose, problem.alpha
+        self.script = script = Script(problem.device)
+        self.gemm: Gemm | None = None
+        self.method: Method | None = None
+        operands = problem.operands(script.placeholder)
+        target, out_scale = script.placeholder(out), script.placeholder(Spec.dense((), dtypes.FLOAT32))
+        is_fp8 = out.dtype in dtypes.FP8
+        script.take([*operands.arrays().values(), target, *[out_scale] * is_fp8])
+
+        self._divisor = operands.out_scale if recipe.writes_fp8 else None
+        values = script.scratch(out.shape, dtypes.FLOAT32) if is_fp8 and not recipe.writes_fp8 else target
+        if values.size:
+            result = _Result(values, operands.c, operands.bias).map(lambda array: array._broadcast(out.shape))
+            self._compute(operands.a, operands.b, result)
+        if values is not target:
+            note = "the result is quantized from float32"
+            script.do(steps.quantize, target, out_scale, values, operands.out_scale, note=note)
+        elif is_fp8:
+            script.do(copies.copy, out_scale, operands.out_scale)
+
+    def _compute(self, a: Factor, b: Factor, result: _Result) -> None:
+        """From here on both factors are indexed [..., row, k]."""
+        if b.data.ndim == 1:
+            b, result = b.with_first_axis(), result.map(lambda array: array[..., None])
+        else:
+            b = b.mT
+        if a.data.ndim == 1:
+            a, result = a.with_first_axis(), result.map(lambda array: array[..., None, :])
+        if not a.data.shape[-1]:
+            if self._recipe.writes_fp8:
+                raise _Declined
+            zero = self.script.scratch((), sum_type(self._problem.dtype))
+            self.script.do(steps.zero, zero)
+            self._finish(result, zero, self._alpha, None, None)
+            return
+        if self._recipe.native:
+            a, b = self._native("a", a), self._native("b", b)
+        elif a.varies_along(-1) or b.varies_along(-1):
+            a, b = scales.absorbed(self.script, a, b, self._problem.dtype)
+        self._multiply(*_folded(a, b, result))
+
+    def _native(self, name: str, factor: Factor) -> Factor:
+        native = self._problem.device.info.fp8_types
+        if factor.data._type is dtypes.E4M3FN and dtypes.E4M3FNUZ.name in native:
+            self._alpha *= 2
+            factor = scales.halved_to_fnuz(self.script, name, factor)
+        if factor.data._type.name not in native or not scales.follows_blocks(factor):
+            raise _Declined
+        return factor
+
+    def _multiply(self, a: Factor, b: Factor, result: _Result) -> None:
+        recipe, script, (*batch, m, n), k = self._recipe, self.script, result.out.shape, a.data.shape[-1]
+        blocked = a.varies_along(-1) or b.varies_along(-1)
+        if blocked and batch:  # the libraries have no batches of scales
+            for index in range(batch[0]):
+                one, other = (each.at(index) if each.data.ndim == result.out.ndim else each for each in (a, b))
+                self._multiply(one, other, result.map(operator.itemgetter(index)))
+            return
+
+        if recipe.native:
+            m, n, k = round_up(m, scales.SCALE_CHUNK) if blocked else m, *(round_up(x, _FP8_MULTIPLE) for x in (n, k))
+        dtype = max(self._problem.dtype, a.data._type, key=lambda each: each.itemsize)
+        left, right = (
+            stacks.arrange(
+                script,
+                name,
+                factor.data,
+                (*batch, rows, k),
+                factor.data._type if recipe.native else dtype,
+                recipe.aligned,
+                row_major=recipe.native or None,
+            )
+            for name, factor, rows in (("a", a, m), ("b", b, n))
+        )
+        shape, out_type = (*batch, m, n), result.out._type if recipe.fused else sum_type(dtype)
+        reusable = recipe.fused or result.c is None  # out may be c, which the last step must still read
+        d = stacks.in_place(result.out, shape, out_type, recipe.aligned, row_major=True) if reusable else None
+        sums = result.out if d is not None else stacks.padded(script, shape, out_type)
+        d = stacks.stacked(sums, tuple(batch))
+        assert d is not None
+        layouts = (
+            _layout(left, recipe.native or None),
+            _layout(right.mT, False if recipe.native else None),
+            _layout(d, True),
+        )
+        gemm = Gemm(len(d), m, n, k, *layouts, tf32=self._problem.tf32 and "tf32" in d.device.info.matrix_types)
+
+        scaling: list[Array | None] = [None, None]
+        if recipe.native and (recipe.fused or blocked):
+            gemm, scaling = self._with_scales(gemm, a, b)
+            a, b = Factor(a.data), Factor(b.data)
+        sums_wanted = sums[..., : result.out.shape[-2], : result.out.shape[-1]]
+        if not recipe.fused:
+            self._launch(gemm, 1, 0, d, left, right, None, None, *scaling, None)
+            self._finish(result, sums_wanted, self._alpha, scales.by_row(script, a), scales.by_row(script, b))
+            return
+        gemm, c, bias = self._with_epilogue(gemm, result, shape)
+        scalars = self._device_scalars(a, b)
+        gemm = gemm._replace(scalars_on_device=scalars is not None)
+        self._launch(gemm, self._alpha, self._problem.beta, d, left, right, c, bias, *scaling, scalars)
+        if sums is not result.out:
+            script.do(copies.copy, result.out, sums_wanted, note="the result is copied from an aligned one")
+
+    def _with_scales(self, gemm: Gemm, a: Factor, b: Factor) -> tuple[Gemm, list[Array | None]]:
+        if all(each.scales is None or each.scales.size == 1 for each in (a, b)):
+            given = [a.scales, b.scales]
+            return gemm._replace(scaling=tuple(None if each is None else "tensor" for each in given)), given
+        if a.data.ndim > 2 or b.data.ndim > 2:
+            raise _Declined
+        modes = "row", "row"
+        if a.varies_along(-1) or b.varies_along(-1):
+            modes = "1x128", "128x128" if scales.has_square_blocks(b) else "1x128"
+        factors = zip("ab", (a, b), modes, (gemm.m, gemm.n), strict=True)
+        return gemm._replace(scaling=modes), [scales.for_library(self.script, *each) for each in factors]
+
+    def _with_epilogue(self, gemm: Gemm, result: _Result, shape: Ints) -> tuple[Gemm, Array | None, Array | None]:
+        """A library takes c and bias only in the result's type, and its gelu is good to 16 bits only."""
+        (out, c, bias), activation = result, self._problem.activation
+        if any(array is not None and array._type is not out._type for array in (c, bias)):
+            raise _Declined
+        if (activation == "gelu" and out.itemsize != 2) or ((activation or bias is not None) and out.itemsize > 4):
+            raise _Declined
+        if c is not None:
+            c = stacks.arrange(self.script, "c", c, shape, out._type, self._recipe.aligned, row_major=True)
+            gemm = gemm._replace(c=_layout(c, True))
+        if bias is not None:
+            varies = any(size > 1 and stride for size, stride in zip(bias.shape[:-1], bias.strides, strict=False))
+            if varies or (self._recipe.native and out.itemsize == 4):
+                raise _Declined
+            row = bias[(0,) * (bias.ndim - 1)][None]
+            bias = stacks.arrange(self.script, "bias", row, (1, gemm.n), out._type, aligned=True, row_major=True)
+            gemm = gemm._replace(bias=out._type)
+        return gemm._replace(activation=activation), c, bias
+
+    def _device_scalars(self, a: Factor, b: Factor) -> Array | None:
+        """alpha and beta, where they must take in scales that the engine cannot."""
+        factors = a.scales, b.scales, self._divisor
+        if all(each is None for each in factors):
+            return None
+        if any(each is not None and each.size > 1 for each in factors):
+            raise _Declined
+        scalars = self.script.scratch((8,), dtypes.FLOAT32)
+        self.script.do(functools.partial(steps.scalars, self._alpha, self._problem.beta), scalars, *factors)
+        return scalars
+
+    def _launch(self, gemm: Gemm, alpha: complex, beta: complex, *arrays: Array | None) -> None:
+        if not (method := self._choose(gemm)):
+            raise _Declined
+        self.gemm, self.method = gemm, method
+        self.script.do(functools.partial(steps.multiply, method, alpha, beta), *arrays)
+
+    def _finish(self, result: _Result, sums: Array, alpha: complex, a: Array | None, b: Array | None) -> None:
+        step = functools.partial(steps.finish, self._problem.activation, alpha, self._problem.beta)
+        note = "a second kernel finishes the result"
+        self.script.do(step, result.out, sums, a, None if b is None else b.mT, result.c, result.bias, note=note)
+
+
+def _layout(stack: Array, row_major: bool | None) -> Layout:
+    found = stacks.layout_of(stack, row_major)
+    assert found
+    return found
+
+
+def _folded(a: Factor, b: Factor, result: _Result) -> tuple[Factor, Factor, _Result]:
+    """A batch that shares one b as a single tall product, if views can say so."""
+    *batch, m, n = result.out.shape
+    if not batch or math.prod(b.data.shape[:-2]) > 1:
+        return a, b, result
+    while b.data.ndim > 2:
+        b = b.at(0)
+    rows, k = math.prod(batch) * m, a.data.shape[-1]
+    views = [None if array is None else stacks.reshaped(array, (rows, n)) for array in result]
+    data, scale, extents = stacks.reshaped(a.data, (rows, k)), a.scales, a.extents[-2:]
+    if a.scales is not None:
+        count = a.scales.size // a.scales.shape[-1]
+        scale = stacks.reshaped(a.scales, (count, a.scales.shape[-1])) if count in (1, rows) else None
+        extents = (rows // count, a.extents[-1])
+    lost = any(
+        view is None and array is not None for view, array in zip((*views, scale), (*result, a.scales), strict=True)
+    )
+    if lost or data is None or views[0] is None or rows > MAX_EXTENT or not stacks.layout_of(data[None]):
+        return a, b, result
+    return Factor(data, scale, extents), b, _Result(views[0], views[1], views[2])

@@ -1,0 +1,35 @@
+"""Quantizations that reach each kernel."""
+
+from __future__ import annotations
+
+from gpurt import dtypes
+from gpurt.dtypes import DType
+from gpurt.layout import Ints
+from gpurt.ops.example import Example, Examples, normal
+from gpurt.ops.quantize import reference
+from gpurt.ops.quantize.problem import QuantizeProblem, describe
+from gpurt.ops.specs import Spec
+from gpurt.runtime import devices, streams
+from gpurt.runtime.devices import Device
+
+
+def _example(label: str, dtype: DType, shape: Ints, block: Ints | None) -> Example:
+    x = normal(dtypes.BFLOAT16, *shape)
+    problem, operands = describe(x, dtype, block=block)
+    stream = streams.resolve(None, devices.host())
+    expected = problem.output.complete([], stream)
+    next(reference.runners(problem))(operands, expected, stream)
+    return Example(f"{label}, {dtype}", {"x": x}, expected.dequantize("float64").numpy(), 0, x.size, problem.options())
+
+
+def _to_check(small: bool) -> list[Example]:
+    shape = (130, 264) if small else (2050, 4104)
+    blocks = {"one scale": None, "rows": (1, -1), "1 x 128": (1, 128), "128 x 128": (128, 128)}
+    return [_example(label, dtype, shape, blocks[label]) for label, dtype in zip(blocks, dtypes.FP8, strict=True)]
+
+
+def _typical(device: Device) -> dict[str, QuantizeProblem]:
+    return {"bfloat16": QuantizeProblem(device, Spec.dense((4096, 4096), dtypes.BFLOAT16), dtypes.E4M3FN, None, None)}
+
+
+EXAMPLES = Examples(_to_check, _typical)

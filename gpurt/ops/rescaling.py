@@ -1,0 +1,69 @@
+"""Multiplies an array by its scales, through kernels_src/fp8/rescale.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from gpurt import dtypes
+from gpurt.dtypes import DType
+from gpurt.jit.build import Variant
+from gpurt.ops.factors import Factor
+from gpurt.ops.operands import Values
+from gpurt.runtime import copies, elementwise
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.exporting import host_view
+from gpurt.runtime.streams import Stream
+
+Part: TypeAlias = Literal["rounded", "finite", "remainder"]
+
+
+def _product_type(to: DType) -> DType:
+    return to if to is dtypes.FLOAT64 else dtypes.FLOAT32
+
+
+def _variant(to: DType, source: DType, has_scale: bool, part: Part) -> Variant:
+    types = {"to": to.in_kernels, "source": source.in_kernels, "product": _product_type(to).in_kernels}
+    return Variant.of("fp8/rescale.cu", "rescale", **types, has_scale=int(has_scale), part=part)
+
+
+def default_variants() -> list[Variant]:
+    dequantize = _variant(dtypes.BFLOAT16, dtypes.E4M3FN, True, "rounded")
+    return elementwise.specialisations(dequantize, 2)
+
+
+def launch(
+    out: Array, x: Array, scales: Array | None, stream: Stream, factor: float = 1, part: Part = "rounded"
+) -> None:
+    elementwise.launch(_variant(out._type, x._type, scales is not None, part), [out, x, scales], stream, factor)
+
+
+def rescale(out: Array, x: Array, scales: Array | None, stream: Stream, factor: float = 1) -> None:
+    """out = x * scales * factor. On the host it needs no compiler."""
+    if not stream.device._is_host:
+        launch(out, x, scales, stream, factor)
+        return
+    target, values, by = host_view(out), host_view(x), np.float32(1) if scales is None else host_view(scales)
+
+    def compute() -> None:
+        with np.errstate(all="ignore"):
+            copies.assign(target, values.astype(_product_type(out._type).numpy) * by * factor)
+
+    copies.run_on_host(stream, compute, [x] if scales is None else [x, scales], [out])
+
+
+def host_reader(factor: Factor, dtype: np.dtype[Any]) -> Callable[[], Values]:
+    """A function that gives the factor's values as they are when it is called."""
+    data, scales = host_view(factor.data), None if factor.scales is None else host_view(factor.scales)
+
+    def read() -> Values:
+        values = data.astype(dtype, copy=False)
+        if scales is None or not data.size:
+            return values
+        axes = zip(data.shape, scales.shape, factor.extents, strict=True)
+        blocks = [np.arange(size if count > 1 else 1) // extent for size, count, extent in axes]
+        return np.asarray(values * scales[np.ix_(*blocks)])
+
+    return read

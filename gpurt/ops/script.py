@@ -1,0 +1,69 @@
+"""A sequence of launches, worked out once on placeholders and then replayed on each call's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gpurt.dtypes import DType
+from gpurt.layout import Ints
+from gpurt.ops.specs import Spec
+from gpurt.runtime import buffers
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.buffers import Buffer
+from gpurt.runtime.devices import Device
+from gpurt.runtime.ordering import Usage
+from gpurt.runtime.streams import Stream
+
+_NOWHERE = 1 << 60  # a placeholder's address: aligned, and in no memory
+
+
+class _View(NamedTuple):
+    slot: int
+    offset: int
+    shape: Ints
+    strides: Ints
+    dtype: DType
+
+
+class Script:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.notes: dict[str, None] = {}  # for explain(), each once
+        self._inputs: list[Array] = []
+        self._scratch: list[Array] = []
+        self._steps: list[tuple[Callable[..., None], list[_View | None]]] = []
+
+    def placeholder(self, spec: Spec) -> Array:
+        buffer = Buffer(self.device, _NOWHERE, 0, self, Usage())
+        return Array(buffer, _NOWHERE + spec.misalignment, spec.shape, spec.strides, spec.dtype)
+
+    def take(self, inputs: Sequence[Array]) -> None:
+        """These placeholders stand for the arrays that ``run`` will be given."""
+        self._inputs = list(inputs)
+
+    def scratch(self, shape: Ints, dtype: DType) -> Array:
+        """An array in C order that lives for one run."""
+        self._scratch.append(self.placeholder(Spec.dense(shape, dtype)))
+        return self._scratch[-1]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(array.nbytes for array in self._scratch)
+
+    def do(self, step: Callable[..., None], *arrays: Array | None, note: str = "") -> None:
+        """Each run calls ``step(*arrays, stream=stream)``, with the real views that these stand for."""
+        self._steps.append((step, [None if array is None else self._locate(array) for array in arrays]))
+        if note:
+            self.notes[note] = None
+
+    def run(self, inputs: Sequence[Array], stream: Stream) -> None:
+        memory = [(array._buffer, array._ptr) for array in inputs]
+        memory += [buffers.obtain(stream, each.nbytes, "scratch") for each in self._scratch]
+        for step, views in self._steps:
+            real: list[Any] = [v and Array(memory[v.slot][0], memory[v.slot][1] + v.offset, *v[2:]) for v in views]
+            step(*real, stream=stream)
+
+    def _locate(self, array: Array) -> _View:
+        slot, whole = next(pair for pair in enumerate(self._inputs + self._scratch) if pair[1]._buffer is array._buffer)
+        return _View(slot, array._ptr - whole._ptr, array.shape, array.strides, array._type)

@@ -1,0 +1,74 @@
+"""Gives each stream its own library handles. One handle on two streams at once can deadlock."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from gpurt.errors import UnsupportedError
+from gpurt.libraries.blaslt import BlasLt
+from gpurt.libraries.handle import Handle, MissingLibraryError
+from gpurt.runtime.resource import Resource
+
+if TYPE_CHECKING:
+    from gpurt.runtime.devices import Device
+    from gpurt.runtime.streams import Stream
+
+H = TypeVar("H", bound=Handle)
+
+_SPARES = 2  # of a kind that cannot be made during a capture
+
+_leasing = threading.RLock()
+
+
+class _Lease(Resource):
+    """Handles are reused, never destroyed: that would wait for the device, and a graph may still need one."""
+
+    def __init__(self, handle: Handle, idle: list[Handle]) -> None:
+        self.handle, self._idle = handle, idle
+        self._opened()
+
+    def _release(self) -> None:
+        self._idle.append(self.handle)
+
+
+def of(stream: Stream, kind: type[H]) -> H:
+    kept = stream._kept
+    if stream._graph and kind.owns_memory(stream.device._backend):  # the graph may be launched on any stream
+        kept = stream._graph._kept.setdefault(stream.handle, {})
+    if kind not in kept:
+        with _leasing:
+            if kind not in kept:
+                idle = _stock(stream.device, kind, 1)
+                handle = idle.pop()
+                handle._attach(stream.handle)
+                kept[kind] = _Lease(handle, idle)
+    return cast(H, kept[kind].handle)
+
+
+def for_planning(device: Device, kind: type[H]) -> H:
+    """A handle to ask questions of. It never runs anything."""
+    return of(device._side_stream, kind)
+
+
+def prepare_for_capture(device: Device) -> None:
+    if BlasLt.owns_memory(device._backend) and not device._is_capturing():
+        with _leasing, contextlib.suppress(MissingLibraryError):
+            for_planning(device, BlasLt)
+            _stock(device, BlasLt, 0)
+
+
+def _stock(device: Device, kind: type[Handle], needed: int) -> list[Handle]:
+    idle = device._idle_handles.setdefault(kind, [])
+    if kind.owns_memory(device._backend):
+        if not device._is_capturing():
+            needed += _SPARES
+        elif len(idle) < needed:
+            raise UnsupportedError(
+                f"no {kind.__name__.lower()} handle can be made during a capture; "
+                "run one matmul before it, or choose the blas implementation"
+            )
+    while len(idle) < needed:
+        idle.append(kind(device._backend, device._driver))
+    return idle

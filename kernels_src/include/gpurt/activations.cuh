@@ -1,0 +1,26 @@
+// Activation functions. Each keeps a NaN.
+#pragma once
+
+#include "gpurt/numbers.cuh"
+
+namespace gpurt {
+
+enum class Activation { none, relu, gelu };
+
+GPURT_INLINE float exponential(float x) { return expf(x); }
+GPURT_INLINE double exponential(double x) { return exp(x); }
+
+template <Activation kKind, class T>
+GPURT_INLINE T activate(T x) {
+  if constexpr (kKind == Activation::relu) {
+    return x < 0 ? 0 : x;
+  } else if constexpr (kKind == Activation::gelu) {
+    // The tanh form, as the libraries have it, written so that nothing cancels.
+    constexpr T kTwiceRoot = 1.5957691216057308;  // 2 sqrt(2 / pi)
+    return x / (1 + exponential(-kTwiceRoot * (x + T(0.044715) * x * x * x)));
+  } else {
+    return x;
+  }
+}
+
+}  // namespace gpurt

@@ -1,0 +1,45 @@
+// out = alpha * a @ b for a batch of matrices, on any device. Blocks take the tiles in turn.
+// gpurt/ops/matmul/portable.py sets the GPURT_ macros.
+#include "gpurt/tile/main_loop.cuh"
+
+using namespace gpurt;
+
+using In = GPURT_IN;
+using Out = GPURT_OUT;
+using Shape = Tiling<GPURT_TILING>;
+using Product = BlockProduct<In, Out, Shape, Major::GPURT_A_MAJOR, Major::GPURT_B_MAJOR, GPURT_TF32>;
+using LoaderA = MatrixLoader<Product::TileA, Shape::kThreads, true>;
+using LoaderB = MatrixLoader<Product::TileB, Shape::kThreads, true>;
+static_assert(sizeof(Product::Shared) == GPURT_SHARED_BYTES);
+
+constexpr u32 kBand = 16;  // tiles go down this many before they move across, and so meet in L2
+
+template <class T>
+struct Batch {
+  Matrix<T> first;
+  i64 stride;
+
+  GPURT_INLINE Matrix<T> from(i64 index, i64 row, i64 column) const {
+    Matrix<T> matrix = first.from(row, column);
+    matrix.data += index * stride;
+    return matrix;
+  }
+};
+
+// `b` is indexed (n, k). Both operands have chunked rows, in their memory order.
+extern "C" __global__ void __launch_bounds__(Shape::kThreads)
+matmul(Batch<const In> a, Batch<const In> b, Batch<Out> out, int batch, int m, int n, int k, float alpha) {
+  u32 down = ceil_div(m, Shape::kRows), across = ceil_div(n, Shape::kColumns), tiles = down * across;
+
+  for (u64 item = blockIdx.x; item < u64(batch) * tiles; item += gridDim.x) {
+    u32 index = item / tiles, tile = item - u64(index) * tiles;
+    u32 band_top = tile / across / kBand * kBand, height = smaller(kBand, down - band_top), in_band = tile - band_top * across;
+    int row = (band_top + in_band % height) * Shape::kRows, column = in_band / height * Shape::kColumns;
+    int rows = smaller(m - row, Shape::kRows), columns = n - column;
+
+    Product product(shared_memory<Product::Shared>());
+    product.multiply(ceil_div(k, Shape::kDepth), rows, LoaderA(a.from(index, row, 0), rows, k),
+                     LoaderB(b.from(index, column, 0), columns, k));
+    product.store(out.from(index, row, column), rows, columns, [&](float sum, int, int) { return alpha * sum; });
+  }
+}

@@ -1,0 +1,142 @@
+import numpy as np
+import pytest
+from products import assert_close, exact, scaled, sum_error
+from support import BF16, normal, run_python
+
+import gpurt as rt
+from gpurt.ops import OPS, tuning, winners
+from gpurt.runtime import buffers
+
+
+@pytest.fixture(autouse=True)
+def nothing_tuned(monkeypatch, tmp_path):
+    """Winners go to an empty folder, while kernels stay in the shared one."""
+
+    class Store:
+        from_environment = staticmethod(lambda cache=winners.DiskCache: cache(tmp_path, 1 << 20))
+
+    monkeypatch.setattr(winners, "DiskCache", Store)
+    forget_plans()
+    yield
+    forget_plans()
+
+
+def forget_plans():
+    for op in OPS.values():
+        op._plan.cache_clear()
+
+
+def pair(device, m=24):
+    return [rt.asarray(normal(shape, BF16), device=device) for shape in [(m, 96), (96, 40)]]
+
+
+class Planted:
+    """Another runner with a fault added."""
+
+    workspace_bytes = 0
+
+    def __init__(self, honest, fault):
+        self.name = self.description = "planted"
+        self._honest, self._fault = honest, fault
+
+    def __call__(self, operands, out, stream):
+        self._fault(lambda: self._honest(operands, out, stream), out, stream)
+
+
+def one_wrong_element(run, out, stream):
+    run()
+    buffers.fill(stream, out._buffer, out[3, 5].ptr, 2, 0x41)
+
+
+def one_byte_too_far(run, out, stream):
+    run()
+    buffers.fill(stream, out._buffer, out.ptr + out.nbytes, 1)
+
+
+def nothing_at_all(run, out, stream):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (one_wrong_element, "its result disagrees"),
+        (one_byte_too_far, "a kernel wrote after"),
+        (nothing_at_all, "its result is incomplete"),
+    ],
+)
+def test_a_planted_candidate_is_rejected_even_as_the_default(device, monkeypatch, fault, reason):
+    a, b = pair(device)
+    impl = rt.plan(rt.matmul, a, b).impl
+    implementation = OPS["matmul"].implementations[impl]
+    honest = implementation.runners
+    monkeypatch.setattr(
+        implementation, "runners", lambda problem: iter([Planted(next(honest(problem)), fault), *honest(problem)])
+    )
+    plan = rt.plan(rt.matmul, a, b, impl=impl)
+    assert f"runs {impl}: planted" in plan.explain()
+    assert f"rejected {impl} planted: {reason}" in plan.autotune().explain()
+    assert_close(plan(a, b), exact(a) @ exact(b), sum_error(96))
+
+
+def test_the_fastest_wins_and_serves_its_bucket_without_more_timing(gpu, monkeypatch):
+    monkeypatch.setattr(tuning._Contest, "_time", lambda self, candidate, *_: 1 if candidate.impl == "blas" else 2)
+    assert rt.plan(rt.matmul, *pair(gpu)).autotune().impl == "blas"
+    forget_plans()
+    monkeypatch.delattr(tuning, "tune")
+    assert [rt.plan(rt.matmul, *pair(gpu, m)).impl for m in (24, 32, 33)] == ["blas", "blas", "blaslt"]
+    assert "tuned earlier" in rt.plan(rt.matmul, *pair(gpu)).autotune().explain()
+    assert rt.plan(rt.matmul, *pair(gpu), impl="blaslt").impl == "blaslt"
+
+
+@pytest.mark.parametrize("change", ["versions", "damage"])
+def test_an_outdated_or_damaged_winner_is_a_miss(device, monkeypatch, tmp_path, change):
+    rt.plan(rt.matmul, *pair(device)).autotune()
+    forget_plans()
+    (entry,) = tmp_path.iterdir()
+    if change == "versions":
+        monkeypatch.setattr(winners, "_versions", lambda device: {"library": "newer"})
+    else:
+        entry.write_bytes(entry.read_bytes()[:-3])
+    assert "tuned" not in rt.plan(rt.matmul, *pair(device)).explain()
+
+
+def test_no_honest_candidate_is_rejected(gpu):
+    a, b = pair(gpu)
+    codes = scaled(gpu, (32, 256), "float8_e4m3fn", (1, 128))
+    plans = [
+        rt.plan(rt.matmul, a, b, bias=b[0], activation="gelu"),
+        rt.plan(rt.matmul, codes, codes.T, out_dtype="float8_e4m3fn"),
+        rt.plan(rt.matmul, a.astype("complex64"), b.astype("complex64")),
+        rt.plan(rt.ragged_dot, a, b[None], [24]),
+        rt.plan(rt.quantize, a, "float8_e5m2", block=(1, -1)),
+    ]
+    for plan in plans:
+        explained = plan.autotune().explain()
+        assert "tuned: " in explained
+        assert "rejected" not in explained
+
+
+def test_the_variable_tunes_at_the_first_call_outside_a_capture(device, monkeypatch):
+    monkeypatch.setenv("GPURT_AUTOTUNE", " On ")
+    a, b = pair(device)
+    plan, c = rt.plan(rt.matmul, a, b, c=b[0], beta=1), rt.asarray(np.ones(40), BF16, device)
+    with device.stream().capture():
+        plan(a, b, c=c)
+        with pytest.raises(rt.UnsupportedError, match="cannot autotune while a graph"):
+            plan.autotune()
+    assert "tuned" not in plan.explain()
+    assert_close(plan(a, b, c=c), exact(a) @ exact(b) + 1, sum_error(96))
+    assert "tuned: " in plan.explain()
+    monkeypatch.setenv("GPURT_AUTOTUNE", "sometimes")
+    with pytest.raises(ValueError, match="GPURT_AUTOTUNE is 'sometimes'; use one of 1"):
+        rt.matmul(a, b)
+
+
+def test_a_winner_outlives_its_process(cache_dir):
+    code = """
+        import numpy as np, gpurt as rt
+        x = np.ones((4, 4), np.float32)
+        print(rt.plan(rt.matmul, x, x).autotune().explain())
+    """
+    assert ["tuned earlier" in run_python(code) for _ in range(2)] == [False, True]
