@@ -66,7 +66,9 @@ class BlasLt(Handle):
         """None if this vendor has no way to say it."""
         modes = [f"MATMUL_MATRIX_SCALE_{_SCALE_MODES[mode]}" for mode in gemm.scaling if mode in _SCALE_MODES]
         needed = modes + ["MATMUL_DESC_POINTER_MODE"] * gemm.scalars_on_device
-        return Product(self, gemm) if all(name in self._table.lt for name in needed) else None
+        needed += ["MATMUL_DESC_D_SCALE_POINTER"] * gemm.scales_result
+        known = gemm.d.dtype.name in self._table.types and all(name in self._table.lt for name in needed)
+        return Product(self, gemm) if known else None
 
 
 class Product:
@@ -75,6 +77,7 @@ class Product:
     def __init__(self, library: BlasLt, gemm: Gemm) -> None:
         self._library, self._gemm, self._lock = library, gemm, threading.Lock()
         self._algorithms: dict[int, list[Algorithm]] = {}
+        self._pointers: tuple[int, ...] = ()
         constants, types = library._table.blas, library._table.types
         self._operation = self._create("MatmulDesc", constants[gemm.compute_type], types[gemm.sum_type.name])
         for side, layout in (("A", gemm.b), ("B", gemm.a)):
@@ -98,7 +101,7 @@ class Product:
         """The library's best guesses, best first. It may have none, even for documented types."""
         with self._lock, self._library._lock:
             if most not in self._algorithms:
-                self._point_at(_ANY_ADDRESS, _ANY_ADDRESS, _ANY_ADDRESS)
+                self._point_at((_ANY_ADDRESS,) * 4)
                 self._algorithms[most] = self._ask(most)
             return self._algorithms[most]
 
@@ -109,11 +112,11 @@ class Product:
         if gemm.scalars_on_device:
             alpha, beta = arguments.scalars, arguments.scalars + 16
         with self._lock, handle._lock:
-            self._point_at(arguments.bias, arguments.a_scale, arguments.b_scale)
+            self._point_at((arguments.bias, arguments.b_scale, arguments.a_scale, arguments.d_scale))
             handle._call(
                 "Matmul",
                 *(handle.handle, self._operation, alpha, arguments.b, first, arguments.a, second),
-                *(beta, arguments.c or arguments.d, addend, arguments.d, result),
+                *(beta, arguments.c or (0 if gemm.scales_result else arguments.d), addend, arguments.d, result),
                 *(algorithm.opaque, workspace, algorithm.workspace_bytes, stream),
             )
 
@@ -139,12 +142,13 @@ class Product:
         found = (result.unpack_from(results, i * table.result_bytes) for i in range(count.value))
         return [Algorithm(opaque, workspace) for opaque, workspace, failed in found if not failed]
 
-    def _point_at(self, bias: int, a_scale: int, b_scale: int) -> None:
-        if self._gemm.bias:
-            self._describe("BIAS_POINTER", bias, "Q")
-        for side, mode, address in zip("BA", self._gemm.scaling, (a_scale, b_scale), strict=True):
-            if mode:
-                self._describe(f"{side}_SCALE_POINTER", address, "Q")
+    def _point_at(self, pointers: tuple[int, ...]) -> None:
+        if pointers != self._pointers:
+            gemm, self._pointers = self._gemm, pointers
+            wanted = gemm.bias, gemm.scaling[1], gemm.scaling[0], gemm.scales_result
+            for name, used, address in zip(("BIAS", "A_SCALE", "B_SCALE", "D_SCALE"), wanted, pointers, strict=True):
+                if used:
+                    self._describe(f"{name}_POINTER", address, "Q")
 
     def _layout(self, layout: Layout, rows: int, columns: int) -> int:
         contiguous, other = (columns, rows) if layout.row_major else (rows, columns)

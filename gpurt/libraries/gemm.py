@@ -36,6 +36,7 @@ class Gemm(NamedTuple):
     bias: DType | None = None
     activation: str | None = None
     scaling: tuple[str | None, ...] = (None, None)  # of fp8 a and b: "tensor", "row", "1x128" or "128x128"
+    scales_result: bool = False  # an fp8 d is multiplied by a number on the device
     scalars_on_device: bool = False
     tf32: bool = False
 
@@ -71,6 +72,7 @@ class Arguments(NamedTuple):
     bias: int = 0
     a_scale: int = 0
     b_scale: int = 0
+    d_scale: int = 0
     scalars: int = 0  # alpha, and 16 bytes later beta, if they are on the device
 
 

@@ -42,9 +42,6 @@ class Factor(NamedTuple):
     def varies_along(self, axis: int) -> bool:
         return self.scales is not None and self.scales.shape[axis] > 1
 
-    def named(self, name: str) -> dict[str, Array]:
-        return {name: self.data} if self.scales is None else {name: self.data, f"{name}'s scale": self.scales}
-
     def spec(self) -> FactorSpec:
         return FactorSpec(Spec.of(self.data), None if self.scales is None else Spec.of(self.scales), self.extents)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,9 +16,29 @@ from gpurt.runtime.devices import Device
 
 Operand: TypeAlias = Any  # an Array, a NumPy array or a framework's tensor
 Values: TypeAlias = np.ndarray[Any, Any]
+T = TypeVar("T")
 
+_CACHED_PROBLEMS = 4096
 FLOATS = (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32)
 MAX_EXTENT = 2**31 - 2**16  # kernels count along one axis in 32 bits, with room to round up
+
+
+def cached_checks(check: Callable[..., T]) -> Callable[..., T]:
+    """Runs a function of specs and options once for each combination. An unhashable option is a bad one."""
+    cached = functools.lru_cache(maxsize=_CACHED_PROBLEMS)(check)
+
+    def call(*arguments: Any) -> T:
+        try:
+            return cached(*arguments)
+        except TypeError:
+            pass
+        return check(*arguments)  # for its own message
+
+    return call
+
+
+def present(names: Iterable[str], arrays: Iterable[Any]) -> dict[str, Array]:
+    return {name: array for name, array in zip(names, arrays, strict=True) if type(array) is Array}
 
 
 def common_device(op: str, operands: Mapping[str, Array]) -> Device:

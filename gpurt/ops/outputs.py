@@ -86,7 +86,7 @@ class ScaledOutput(NamedTuple):
         return data + self._scale.check(op, out.scale, device, {**inputs, "out": out.data}, "out's scale")
 
     def complete(self, given: Sequence[Array], stream: Stream) -> Scaled:
-        return Scaled(self.data.complete(given, stream), self._scale.complete(given[1:], stream), self.block)
+        return Scaled._unchecked(self.data.complete(given, stream), self._scale.complete(given[1:], stream), self.block)
 
 
 def arrays_of(result: Array | Scaled) -> list[Array]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -24,6 +25,7 @@ def _product_type(to: DType) -> DType:
     return to if to is dtypes.FLOAT64 else dtypes.FLOAT32
 
 
+@functools.cache
 def _variant(to: DType, source: DType, has_scale: bool, part: Part) -> Variant:
     types = {"to": to.in_kernels, "source": source.in_kernels, "product": _product_type(to).in_kernels}
     return Variant.of("fp8/rescale.cu", "rescale", **types, has_scale=int(has_scale), part=part)

@@ -43,7 +43,14 @@ class Scaled:
         self._scale = as_scale("Scaled: scale", scale, data)
         common_device("Scaled", {"data": data, "scale": self._scale})
         self._block = as_block("Scaled", block, data.shape)
-        self._factor = with_scale("Scaled", data, self._scale, self._block)
+        check_scale_shape("Scaled", data.shape, self._scale.shape, self._block)
+        self._factor = _with_scale(data, self._scale, self._block)
+
+    @classmethod
+    def _unchecked(cls, data: Array, scale: Array, block: Ints | None) -> Scaled:
+        made = cls.__new__(cls)
+        made._scale, made._block, made._factor = scale, block, _with_scale(data, scale, block)
+        return made
 
     @property
     def data(self) -> Array:
@@ -146,13 +153,18 @@ def grid_of(shape: Ints, block: Ints) -> Ints:
     return tuple(map(ceil_div, shape, block))
 
 
-def with_scale(op: str, data: Array, scale: Array, block: Ints | None) -> Factor:
+def check_scale_shape(op: str, shape: Ints, scale: Ints, block: Ints | None) -> None:
+    if block is None:
+        if layout.broadcast_strides(scale, scale, shape) is None:
+            raise ValueError(f"{op}: scale {scale} does not broadcast to {shape}; for block scales pass block=")
+    elif scale != (grid := grid_of(shape, block)):
+        raise ValueError(f"{op}: scale has shape {scale}, but {shape} in blocks of {block} needs {grid}")
+
+
+def _with_scale(data: Array, scale: Array, block: Ints | None) -> Factor:
     if block is not None:
-        if scale.shape != (grid := grid_of(data.shape, block)):
-            raise ValueError(f"{op}: scale has shape {scale.shape}, but {data.shape} in blocks of {block} needs {grid}")
         return Factor(data, scale, block)
-    if layout.broadcast_strides(scale.shape, scale.strides, data.shape) is None:
-        raise ValueError(f"{op}: scale {scale.shape} does not broadcast to {data.shape}; for block scales pass block=")
-    scales = scale[(None,) * (data.ndim - scale.ndim)]
-    extents = [max(size, 1) if count == 1 else 1 for size, count in zip(data.shape, scales.shape, strict=True)]
+    added = len(data.shape) - len(scale.shape)
+    scales = scale._view((1,) * added + scale.shape, (0,) * added + scale.strides)
+    extents = [size or 1 if count == 1 else 1 for size, count in zip(data.shape, scales.shape, strict=True)]
     return Factor(data, scales, tuple(extents))

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpurt.dtypes import DType
+from gpurt.jit.build import Variant
 from gpurt.layout import Ints
 from gpurt.ops.specs import Spec
-from gpurt.runtime import buffers
+from gpurt.runtime import buffers, copies, elementwise
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.buffers import Buffer
 from gpurt.runtime.devices import Device
@@ -42,9 +43,11 @@ class Script:
         """These placeholders stand for the arrays that ``run`` will be given."""
         self._inputs = list(inputs)
 
-    def scratch(self, shape: Ints, dtype: DType) -> Array:
+    def scratch(self, shape: Ints, dtype: DType, zeroed: bool = False) -> Array:
         """An array in C order that lives for one run."""
         self._scratch.append(self.placeholder(Spec.dense(shape, dtype)))
+        if zeroed:
+            self.do(_zero, self._scratch[-1])
         return self._scratch[-1]
 
     @property
@@ -57,6 +60,12 @@ class Script:
         if note:
             self.notes[note] = None
 
+    def elementwise(self, variant: Variant, *arrays: Array | None, reduces: bool = False) -> None:
+        self.do(lambda *real, stream: elementwise.launch(variant, real, stream, reduces=reduces), *arrays)
+
+    def fill(self, array: Array, number: float) -> None:
+        self.do(lambda real, stream: copies.assign_number(real, number, stream), array)
+
     def run(self, inputs: Sequence[Array], stream: Stream) -> None:
         memory = [(array._buffer, array._ptr) for array in inputs]
         memory += [buffers.obtain(stream, each.nbytes, "scratch") for each in self._scratch]
@@ -67,3 +76,7 @@ class Script:
     def _locate(self, array: Array) -> _View:
         slot, whole = next(pair for pair in enumerate(self._inputs + self._scratch) if pair[1]._buffer is array._buffer)
         return _View(slot, array._ptr - whole._ptr, array.shape, array.strides, array._type)
+
+
+def _zero(dense: Array, stream: Stream) -> None:
+    buffers.fill(stream, dense._buffer, dense._ptr, dense.nbytes)

@@ -19,7 +19,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, array: Array) -> Spec:
-        return cls(array.shape, array.strides, array._type, array._ptr % ALIGNMENT)
+        return tuple.__new__(cls, (array.shape, array.strides, array._type, array._ptr % ALIGNMENT))  # twice as fast
 
     @classmethod
     def dense(cls, shape: Ints, dtype: DType, order: Ints | None = None) -> Spec:

@@ -59,7 +59,7 @@ def agree(first: Sequence[Array], second: Sequence[Array], stream: Stream) -> bo
     """False if either holds a NaN or an infinity."""
     for one, other in zip(map(_as_reals, first), map(_as_reals, second), strict=True):
         found = copies.from_small_host_array(np.zeros(2, np.float32), stream)
-        elementwise.launch(_compare(one._type), [one, other, found[0]], stream, written=2, per_multiprocessor=8)
+        elementwise.launch(_compare(one._type), [one, other, found[0]], stream, reduces=True)
         stream.synchronize()
         difference, largest = found.numpy().tolist()
         if not difference <= _TOLERANCE[one.itemsize] * largest < math.inf:

@@ -109,34 +109,34 @@ class _PoolMemory(Resource):
         self._device._driver.free(self.ptr, last.handle)
 
 
-def allocate(stream: Stream, nbytes: int, pinned: bool = False) -> Buffer:
-    """Memory of gpurt's own."""
+def allocate(stream: Stream, nbytes: int, pinned: bool = False, capturing: bool | None = None) -> Buffer:
+    """Memory of gpurt's own. ``capturing`` saves asking the stream again."""
     device = stream.device
     device._drop_retired()
-    if nbytes < 2**62:
-        with contextlib.suppress(OutOfMemoryError):
-            return _allocate(stream, nbytes, pinned)
-        _reclaim(stream)
-        with contextlib.suppress(OutOfMemoryError):
-            return _allocate(stream, nbytes, pinned)
+    for last_try in (False, True) if nbytes < 2**62 else ():
+        try:
+            return _allocate(stream, nbytes, pinned, stream._is_capturing() if capturing is None else capturing)
+        except OutOfMemoryError:
+            if not last_try:
+                _reclaim(stream)
     place = "in pinned host memory" if pinned else f"on {device}, which has {device.info.memory_bytes:,} in all"
     raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes {place}")
 
 
-def _allocate(stream: Stream, nbytes: int, pinned: bool) -> Buffer:
+def _allocate(stream: Stream, nbytes: int, pinned: bool, capturing: bool) -> Buffer:
     device, usage, size = stream.device, Usage(), max(nbytes, 1)  # an empty buffer has an address too
     if pinned:
         pages = _PinnedMemory(device, size)
         buffer = Buffer(device, pages.ptr, nbytes, Loan(device, pages, usage), usage)
         buffer.pinned = True
         return buffer
-    if stream._is_capturing():
+    if capturing:
         # Outside the capture, so that the address holds for every launch.
         memory = _PoolMemory(device._side_stream, size, usage)
         device._side_stream.synchronize()
     else:
-        with Ordered(stream):
-            memory = _PoolMemory(stream, size, usage)
+        memory = _PoolMemory(stream, size, usage)
+        stream._catch_up()
         usage.writer = stream
     return Buffer(device, memory.ptr, nbytes, memory, usage)
 
@@ -193,13 +193,13 @@ def obtain(stream: Stream, nbytes: int, purpose: str) -> tuple[Buffer, int]:
 
 
 def _obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
-    fn = _allocator.get()
-    if fn is None and stream._in_foreign_capture():
+    fn, capturing = _allocator.get(), stream._is_capturing()
+    if fn is None and capturing and not stream._graph:
         fn = frameworks.capture_allocator(stream)
         if fn is None:
             raise UnsupportedError("this call needs memory in another library's capture; use gpurt.allocator")
     if fn is None or not nbytes:
-        buffer = allocate(stream, nbytes)
+        buffer = allocate(stream, nbytes, False, capturing)
         return buffer, buffer._ptr
     with allocating_with(None), redzones.unguarded():  # fn may itself call gpurt
         given = fn(nbytes, stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ _BITS = {size: dtypes.BY_NAME[f"uint{8 * size}"] for size in (1, 2, 4, 8)}
 _WRITE_WORDS = Variant.of("copy/write_words.cu", "write_words", words=_WORDS)
 
 
+@functools.cache
 def _variant(kernel: str, to: DType, source: DType) -> Variant:
     if to is source:
         to = source = _BITS.get(to.itemsize, to)  # one kernel for each size
@@ -55,10 +57,10 @@ def copy(target: Array, source: Array, stream: Stream) -> None:
 
     walked, side = elementwise.Walk(reordered(extents), tuple(map(reordered, walked.strides))), _side(target._type)
     squares = math.prod(ceil_div(extent, side if axis < 2 else 1) for axis, extent in enumerate(walked.extents))
-    kernel = kernels.own(stream.device, _variant("transpose", target._type, source._type).also(side=side))
-    values = walked.pack_shape(squares), walked.pack(0, target), walked.pack(1, source)
-    blocks = elementwise.grid(stream, squares)
-    kernel._submit(stream, blocks, elementwise.THREADS, 0, values, [source._buffer], [target._buffer])
+    variant = _variant("transpose", target._type, source._type).also(side=side)
+    elementwise.Launch(variant, walked, squares, elementwise.grid(stream.device, squares))(
+        target, source, stream=stream
+    )
 
 
 def write_words(target: Array, data: bytes, stream: Stream) -> None:

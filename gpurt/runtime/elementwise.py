@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from gpurt import layout
 from gpurt.jit.build import Variant
@@ -15,13 +15,18 @@ from gpurt.runtime import kernels
 
 if TYPE_CHECKING:
     from gpurt.runtime.arrays import Array
+    from gpurt.runtime.buffers import Buffer
+    from gpurt.runtime.devices import Device
     from gpurt.runtime.streams import Stream
 
 THREADS, MAX_AXES, CHUNK_BYTES = 256, 6, 16
 
-_BLOCKS_PER_MULTIPROCESSOR = 64
+_BLOCKS_PER_MULTIPROCESSOR, _RESIDENT_BLOCKS = 64, 8
 _SPACED_RUN, _SPACING = 16, 32  # as in elementwise.cuh
-_SHAPE, _STRIDED = struct.Struct(f"{2 + MAX_AXES}q"), struct.Struct(f"Q{MAX_AXES}q")
+_SHAPE, _STRIDES = struct.Struct(f"{2 + MAX_AXES}q"), struct.Struct(f"{MAX_AXES}q")
+
+_Outline: TypeAlias = tuple[Ints, Ints, int, int]  # an array's shape, strides, itemsize and misalignment
+_Outlines: TypeAlias = tuple[_Outline | None, ...]
 
 
 class Walk(NamedTuple):
@@ -30,12 +35,6 @@ class Walk(NamedTuple):
     extents: Ints
     strides: tuple[Ints, ...]  # for each array
 
-    def pack_shape(self, items: int) -> bytes:
-        return _SHAPE.pack(items, len(self.extents), *_padded(self.extents))
-
-    def pack(self, index: int, array: Array | None) -> bytes:
-        return _STRIDED.pack(array.ptr if array is not None else 0, *_padded(self.strides[index]))
-
 
 def _padded(values: Ints) -> Ints:
     return (*values, *[0] * (MAX_AXES - len(values)))
@@ -43,17 +42,21 @@ def _padded(values: Ints) -> Ints:
 
 def walk(arrays: Sequence[Array | None]) -> Walk:
     """In the memory order of the first array, to whose shape the others broadcast."""
-    return _walk(tuple([None if each is None else (each.shape, each.strides, each.itemsize) for each in arrays]))
+    return _walk(_outlines(arrays))
+
+
+def _outlines(arrays: Sequence[Array | None]) -> _Outlines:
+    return tuple([None if a is None else (a.shape, a.strides, a._type.itemsize, a._ptr % CHUNK_BYTES) for a in arrays])
 
 
 @functools.lru_cache(maxsize=4096)
-def _walk(outlines: tuple[tuple[Ints, Ints, int] | None, ...]) -> Walk:
+def _walk(outlines: _Outlines) -> Walk:
     assert outlines[0]
-    shape, lead, _ = outlines[0]
+    shape, lead, *_ = outlines[0]
     order = sorted(range(len(shape)), key=lambda axis: -abs(lead[axis]))
 
-    def steps(outline: tuple[Ints, Ints, int] | None) -> Ints:
-        own, strides, itemsize = outline or ((), (), 1)
+    def steps(outline: _Outline | None) -> Ints:
+        own, strides, itemsize, _ = outline or ((), (), 1, 0)
         stretched = layout.broadcast_strides(own, strides, shape)
         assert stretched is not None
         return tuple(stretched[axis] // itemsize for axis in order)
@@ -63,14 +66,12 @@ def _walk(outlines: tuple[tuple[Ints, Ints, int] | None, ...]) -> Walk:
     return Walk(extents, tuple(strides))
 
 
-def longest_run(walked: Walk, arrays: Sequence[Array | None]) -> int:
+def _longest_run(walked: Walk, outlines: _Outlines) -> int:
     """How many adjacent elements a thread can move with one access to each array."""
-    moving = [
-        (array, steps) for array, steps in zip(arrays, walked.strides, strict=True) if array is not None and steps[0]
-    ]
-    run = CHUNK_BYTES // max((array.itemsize for array, _ in moving), default=CHUNK_BYTES)
-    for array, (inner, *outer) in moving:
-        if inner != 1 or math.gcd(walked.extents[0], array._ptr // array.itemsize, *outer) % run:
+    moving = [(each, steps) for each, steps in zip(outlines, walked.strides, strict=True) if each and steps[0]]
+    run = CHUNK_BYTES // max((itemsize for (_, _, itemsize, _), _ in moving), default=CHUNK_BYTES)
+    for (_, _, itemsize, misalignment), (inner, *outer) in moving:
+        if inner != 1 or math.gcd(walked.extents[0], misalignment // itemsize, *outer) % run:
             return 1
     return run
 
@@ -85,45 +86,58 @@ def specialisations(variant: Variant, itemsize: int) -> list[Variant]:
     return [*(specialise(variant, run) for run in runs), specialise(variant, _SPACED_RUN, adjacent=False)]
 
 
-def grid(stream: Stream, blocks: int, per_multiprocessor: int = _BLOCKS_PER_MULTIPROCESSOR) -> int:
-    return min(blocks, stream.device.info.multiprocessors * per_multiprocessor)
+def grid(device: Device, blocks: int, per_multiprocessor: int = _BLOCKS_PER_MULTIPROCESSOR) -> int:
+    return min(blocks, device.info.multiprocessors * per_multiprocessor)
 
 
-def slices(arrays: Sequence[Array | None]) -> list[list[Array | None]]:
-    """The arrays cut along their first long axis, for a walk that has too many."""
-    assert arrays[0] is not None
-    shape = arrays[0].shape
-    axis = next(axis for axis, extent in enumerate(shape) if extent > 1)
-    keys = [(*[slice(None)] * axis, position) for position in range(shape[axis])]
-    return [[None if array is None else array._broadcast(shape)[key] for array in arrays] for key in keys]
+class Launch:
+    """A kernel that takes a Shape, a Strided for each array and then some extras, for arrays laid out like these."""
+
+    def __init__(
+        self, variant: Variant, walked: Walk, items: int, blocks: int, written: Collection[int] = (0,)
+    ) -> None:
+        self._variant, self._blocks, self._written = variant, blocks, written
+        self._shape = _SHAPE.pack(items, len(walked.extents), *_padded(walked.extents))
+        self._strides = [_STRIDES.pack(*_padded(strides)) for strides in walked.strides]
+
+    def __call__(self, *arrays: Array | None, stream: Stream, extras: Sequence[Any] = ()) -> None:
+        values = [self._shape]
+        reads: list[Buffer] = []
+        writes: list[Buffer] = []
+        for index, array in enumerate(arrays):
+            values.append((0 if array is None else array.ptr).to_bytes(8, "little") + self._strides[index])
+            if array is not None:
+                (writes if index in self._written else reads).append(array._buffer)
+        kernel = kernels.own(stream.device, self._variant)
+        kernel._submit(stream, self._blocks, THREADS, 0, (*values, *extras), reads, writes)
 
 
 def launch(
-    variant: Variant,
-    arrays: Sequence[Array | None],
-    stream: Stream,
-    *extras: Any,
-    written: int = 0,
-    per_multiprocessor: int = _BLOCKS_PER_MULTIPROCESSOR,
+    variant: Variant, arrays: Sequence[Array | None], stream: Stream, *extras: Any, reduces: bool = False
 ) -> None:
-    """The kernel takes a Shape, a Strided for each array, then ``extras``. It writes array number ``written``."""
-    walked = walk(arrays)
-    if 0 in walked.extents:
-        return
-    if len(walked.extents) > MAX_AXES:
-        for part in slices(arrays):
-            launch(variant, part, stream, *extras, written=written, per_multiprocessor=per_multiprocessor)
-        return
-    inner, *outer = walked.extents
-    run = longest_run(walked, arrays)
+    """The kernel writes the first array, or if it ``reduces``, the last."""
+    assert arrays[0] is not None
+    if prepared := _prepare(variant, _outlines(arrays), stream.device, reduces):
+        prepared(*arrays, stream=stream, extras=extras)
+    elif arrays[0].size:  # too many axes
+        shape = arrays[0].shape
+        axis = next(axis for axis, extent in enumerate(shape) if extent > 1)
+        for position in range(shape[axis]):
+            key = (*[slice(None)] * axis, position)
+            part = [None if array is None else array._broadcast(shape)[key] for array in arrays]
+            launch(variant, part, stream, *extras, reduces=reduces)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare(variant: Variant, outlines: _Outlines, device: Device, reduces: bool) -> Launch | None:
+    walked = _walk(outlines)
+    if 0 in walked.extents or len(walked.extents) > MAX_AXES:
+        return None
+    (inner, *outer), run = walked.extents, _longest_run(walked, outlines)
     if run == 1 and inner >= _SPACED_RUN * _SPACING // 2:
         variant, inner = specialise(variant, _SPACED_RUN, False), ceil_div(inner, _SPACED_RUN * _SPACING) * _SPACING
     else:
         variant, inner = specialise(variant, run), inner // run
     items = inner * math.prod(outer)
-    values = [walked.pack_shape(items), *(walked.pack(i, array) for i, array in enumerate(arrays)), *extras]
-    used = [
-        [a._buffer for i, a in enumerate(arrays) if a is not None and (i == written) == side] for side in (False, True)
-    ]
-    blocks = grid(stream, ceil_div(items, THREADS), per_multiprocessor)
-    kernels.own(stream.device, variant)._submit(stream, blocks, THREADS, 0, values, *used)
+    blocks = grid(device, ceil_div(items, THREADS), _RESIDENT_BLOCKS if reduces else _BLOCKS_PER_MULTIPROCESSOR)
+    return Launch(variant, walked, items, blocks, [len(outlines) - 1 if reduces else 0])

@@ -44,6 +44,8 @@ class Usage:
 
     def streams(self) -> list[Stream]:
         """All of them, the writer first."""
+        if self.writer and not self.readers and not self.guests:
+            return [self.writer]
         return list(dict.fromkeys(filter(None, (self.writer, *self.readers, *self.guests))))
 
     def marks(self) -> list[Event]:

@@ -9,6 +9,16 @@ import sys
 from gpurt import settings
 from gpurt.errors import GpurtError
 
+_this_process = os.getpid()  # asking each time would be a system call
+
+
+def _forked() -> None:
+    global _this_process
+    _this_process = os.getpid()
+
+
+os.register_at_fork(after_in_child=_forked)
+
 
 class Resource(abc.ABC):
     """Released once: by ``close()``, or when it is dropped."""
@@ -16,7 +26,7 @@ class Resource(abc.ABC):
     _process: int | None = None  # the one that opened it, until it is closed
 
     def _opened(self) -> None:
-        self._process = os.getpid()
+        self._process = _this_process
 
     def _check_open(self) -> None:
         if self._process is None:
@@ -32,7 +42,7 @@ class Resource(abc.ABC):
 
     def __del__(self) -> None:
         # At exit the driver may be gone, and after a fork the handle is the parent's.
-        if sys.is_finalizing() or self._process != os.getpid():
+        if sys.is_finalizing() or self._process != _this_process:
             return
         self._process = None
         try:

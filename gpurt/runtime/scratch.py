@@ -46,7 +46,7 @@ def workspace(stream: Stream, nbytes: int, most: int) -> tuple[int, list[Buffer]
     with _keeping:
         if "workspace" not in stream._kept:
             _keep(stream, "workspace", buffers.allocate(stream, most))
-        return stream._kept["workspace"].ptr, []
+        return stream._kept["workspace"]._ptr, []
 
 
 def _obtain(stream: Stream, nbytes: int) -> tuple[int, list[Buffer]]:

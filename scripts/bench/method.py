@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torc
 
 PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
 ROUNDS, ROUND_MS = 12, 12.0
+_MOST_CALLS, _CYCLES_PER_MS = 40, 2e6
 _FLUSH_BYTES = 256 << 20  # several times any L2
 
 _KERNELS = """
@@ -30,6 +32,10 @@ extern "C" __global__ void normal(float* out, long long count, unsigned long lon
     unsigned long long x = (seed << 44) + 2 * i;
     out[i] = sqrtf(-2 * logf(uniform(x))) * cosf(6.2831853f * uniform(x + 1));
   }
+}
+
+extern "C" __global__ void wait(long long cycles) {
+  for (long long start = clock64(); clock64() - start < cycles;) {}
 }
 
 extern "C" __global__ void flush(uint4* lines, int count) {
@@ -106,18 +112,30 @@ class Track:
 
     def race(self, contestants: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
         """Each one's median in milliseconds."""
-        calls = {name: max(2, round(ROUND_MS / min(self._time(run, 3)))) for name, run in contestants.items()}
+        paces = {name: self._pace(run) for name, run in contestants.items()}
         times: dict[str, list[float]] = {name: [] for name in contestants}
         for order in itertools.islice(_orders(list(contestants)), rounds):
             for name in order:
-                times[name] += self._time(contestants[name], calls[name])
+                times[name] += self._time(contestants[name], *paces[name])
         return {name: statistics.median(samples) for name, samples in times.items()}
 
-    def _time(self, run: Callable[[], object], calls: int) -> list[float]:
+    def _pace(self, run: Callable[[], object]) -> tuple[int, float]:
+        """The calls in a round, and the head start in milliseconds that keeps the host's time out of each."""
+        device_ms = min(self._time(run, 3, head_start_ms=1))
+        began = time.perf_counter()
+        spans = self._submit(run, 4)
+        host_ms = (time.perf_counter() - began) * 1e3 / len(spans)
+        return min(max(2, round(ROUND_MS / device_ms)), _MOST_CALLS), max(0, 1.5 * host_ms - device_ms)
+
+    def _time(self, run: Callable[[], object], calls: int, head_start_ms: float) -> list[float]:
+        self._kernels["wait"].launch(1, 1, int(calls * head_start_ms * _CYCLES_PER_MS))
+        return [end.elapsed_ms(start) for start, end in self._submit(run, calls)]
+
+    def _submit(self, run: Callable[[], object], calls: int) -> list[tuple[rt.Event, rt.Event]]:
         spans = []
         for _ in range(calls):
             self._kernels["flush"].launch(self._blocks, 256, self._cache_filler, _FLUSH_BYTES // 16)
             start = self.stream.record()
             run()
             spans.append((start, self.stream.record()))
-        return [end.elapsed_ms(start) for start, end in spans]
+        return spans

@@ -16,6 +16,7 @@ from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _DISABLE_TIMING = 2
 _NOT_READY = 600
+_PER_THREAD_STREAM = 2
 
 
 class CudaDriver:
@@ -150,6 +151,8 @@ class CudaDriver:
         return float(self.call(self.api.cuEventElapsedTime, start, end))
 
     def is_capturing(self, stream: int) -> bool:
+        if stream > _PER_THREAD_STREAM:  # a stream of its own knows its context
+            return bool(check(self.api.cuStreamIsCapturing(stream)))
         return stream != 0 and bool(self.call(self.api.cuStreamIsCapturing, stream))
 
     def begin_capture(self, stream: int) -> None:

@@ -69,7 +69,9 @@ def _run(gemm: Gemm, shape: Tiling, arguments: Arguments, reads: list[Buffer], o
     kernel = kernels.own(stream.device, _variant(shape, *types, *majors, gemm.tf32))
     matrices = _pack(arguments.a, gemm.a), _pack(arguments.b, gemm.b, transposed=True), _pack(arguments.d, gemm.d)
     values = (*matrices, gemm.batch, gemm.m, gemm.n, gemm.k, arguments.alpha)
-    blocks = elementwise.grid(stream, gemm.batch * ceil_div(gemm.m, shape.rows) * ceil_div(gemm.n, shape.columns))
+    blocks = elementwise.grid(
+        stream.device, gemm.batch * ceil_div(gemm.m, shape.rows) * ceil_div(gemm.n, shape.columns)
+    )
     kernel._submit(stream, blocks, shape.threads(stream.device.info), shape.shared_bytes(*types), values, reads, [out])
 
 

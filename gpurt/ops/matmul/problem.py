@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +12,17 @@ from gpurt import dtypes, layout, settings
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
 from gpurt.ops.factors import Factor, FactorSpec
-from gpurt.ops.operands import FLOATS, MAX_EXTENT, Operand, check_type, common_device, permits_tf32, product_type
+from gpurt.ops.operands import (
+    FLOATS,
+    MAX_EXTENT,
+    Operand,
+    cached_checks,
+    check_type,
+    common_device,
+    permits_tf32,
+    present,
+    product_type,
+)
 from gpurt.ops.outputs import ArrayOutput, ScaledOutput
 from gpurt.ops.scaled import Scaled, as_factor, as_scale
 from gpurt.ops.specs import Spec
@@ -33,8 +42,8 @@ class MatmulOperands(NamedTuple):
     out_scale: Array | None
 
     def arrays(self) -> dict[str, Array]:
-        others = zip(("bias", "c", "scale"), self[2:], strict=True)
-        return self.a.named("a") | self.b.named("b") | {name: array for name, array in others if array is not None}
+        every = *self.a[:2], *self.b[:2], *self[2:]
+        return present(("a", "a's scale", "b", "b's scale", "bias", "c", "scale"), every)
 
 
 class MatmulProblem(NamedTuple):
@@ -96,31 +105,52 @@ def describe(
     precision: str = "highest",
 ) -> tuple[MatmulProblem, MatmulOperands]:
     a, b = as_factor(a, "matmul: a"), as_factor(b, "matmul: b")
+    bias = None if bias is None else importing.view(bias, "matmul: bias")
+    c = None if c is None else importing.view(c, "matmul: c")
+    operands = MatmulOperands(a, b, bias, c if beta else None, None if out_scale is None else _out_scale(out_scale, a))
+    specs = [None if array is None else Spec.of(array) for array in (bias, c, operands.out_scale)]
+    options = activation, _scalar("alpha", alpha), _scalar("beta", beta), out_dtype, precision
+    return _problem(common_device("matmul", operands.arrays()), a.spec(), b.spec(), *specs, *options), operands
+
+
+@cached_checks
+def _problem(
+    device: Device,
+    a: FactorSpec,
+    b: FactorSpec,
+    bias: Spec | None,
+    c: Spec | None,
+    out_scale: Spec | None,
+    activation: str | None,
+    alpha: complex,
+    beta: complex,
+    out_dtype: DTypeLike,
+    precision: str,
+) -> MatmulProblem:
     shape = _result_shape(a.data.shape, b.data.shape)
-    dtype = product_type("matmul", {"a": a.data._type, "b": b.data._type}, (*FLOATS, *WIDE_TYPES))
+    dtype = product_type("matmul", {"a": a.data.dtype, "b": b.data.dtype}, (*FLOATS, *WIDE_TYPES))
     related = FLOATS if dtype in FLOATS else (dtype,)
     out_types = (*FLOATS, *dtypes.FP8) if dtype in FLOATS else related
     out_type = dtype if out_dtype is None else check_type("matmul: out_dtype", out_dtype, out_types)
-    alpha, beta = _scalar("alpha", alpha, dtype), _scalar("beta", beta, dtype)
-    if beta and c is None:
+    if out_scale and out_type not in dtypes.FP8:
+        raise ValueError(f"matmul: out_scale needs an fp8 out_dtype, and the result is {out_type}")
+    if (alpha.imag or beta.imag) and dtype.kind != "c":
+        raise TypeError(f"matmul: alpha is {alpha} and beta {beta}, but for {dtype} each must be a real number")
+    if beta and not c:
         raise ValueError(f"matmul: beta is {beta}, but there is no c to multiply by it")
     if activation is not None:
         activation = settings.one_of(activation, _ACTIVATIONS, "matmul: activation")
         if dtype.kind == "c":
             raise TypeError(f"matmul: {activation} is not defined for {dtype}")
-
-    bias, c = _addend("bias", bias, shape, related), _addend("c", c, shape, related)
-    operands = MatmulOperands(a, b, bias, c if beta else None, _out_scale(out_scale, out_type, a.data))
-    specs = [None if array is None else Spec.of(array) for array in operands[2:]]
+    for name, addend in (("bias", bias), ("c", c)):
+        if addend:
+            _check_addend(f"matmul: {name}", addend, shape, related)
     tf32 = permits_tf32("matmul", precision) and dtype is dtypes.FLOAT32
-    device = common_device("matmul", operands.arrays())
-    problem = MatmulProblem(
-        device, a.spec(), b.spec(), specs[0], specs[1], specs[2], shape, dtype, out_type, activation, alpha, beta, tf32
+    return MatmulProblem(
+        device, a, b, bias, c if beta else None, out_scale, shape, dtype, out_type, activation, alpha, beta, tf32
     )
-    return problem, operands
 
 
-@functools.lru_cache(maxsize=1024)
 def _result_shape(a: Ints, b: Ints) -> Ints:
     if not a or not b:
         raise ValueError(f"matmul: a has shape {a} and b {b}, but each needs at least one axis")
@@ -137,30 +167,22 @@ def _result_shape(a: Ints, b: Ints) -> Ints:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _scalar(name: str, value: complex, dtype: DType) -> complex:
+def _scalar(name: str, value: complex) -> complex:
     if type(value) is int or type(value) is float:
         return value
-    if not isinstance(value, numbers.Complex if dtype.kind == "c" else numbers.Real):
-        raise TypeError(f"matmul: {name} is {value!r}, and for {dtype} must be a {'real ' * (dtype.kind != 'c')}number")
-    return float(value) if isinstance(value, numbers.Real) else complex(value)
+    if not isinstance(value, numbers.Complex):
+        raise TypeError(f"matmul: {name} is a {type(value).__name__}, and must be a number")
+    return complex(value) if value.imag else float(value.real)
 
 
-def _addend(name: str, given: Operand | None, shape: Ints, types: tuple[DType, ...]) -> Array | None:
-    if given is None:
-        return None
-    array = importing.view(given, f"matmul: {name}")
-    check_type(f"matmul: {name}", array._type, types)
-    if layout.broadcast_strides(array.shape, array.strides, shape) is None:
-        raise ValueError(f"matmul: {name} has shape {array.shape}, which does not broadcast to the result's {shape}")
-    return array
+def _check_addend(what: str, addend: Spec, shape: Ints, types: tuple[DType, ...]) -> None:
+    check_type(what, addend.dtype, types)
+    if layout.broadcast_strides(addend.shape, addend.strides, shape) is None:
+        raise ValueError(f"{what} has shape {addend.shape}, which does not broadcast to the result's {shape}")
 
 
-def _out_scale(given: Operand | float | None, out_type: DType, beside: Array) -> Array | None:
-    if given is None:
-        return None
-    if out_type not in dtypes.FP8:
-        raise ValueError(f"matmul: out_scale needs an fp8 out_dtype, and the result is {out_type}")
-    scale = as_scale("matmul: out_scale", given, beside)
+def _out_scale(given: Operand | float, beside: Factor) -> Array:
+    scale = as_scale("matmul: out_scale", given, beside.data)
     if scale.size != 1:
         raise ValueError(f"matmul: out_scale has shape {scale.shape}, and must be one number")
     return scale._view((), ())

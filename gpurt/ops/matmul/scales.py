@@ -10,7 +10,7 @@ from gpurt.dtypes import DType
 from gpurt.layout import Ints, ceil_div, round_up
 from gpurt.ops import rescaling
 from gpurt.ops.factors import BLOCK, Factor, pieces
-from gpurt.ops.matmul import stacks, steps
+from gpurt.ops.matmul import stacks
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.rescaling import Part
 from gpurt.ops.script import Script
@@ -95,7 +95,7 @@ def for_library(script: Script, name: str, factor: Factor, mode: str, rows: int)
     whole = script.scratch(shape, dtypes.FLOAT32)
     script.notes[f"{name}'s scales are copied to suit the engine"] = None
     if factor.scales is None or whole.size != down * across:
-        script.do(steps.ones, whole)
+        script.fill(whole, 1)
     if factor.scales is not None:
         _spread(script, factor, (whole if square else whole.mT)[:down, :across], extents)
     return whole

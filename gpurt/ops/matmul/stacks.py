@@ -8,7 +8,6 @@ from gpurt import layout
 from gpurt.dtypes import DType
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.gemm import Layout
-from gpurt.ops.matmul import steps
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.ops.script import Script
@@ -44,9 +43,7 @@ def padded(script: Script, shape: Ints, dtype: DType, row_major: bool = True, ze
     """Scratch in which every row, or every column, starts on a chunk."""
     *batch, rows, columns = shape
     lines, length = (rows, columns) if row_major else (columns, rows)
-    whole = script.scratch((*batch, lines, round_up(length, CHUNK_BYTES // dtype.itemsize)), dtype)
-    if zeroed:
-        script.do(steps.zero, whole)
+    whole = script.scratch((*batch, lines, round_up(length, CHUNK_BYTES // dtype.itemsize)), dtype, zeroed)
     return whole[..., :length] if row_major else whole[..., :length].mT
 
 
@@ -60,14 +57,17 @@ def in_place(array: Array, shape: Ints, dtype: DType, aligned: bool, row_major: 
 def arrange(
     script: Script, name: str, array: Array, shape: Ints, dtype: DType, aligned: bool, row_major: bool | None = None
 ) -> Array:
-    """``array`` as a stack of this shape and type. It is copied, and padded with zeros, if it must be."""
+    """``array`` as a stack of this shape and type. It is copied, if it must be.
+
+    Added columns are zero. Added rows hold anything, since they reach only sums that are dropped.
+    """
     if (stack := in_place(array, shape, dtype, aligned, row_major)) is not None:
         return stack
     *batch, rows, columns = array.shape
     if math.prod(batch) == 1:
         array = array[(0,) * len(batch)]
     order = is_row_major(array) if row_major is None else row_major
-    copy = padded(script, shape if array.ndim > 2 else shape[-2:], dtype, order, zeroed=shape[-2:] != (rows, columns))
+    copy = padded(script, shape if array.ndim > 2 else shape[-2:], dtype, order, zeroed=shape[-1] > columns)
     note = f"{name} is {'copied to suit the engine' if array._type is dtype else f'widened to {dtype}'}"
     script.do(copies.copy, copy[..., :rows, :columns], array, note=note)
     stack = stacked(copy, shape[:-2])

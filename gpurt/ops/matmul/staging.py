@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -17,10 +16,13 @@ from gpurt import dtypes
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.gemm import Gemm, Layout, sum_type
 from gpurt.ops.factors import Factor
-from gpurt.ops.matmul import scales, stacks, steps
+from gpurt.ops.matmul import cuts, scales, stacks, steps
+from gpurt.ops.matmul.cuts import Result
 from gpurt.ops.matmul.problem import MatmulProblem
 from gpurt.ops.matmul.steps import Method
-from gpurt.ops.operands import MAX_EXTENT
+from gpurt.ops.matrices import CHUNK_BYTES
+from gpurt.ops.quantize import portable as quantization
+from gpurt.ops.scaled import Scaled
 from gpurt.ops.script import Script
 from gpurt.ops.specs import Spec
 from gpurt.runtime import copies
@@ -28,29 +30,18 @@ from gpurt.runtime.arrays import Array
 
 # From here on an aligned copy costs less than missing the matrix unit does.
 WORTH_ALIGNING_SIDE, WORTH_ALIGNING_VOLUME = 32, 1 << 27
-_FP8_MULTIPLE = 16  # of n and k
 
 
 class Recipe(NamedTuple):
     native: bool  # fp8 reaches the engine as it is
     fused: bool  # the engine does everything after the product too
-    writes_fp8: bool
-    aligned: bool
+    aligned: bool  # addresses and strides are multiples of 16 bytes
+    multiple: int  # n and k are padded to this
+    writes_fp8: bool = False
 
 
 class _Declined(Exception):  # noqa: N818
     """This recipe does not work."""
-
-
-class _Result(NamedTuple):
-    """Arrays of one shape, [..., m, n]."""
-
-    out: Array
-    c: Array | None
-    bias: Array | None
-
-    def map(self, view: Callable[[Array], Array]) -> _Result:
-        return _Result(view(self.out), *(None if array is None else view(array) for array in self[1:]))
 
 
 def stage(problem: MatmulProblem, out: Spec, choose: Callable[[Gemm], Method | None]) -> Staging | None:
@@ -66,12 +57,13 @@ def _recipes(problem: MatmulProblem) -> Iterator[Recipe]:
     a, b, k = problem.a.data, problem.b.data, problem.a.data.shape[-1]
     sides = k, math.prod(a.shape[:-1]), math.prod(b.shape) // max(k, 1)
     large = min(sides) >= WORTH_ALIGNING_SIDE and math.prod(problem.shape) * k >= WORTH_ALIGNING_VOLUME
-    worth_aligning = large and (problem.dtype.itemsize == 2 or problem.tf32)
-    for native in (True, False) if {a.dtype, b.dtype} <= dtypes.FP8.keys() else (False,):
-        if native and problem.out_scale and not (problem.activation or problem.bias or problem.c):
-            yield Recipe(native, fused=True, writes_fp8=True, aligned=True)
-        for fused, aligned in itertools.product((True, False), (True,) if native or worth_aligning else (False, True)):
-            yield Recipe(native, fused, False, aligned)
+    multiple = CHUNK_BYTES // problem.dtype.itemsize if large and (problem.dtype.itemsize == 2 or problem.tf32) else 1
+    if {a.dtype, b.dtype} <= dtypes.FP8.keys():
+        if problem.out_scale and not (problem.activation or problem.bias or problem.c):
+            yield Recipe(native=True, fused=True, aligned=True, multiple=CHUNK_BYTES, writes_fp8=True)
+        yield from (Recipe(True, fused, True, CHUNK_BYTES) for fused in (True, False))
+    for fused, aligned in itertools.product((True, False), (False, True) if multiple == 1 else (True,)):
+        yield Recipe(False, fused, aligned, multiple)
 
 
 class Staging:
@@ -92,15 +84,15 @@ class Staging:
         self._divisor = operands.out_scale if recipe.writes_fp8 else None
         values = script.scratch(out.shape, dtypes.FLOAT32) if is_fp8 and not recipe.writes_fp8 else target
         if values.size:
-            result = _Result(values, operands.c, operands.bias).map(lambda array: array._broadcast(out.shape))
+            result = Result(values, operands.c, operands.bias).map(lambda array: array._broadcast(out.shape))
             self._compute(operands.a, operands.b, result)
         if values is not target:
-            note = "the result is quantized from float32"
-            script.do(steps.quantize, target, out_scale, values, operands.out_scale, note=note)
+            quantization.stage(script, Scaled(target, out_scale), values, operands.out_scale)
+            script.notes["the result is quantized from float32"] = None
         elif is_fp8:
             script.do(copies.copy, out_scale, operands.out_scale)
 
-    def _compute(self, a: Factor, b: Factor, result: _Result) -> None:
+    def _compute(self, a: Factor, b: Factor, result: Result) -> None:
         """From here on both factors are indexed [..., row, k]."""
         if b.data.ndim == 1:
             b, result = b.with_first_axis(), result.map(lambda array: array[..., None])
@@ -111,15 +103,22 @@ class Staging:
         if not a.data.shape[-1]:
             if self._recipe.writes_fp8:
                 raise _Declined
-            zero = self.script.scratch((), sum_type(self._problem.dtype))
-            self.script.do(steps.zero, zero)
-            self._finish(result, zero, self._alpha, None, None)
+            zero = self.script.scratch((), sum_type(self._problem.dtype), zeroed=True)
+            self._finish(result, zero, None, None)
             return
         if self._recipe.native:
             a, b = self._native("a", a), self._native("b", b)
         elif a.varies_along(-1) or b.varies_along(-1):
             a, b = scales.absorbed(self.script, a, b, self._problem.dtype)
-        self._multiply(*_folded(a, b, result))
+        a, b, result = cuts.folded(a, b, result)
+        if a.varies_along(-1) or b.varies_along(-1):  # the libraries have no batches of scales
+            parts = cuts.one_by_one(a, b, result)
+        elif self._recipe.fused and self._recipe.multiple > 1 and cuts.gains_by_staggering(a, b, result):
+            parts = cuts.staggered(self.script, a, b, result)
+        else:
+            parts = iter([(a, b, result)])
+        for part in parts:
+            self._multiply(*part)
 
     def _native(self, name: str, factor: Factor) -> Factor:
         native = self._problem.device.info.fp8_types
@@ -130,58 +129,48 @@ class Staging:
             raise _Declined
         return factor
 
-    def _multiply(self, a: Factor, b: Factor, result: _Result) -> None:
+    def _multiply(self, a: Factor, b: Factor, result: Result) -> None:
         recipe, script, (*batch, m, n), k = self._recipe, self.script, result.out.shape, a.data.shape[-1]
         blocked = a.varies_along(-1) or b.varies_along(-1)
-        if blocked and batch:  # the libraries have no batches of scales
-            for index in range(batch[0]):
-                one, other = (each.at(index) if each.data.ndim == result.out.ndim else each for each in (a, b))
-                self._multiply(one, other, result.map(operator.itemgetter(index)))
-            return
-
-        if recipe.native:
-            m, n, k = round_up(m, scales.SCALE_CHUNK) if blocked else m, *(round_up(x, _FP8_MULTIPLE) for x in (n, k))
         dtype = max(self._problem.dtype, a.data._type, key=lambda each: each.itemsize)
-        left, right = (
-            stacks.arrange(
-                script,
-                name,
-                factor.data,
-                (*batch, rows, k),
-                factor.data._type if recipe.native else dtype,
-                recipe.aligned,
-                row_major=recipe.native or None,
-            )
-            for name, factor, rows in (("a", a, m), ("b", b, n))
-        )
+        if blocked:
+            m = round_up(m, scales.SCALE_CHUNK)
+        elif not recipe.native and not stacks.is_row_major(a.data):
+            m = round_up(m, recipe.multiple)
+        n, k = round_up(n, recipe.multiple), round_up(k, recipe.multiple)
+
+        def arrange(name: str, data: Array, rows: int) -> Array:
+            wanted, order = (data._type, True) if recipe.native else (dtype, None)  # fp8 must be contiguous along k
+            return stacks.arrange(script, name, data, (*batch, rows, k), wanted, recipe.aligned, order)
+
+        left, right = arrange("a", a.data, m), arrange("b", b.data, n)
         shape, out_type = (*batch, m, n), result.out._type if recipe.fused else sum_type(dtype)
         reusable = recipe.fused or result.c is None  # out may be c, which the last step must still read
-        d = stacks.in_place(result.out, shape, out_type, recipe.aligned, row_major=True) if reusable else None
-        sums = result.out if d is not None else stacks.padded(script, shape, out_type)
-        d = stacks.stacked(sums, tuple(batch))
+        direct = reusable and stacks.in_place(result.out, shape, out_type, recipe.aligned, True) is not None
+        whole = result.out if direct else stacks.padded(script, shape, out_type)
+        d, sums = stacks.stacked(whole, tuple(batch)), whole[..., : result.out.shape[-2], : result.out.shape[-1]]
         assert d is not None
-        layouts = (
-            _layout(left, recipe.native or None),
-            _layout(right.mT, False if recipe.native else None),
-            _layout(d, True),
-        )
+        orders = (True, False) if recipe.native else (None, None)
+        layouts = _layout(left, orders[0]), _layout(right.mT, orders[1]), _layout(d, True)
         gemm = Gemm(len(d), m, n, k, *layouts, tf32=self._problem.tf32 and "tf32" in d.device.info.matrix_types)
 
         scaling: list[Array | None] = [None, None]
         if recipe.native and (recipe.fused or blocked):
             gemm, scaling = self._with_scales(gemm, a, b)
             a, b = Factor(a.data), Factor(b.data)
-        sums_wanted = sums[..., : result.out.shape[-2], : result.out.shape[-1]]
         if not recipe.fused:
-            self._launch(gemm, 1, 0, d, left, right, None, None, *scaling, None)
-            self._finish(result, sums_wanted, self._alpha, scales.by_row(script, a), scales.by_row(script, b))
+            self._launch(gemm, 1, 0, d, left, right, None, None, *scaling)
+            self._finish(result, sums, scales.by_row(script, a), scales.by_row(script, b))
             return
         gemm, c, bias = self._with_epilogue(gemm, result, shape)
-        scalars = self._device_scalars(a, b)
-        gemm = gemm._replace(scalars_on_device=scalars is not None)
-        self._launch(gemm, self._alpha, self._problem.beta, d, left, right, c, bias, *scaling, scalars)
-        if sums is not result.out:
-            script.do(copies.copy, result.out, sums_wanted, note="the result is copied from an aligned one")
+        inverse, scalars = (
+            self._on_device(1, None, None, self._divisor),
+            self._on_device(self._alpha, a.scales, b.scales),
+        )
+        gemm = gemm._replace(scales_result=inverse is not None, scalars_on_device=scalars is not None)
+        self._launch(gemm, self._alpha, self._problem.beta, d, left, right, c, bias, *scaling, inverse, scalars)
+        if not direct:
+            script.do(copies.copy, result.out, sums, note="the result is copied from an aligned one")
 
     def _with_scales(self, gemm: Gemm, a: Factor, b: Factor) -> tuple[Gemm, list[Array | None]]:
         if all(each.scales is None or each.scales.size == 1 for each in (a, b)):
@@ -195,7 +184,7 @@ class Staging:
         factors = zip("ab", (a, b), modes, (gemm.m, gemm.n), strict=True)
         return gemm._replace(scaling=modes), [scales.for_library(self.script, *each) for each in factors]
 
-    def _with_epilogue(self, gemm: Gemm, result: _Result, shape: Ints) -> tuple[Gemm, Array | None, Array | None]:
+    def _with_epilogue(self, gemm: Gemm, result: Result, shape: Ints) -> tuple[Gemm, Array | None, Array | None]:
         """A library takes c and bias only in the result's type, and its gelu is good to 16 bits only."""
         (out, c, bias), activation = result, self._problem.activation
         if any(array is not None and array._type is not out._type for array in (c, bias)):
@@ -214,15 +203,17 @@ class Staging:
             gemm = gemm._replace(bias=out._type)
         return gemm._replace(activation=activation), c, bias
 
-    def _device_scalars(self, a: Factor, b: Factor) -> Array | None:
-        """alpha and beta, where they must take in scales that the engine cannot."""
-        factors = a.scales, b.scales, self._divisor
-        if all(each is None for each in factors):
-            return None
-        if any(each is not None and each.size > 1 for each in factors):
+    def _on_device(
+        self, number: complex, a: Array | None, b: Array | None, divisor: Array | None = None
+    ) -> Array | None:
+        """number * a * b / divisor and then beta, for scales that the engine cannot take. None if there are none."""
+        given = [each for each in (a, b, divisor) if each is not None]
+        if any(each.size > 1 for each in given):
             raise _Declined
+        if not given:
+            return None
         scalars = self.script.scratch((8,), dtypes.FLOAT32)
-        self.script.do(functools.partial(steps.scalars, self._alpha, self._problem.beta), scalars, *factors)
+        self.script.do(functools.partial(steps.scalars, number, self._problem.beta), scalars, a, b, divisor)
         return scalars
 
     def _launch(self, gemm: Gemm, alpha: complex, beta: complex, *arrays: Array | None) -> None:
@@ -231,8 +222,8 @@ class Staging:
         self.gemm, self.method = gemm, method
         self.script.do(functools.partial(steps.multiply, method, alpha, beta), *arrays)
 
-    def _finish(self, result: _Result, sums: Array, alpha: complex, a: Array | None, b: Array | None) -> None:
-        step = functools.partial(steps.finish, self._problem.activation, alpha, self._problem.beta)
+    def _finish(self, result: Result, sums: Array, a: Array | None, b: Array | None) -> None:
+        step = functools.partial(steps.finish, self._problem.activation, self._alpha, self._problem.beta)
         note = "a second kernel finishes the result"
         self.script.do(step, result.out, sums, a, None if b is None else b.mT, result.c, result.bias, note=note)
 
@@ -241,25 +232,3 @@ def _layout(stack: Array, row_major: bool | None) -> Layout:
     found = stacks.layout_of(stack, row_major)
     assert found
     return found
-
-
-def _folded(a: Factor, b: Factor, result: _Result) -> tuple[Factor, Factor, _Result]:
-    """A batch that shares one b as a single tall product, if views can say so."""
-    *batch, m, n = result.out.shape
-    if not batch or math.prod(b.data.shape[:-2]) > 1:
-        return a, b, result
-    while b.data.ndim > 2:
-        b = b.at(0)
-    rows, k = math.prod(batch) * m, a.data.shape[-1]
-    views = [None if array is None else stacks.reshaped(array, (rows, n)) for array in result]
-    data, scale, extents = stacks.reshaped(a.data, (rows, k)), a.scales, a.extents[-2:]
-    if a.scales is not None:
-        count = a.scales.size // a.scales.shape[-1]
-        scale = stacks.reshaped(a.scales, (count, a.scales.shape[-1])) if count in (1, rows) else None
-        extents = (rows // count, a.extents[-1])
-    lost = any(
-        view is None and array is not None for view, array in zip((*views, scale), (*result, a.scales), strict=True)
-    )
-    if lost or data is None or views[0] is None or rows > MAX_EXTENT or not stacks.layout_of(data[None]):
-        return a, b, result
-    return Factor(data, scale, extents), b, _Result(views[0], views[1], views[2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,9 +11,7 @@ from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.libraries.gemm import Arguments
-from gpurt.ops.quantize import portable as quantization
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime import buffers, copies, elementwise, kernels
+from gpurt.runtime import elementwise, kernels
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.buffers import Buffer
 from gpurt.runtime.streams import Stream
@@ -30,6 +29,7 @@ class Method(NamedTuple):
     workspace_bytes: int = 0
 
 
+@functools.cache
 def _finish_variant(sums: DType, out: DType, addend: DType, bias: DType, activation: str | None) -> Variant:
     types = {"sum": sums, "out": out, "addend": addend, "bias": bias}
     names = {name: dtype.in_kernels for name, dtype in types.items()}
@@ -85,15 +85,3 @@ def scalars(
     reads = [array._buffer for array in given if array is not None]
     values = (out._ptr, *map(_address, given), alpha, beta)
     kernels.own(stream.device, _SCALARS)._submit(stream, 1, 1, 0, values, reads, [out._buffer])
-
-
-def zero(dense: Array, stream: Stream) -> None:
-    buffers.fill(stream, dense._buffer, dense._ptr, dense.nbytes)
-
-
-def ones(array: Array, stream: Stream) -> None:
-    copies.assign_number(array, 1, stream)
-
-
-def quantize(codes: Array, scale: Array, values: Array, given_scale: Array | None, stream: Stream) -> None:
-    quantization.launch(Scaled(codes, scale), values, given_scale, stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from gpurt.layout import ceil_div
 from gpurt.ops import specs
 from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem
 from gpurt.ops.scaled import Scaled
-from gpurt.runtime import arrays, buffers, copies, elementwise, kernels
+from gpurt.ops.script import Script
+from gpurt.ops.specs import Spec
+from gpurt.runtime import copies, elementwise
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.elementwise import CHUNK_BYTES, THREADS
 from gpurt.runtime.streams import Stream
@@ -52,28 +55,25 @@ def refusal(problem: QuantizeProblem) -> str | None:
     return None
 
 
-def launch(out: Scaled, x: Array, scale: Array | None, stream: Stream) -> None:
+def stage(script: Script, out: Scaled, x: Array, scale: Array | None) -> None:
+    """Add the steps that quantize ``x`` into ``out``."""
     if scale is not None:
-        if scale.ptr != out.scale.ptr:
-            copies.copy(out.scale, scale, stream)
+        script.do(copies.copy, out.scale, scale)
     elif not x.size:
-        copies.assign_number(out.scale, 1, stream)
+        script.fill(out.scale, 1)
+    wide, fp8 = x._type, out.data._type
     for scales, codes, values in out._factor.pieces(x):
         if scale is None:
-            if _in_one_pass(scales, codes, values, stream):
+            if _in_one_pass(script, scales, codes, values):
                 continue
-            _find_scales(scales, codes._type, values, stream)
-        elementwise.launch(_variant("divide", wide=x._type, fp8=codes._type), [codes, values, scales], stream)
+            largest = script.scratch(scales.shape, dtypes.INT32, zeroed=True)
+            script.elementwise(_variant("find_largest", wide=wide), values, largest, reduces=True)
+            script.elementwise(_variant("to_scales", fp8=fp8), scales, largest)
+            script.notes["x is read twice, first for its scales"] = None
+        script.elementwise(_variant("divide", wide=wide, fp8=fp8), codes, values, scales)
 
 
-def _find_scales(scales: Array, fp8: DType, x: Array, stream: Stream) -> None:
-    largest = arrays.new(stream, scales.shape, dtypes.INT32, purpose="scratch")
-    buffers.fill(stream, largest._buffer, largest.ptr, largest.nbytes)
-    elementwise.launch(_variant("find_largest", wide=x._type), [x, largest], stream, written=1, per_multiprocessor=8)
-    elementwise.launch(_variant("to_scales", fp8=fp8), [scales, largest], stream)
-
-
-def _in_one_pass(scales: Array, codes: Array, x: Array, stream: Stream) -> bool:
+def _in_one_pass(script: Script, scales: Array, codes: Array, x: Array) -> bool:
     """Quantize a piece if each block is a few aligned rows that fit in registers."""
     axes, chunk = x.ndim // 2, CHUNK_BYTES // x.itemsize
     within = elementwise.walk([each._view(each.shape[axes:], each.strides[axes:]) for each in (codes, x)])
@@ -92,21 +92,33 @@ def _in_one_pass(scales: Array, codes: Array, x: Array, stream: Stream) -> bool:
     variant, team = _team_variant(x._type, codes._type, chunks, len(within.extents) == 1, x.device.info.warp_size)
     count = math.prod(across.extents)
     block = _BLOCK.pack(within.strides[1][-1], within.strides[0][-1], within.extents[0] // chunk, chunks)
-    values = across.pack_shape(count), across.pack(0, codes), across.pack(1, x), across.pack(2, scales), block
-    blocks, written = elementwise.grid(stream, ceil_div(count * team, THREADS)), [codes._buffer, scales._buffer]
-    kernels.own(x.device, variant)._submit(stream, blocks, THREADS, 0, values, [x._buffer], written)
+    blocks = elementwise.grid(x.device, ceil_div(count * team, THREADS))
+    launch = elementwise.Launch(variant, across, count, blocks, written=(0, 2))
+    script.do(functools.partial(launch, extras=[block]), codes, x, scales)
     return True
+
+
+@functools.lru_cache(maxsize=1024)
+def _script(problem: QuantizeProblem, data: Spec, scale: Spec) -> Script:
+    script = Script(problem.device)
+    operands = problem.operands(script.placeholder)
+    out = Scaled(script.placeholder(data), script.placeholder(scale), problem.output.block)
+    script.take([*operands.arrays().values(), out.data, out.scale])
+    stage(script, out, *operands)
+    return script
 
 
 class _Runner:
     name = ""
-    description = "one pass for aligned blocks of up to 64 KiB or with a given scale, and otherwise two"
 
     def __init__(self, problem: QuantizeProblem) -> None:
-        self.workspace_bytes = 0 if problem.scale else 4 * math.prod(problem.output.scale_shape)
+        self._problem, output = problem, problem.output
+        usual = _script(problem, Spec.dense(*output.data[:3]), Spec.dense(output.scale_shape, dtypes.FLOAT32))
+        self.description, self.workspace_bytes = "; ".join(usual.notes) or "one pass", usual.scratch_bytes
 
     def __call__(self, operands: QuantizeOperands, out: Scaled, stream: Stream) -> None:
-        launch(out, *operands, stream)
+        script = _script(self._problem, Spec.of(out.data), Spec.of(out.scale))
+        script.run([*operands.arrays().values(), out.data, out.scale], stream)
 
 
 def runners(problem: QuantizeProblem) -> Iterator[_Runner]:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from gpurt import dtypes, layout
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
-from gpurt.ops.operands import FLOATS, Operand, check_type, common_device
+from gpurt.ops.operands import FLOATS, Operand, cached_checks, check_type, common_device
 from gpurt.ops.outputs import ArrayOutput, ScaledOutput
-from gpurt.ops.scaled import as_block, as_scale, grid_of, with_scale
+from gpurt.ops.scaled import as_block, as_scale, check_scale_shape, grid_of
 from gpurt.ops.specs import Spec
 from gpurt.runtime import importing
 from gpurt.runtime.arrays import Array
@@ -60,12 +60,17 @@ def describe(
     x: Operand, dtype: DTypeLike, *, block: Sequence[int] | None = None, scale: Operand | float | None = None
 ) -> tuple[QuantizeProblem, QuantizeOperands]:
     x = importing.view(x, "quantize: x")
-    check_type("quantize: x", x._type, (*FLOATS, dtypes.FLOAT64))
-    wanted, extents = check_type("quantize: dtype", dtype, dtypes.FP8), as_block("quantize", block, x.shape)
     operands = QuantizeOperands(x, None if scale is None else as_scale("quantize: scale", scale, x))
-    device, scale_spec = common_device("quantize", operands.arrays()), None
-    if operands.scale is not None:
-        with_scale("quantize", x, operands.scale, extents)
-        scale_spec = Spec.of(operands.scale)
-    given = None if block is None else layout.as_ints(block, "quantize: block")
-    return QuantizeProblem(device, Spec.of(x), wanted, given, scale_spec), operands
+    scale_spec = None if operands.scale is None else Spec.of(operands.scale)
+    return _problem(common_device("quantize", operands.arrays()), Spec.of(x), dtype, block, scale_spec), operands
+
+
+@cached_checks
+def _problem(
+    device: Device, x: Spec, dtype: DTypeLike, block: Sequence[int] | None, scale: Spec | None
+) -> QuantizeProblem:
+    check_type("quantize: x", x.dtype, (*FLOATS, dtypes.FLOAT64))
+    wanted, extents = check_type("quantize: dtype", dtype, dtypes.FP8), as_block("quantize", block, x.shape)
+    if scale:
+        check_scale_shape("quantize", x.shape, scale.shape, extents)
+    return QuantizeProblem(device, x, wanted, None if block is None else layout.as_ints(block, "block"), scale)

@@ -45,7 +45,8 @@ def test_each_stream_has_its_own_handle(library):
     device, impl = library
     first, second, get = device.stream(), device.stream(), getattr(device, impl)
     assert get(first) is get(first)
-    assert len({get().handle, get(first).handle, get(second).handle}) == 3
+    assert len({get(), get(first), get(second)}) == 3
+    assert get(first).handle != get(second).handle or (device.backend, impl) == ("cuda", "blaslt")  # which shares one
     assert isinstance(get().lib, ctypes.CDLL)
     assert impl in get().path.lower()
     assert get().version

@@ -6,7 +6,7 @@ from products import assert_close, exact, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.matmul import staging
+from gpurt.ops.matmul import cuts, staging
 
 LAYOUTS = ["dense", "transposed", "padded", "stepped", "reversed", "broadcast"]
 
@@ -109,6 +109,21 @@ def test_large_odd_products_are_aligned_first(library, monkeypatch):
     explained = rt.plan(rt.matmul, a, b, impl=impl).explain()
     assert ("a is copied" in explained, "b is copied" in explained) == (False, True)
     check(library, (41, 64), (64, 77), BF16)
+
+
+@pytest.mark.parametrize(("n", "layout"), [(77, "dense"), (76, "transposed"), (74, "padded")])
+def test_a_large_result_with_odd_rows_is_written_in_place(library, monkeypatch, n, layout):
+    device, impl = library
+    for module, name in (
+        (staging, "WORTH_ALIGNING_VOLUME"),
+        (cuts, "WORTH_STAGGERING_ROWS"),
+        (cuts, "WORTH_STAGGERING_SIZE"),
+    ):
+        monkeypatch.setattr(module, name, 0)
+    a, b, bias = (rt.asarray(normal(shape, BF16), device=device) for shape in ((43, 35), (35, n), (n,)))
+    assert "staggered" in rt.plan(rt.matmul, a, b, impl=impl).explain()
+    check(library, (43, 35), (35, n), BF16, (layout, layout, "padded" if layout == "padded" else "dense"))
+    assert_close(rt.matmul(a, b, bias=bias, impl=impl), exact(a) @ exact(b) + exact(bias), sum_error(35))
 
 
 def test_real_sizes(engine):
