@@ -46,13 +46,15 @@ def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bo
     # Loads that wait in registers land within one step, and must leave registers for the sums.
     in_registers = not (target.async_copies and chunked)
     row_bytes = _LINE_BYTES // 2 if in_registers and not few_rows else _LINE_BYTES
+    stages = stages if target.async_copies else 2
+    two_blocks_fit = 2 * stages * (rows + 128) * row_bytes <= target.shared_bytes
     if few_rows:
         warp = (32, 32)
-    elif uses_matrix_unit(target, dtype, tf32) or target.warp_size > 32:
+    elif target.warp_size > 32 or (uses_matrix_unit(target, dtype, tf32) and two_blocks_fit):
         warp = (64, 64)
     else:
-        warp = (32, 64)  # plain operands take more registers
-    return Tiling(rows, 128, row_bytes // dtype.itemsize, stages if target.async_copies else 2, *warp)
+        warp = (32, 64)  # plain operands take more registers, and a lone block needs more warps
+    return Tiling(rows, 128, row_bytes // dtype.itemsize, stages, *warp)
 
 
 def candidates(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool) -> list[Tiling]:

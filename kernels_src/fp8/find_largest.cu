@@ -12,11 +12,12 @@ GPURT_ELEMENTWISE find_largest(Shape shape, Strided<const GPURT_WIDE> x, Strided
   u32 *mine = largest.data, best = 0;
   for_each_run(shape, [&](ThreadRun run) {
     auto values = run.load(x);
+    u32* word = run.address(largest, 0);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if ((i == 0 || largest.strides[0]) && run.has(i) && run.address(largest, i) != mine) {
+    for (int i = 0; i < kRun; ++i, word += ThreadRun::kSpacing * largest.strides[0]) {
+      if ((i == 0 || largest.strides[0]) && run.has(i) && word != mine) {
         raise_to(mine, best);
-        mine = run.address(largest, i), best = 0;
+        mine = word, best = 0;
       }
       best = larger(best, magnitude_bits(convert<float>(values.items[i])));
     }

@@ -9,6 +9,7 @@ using Wide = GPURT_WIDE;
 constexpr int kTeam = GPURT_TEAM, kHeld = GPURT_HELD;  // threads, and the chunks that each holds
 constexpr int kTeams = kElementwiseThreads / kTeam, kChunk = kPerChunk<Wide>;
 
+// A team takes as many whole rows at a time as it can. The host folds one long row into several.
 struct Block {
   i64 x_stride, out_stride;  // from row to row
   u32 row_chunks, chunks;
@@ -29,20 +30,23 @@ GPURT_INLINE u32 largest_in_team(u32 value) {
 
 // The shape and the strides step from block to block.
 GPURT_ELEMENTWISE quantize_blocks(Shape shape, Strided<Fp8> out, Strided<const Wide> x, Strided<float> scales, Block block) {
+  u32 member = threadIdx.x % kTeam, row = member / block.row_chunks, column = member % block.row_chunks * kChunk;
+  u32 rows = kTeam / block.row_chunks;
+  int my_chunks = row < rows && member < block.chunks ? ceil_div(block.chunks - member, rows * block.row_chunks) : 0;
+
   for (u64 first = u64(blockIdx.x) * kTeams; first < shape.items; first += u64(gridDim.x) * kTeams) {
     u64 item = first + threadIdx.x / kTeam;
     Position position = shape.locate(item, shape.extents[0], shape.extents[1]);
-    auto for_my_chunks = [&](i64 stride, auto visit) {
+    auto for_my_chunks = [&](const auto& array, i64 stride, auto visit) {
+      auto* chunk = array.at(position) + row * stride + column;
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) {
-        u32 chunk = threadIdx.x % kTeam + i * kTeam, row = GPURT_ONE_ROW ? 0 : chunk / block.row_chunks;
-        if (item < shape.items && chunk < block.chunks) visit(i, row * stride + (chunk - row * block.row_chunks) * kChunk);
+      for (int i = 0; i < kHeld; ++i, chunk += rows * stride) {
+        if (item < shape.items && i < my_chunks) visit(i, chunk);
       }
     };
 
     Chunk<u32> held[kHeld] = {};  // as words, so that narrow elements stay packed
-    const Wide* source = x.at(position);
-    for_my_chunks(block.x_stride, [&](int i, i64 offset) { held[i] = *reinterpret_cast<const Chunk<u32>*>(source + offset); });
+    for_my_chunks(x, block.x_stride, [&](int i, const Wide* from) { held[i] = *reinterpret_cast<const Chunk<u32>*>(from); });
     u32 largest = 0;
 #pragma unroll
     for (int i = 0; i < kHeld * kChunk; ++i) {
@@ -50,11 +54,13 @@ GPURT_ELEMENTWISE quantize_blocks(Shape shape, Strided<Fp8> out, Strided<const W
     }
 
     float scale = scale_for<Fp8>(largest_in_team(largest));
-    if (item < shape.items && threadIdx.x % kTeam == 0) *scales.at(position) = scale;
-    Fp8* target = out.at(position);
-    for_my_chunks(block.out_stride, [&](int i, i64 offset) {
-      auto codes = quantize<Fp8>(bit_cast<Chunk<Wide>>(held[i]), [&](int) { return scale; });
-      *reinterpret_cast<decltype(codes)*>(target + offset) = codes;
+    if (item < shape.items && member == 0) *scales.at(position) = scale;
+    Reciprocal reciprocal(scale);
+    for_my_chunks(out, block.out_stride, [&](int i, Fp8* to) {
+      auto values = bit_cast<Chunk<Wide>>(held[i]);
+      auto codes = reciprocal.is_exact() ? quantize<Fp8>(values, [&](float value, int) { return reciprocal.times(value); })
+                                         : quantize<Fp8>(values, [&](float value, int) { return value / scale; });
+      *reinterpret_cast<decltype(codes)*>(to) = codes;
     });
   }
 }

@@ -1,4 +1,4 @@
-// The arithmetic of quantization, which gpurt/ops/fp8/host.py repeats in NumPy.
+// The arithmetic of quantization, which gpurt/ops/quantize/reference.py repeats in NumPy.
 #pragma once
 
 #include "gpurt/elementwise.cuh"
@@ -11,9 +11,24 @@ GPURT_INLINE float scale_for(u32 largest_magnitude) {
   return scale == 0 ? 1 : scale;
 }
 
-template <class Fp8, class T, int kCount, class Scale>
-GPURT_INLINE Vector<Fp8, kCount> quantize(const Vector<T, kCount>& values, Scale scale_of) {
-  auto quotient = [&](int i) { return convert<float>(values.items[i]) / scale_of(i); };
+// Divides a block's values by its own scale. One correction of the product with the reciprocal gives
+// the rounded quotient, in a third of the instructions, as long as nothing overflows or underflows.
+struct Reciprocal {
+  float scale, inverse;
+
+  GPURT_INLINE explicit Reciprocal(float scale) : scale(scale), inverse(1 / scale) {}
+
+  GPURT_INLINE bool is_exact() const { return scale > 0x1p-60f && scale < 0x1p60f; }
+  GPURT_INLINE float times(float x) const {
+    float guess = x * inverse;
+    return fmaf(-fmaf(scale, guess, -x), inverse, guess);  // these signs keep that of a zero
+  }
+};
+
+// divide(value, i) gives the i-th quotient.
+template <class Fp8, class T, int kCount, class Divide>
+GPURT_INLINE Vector<Fp8, kCount> quantize(const Vector<T, kCount>& values, Divide divide) {
+  auto quotient = [&](int i) { return divide(convert<float>(values.items[i]), i); };
   if constexpr (kCount == 1) {
     return {Fp8::saturate(quotient(0))};
   } else {

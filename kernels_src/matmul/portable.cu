@@ -27,7 +27,7 @@ struct Batch {
 };
 
 // `b` is indexed (n, k). Both operands have chunked rows, in their memory order.
-extern "C" __global__ void __launch_bounds__(Shape::kThreads)
+extern "C" __global__ void __launch_bounds__(Shape::kThreads, 1)
 matmul(Batch<const In> a, Batch<const In> b, Batch<Out> out, int batch, int m, int n, int k, float alpha) {
   u32 down = ceil_div(m, Shape::kRows), across = ceil_div(n, Shape::kColumns), tiles = down * across;
 

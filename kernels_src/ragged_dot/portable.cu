@@ -17,7 +17,7 @@ static_assert(sizeof(Product::Shared) == GPURT_SHARED_BYTES);
 constexpr int kBand = 16;
 
 // `lhs` has chunked rows. `rhs` is the first group's matrix, indexed (n, k). `bias` may be null.
-extern "C" __global__ void __launch_bounds__(Shape::kThreads)
+extern "C" __global__ void __launch_bounds__(Shape::kThreads, 1)
 ragged_dot(Matrix<const In> lhs, Matrix<const In> rhs, i64 rhs_group_stride, GroupSizes sizes,
            Matrix<const Bias> bias, Matrix<Out> out, int m, int n, int k) {
   Schedule<Shape::kRows, Shape::kWarpRows, kBand> schedule(sizes, m, ceil_div(n, Shape::kColumns));

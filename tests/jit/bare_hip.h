@@ -4,7 +4,7 @@
 #define __global__ __attribute__((global))
 #define __shared__ __attribute__((shared))
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __launch_bounds__(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+#define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 
 struct AlongX {
   unsigned x;
@@ -19,3 +19,11 @@ __device__ inline void __syncthreads() {
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+
+#define fmaf __builtin_fmaf
+#define fabsf __builtin_fabsf
+#define expf __builtin_expf
+__device__ double exp(double);  // for ROCm's device library to supply; only its callers are compiled here
+
+template <class T>
+__device__ T atomicMax(T* word, T value) { return __atomic_fetch_max(word, value, __ATOMIC_RELAXED); }

@@ -45,7 +45,7 @@ def uneven(shape, dtype):
     return x.astype(dtype)
 
 
-@pytest.mark.parametrize("block", [None, (1, -1), (-1, 1), (1, 128), (128, 128), (3, 50)], ids=str)
+@pytest.mark.parametrize("block", [None, (1, -1), (-1, 1), (1, 128), (128, 128), (3, 50), (5, 24)], ids=str)
 @pytest.mark.parametrize("shape", [(130, 264), (7, 131)], ids=str)
 def test_blocks(device, shape, block):
     check(device, uneven(shape, BF16), FN, block)
@@ -55,6 +55,17 @@ def test_blocks(device, shape, block):
 def test_types(device, source, dtype):
     for block in (None, (1, 128)):
         check(device, uneven((5, 256), source), dtype, block)
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_blocks_of_every_magnitude_with_ties_and_signed_zeros(device, dtype):
+    """Codes times a scale fall on ties, where a quotient that is one bit off shows."""
+    rng, info = np.random.default_rng(0), ml_dtypes.finfo(dtype)
+    values = np.unique(np.nan_to_num(np.arange(256, dtype=np.uint8).view(dtype).astype("f4"), posinf=0, neginf=0))
+    ties = rng.choice((values[1:] + values[:-1]) / 2, (240, 128))
+    ties[:, :3] = info.max, 0.0, -0.0
+    scales = rng.uniform(1, 2, (240, 1)) * 2.0 ** np.arange(-130, 110)[:, None]
+    check(device, (ties * scales).astype(np.float32), dtype, (1, 128))
 
 
 def test_views_and_more_axes(device):

@@ -121,6 +121,8 @@ class HipDriver:
 
     def synchronize_stream(self, stream: int) -> None:
         check(self._beside_captures(self.api.hipStreamSynchronize, stream))
+        if relay := self._relays.existing(stream):  # so that the stream's events have passed too
+            check(self._beside_captures(self.api.hipStreamSynchronize, relay))
 
     def owns_stream(self, stream: int) -> bool:
         loading.check_one_runtime()  # a framework may have brought its own since we started

@@ -19,6 +19,9 @@ class Relays:
         self._by_stream: dict[int, int] = {}  # the least recently used first
         self._lock = threading.RLock()  # a destructor may record an event at any moment
 
+    def existing(self, stream: int) -> int | None:
+        return self._by_stream.get(stream)
+
     def of(self, stream: int) -> int:
         with self._lock:
             relay = self._by_stream.pop(stream, None)

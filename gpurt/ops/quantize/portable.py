@@ -6,6 +6,7 @@ import functools
 import math
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from gpurt import dtypes
 from gpurt.backends.protocol import Target
@@ -32,19 +33,28 @@ def _variant(kernel: str, **types: DType) -> Variant:
     return Variant.of(f"fp8/{kernel}.cu", kernel, **{name: dtype.in_kernels for name, dtype in types.items()})
 
 
-def _team_variant(wide: DType, fp8: DType, chunks: int, one_row: bool, warp_size: int) -> tuple[Variant, int]:
-    """The kernel for blocks of this many chunks, and the threads that share one."""
-    team = min(specs.bucket(ceil_div(chunks, _USUALLY_HELD)), THREADS)
-    team = THREADS if team > warp_size else team
-    held = max(specs.bucket(ceil_div(chunks, team)), _USUALLY_HELD)
-    return _variant("quantize_blocks", wide=wide, fp8=fp8).also(team=team, held=held, one_row=int(one_row)), team
+class _Team(NamedTuple):
+    """The threads that share a block, and the chunks that each holds."""
+
+    team: int
+    held: int
+
+    @classmethod
+    def of(cls, rows: int, row_chunks: int, warp_size: int) -> _Team:
+        team = specs.bucket(max(ceil_div(rows * row_chunks, _USUALLY_HELD), row_chunks if rows > 1 else 1))
+        team = THREADS if team > warp_size else team
+        held = ceil_div(rows, team // row_chunks) if rows > 1 else ceil_div(row_chunks, team)
+        return cls(team, max(specs.bucket(held), _USUALLY_HELD))
+
+    def variant(self, wide: DType, fp8: DType) -> Variant:
+        return _variant("quantize_blocks", wide=wide, fp8=fp8).also(**self._asdict())
 
 
 def default_variants(target: Target) -> list[Variant]:
     wide, fp8 = dtypes.BFLOAT16, dtypes.resolve(next(iter(target.fp8_types), dtypes.E4M3FN))
-    blocks = ((16, True), (512, True), (2048, False))  # 1 x 128, a row of 4096, and 128 x 128
+    blocks = ((1, 16), (1, 512), (128, 16))  # 1 x 128, a row of 4096, and 128 x 128
     return [
-        *(_team_variant(wide, fp8, *block, target.warp_size)[0] for block in blocks),
+        *(_Team.of(*block, target.warp_size).variant(wide, fp8) for block in blocks),
         *elementwise.specialisations(_variant("find_largest", wide=wide), 2),
         *elementwise.specialisations(_variant("divide", wide=wide, fp8=fp8), 2),
         elementwise.specialise(_variant("to_scales", fp8=fp8), 1),
@@ -78,8 +88,8 @@ def _in_one_pass(script: Script, scales: Array, codes: Array, x: Array) -> bool:
     axes, chunk = x.ndim // 2, CHUNK_BYTES // x.itemsize
     within = elementwise.walk([each._view(each.shape[axes:], each.strides[axes:]) for each in (codes, x)])
     across = elementwise.walk([each._view(each.shape[:axes], each.strides[:axes]) for each in (codes, x, scales)])
-    chunks = math.prod(within.extents) // chunk
-    if len(within.extents) > 2 or len(across.extents) > elementwise.MAX_AXES or chunks > THREADS * _MOST_HELD:
+    rows, row_chunks = math.prod(within.extents[1:]), within.extents[0] // chunk
+    if len(within.extents) > 2 or len(across.extents) > elementwise.MAX_AXES or (rows > 1 and row_chunks > THREADS):
         return False
     for index, array in enumerate((codes, x)):
         step, *outer = within.strides[index]
@@ -89,11 +99,16 @@ def _in_one_pass(script: Script, scales: Array, codes: Array, x: Array) -> bool:
         ):
             return False
 
-    variant, team = _team_variant(x._type, codes._type, chunks, len(within.extents) == 1, x.device.info.warp_size)
+    team = _Team.of(rows, row_chunks, x.device.info.warp_size)
+    if team.held > _MOST_HELD:
+        return False
+    if rows > 1:
+        block = _BLOCK.pack(within.strides[1][1], within.strides[0][1], row_chunks, rows * row_chunks)
+    else:
+        block = _BLOCK.pack(team.team * chunk, team.team * chunk, team.team, row_chunks)
     count = math.prod(across.extents)
-    block = _BLOCK.pack(within.strides[1][-1], within.strides[0][-1], within.extents[0] // chunk, chunks)
-    blocks = elementwise.grid(x.device, ceil_div(count * team, THREADS))
-    launch = elementwise.Launch(variant, across, count, blocks, written=(0, 2))
+    blocks = elementwise.grid(x.device, ceil_div(count * team.team, THREADS))
+    launch = elementwise.Launch(team.variant(x._type, codes._type), across, count, blocks, written=(0, 2))
     script.do(functools.partial(launch, extras=[block]), codes, x, scales)
     return True
 

@@ -20,6 +20,17 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool kFirst, class A, class B>
+struct Selection {
+  using Type = A;
+};
+template <class A, class B>
+struct Selection<false, A, B> {
+  using Type = B;
+};
+template <bool kFirst, class A, class B>
+using Select = typename Selection<kFirst, A, B>::Type;
+
 // Which axis of a matrix operand is contiguous: the one summed over, or the other.
 enum class Major { k, mn };
 

@@ -52,9 +52,9 @@ struct Strided {
 // array aligned or constant along that axis. Otherwise 32 threads interleave, and so still coalesce.
 template <int kCount, bool kAdjacent>
 class Run {
+ public:
   static constexpr int kSpacing = kAdjacent ? 1 : 32;
 
- public:
   GPURT_INLINE Run(const Shape& shape, u64 item) {
     constexpr int kSpan = kCount * kSpacing;
     position_ = shape.locate(item, (u64(shape.extents[0]) + kSpan - 1) / kSpan * kSpacing, shape.extents[1]);
