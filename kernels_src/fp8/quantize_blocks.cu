@@ -15,6 +15,22 @@ struct Block {
   u32 row_chunks, chunks;
 };
 
+// Narrow values are compared as they are. Widened, they would all stay in registers until their division.
+template <class T>
+GPURT_INLINE u32 largest_held(const Chunk<u32> (&held)[kHeld]) {
+  u32 largest = 0, high = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld * kChunk; ++i) {
+    if constexpr (sizeof(T) > 2) {
+      largest = larger(largest, magnitude_bits(convert<float>(bit_cast<Chunk<T>>(held[i / kChunk]).items[i % kChunk])));
+    } else if (u32 pair = held[i / kChunk].items[i % kChunk / 2]; i % 2) {
+      largest = larger(largest, pair & 0x7fff), high = larger(high, pair & 0x7fffffff);
+    }
+  }
+  if constexpr (sizeof(T) == 2) largest = magnitude_bits(T{u16(larger(largest, high >> 16))}.widen());
+  return largest;
+}
+
 GPURT_INLINE u32 largest_in_team(u32 value) {
   value = largest_of_lanes<smaller(kTeam, kWarpSize)>(value);
   if constexpr (kTeam > kWarpSize) {
@@ -47,13 +63,8 @@ GPURT_ELEMENTWISE quantize_blocks(Shape shape, Strided<Fp8> out, Strided<const W
 
     Chunk<u32> held[kHeld] = {};  // as words, so that narrow elements stay packed
     for_my_chunks(x, block.x_stride, [&](int i, const Wide* from) { held[i] = *reinterpret_cast<const Chunk<u32>*>(from); });
-    u32 largest = 0;
-#pragma unroll
-    for (int i = 0; i < kHeld * kChunk; ++i) {
-      largest = larger(largest, magnitude_bits(convert<float>(bit_cast<Chunk<Wide>>(held[i / kChunk]).items[i % kChunk])));
-    }
 
-    float scale = scale_for<Fp8>(largest_in_team(largest));
+    float scale = scale_for<Fp8>(largest_in_team(largest_held<Wide>(held)));
     if (item < shape.items && member == 0) *scales.at(position) = scale;
     Reciprocal reciprocal(scale);
     for_my_chunks(out, block.out_stride, [&](int i, Fp8* to) {
