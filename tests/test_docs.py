@@ -8,8 +8,17 @@ from support import ROOT, finish, run_python, start_python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return "".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+def examples(page, raw=False):
+    """Those that call a vendor's library are raw. They need a GPU, and stand alone."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return "".join(block for block in blocks if bool(re.search(r"\.blas(lt)?\(", block)) == raw)
+
+
+def check(code, device):
+    printed = run_python(code, GPURT_DEVICE=device).splitlines()
+    for promised in re.findall(r"print\(.*\)  # (.*)", code):
+        assert promised in printed
+    return printed
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
@@ -17,9 +26,13 @@ def test_examples(page, device, request):
     code = examples(page)
     if "import torch" in code:
         request.getfixturevalue("torch_device")
-    printed = run_python(code, GPURT_DEVICE=device).splitlines()
-    for promised in re.findall(r"print\(.*\)  # (.*)", code):
-        assert promised in printed
+    if ".autotune(" in code:  # a stored winner would change other tests' plans
+        request.getfixturevalue("cache_dir")
+    check(code, device)
+
+
+def test_the_raw_library_call(gpu):
+    assert check(examples(ROOT / "docs" / "matmul.md", raw=True), gpu)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
