@@ -12,7 +12,6 @@ from typing import ClassVar, NamedTuple
 from gpurt import dtypes
 from gpurt.backends.protocol import Backend
 from gpurt.dtypes import DType
-from gpurt.libraries import tables
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
 
@@ -50,8 +49,8 @@ class BlasLt(Handle):
     }
 
     @classmethod
-    def owns_memory(cls, backend: Backend) -> bool:
-        return backend.NAME in tables.BY_BACKEND and tables.BY_BACKEND[backend.NAME].lt_owns_memory
+    def breaks_captures(cls, backend: Backend) -> bool:
+        return cls.owns_memory(backend)  # which it clears, on the default stream
 
     def _refusal(self, dtype: DType) -> str | None:
         arch, first_versions = self._driver.info.arch, self._table.lt_first_version

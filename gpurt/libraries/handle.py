@@ -43,7 +43,12 @@ class Handle:
 
     @classmethod
     def owns_memory(cls, backend: Backend) -> bool:
-        """Whether its kernels use memory in the handle. Making such a one during a capture ends the process."""
+        """Whether its kernels use memory in the handle, which a graph must then not share with a stream."""
+        return backend.NAME in tables.BY_BACKEND and tables.BY_BACKEND[backend.NAME].handles_own_memory
+
+    @classmethod
+    def breaks_captures(cls, backend: Backend) -> bool:
+        """Whether making one during a capture ends the process."""
         return False
 
     def _create(self) -> int:

@@ -25,7 +25,7 @@ class Table:
     lt: Mapping[str, int]
     algorithm_bytes: int
     result_bytes: int  # of one heuristic result, which starts with an algorithm, its workspace and its status
-    lt_owns_memory: bool = False
+    handles_own_memory: bool = False
     lt_refuses: tuple[str, ...] = ()
     lt_first_version: Mapping[str, int] | None = None  # by architecture, if it does not serve them all
 
@@ -112,7 +112,7 @@ HIPBLAS = Table(
     },
     algorithm_bytes=24,
     result_bytes=56,
-    lt_owns_memory=True,
+    handles_own_memory=True,
     lt_refuses=("float64", "complex64", "complex128"),
     # hipBLASLt 0.6 came with ROCm 6.0, 0.8 with 6.2, 0.10 with 6.3, and 1.0 with 7.0.
     lt_first_version={"gfx90a": 0, "gfx942": 0, "gfx1100": 800, "gfx1200": 1000, "gfx1201": 1000, "gfx950": 100000},

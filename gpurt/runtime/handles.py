@@ -53,7 +53,7 @@ def for_planning(device: Device, kind: type[H]) -> H:
 
 
 def prepare_for_capture(device: Device) -> None:
-    if BlasLt.owns_memory(device._backend) and not device._is_capturing():
+    if BlasLt.breaks_captures(device._backend) and not device._is_capturing():
         with _leasing, contextlib.suppress(MissingLibraryError):
             for_planning(device, BlasLt)
             _stock(device, BlasLt, 0)
@@ -61,7 +61,7 @@ def prepare_for_capture(device: Device) -> None:
 
 def _stock(device: Device, kind: type[Handle], needed: int) -> list[Handle]:
     idle = device._idle_handles.setdefault(kind, [])
-    if kind.owns_memory(device._backend):
+    if kind.breaks_captures(device._backend):
         if not device._is_capturing():
             needed += _SPARES
         elif len(idle) < needed:

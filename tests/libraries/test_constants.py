@@ -139,7 +139,7 @@ def table(vendor):
 def test_no_table_or_field_goes_unchecked():
     assert set(tables.BY_BACKEND) == {Nvidia.BACKEND, Amd.BACKEND}
     checked = {"prefix", "types", "statuses", "blas", "lt", "algorithm_bytes", "result_bytes"}
-    in_no_header = {"title", "lt_refuses", "lt_first_version"}
+    in_no_header = {"title", "handles_own_memory", "lt_refuses", "lt_first_version"}
     assert {field.name for field in dataclasses.fields(tables.Table)} <= checked | in_no_header
 
 
@@ -192,6 +192,7 @@ def attribute_sizes_sent(backend_name, table):
     layout = Layout(dtypes.FLOAT32, row_major=True, leading=16, batch_stride=256, alignment=16)
     scaling = "row" if "MATMUL_DESC_A_SCALE_MODE" in table.lt else "tensor"
     extras = {"scaling": (scaling, scaling), "scalars_on_device": "MATMUL_DESC_POINTER_MODE" in table.lt}
+    extras["scales_result"] = "MATMUL_DESC_D_SCALE_POINTER" in table.lt
     handle._prepare(Gemm(2, 16, 16, 16, layout, layout, layout, bias=dtypes.FLOAT32, **extras)).algorithms(1)
     return sent
 

@@ -114,6 +114,15 @@ def test_pytorch_can_capture_it(torch, torch_gpu):
 
 @pytest.mark.usefixtures("stand_in")
 class TestOnAmd:
+    @pytest.mark.parametrize("library", ["blas", "blaslt"])
+    def test_a_graph_does_not_borrow_the_memory_in_its_streams_handle(self, library):
+        get, stream = getattr(rt.device("hip"), library), rt.device("hip").stream()
+        with stream.capture() as graph:
+            captured = get(stream)
+            assert get(stream) is captured
+        assert get(stream) is not captured
+        graph.close()
+
     @pytest.mark.parametrize(
         ("call", "environment", "reason"),
         [
