@@ -50,7 +50,7 @@ def tune(
     eligible: Sequence[str],
     referees: Collection[str],
 ) -> Outcome:
-    """``referees`` are asked only if the eligible implementations' candidates disagree."""
+    """``referees`` are asked only if the eligible implementations' candidates do not all agree."""
 
     def serving(names: Collection[str]) -> list[str]:
         return [name for name in names if not implementations[name].refusal(problem)]
@@ -58,13 +58,17 @@ def tune(
     candidates = [
         Candidate(name, each) for name in serving(eligible) for each in implementations[name].runners(problem)
     ]
+    if problem.device._is_host and len(candidates) == 1:  # trials would need a compiler, which NumPy does not
+        return Outcome(candidates[0], ["tuned: it is the only candidate"])
     with _undisturbed():
         contest = _Contest(problem)
         for candidate in candidates:
             contest.vet(candidate)
-        if len(contest.camps) > 1:
+        if len(contest.camps) != 1:
             for name in serving([name for name in referees if name not in eligible]):
                 contest.vet(Candidate(name, next(implementations[name].runners(problem))))
+        if not contest.camps and (unjudged := [each for each in contest.not_finite if each in candidates]):
+            return Outcome(unjudged[0], ["not tuned: no implementation gives a finite result for random operands"])
         sound = [candidate for candidate in contest.majority() if candidate in candidates]
         for rejection in contest.rejections:
             settings.log().warning("autotuning %s: %s", problem, rejection)
@@ -91,6 +95,7 @@ class _Contest:
         self._output, self._stream = problem.output, problem.device.stream()
         self._operands = problem.operands(functools.partial(trials.random_array, stream=self._stream))
         self.camps: list[tuple[list[Array], list[Candidate]]] = []  # a result, and all who agree with it
+        self.not_finite: list[Candidate] = []
         self.rejections: list[str] = []
 
     def vet(self, candidate: Candidate) -> None:
@@ -104,6 +109,7 @@ class _Contest:
             return
         mine = arrays_of(result)
         if not trials.agree(mine, mine, self._stream):
+            self.not_finite.append(candidate)
             self.rejections.append(f"rejected {candidate}: its result is incomplete or not finite")
         elif camp := next((camp for theirs, camp in self.camps if trials.agree(theirs, mine, self._stream)), None):
             camp.append(candidate)

@@ -140,3 +140,26 @@ def test_a_winner_outlives_its_process(cache_dir):
         print(rt.plan(rt.matmul, x, x).autotune().explain())
     """
     assert ["tuned earlier" in run_python(code) for _ in range(2)] == [False, True]
+
+
+def test_a_call_whose_trials_overflow_still_runs(device, monkeypatch):
+    monkeypatch.setenv("GPURT_AUTOTUNE", "1")
+    small = rt.asarray(np.full((16, 16), 2**-10), "float16", device)
+    plan = rt.plan(rt.matmul, small, small, alpha=2**20)
+    assert (plan(small, small).numpy() == 16).all()
+    assert "rejected" not in plan.explain()
+
+
+def test_the_variable_needs_no_compiler_on_the_cpu(cache_dir):
+    code = """
+        import numpy as np, gpurt as rt
+        print(rt.matmul(np.ones(3), np.ones(3)).numpy())
+    """
+    assert run_python(code, GPURT_AUTOTUNE=1, PATH=cache_dir, CXX=None) == "3.0"
+
+
+def test_candidates_that_all_write_nothing_are_not_taken_for_an_overflow(gpu, monkeypatch):
+    portable = OPS["matmul"].implementations["portable"]
+    monkeypatch.setattr(portable, "runners", lambda problem: iter([Planted(None, nothing_at_all)]))
+    with pytest.raises(rt.DeviceError, match=r"no candidate .* is right"):
+        rt.plan(rt.matmul, *pair(gpu), impl="portable").autotune()
