@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from gpurt.ops.operands import (
     product_type,
 )
 from gpurt.ops.outputs import ArrayOutput, ScaledOutput
+from gpurt.ops.quantize.problem import as_number
 from gpurt.ops.scaled import Scaled, as_factor, as_scale
 from gpurt.ops.specs import Spec
 from gpurt.runtime import importing
@@ -60,6 +62,7 @@ class MatmulProblem(NamedTuple):
     alpha: complex = 1
     beta: complex = 0
     tf32: bool = False
+    planned_scale: float | None = None  # out_scale, if it was a number: a plan is called with the arrays alone
 
     @property
     def output(self) -> ArrayOutput | ScaledOutput:
@@ -70,11 +73,12 @@ class MatmulProblem(NamedTuple):
 
     def options(self) -> dict[str, Any]:
         scalars = {"alpha": self.alpha, "beta": self.beta, "precision": "tf32" if self.tf32 else "highest"}
-        return {"activation": self.activation, "out_dtype": self.out_type, **scalars}
+        result = {"out_dtype": self.out_type, "planned_scale": self.planned_scale}
+        return {"activation": self.activation, **result, **scalars}
 
     def fixed(self) -> dict[str, Any]:
         types = {"a's dtype": self.a.data.dtype, "b's dtype": self.b.data.dtype, "bias": self.bias and self.bias.dtype}
-        return {"the device": self.device, **types}
+        return {"the device": self.device, **types, "out_scale": self.out_scale and self.out_scale.dtype}
 
     def bucket(self) -> object:
         arrays = [each and each.bucket() for each in (self.a, self.b, self.bias, self.c, self.out_scale)]
@@ -103,13 +107,16 @@ def describe(
     beta: complex = 0,
     out_dtype: DTypeLike = None,
     precision: str = "highest",
+    planned_scale: float | None = None,
 ) -> tuple[MatmulProblem, MatmulOperands]:
+    alpha, beta = _scalar("alpha", alpha), _scalar("beta", beta)
+    out_scale = planned_scale if out_scale is None else out_scale
     a, b = as_factor(a, "matmul: a"), as_factor(b, "matmul: b")
     bias = None if bias is None else importing.view(bias, "matmul: bias")
     c = None if c is None else importing.view(c, "matmul: c")
     operands = MatmulOperands(a, b, bias, c if beta else None, None if out_scale is None else _out_scale(out_scale, a))
     specs = [None if array is None else Spec.of(array) for array in (bias, c, operands.out_scale)]
-    options = activation, _scalar("alpha", alpha), _scalar("beta", beta), out_dtype, precision
+    options = activation, alpha, beta, out_dtype, precision, as_number(out_scale)
     return _problem(common_device("matmul", operands.arrays()), a.spec(), b.spec(), *specs, *options), operands
 
 
@@ -126,6 +133,7 @@ def _problem(
     beta: complex,
     out_dtype: DTypeLike,
     precision: str,
+    planned_scale: float | None,
 ) -> MatmulProblem:
     shape = _result_shape(a.data.shape, b.data.shape)
     dtype = product_type("matmul", {"a": a.data.dtype, "b": b.data.dtype}, (*FLOATS, *WIDE_TYPES))
@@ -146,9 +154,8 @@ def _problem(
         if addend:
             _check_addend(f"matmul: {name}", addend, shape, related)
     tf32 = permits_tf32("matmul", precision) and dtype is dtypes.FLOAT32
-    return MatmulProblem(
-        device, a, b, bias, c if beta else None, out_scale, shape, dtype, out_type, activation, alpha, beta, tf32
-    )
+    options = activation, alpha, beta, tf32, planned_scale
+    return MatmulProblem(device, a, b, bias, c if beta else None, out_scale, shape, dtype, out_type, *options)
 
 
 def _result_shape(a: Ints, b: Ints) -> Ints:
@@ -158,12 +165,12 @@ def _result_shape(a: Ints, b: Ints) -> Ints:
     if a[-1] != k:
         hint = "; for weights stored [n, k], pass b.mT" if a[-1] == b[-1] else ""
         raise ValueError(f"matmul: a {a} has k = {a[-1]} but b {b} has k = {k}{hint}")
-    if max(*a, *b) > MAX_EXTENT:
-        raise ValueError(f"matmul: a is {a} and b {b}, but no axis may pass {MAX_EXTENT:,}")
     try:
         batch = np.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
         raise ValueError(f"matmul: the batch axes of a {a} and b {b} do not broadcast") from None
+    if max(*a, *b, math.prod(batch)) > MAX_EXTENT:
+        raise ValueError(f"matmul: a is {a} and b {b}, but no axis, nor the whole batch, may pass {MAX_EXTENT:,}")
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 

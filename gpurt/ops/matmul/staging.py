@@ -57,12 +57,13 @@ def _recipes(problem: MatmulProblem) -> Iterator[Recipe]:
     a, b, k = problem.a.data, problem.b.data, problem.a.data.shape[-1]
     sides = k, math.prod(a.shape[:-1]), math.prod(b.shape) // max(k, 1)
     large = min(sides) >= WORTH_ALIGNING_SIDE and math.prod(problem.shape) * k >= WORTH_ALIGNING_VOLUME
+    fusions = (True, False) if problem.alpha else (False,)  # given alpha = 0, a library would overlook a NaN
     multiple = CHUNK_BYTES // problem.dtype.itemsize if large and (problem.dtype.itemsize == 2 or problem.tf32) else 1
     if {a.dtype, b.dtype} <= dtypes.FP8.keys():
-        if problem.out_scale and not (problem.activation or problem.bias or problem.c):
+        if problem.out_scale and problem.alpha and not (problem.activation or problem.bias or problem.c):
             yield Recipe(native=True, fused=True, aligned=True, multiple=CHUNK_BYTES, writes_fp8=True)
-        yield from (Recipe(True, fused, True, CHUNK_BYTES) for fused in (True, False))
-    for fused, aligned in itertools.product((True, False), (False, True) if multiple == 1 else (True,)):
+        yield from (Recipe(True, fused, True, CHUNK_BYTES) for fused in fusions)
+    for fused, aligned in itertools.product(fusions, (False, True) if multiple == 1 else (True,)):
         yield Recipe(False, fused, aligned, multiple)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class QuantizeProblem(NamedTuple):
     dtype: DType
     block: Ints | None  # as it was given, with any -1
     scale: Spec | None
+    planned_scale: float | None = None  # the scale, if it was a number: a plan is called with the arrays alone
 
     @property
     def output(self) -> ScaledOutput:
@@ -40,10 +42,10 @@ class QuantizeProblem(NamedTuple):
         return ScaledOutput(ArrayOutput(self.x.shape, self.dtype, order), scale_shape, block)
 
     def options(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "block": self.block}
+        return {"dtype": self.dtype, "block": self.block, "planned_scale": self.planned_scale}
 
     def fixed(self) -> dict[str, Any]:
-        return {"the device": self.device, "x's dtype": self.x.dtype}
+        return {"the device": self.device, "x's dtype": self.x.dtype, "scale": self.scale and self.scale.dtype}
 
     def bucket(self) -> object:
         return self.x.bucket(), self.dtype, self.block, self.scale is None
@@ -57,20 +59,30 @@ class QuantizeProblem(NamedTuple):
 
 
 def describe(
-    x: Operand, dtype: DTypeLike, *, block: Sequence[int] | None = None, scale: Operand | float | None = None
+    x: Operand,
+    dtype: DTypeLike,
+    *,
+    block: Sequence[int] | None = None,
+    scale: Operand | float | None = None,
+    planned_scale: float | None = None,
 ) -> tuple[QuantizeProblem, QuantizeOperands]:
-    x = importing.view(x, "quantize: x")
+    x, scale = importing.view(x, "quantize: x"), planned_scale if scale is None else scale
     operands = QuantizeOperands(x, None if scale is None else as_scale("quantize: scale", scale, x))
     scale_spec = None if operands.scale is None else Spec.of(operands.scale)
-    return _problem(common_device("quantize", operands.arrays()), Spec.of(x), dtype, block, scale_spec), operands
+    device = common_device("quantize", operands.arrays())
+    return _problem(device, Spec.of(x), dtype, block, scale_spec, as_number(scale)), operands
+
+
+def as_number(scale: Operand | float | None) -> float | None:
+    return float(scale) if isinstance(scale, numbers.Real) else None
 
 
 @cached_checks
 def _problem(
-    device: Device, x: Spec, dtype: DTypeLike, block: Sequence[int] | None, scale: Spec | None
+    device: Device, x: Spec, dtype: DTypeLike, block: Sequence[int] | None, scale: Spec | None, number: float | None
 ) -> QuantizeProblem:
     check_type("quantize: x", x.dtype, (*FLOATS, dtypes.FLOAT64))
     wanted, extents = check_type("quantize: dtype", dtype, dtypes.FP8), as_block("quantize", block, x.shape)
     if scale:
         check_scale_shape("quantize", x.shape, scale.shape, extents)
-    return QuantizeProblem(device, x, wanted, None if block is None else layout.as_ints(block, "block"), scale)
+    return QuantizeProblem(device, x, wanted, None if block is None else layout.as_ints(block, "block"), scale, number)

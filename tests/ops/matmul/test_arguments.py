@@ -19,6 +19,8 @@ CODES = np.zeros((4, 6), "float8_e4m3fn")
         (lambda: rt.matmul(A, [[1]]), TypeError, "b is a list"),
         (lambda: rt.matmul(A, B, bias=A[0]), ValueError, r"bias has shape \(3,\), which does not broadcast"),
         (lambda: rt.matmul(A, B, beta=1), ValueError, "there is no c"),
+        (lambda: rt.matmul(A, B, c=B[0], beta=B[0]), TypeError, "beta is a ndarray, and must be a number"),
+        (lambda: rt.plan(rt.matmul, np.broadcast_to(A, (65536, 65536, 2, 3)), B), ValueError, "nor the whole batch"),
         (lambda: rt.matmul(A, B, alpha=1j), TypeError, "must be a real number"),
         (lambda: rt.matmul(A, B, activation="tanh"), ValueError, "use one of relu, gelu"),
         (lambda: rt.matmul(A + 0j, B + 0j, activation="relu"), TypeError, "not defined for complex64"),
@@ -51,3 +53,19 @@ def test_operands_on_two_devices(gpu):
 def test_a_plan_keeps_its_options_and_takes_other_sizes():
     plan = rt.plan(rt.matmul, A, B, alpha=-1, activation="relu", bias=np.full(4, 5, np.float32))
     assert plan(np.ones((3, 3), np.float32), B, bias=np.full(4, 7, np.float32)).numpy().tolist() == [[4] * 4] * 3
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "type_name", "name"),
+    [(rt.matmul, (A, B), "out_dtype", "out_scale"), (rt.quantize, (A,), "dtype", "scale")],
+    ids=["matmul", "quantize"],
+)
+def test_a_plan_never_drops_its_scale(op, operands, type_name, name):
+    def plan(scale):
+        return rt.plan(op, *operands, **{type_name: CODES.dtype, name: scale})
+
+    assert [plan(scale)(*operands).scale.numpy() for scale in (0.5, 2)] == [0.5, 2]
+    assert plan(2)(A[:1], *operands[1:]).scale.numpy() == 2
+    assert plan(2)(*operands, **{name: 4}).scale.numpy() == 4
+    with pytest.raises(ValueError, match=f"{name} is None, but this plan was made for float32"):
+        plan(np.ones((), np.float32))(*operands)

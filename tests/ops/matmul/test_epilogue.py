@@ -90,3 +90,9 @@ def test_float32_uses_tf32_only_when_permitted(engine):
     ]
     assert errors[0] < 3e-4
     assert 1e-3 < errors[1] < 0.1 if "tf32" in device.info.matrix_types else errors[1] == errors[0]
+
+
+@pytest.mark.parametrize("dtype", [BF16, "float8_e4m3fn"], ids=str)
+def test_an_alpha_of_zero_does_not_hide_a_nan(engine, dtype):
+    a, (b,) = poisoned((M, K), dtype, engine[0]), operands(engine[0], dtype, (K, N))
+    assert np.isnan(exact(rt.matmul(a, b, alpha=0, impl=engine[1]))).all()

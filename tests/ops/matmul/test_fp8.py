@@ -47,6 +47,14 @@ def test_aligned_products_of_the_chips_own_type_run_in_fp8(library, blocks):
     assert "b is " not in explained
 
 
+@pytest.mark.parametrize("block", [None, (1, -1)], ids=["tensor", "rows"])
+def test_scales_that_start_four_bytes_into_their_allocation(engine, block):
+    codes = rt.asarray(normal((16, 64), FN), device=engine[0])
+    scales = rt.asarray(np.linspace(0.5, 2, 17), "float32", engine[0])
+    a = rt.Scaled(codes, scales[1:, None] if block else scales[1], block)
+    check(engine, a, a.T)
+
+
 def test_every_pair_of_types(engine):
     for first, second in itertools.product(FP8, repeat=2):
         check(engine, scaled(engine[0], (5, 48), first, None), scaled(engine[0], (48, 16), second, None, 1), BF16)
