@@ -6,6 +6,7 @@ Importing it loads no vendor library and starts no driver.
 from gpurt.errors import CompileError, DeviceError, GpurtError, OutOfMemoryError, RedzoneError, UnsupportedError
 from gpurt.ops import plan, prefer
 from gpurt.ops.matmul import matmul, preferred_blas_library
+from gpurt.ops.moe import moe
 from gpurt.ops.plans import Plan
 from gpurt.ops.quantize import quantize
 from gpurt.ops.ragged_dot import ragged_dot
@@ -45,6 +46,7 @@ __all__ = [
     "devices",
     "empty",
     "matmul",
+    "moe",
     "plan",
     "prefer",
     "preferred_blas_library",

@@ -16,6 +16,21 @@ def reference(lhs, rhs, sizes, bias=None):
     return out
 
 
+def gradient_reference(lhs, rhs, sizes):
+    ends = np.cumsum([min(max(int(size), 0), len(rhs)) for size in sizes])
+    group_of_k = np.searchsorted(ends, np.arange(len(rhs)), side="right")
+    out = np.zeros((len(sizes), len(lhs), rhs.shape[1]))
+    for group in np.unique(group_of_k[group_of_k < len(sizes)]):
+        mine = group_of_k == group
+        out[group] = lhs[:, mine].astype(np.float64) @ rhs[mine].astype(np.float64)
+    return out
+
+
+def unless_hopper(runner):
+    """For problems that hopper leaves to the next implementation."""
+    return runner[0], None if runner[1] == "hopper" else runner[1]
+
+
 def assert_matches(got, expected, k):
     """Element by element: one rounding to the output's type, plus float32's error over ``k`` unit terms."""
     rounding = float(ml_dtypes.finfo(got.dtype).eps) / 2

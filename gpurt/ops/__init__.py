@@ -11,12 +11,13 @@ from gpurt.jit.build import Variant
 from gpurt.ops import rescaling, trials
 from gpurt.ops.dispatch import Op, Preference
 from gpurt.ops.matmul import MATMUL
+from gpurt.ops.moe import MOE
 from gpurt.ops.plans import Plan
 from gpurt.ops.quantize import QUANTIZE
 from gpurt.ops.ragged_dot import RAGGED_DOT
 from gpurt.runtime import copy_kernels, redzones
 
-OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT, MATMUL, QUANTIZE)}
+OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE)}
 
 
 def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:

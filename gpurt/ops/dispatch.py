@@ -39,12 +39,12 @@ class Op(Generic[P, A]):
         self.preferences: collections.deque[Preference] = collections.deque(maxlen=_KEPT_PREFERENCES)
         self.preferences_in_block: ContextVar[tuple[Preference, ...]] = ContextVar(f"gpurt_{name}", default=())
         self._variable = f"GPURT_{name.upper()}"
-        self._plan = functools.lru_cache(maxsize=_CACHED_PLANS)(self._choose)
+        self.choose = functools.lru_cache(maxsize=_CACHED_PLANS)(self._choose)
 
     def plan(self, problem: P, impl: str | None) -> Plan[P, A]:
         if impl is not None:
-            return self._plan(problem, settings.one_of(impl, self.choices, f"{self.name}: impl"), True)
-        return self._plan(problem, self.preferred(), False)
+            return self.choose(problem, settings.one_of(impl, self.choices, f"{self.name}: impl"), True)
+        return self.choose(problem, self.preferred(), False)
 
     def preferred(self) -> str | None:
         stated = self.preferences_in_block.get() or self.preferences.copy()

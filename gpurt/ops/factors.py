@@ -58,6 +58,9 @@ class FactorSpec(NamedTuple):
     def make(self, array: Callable[[Spec], Array]) -> Factor:
         return Factor(array(self.data), array(self.scales) if self.scales else None, self.extents)
 
+    def varies_along(self, axis: int) -> bool:
+        return self.scales is not None and self.scales.shape[axis] > 1
+
     def bucket(self) -> tuple[object, ...]:
         return self.data.bucket(), self.scales and [count > 1 for count in self.scales.shape]
 

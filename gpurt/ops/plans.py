@@ -65,7 +65,7 @@ class Plan(Generic[P, A]):
         for (what, planned), given in zip(self._problem.fixed().items(), problem.fixed().values(), strict=True):
             if given != planned:
                 raise ValueError(f"{self._op.name}: {what} is {given}, but this plan was made for {planned}")
-        return self._op.plan(problem, self.impl)._run(described, out, stream)
+        return self._op.choose(problem, self._asked, self._strict)._run(described, out, stream)
 
     def _run(self, operands: A, out: Any, stream: StreamLike) -> Any:
         device, output, inputs = self._problem.device, self._output, operands.arrays()

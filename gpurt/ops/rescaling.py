@@ -56,16 +56,17 @@ def rescale(out: Array, x: Array, scales: Array | None, stream: Stream, factor: 
     copies.run_on_host(stream, compute, [x] if scales is None else [x, scales], [out])
 
 
-def host_reader(factor: Factor, dtype: np.dtype[Any]) -> Callable[[], Values]:
-    """A function that gives the factor's values as they are when it is called."""
+def host_reader(factor: Factor, dtype: np.dtype[Any]) -> Callable[..., Values]:
+    """A function that gives the factor's values as they are when it is called, or those at one index."""
     data, scales = host_view(factor.data), None if factor.scales is None else host_view(factor.scales)
 
-    def read() -> Values:
-        values = data.astype(dtype, copy=False)
-        if scales is None or not data.size:
+    def read(*index: int) -> Values:
+        values = np.asarray(data[index]).astype(dtype, copy=False)
+        if scales is None or not values.size:
             return values
-        axes = zip(data.shape, scales.shape, factor.extents, strict=True)
+        mine = np.asarray(scales[tuple(map(int.__floordiv__, index, factor.extents))])
+        axes = zip(values.shape, mine.shape, factor.extents[len(index) :], strict=True)
         blocks = [np.arange(size if count > 1 else 1) // extent for size, count, extent in axes]
-        return np.asarray(values * scales[np.ix_(*blocks)])
+        return np.asarray(values * mine[np.ix_(*blocks)])
 
     return read

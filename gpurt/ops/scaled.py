@@ -13,7 +13,7 @@ from gpurt.dtypes import DTypeLike
 from gpurt.layout import Ints, ceil_div
 from gpurt.ops import rescaling
 from gpurt.ops.factors import Factor
-from gpurt.ops.operands import FLOATS, Operand, check_type, common_device
+from gpurt.ops.operands import FLOATS, MAX_EXTENT, Operand, check_type, common_device
 from gpurt.runtime import arrays, copies, importing, streams
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.devices import Device
@@ -146,7 +146,13 @@ def as_block(op: str, block: Sequence[int] | None, shape: Ints) -> Ints | None:
     extents = layout.as_ints(block, f"{op}: block")
     if len(extents) != len(shape) or any(extent < 1 and extent != -1 for extent in extents):
         raise ValueError(f"{op}: block is {extents}, but shape {shape} needs {len(shape)} extents, each positive or -1")
-    return tuple([max(size, 1) if extent == -1 else extent for extent, size in zip(extents, shape, strict=True)])
+    whole = [max(size, 1) for size in shape]
+    return tuple(
+        [
+            size if extent == -1 else min(extent, max(size, MAX_EXTENT))
+            for extent, size in zip(extents, whole, strict=True)
+        ]
+    )
 
 
 def grid_of(shape: Ints, block: Ints) -> Ints:

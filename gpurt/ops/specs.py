@@ -25,6 +25,11 @@ class Spec(NamedTuple):
     def dense(cls, shape: Ints, dtype: DType, order: Ints | None = None) -> Spec:
         return cls(shape, layout.dense_strides(shape, dtype.itemsize, order), dtype)
 
+    @property
+    def mT(self) -> Spec:  # noqa: N802
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in self[:2])
+        return self._replace(shape=shape, strides=strides)
+
     def bucket(self) -> tuple[object, ...]:
         """Arrays with the same bucket share their tuning."""
         aligned = [stride % ALIGNMENT == 0 for stride in (self.misalignment, *self.strides)]

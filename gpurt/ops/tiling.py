@@ -24,8 +24,8 @@ class Tiling(NamedTuple):
     def threads(self, target: Target) -> int:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * target.warp_size
 
-    def shared_bytes(self, dtype: DType, out_type: DType) -> int:
-        stages = self.stages * (self.rows + self.columns) * self.depth * dtype.itemsize
+    def shared_bytes(self, dtype: DType, out_type: DType, scaled: bool = False) -> int:
+        stages = self.stages * (self.rows + self.columns) * (self.depth * dtype.itemsize + 4 * scaled)
         return max(stages, self.rows * self.columns * out_type.itemsize)
 
     def define(self) -> str:
@@ -40,14 +40,16 @@ def uses_matrix_unit(target: Target, dtype: DType, tf32: bool) -> bool:
     return ("tf32" if tf32 else dtype.name) in target.matrix_types
 
 
-def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool) -> Tiling:
-    """With ``few_rows`` memory is the limit, so the tile is short and the ring long."""
+def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool, scaled: bool = False) -> Tiling:
+    """With ``few_rows`` memory is the limit, so the tile is short and the ring long. ``scaled`` doubles the sums."""
     rows, stages = (32, 4) if few_rows else (128, 3)
     # Loads that wait in registers land within one step, and must leave registers for the sums.
     in_registers = not (target.async_copies and chunked)
     row_bytes = _LINE_BYTES // 2 if in_registers and not few_rows else _LINE_BYTES
     stages = stages if target.async_copies else 2
-    two_blocks_fit = 2 * stages * (rows + 128) * row_bytes <= target.shared_bytes
+    if stages * (rows + 128) * (row_bytes + 4 * scaled) > target.shared_bytes:
+        stages -= 1
+    two_blocks_fit = 2 * stages * (rows + 128) * row_bytes <= target.shared_bytes and not scaled
     if few_rows:
         warp = (32, 32)
     elif target.warp_size > 32 or (uses_matrix_unit(target, dtype, tf32) and two_blocks_fit):
@@ -57,9 +59,15 @@ def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bo
     return Tiling(rows, 128, row_bytes // dtype.itemsize, stages, *warp)
 
 
-def candidates(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool) -> list[Tiling]:
+def candidates(
+    target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool, scaled: bool = False
+) -> list[Tiling]:
     """The choice, and then what else the autotuner may try."""
-    chosen, other = (choose(target, dtype, tf32, short, chunked) for short in (few_rows, not few_rows))
+    chosen, other = (choose(target, dtype, tf32, short, chunked, scaled) for short in (few_rows, not few_rows))
     tall = other if few_rows else chosen
     found = [chosen, other, tall._replace(rows=64, warp_rows=32), tall._replace(columns=256)]
-    return [each for each in found if each is chosen or each.shared_bytes(dtype, dtypes.FLOAT32) <= target.shared_bytes]
+    return [
+        each
+        for each in found
+        if each is chosen or each.shared_bytes(dtype, dtypes.FLOAT32, scaled) <= target.shared_bytes
+    ]

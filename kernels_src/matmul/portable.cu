@@ -12,19 +12,7 @@ using LoaderA = MatrixLoader<Product::TileA, Shape::kThreads, true>;
 using LoaderB = MatrixLoader<Product::TileB, Shape::kThreads, true>;
 static_assert(sizeof(Product::Shared) == GPURT_SHARED_BYTES);
 
-constexpr u32 kBand = 16;  // tiles go down this many before they move across, and so meet in L2
-
-template <class T>
-struct Batch {
-  Matrix<T> first;
-  i64 stride;
-
-  GPURT_INLINE Matrix<T> from(i64 index, i64 row, i64 column) const {
-    Matrix<T> matrix = first.from(row, column);
-    matrix.data += index * stride;
-    return matrix;
-  }
-};
+constexpr u32 kBand = 16;
 
 // `b` is indexed (n, k). Both operands have chunked rows, in their memory order.
 extern "C" __global__ void __launch_bounds__(Shape::kThreads, 1)
@@ -32,9 +20,9 @@ matmul(Batch<const In> a, Batch<const In> b, Batch<Out> out, int batch, int m, i
   u32 down = ceil_div(m, Shape::kRows), across = ceil_div(n, Shape::kColumns), tiles = down * across;
 
   for (u64 item = blockIdx.x; item < u64(batch) * tiles; item += gridDim.x) {
-    u32 index = item / tiles, tile = item - u64(index) * tiles;
-    u32 band_top = tile / across / kBand * kBand, height = smaller(kBand, down - band_top), in_band = tile - band_top * across;
-    int row = (band_top + in_band % height) * Shape::kRows, column = in_band / height * Shape::kColumns;
+    u32 index = item / tiles;
+    Place place = Place::in_bands(item - u64(index) * tiles, down, across, kBand);
+    int row = place.down * Shape::kRows, column = place.across * Shape::kColumns;
     int rows = smaller(m - row, Shape::kRows), columns = n - column;
 
     Product product(shared_memory<Product::Shared>());

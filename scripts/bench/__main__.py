@@ -14,13 +14,14 @@ from typing import Any
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
 import matmul
+import moe
 import ragged
 from method import ROUNDS, Suite, Track, torch
 
 import gpurt as rt
 from gpurt.cli import display
 
-SUITES = {**ragged.SUITES, **matmul.SUITES}
+SUITES = {**ragged.SUITES, **moe.SUITES, **matmul.SUITES}
 
 Results = dict[str, dict[str, float]]  # milliseconds, by workload and contestant
 

@@ -27,10 +27,10 @@ __device__ float uniform(unsigned long long x) {  // in (0, 1], from a hash of x
   return ((x >> 40) + 1) / 16777216.0f;
 }
 
-extern "C" __global__ void normal(float* out, long long count, unsigned long long seed) {
+extern "C" __global__ void normal(float* out, long long count, unsigned long long seed, float sigma) {
   for (long long i = blockIdx.x * 256ll + threadIdx.x; i < count; i += gridDim.x * 256ll) {
     unsigned long long x = (seed << 44) + 2 * i;
-    out[i] = sqrtf(-2 * logf(uniform(x))) * cosf(6.2831853f * uniform(x + 1));
+    out[i] = sigma * sqrtf(-2 * logf(uniform(x))) * cosf(6.2831853f * uniform(x + 1));
   }
 }
 
@@ -67,12 +67,14 @@ def exact(operand: rt.Array | rt.Scaled, *key: int | slice) -> Any:
     """Part of an operand's values, in float64."""
     if not isinstance(operand, rt.Scaled):
         return np.asarray(operand[key], np.float64)
-    scale = np.asarray(operand.scale, np.float64)
-    for axis in reversed(range(len(operand.block or ()))):
-        scale = scale.take(
-            np.arange(operand.shape[axis])[(*key, *[slice(None)] * 3)[axis]] // operand.block[axis], axis
-        )
-    return exact(operand.data, *key) * scale
+    if not operand.block:
+        return exact(operand.data, *key) * exact(operand.scale)
+    parts = (*key, *[slice(None)] * 2)
+    blocks = [
+        np.arange(size)[part] // extent for size, part, extent in zip(operand.shape, parts, operand.block, strict=False)
+    ]
+    values = exact(operand.data, *key)
+    return values * np.asarray(operand.scale)[np.ix_(*map(np.atleast_1d, blocks))].reshape(values.shape)
 
 
 def distance(got: Any, expected: Any) -> float:
@@ -105,9 +107,9 @@ class Track:
         self._blocks = 16 * device.info.multiprocessors
         self._seeds = itertools.count(1)
 
-    def normal(self, shape: tuple[int, ...], dtype: str) -> rt.Array:
+    def normal(self, shape: tuple[int, ...], dtype: str, sigma: float = 1) -> rt.Array:
         values = rt.empty(shape, "float32", self.device)
-        self._kernels["normal"].launch(self._blocks, 256, values, values.size, next(self._seeds))
+        self._kernels["normal"].launch(self._blocks, 256, values, values.size, next(self._seeds), sigma)
         return values.astype(dtype)
 
     def race(self, contestants: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:

@@ -23,6 +23,8 @@ __device__ inline void __syncthreads() {
 #define fmaf __builtin_fmaf
 #define fabsf __builtin_fabsf
 #define expf __builtin_expf
+#define __expf __builtin_expf
+#define __fdividef(a, b) ((a) / (b))
 __device__ double exp(double);  // for ROCm's device library to supply; only its callers are compiled here
 
 template <class T>

@@ -22,11 +22,12 @@ def target(arch: str) -> Target | None:
     if not match:
         return None
     capability = int(match[1])
+    fp8 = OCP_FP8 if capability >= 89 else ()
     return Target(
         arch,
         warp_size=32,
         shared_bytes=_SHARED_KIB.get(capability, _DEFAULT_SHARED_KIB) << 10,
-        fp8_types=OCP_FP8 if capability >= 89 else (),
-        matrix_types=("bfloat16", "float16", "tf32") if capability >= 80 else (),
+        fp8_types=fp8,
+        matrix_types=("bfloat16", "float16", "tf32", *fp8) if capability >= 80 else (),
         async_copies=capability >= 80,
     )

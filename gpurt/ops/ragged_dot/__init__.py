@@ -7,7 +7,9 @@ from gpurt.ops.dispatch import Op
 from gpurt.ops.operands import Operand
 from gpurt.ops.ragged_dot import expand, hopper, portable, reference
 from gpurt.ops.ragged_dot.examples import EXAMPLES
-from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, Sizes, describe
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, describe
+from gpurt.ops.ragged_dot.sizes import Sizes
+from gpurt.ops.scaled import Scaled
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 
@@ -22,8 +24,8 @@ RAGGED_DOT: Op[RaggedProblem, RaggedOperands] = Op(
 
 
 def ragged_dot(
-    lhs: Operand,
-    rhs: Operand,
+    lhs: Operand | Scaled,
+    rhs: Operand | Scaled,
     group_sizes: Sizes,
     *,
     bias: Operand | None = None,
@@ -38,6 +40,8 @@ def ragged_dot(
     ``group_sizes`` splits the rows in order, and ``bias`` [g, n] is added to each group's rows. Rows past
     the last group are zero. Sizes in a list or a NumPy array are checked. Sizes on the device are read only
     there: a negative one counts as 0, and groups are clipped at the last row.
+
+    With ``rhs`` [k, n] the sizes split k instead, and the result is [g, m, n]: the weight gradient.
 
     Sums are kept in float32. ``precision="tf32"`` permits TF32 for float32 operands.
     """

@@ -2,54 +2,62 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from gpurt import dtypes
 from gpurt.dtypes import DType
-from gpurt.ops.example import Example, Examples, tolerance
-from gpurt.ops.operands import FLOATS, Values
+from gpurt.ops.example import Example, Examples, normal, tolerance
+from gpurt.ops.factors import FactorSpec
+from gpurt.ops.operands import FLOATS
+from gpurt.ops.quantize import quantize
 from gpurt.ops.ragged_dot import reference
-from gpurt.ops.ragged_dot.problem import RaggedProblem
+from gpurt.ops.ragged_dot.problem import RaggedProblem, describe
+from gpurt.ops.scaled import Scaled
+from gpurt.ops.specs import Spec
 from gpurt.runtime.devices import Device
 
+_BF16 = dtypes.BFLOAT16
 
-def _example(
-    label: str, dtype: DType, sizes: list[int], m: int, k: int, n: int, *, k_major: bool, bias: bool
-) -> Example:
-    rng = np.random.default_rng(0)
 
-    def normal(*shape: int) -> Values:
-        return rng.standard_normal(shape, np.float32).astype(dtype.numpy)
-
-    groups = len(sizes)
-    rhs = normal(groups, n, k).mT if k_major else normal(groups, k, n)
-    arrays = {"lhs": normal(m, k), "rhs": rhs, "group_sizes": np.array(sizes, np.int32)}
-    if bias:
-        arrays["bias"] = normal(groups, n)
-    expected = np.empty((m, n))
-    reference.compute(expected, arrays["lhs"], rhs, arrays["group_sizes"], arrays.get("bias"), np.float64)
-    return Example(f"{label}, {dtype}", dict(arrays), expected, tolerance(dtype), 2 * sum(sizes) * k * n)
+def _example(label: str, lhs: Any, rhs: Any, sizes: list[int], **bias: Any) -> Example:
+    arrays = {"lhs": lhs, "rhs": rhs, "group_sizes": np.array(sizes, np.int32), **bias}
+    problem, operands = describe(**arrays)
+    expected = np.empty(problem.output.shape)
+    reference.prepare(expected, operands, np.float64)()
+    flops = 2 * sum(sizes) * problem.n * (problem.m if problem.splits_k else problem.k)
+    allowed = tolerance(problem.out_type, fp8_sums=isinstance(lhs, Scaled))
+    return Example(f"{label}, {problem.rhs.data.dtype}", arrays, expected, allowed, flops)
 
 
 def _to_check(small: bool) -> list[Example]:
     scale = 1 if small else 12
-    prefill = [size * scale for size in (150, 0, 7, 99)]
+    prefill, decode = [size * scale for size in (150, 0, 7, 99)], [3, 0, 1, 9, 0, 2]
+    m, k, n = 260 * scale, 144 * scale, 136 * scale
     examples = []
     for dtype in FLOATS:
         examples += [
-            _example("prefill", dtype, prefill, 260 * scale, 96 * scale, 136 * scale, k_major=True, bias=False),
+            _example("prefill", normal(dtype, m, k), normal(dtype, 4, n, k).mT, prefill),
             _example(
-                "decode with bias", dtype, [3, 0, 1, 9, 0, 2], 15, 96 * scale, 136 * scale, k_major=False, bias=True
+                "decode with bias", normal(dtype, 15, k), normal(dtype, 6, k, n), decode, bias=normal(dtype, 6, n)
             ),
+            _example("weight gradient", normal(dtype, m, k).T, normal(dtype, m, n), prefill),
         ]
-    return [*examples, _example("odd sizes", FLOATS[0], [33, 70], 107, 65, 43, k_major=True, bias=True)]
+    for fp8 in (dtypes.E4M3FN, dtypes.E4M3FNUZ):
+        weights = quantize(normal(_BF16, 4, n, k), fp8, block=(1, 128, 128)).mT
+        examples.append(_example("block scales", quantize(normal(_BF16, m, k), fp8, block=(1, 128)), weights, prefill))
+    odd = normal(_BF16, 107, 65), normal(_BF16, 2, 43, 65).mT, [33, 70]
+    return [*examples, _example("odd sizes", *odd, bias=normal(_BF16, 2, 43))]
 
 
 def _typical(device: Device) -> dict[str, RaggedProblem]:
     def problem(dtype: DType, side: int = 4096) -> RaggedProblem:
-        strides = (side * side * dtype.itemsize, dtype.itemsize, side * dtype.itemsize)
-        return RaggedProblem(device, 8, side, side, side, dtype, dtype, None, False, True, "k", True, strides)
+        lhs, rhs = Spec.dense((side, side), dtype), Spec.dense((8, side, side), dtype).mT
+        wide = dtype if dtype in FLOATS else _BF16
+        return RaggedProblem(device, FactorSpec(lhs), FactorSpec(rhs), None, 8, wide, wide)
 
-    return {dtype.name: problem(dtype) for dtype in FLOATS}
+    return {dtype.name: problem(dtype) for dtype in (*FLOATS, dtypes.E4M3FN)}
 
 
 EXAMPLES = Examples(_to_check, _typical)

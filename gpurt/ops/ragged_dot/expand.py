@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 from gpurt.backends.protocol import Target
 from gpurt.errors import UnsupportedError
 from gpurt.jit.build import Variant
+from gpurt.ops.factors import Factor, pieces
 from gpurt.ops.matmul import matmul
-from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, clipped_groups
-from gpurt.runtime import copies
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
+from gpurt.ops.ragged_dot.sizes import clipped_groups
+from gpurt.ops.scaled import Scaled
+from gpurt.runtime import arrays, copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
@@ -30,7 +34,7 @@ class _Runner:
     workspace_bytes = 0
 
     def __init__(self, problem: RaggedProblem) -> None:
-        self._options = problem.options()
+        self._options, self._splits_k = problem.options(), problem.splits_k
 
     def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
         lhs, rhs, sizes, bias = operands
@@ -41,14 +45,37 @@ class _Runner:
                 )
             with stream:
                 sizes = sizes.numpy()
-        covered = 0
-        for group, rows in enumerate(clipped_groups(sizes, len(lhs))):
+        product: Callable[..., object] = functools.partial(matmul, stream=stream, **self._options)
+        if self._splits_k:
+            lhs, rhs = _by_rows(lhs.mT, stream), _by_rows(rhs, stream)
+            for group, span in enumerate(clipped_groups(sizes, len(rhs.data))):
+                product(_as_operand(lhs, span).mT, _as_operand(rhs, span), out=out[group])
+            return
+        lhs, covered = _by_rows(lhs, stream), 0
+        for group, rows in enumerate(clipped_groups(sizes, len(out))):
             if rows.stop > rows.start:
                 addend = None if bias is None else bias[group]
-                matmul(lhs[rows], rhs[group], bias=addend, out=out[rows], stream=stream, **self._options)
+                product(_as_operand(lhs, rows), _as_operand(rhs.at(group)), bias=addend, out=out[rows])
             covered = rows.stop
         if covered < len(out):
             copies.assign_number(out[covered:], 0, stream)
+
+
+def _by_rows(factor: Factor, stream: Stream) -> Factor:
+    """With a row of scales for each of its rows, if they vary that way, since a group can start anywhere."""
+    if factor.scales is None or not factor.varies_along(0) or factor.extents[0] == 1:
+        return factor
+    finer = arrays.new(stream, (len(factor.data), factor.scales.shape[1]), factor.scales._type, purpose="scratch")
+    for scales, target in pieces((factor.extents[0], 1), factor.scales, finer):
+        copies.copy(target, scales, stream)
+    return Factor(factor.data, finer, (1, factor.extents[1]))
+
+
+def _as_operand(factor: Factor, rows: slice = slice(None)) -> Array | Scaled:
+    data = factor.data[rows]
+    if factor.scales is None or not data.size:
+        return data
+    return Scaled(data, factor.scales[rows] if factor.varies_along(0) else factor.scales, factor.extents)
 
 
 def runners(problem: RaggedProblem) -> Iterator[_Runner]:

@@ -1,140 +1,143 @@
-"""Ragged dot on Hopper's wgmma and TMA, through kernels_src/ragged_dot/hopper.cu."""
+"""Ragged dot on Hopper's wgmma and TMA, through kernels_src/ragged_dot/hopper*.cu."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from gpurt import dtypes
-from gpurt.backends.cuda import tensor_map
 from gpurt.backends.cuda.tensor_map import TensorMap
 from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
-from gpurt.ops import matrices
-from gpurt.ops.ragged_dot.problem import KernelOperands, RaggedOperands, RaggedProblem, type_defines
+from gpurt.ops import hopper, matrices
+from gpurt.ops.factors import BLOCK
+from gpurt.ops.hopper import BOX_BYTES, COLUMNS, WIDE_TYPES, Tiling, checked_stride
+from gpurt.ops.ragged_dot import hopper_gradient
+from gpurt.ops.ragged_dot.intake import Intake
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
+from gpurt.ops.specs import Spec
 from gpurt.runtime import kernels, scratch
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
 NAME = "hopper"
 
-_ARCH = "sm_90a"
-_TYPES = (dtypes.BFLOAT16, dtypes.FLOAT16)
-_THREADS = 384
-_COLUMNS = 128  # of a block's tile
-_BOX_BYTES, _DEPTH = 128, 64  # the width of every box, and the same in 16-bit elements
-_RESULT_BUFFER_BYTES = 8 << 10
+TALL = Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=192)
+SHORT = Tiling(rows=64, stages=8, cluster=1, load_rows=16)
+_TALL_FP8 = Tiling(rows=192, stages=5, cluster=2, load_rows=32, slab_bytes=4 << 10)
+_SHORT_FP8 = SHORT._replace(slab_bytes=4 << 10)
 
-_OUTPUT_TAIL, _PROBLEM_TAIL = struct.Struct("ii"), struct.Struct("Qiii4x")
-
-
-class Tiling(NamedTuple):
-    rows: int  # the most in a tile
-    stages: int
-    cluster: int
-    load_rows: int
-    band: int = 12
-
-    @property
-    def shared_bytes(self) -> int:
-        barriers = 1 << 10
-        return self.stages * (_COLUMNS + self.rows) * _BOX_BYTES + 4 * _RESULT_BUFFER_BYTES + barriers
-
-
-_TALL = Tiling(rows=256, stages=4, cluster=2, load_rows=32)
-_SHORT = Tiling(rows=64, stages=8, cluster=1, load_rows=16)
-_FEW_ROWS = 24  # in the average group
+_FP8_TYPES = (dtypes.E4M3FN, dtypes.E5M2)
+_PROBLEM_TAIL = struct.Struct("Qiiii")
 
 
 def refusal(problem: RaggedProblem) -> str | None:
-    arch = problem.device.info.arch
-    if arch != _ARCH:
-        return f"needs a Hopper GPU ({_ARCH}), and this is {arch}"
-    if problem.dtype not in _TYPES:
-        return f"takes bfloat16 and float16, not {problem.dtype}"
+    if reason := hopper.refusal(problem.device.info):
+        return reason
     if not problem.k or not problem.groups:
         return "needs k and the number of groups to be at least 1"
-    repeats = any(
-        extent > 1 and not stride for extent, stride in zip(problem.rhs_shape, problem.rhs_strides, strict=True)
-    )
-    if not problem.rhs_chunked or repeats:
+    lhs, rhs = problem.lhs, problem.rhs
+    types = lhs.data.dtype, rhs.data.dtype
+    if not (types[0] is types[1] in WIDE_TYPES or (set(types) <= set(_FP8_TYPES) and not problem.splits_k)):
+        fp8 = "" if problem.splits_k else ", or both float8_e4m3fn or float8_e5m2"
+        return f"needs operands that are both bfloat16 or float16{fp8}, not {types[0]} and {types[1]}"
+    if problem.splits_k:
+        return None
+    major, chunked = weight_order(rhs.data)
+    if not chunked or matrices.repeats(rhs.data):
         return "needs rhs contiguous along k or n, with its address and other strides positive multiples of 16 bytes"
+    if types[1] in _FP8_TYPES and major != "k":
+        return "needs an fp8 rhs to be contiguous along k"
+    blocks = [(lhs, 1)] + [(rhs, 1), (rhs, 2)] * rhs.varies_along(1)
+    if any(factor.varies_along(axis) and factor.extents[axis] % BLOCK for factor, axis in blocks):
+        return f"needs scales that vary along k to do so in multiples of {BLOCK}, and then rhs's along n as well"
     return None
 
 
-def _variant(shape: Tiling, dtype: DType, out_type: DType, bias_type: DType | None, major: str) -> Variant:
-    types = type_defines(dtype, out_type, bias_type)
-    return Variant.of(
-        "ragged_dot/hopper.cu",
-        "ragged_dot",
-        **types,
-        rhs_major=major,
-        **shape._asdict(),
-        shared_bytes=shape.shared_bytes,
-    )
+def _variant(shape: Tiling, lhs: DType, rhs: DType, out_type: DType, major: str, /, **types: str | int) -> Variant:
+    scaled = lhs in _FP8_TYPES
+    operands = {"lhs": lhs.in_kernels, "rhs": rhs.in_kernels, "rhs_major": major}
+    path = "ragged_dot/hopper_fp8.cu" if scaled else "ragged_dot/hopper.cu"
+    return Variant.of(path, "ragged_dot", **operands, **types, **shape.defines(out_type, scaled), **EXTRA)
+
+
+EXTRA = {"early": 4}
+
+
+def variant_of(problem: RaggedProblem, shape: Tiling) -> Variant:
+    types = problem.lhs.data.dtype, problem.rhs.data.dtype, problem.out_type
+    return _variant(shape, *types, weight_order(problem.rhs.data)[0], **problem.type_defines())
+
+
+def plain_variant(shape: Tiling, dtype: DType, major: str) -> Variant:
+    out_type = dtype if dtype in WIDE_TYPES else dtypes.BFLOAT16
+    return _variant(shape, dtype, dtype, out_type, major, out=out_type.in_kernels, bias=out_type.in_kernels, has_bias=0)
 
 
 def default_variants(target: Target) -> list[Variant]:
-    shapes = (_TALL, _SHORT) if target.arch == _ARCH else ()
-    return [_variant(shape, dtype, dtype, None, major) for shape in shapes for dtype in _TYPES for major in ("k", "mn")]
+    if hopper.refusal(target):
+        return []
+    return [
+        *(
+            plain_variant(shape, dtype, major)
+            for shape in (TALL, SHORT)
+            for dtype in WIDE_TYPES
+            for major in ("k", "mn")
+        ),
+        *(plain_variant(shape, dtypes.E4M3FN, "k") for shape in (_TALL_FP8, _SHORT_FP8)),
+        *hopper_gradient.default_variants(),
+    ]
 
 
-def _stride(extent: int, stride: int) -> int:
-    """TMA checks even the stride of an axis with one element."""
-    return stride if extent > 1 else tensor_map.ALIGNMENT
+def _weights_map(rhs: Spec) -> TensorMap:
+    groups, k, n = zip(rhs.shape, rhs.strides, strict=True)
+    inner, outer = (k, n) if weight_order(rhs)[0] == "k" else (n, k)
+    size, strides = rhs.dtype.itemsize, (checked_stride(*outer), checked_stride(*groups))
+    return TensorMap(size, (inner[0], outer[0], groups[0]), strides, (BOX_BYTES // size, COLUMNS // 2))
 
 
-def _weights_map(problem: RaggedProblem) -> TensorMap:
-    groups, k, n = zip(problem.rhs_shape, problem.rhs_strides, strict=True)
-    inner, outer = (k, n) if problem.rhs_major == "k" else (n, k)
-    return TensorMap(2, (inner[0], outer[0], groups[0]), (_stride(*outer), _stride(*groups)), (_DEPTH, _DEPTH))
+class Launcher:
+    """Launches any kernel that is built on hopper.cuh. They differ in how they get their tokens."""
 
+    def __init__(self, problem: RaggedProblem, shape: Tiling, variant: Variant) -> None:
+        self._shape, self._variant, self._weights = shape, variant, _weights_map(problem.rhs.data)
+        self._shared = int(dict(variant.defines)["GPURT_SHARED_BYTES"])
+        self._sizes = problem.m, problem.n, problem.k, problem.clears
+        self._blocks = shape.blocks(problem.device, problem.most_row_tiles(shape.rows), problem.n)
+        self.description = shape.describe(self._blocks)
 
-def _windows_map(out: Array) -> TensorMap | None:
-    """The output as overlapping windows of rows, if TMA can store to it; see hopper/epilogue.cuh."""
-    (m, n), stride, size = out.shape, out.strides[0], out.itemsize
-    rows = _RESULT_BUFFER_BYTES // (_COLUMNS // 2 * size)
-    if m < rows or n * size % tensor_map.ALIGNMENT or not matrices.is_chunked(out, 1):
-        return None
-    return TensorMap(size, (n, rows, m - rows + 1), (stride, stride), (_BOX_BYTES // size, rows))
+    def __call__(
+        self, tokens: bytes, operands: RaggedOperands, sizes: bytes, out: Array, stream: Stream, *extras: bytes
+    ) -> None:
+        kernel = kernels.own(stream.device, self._variant)
+        tickets, counters = scratch.zeroed_counters(stream)
+        windows, output = hopper.output(out, self._shape)
+        problem = sizes + matrices.pack(operands.bias) + output + _PROBLEM_TAIL.pack(tickets, *self._sizes)
+        values = tokens, hopper.encode(self._weights, operands.rhs.data), windows, problem, *extras
+        reads, writes = operands.buffers(), [out._buffer, *counters]
+        kernel._submit(stream, self._blocks, hopper.THREADS, self._shared, values, reads, writes)
 
 
 class _Runner:
     def __init__(self, problem: RaggedProblem, shape: Tiling) -> None:
-        self._problem, self._shape = problem, shape
-        self._variant = _variant(shape, problem.dtype, problem.out_type, problem.bias_type, problem.rhs_major)
-        self.name = ",".join(map(str, shape))
-        self._weights = _weights_map(problem)
-        tiles = problem.most_row_tiles(shape.rows) * ceil_div(problem.n, _COLUMNS * shape.cluster)
-        self._blocks = shape.cluster * min(problem.device.info.multiprocessors // shape.cluster, tiles)
-        self.description = (
-            f"wgmma and TMA, tiles of up to {shape.rows} x {_COLUMNS} x {_DEPTH} in {shape.stages} stages, "
-            f"{self._blocks} persistent blocks in clusters of {shape.cluster}{problem.lhs_copy_note()}"
-        )
-        self.workspace_bytes = problem.lhs_copy_bytes()
+        self._intake, self._launch = Intake(problem), Launcher(problem, shape, variant_of(problem, shape))
+        lhs = self._intake.lhs.data
+        size, strides = lhs.dtype.itemsize, (checked_stride(problem.m, lhs.strides[0]), checked_stride(1, 0))
+        self._tokens = TensorMap(size, (problem.k, problem.m, 1), strides, (BOX_BYTES // size, shape.load_rows))
+        self._scaled = lhs.dtype in _FP8_TYPES
+        self.name, self.description = str(shape), "; ".join([self._launch.description, *self._intake.notes])
+        self.workspace_bytes = self._intake.nbytes
 
     def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
-        problem, shape, driver = self._problem, self._shape, stream.device._driver
-        m, n, k = problem.m, problem.n, problem.k
-        kernel = kernels.own(problem.device, self._variant)
-        lhs, sizes, reads = KernelOperands.of(problem, operands, stream)
-        tickets, counters = scratch.zeroed_counters(stream)
-
-        tokens = TensorMap(2, (k, m, 1), (_stride(m, lhs.strides[0]), _stride(1, 0)), (_DEPTH, shape.load_rows))
-        windows = _windows_map(out)
-        output = matrices.pack(out) + _OUTPUT_TAIL.pack(n, windows is not None)
-        values = (
-            tensor_map.encode(driver, tokens, lhs.ptr),
-            tensor_map.encode(driver, self._weights, operands.rhs.ptr),
-            tensor_map.encode(driver, windows, out.ptr) if windows else bytes(tensor_map.NBYTES),
-            sizes + matrices.pack(operands.bias) + output + _PROBLEM_TAIL.pack(tickets, m, n, k),
-        )
-        kernel._submit(stream, self._blocks, _THREADS, shape.shared_bytes, values, reads, [out._buffer, *counters])
+        operands, sizes = self._intake(operands, stream)
+        scaling = [matrices.pack_scales(operands.lhs) + matrices.pack_scales(operands.rhs.mT)] if self._scaled else []
+        self._launch(hopper.encode(self._tokens, operands.lhs.data), operands, sizes, out, stream, *scaling)
 
 
-def runners(problem: RaggedProblem) -> Iterator[_Runner]:
-    shapes = (_SHORT, _TALL) if problem.m <= _FEW_ROWS * problem.groups else (_TALL, _TALL._replace(cluster=1), _SHORT)
+def runners(problem: RaggedProblem) -> Iterator[_Runner | hopper_gradient.Runner]:
+    if problem.splits_k:
+        return hopper_gradient.runners(problem)
+    tall, short = (_TALL_FP8, _SHORT_FP8) if problem.lhs.data.dtype in _FP8_TYPES else (TALL, SHORT)
+    shapes = (short, tall) if problem.has_few_rows else (tall, tall._replace(cluster=1), short)
     return (_Runner(problem, shape) for shape in shapes)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,218 +11,189 @@ from gpurt import dtypes
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints, ceil_div
 from gpurt.ops import matrices
-from gpurt.ops.operands import FLOATS, MAX_EXTENT, Operand, Values, check_type, common_device, permits_tf32
+from gpurt.ops.factors import Factor, FactorSpec
+from gpurt.ops.operands import (
+    FLOATS,
+    MAX_EXTENT,
+    Operand,
+    Values,
+    cached_checks,
+    check_type,
+    common_device,
+    permits_tf32,
+    present,
+    product_type,
+)
 from gpurt.ops.outputs import ArrayOutput
+from gpurt.ops.ragged_dot import sizes
+from gpurt.ops.ragged_dot.sizes import Sizes
+from gpurt.ops.scaled import Scaled, as_factor
 from gpurt.ops.specs import Spec, bucket
-from gpurt.runtime import copies, importing
+from gpurt.runtime import importing
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.buffers import Buffer
 from gpurt.runtime.devices import Device
-from gpurt.runtime.streams import Stream
 
-Sizes: TypeAlias = Sequence[int] | Operand
+_FEW_ROWS = 24  # in the average group
 
-_GROUP_SIZES = struct.Struct("Qqii")  # see schedule.cuh
-_SIZE_TYPES = (dtypes.INT32, dtypes.INT64, dtypes.BY_NAME["uint64"])
+
+class RaggedOperands(NamedTuple):
+    lhs: Factor
+    rhs: Factor
+    sizes: Array | Values  # on the device, or checked int32 on the host
+    bias: Array | None = None
+
+    def arrays(self) -> dict[str, Array]:
+        every = *self.lhs[:2], *self.rhs[:2], *self[2:]
+        return present(("lhs", "lhs's scale", "rhs", "rhs's scale", "group_sizes", "bias"), every)
+
+    def buffers(self) -> list[Buffer]:
+        return [each._buffer for each in (*self.lhs[:2], *self.rhs[:2], *self[2:]) if type(each) is Array]
 
 
 class RaggedProblem(NamedTuple):
     device: Device
+    lhs: FactorSpec
+    rhs: FactorSpec
+    bias: Spec | None
     groups: int
-    m: int
-    k: int
-    n: int
-    dtype: DType
+    dtype: DType  # holds every value of both operands
     out_type: DType
-    bias_type: DType | None
-    tf32: bool
-    lhs_in_place: bool  # otherwise kernels read a copy with chunked rows
-    rhs_major: str  # "k" or "mn": the axis that is contiguous, or nearest to it
-    rhs_chunked: bool
-    rhs_strides: Ints
+    tf32: bool = False
+    clears: bool = True  # whether rows past the last group must be written
+
+    @property
+    def m(self) -> int:
+        return self.lhs.data.shape[0]
+
+    @property
+    def k(self) -> int:
+        return self.lhs.data.shape[1]
+
+    @property
+    def n(self) -> int:
+        return self.rhs.data.shape[-1]
+
+    @property
+    def splits_k(self) -> bool:
+        """Whether it is the weight gradient."""
+        return len(self.rhs.data.shape) == 2
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Then memory is the limit, and not arithmetic."""
+        return self.m <= _FEW_ROWS * (1 if self.splits_k else max(self.groups, 1))
 
     @property
     def output(self) -> ArrayOutput:
-        return ArrayOutput((self.m, self.n), self.out_type)
-
-    @property
-    def rhs_shape(self) -> Ints:
-        return self.groups, self.k, self.n
+        return ArrayOutput((*[self.groups] * self.splits_k, self.m, self.n), self.out_type)
 
     def most_row_tiles(self, rows: int) -> int:
         """How many tiles of up to ``rows`` rows any group sizes can need."""
+        if self.splits_k:
+            return self.groups * ceil_div(self.m, rows)
         return ceil_div(self.m, rows) + max(min(self.groups, self.m) - 1, 0)
 
     def fixed(self) -> dict[str, Any]:
+        shape = self.output.shape if self.splits_k else self.rhs.data.shape
         return {
             "the device": self.device,
-            "rhs's shape": self.rhs_shape,
-            "the dtype": self.dtype,
-            "bias": self.bias_type,
+            "the ragged axis": "k" if self.splits_k else "m",
+            "the result's shape" if self.splits_k else "rhs's shape": shape,
+            "lhs's dtype": self.lhs.data.dtype,
+            "rhs's dtype": self.rhs.data.dtype,
+            "bias": self.bias and self.bias.dtype,
         }
 
     def options(self) -> dict[str, Any]:
         return {"out_dtype": self.out_type, "precision": "tf32" if self.tf32 else "highest"}
 
     def bucket(self) -> object:
-        return [bucket(size) for size in self[1:5]], self[5:-1]
+        return self.lhs.bucket(), self.rhs.bucket(), self.bias and self.bias.dtype, bucket(self.groups), self[5:]
 
     def operands(self, make: Callable[[Spec], Array]) -> RaggedOperands:
-        """The groups are as uneven as a trained router's."""
-        rng = np.random.default_rng(0)
-        popularity = np.exp(0.5 * rng.normal(size=self.groups))
-        sizes = rng.multinomial(self.m, popularity / popularity.sum()) if self.groups else popularity
-        row_bytes = matrices.padded_bytes(1, self.k, self.dtype)
-        lhs = make(Spec((self.m, self.k), (row_bytes, self.dtype.itemsize), self.dtype))
-        bias = make(Spec.dense((self.groups, self.n), self.bias_type)) if self.bias_type else None
-        return RaggedOperands(
-            lhs, make(Spec(self.rhs_shape, self.rhs_strides, self.dtype)), sizes.astype(np.int32), bias
-        )
+        total, shares = self.k if self.splits_k else self.m, sizes.uneven_shares(self.groups)
+        uneven = np.random.default_rng(0).multinomial(total, shares) if self.groups else shares
+        bias = make(self.bias) if self.bias else None
+        return RaggedOperands(self.lhs.make(make), self.rhs.make(make), uneven.astype(np.int32), bias)
 
-    def lhs_copy_bytes(self) -> int:
-        return 0 if self.lhs_in_place else matrices.padded_bytes(self.m, self.k, self.dtype)
-
-    def lhs_copy_note(self) -> str:
-        return (
-            "" if self.lhs_in_place else "; lhs is copied first, since its rows are not contiguous and 16-byte aligned"
-        )
+    def type_defines(self) -> dict[str, str | int]:
+        bias = {"bias": (self.bias.dtype if self.bias else self.dtype).in_kernels, "has_bias": int(bool(self.bias))}
+        return {"out": self.out_type.in_kernels, **bias}  # type: ignore[dict-item]
 
     def __str__(self) -> str:
-        bias = f" + {self.bias_type} bias" if self.bias_type else ""
-        shapes = f"[{self.m}, {self.k}] x [{self.groups}, {self.k}, {self.n}]"
-        return f"{self.dtype} {shapes}{bias} -> {self.out_type} on {self.device}"
+        groups = f" in {self.groups} groups of k" * self.splits_k
+        bias = f" + {self.bias.dtype} bias" if self.bias else ""
+        return f"{self.lhs} x {self.rhs}{groups}{bias} -> {self.out_type} on {self.device}"
 
 
-class RaggedOperands(NamedTuple):
-    lhs: Array
-    rhs: Array
-    sizes: Array | np.ndarray[Any, Any]  # on the device, or checked int32 on the host
-    bias: Array | None
-
-    def arrays(self) -> dict[str, Array]:
-        named = zip(("lhs", "rhs", "group_sizes", "bias"), self, strict=True)
-        return {name: operand for name, operand in named if isinstance(operand, Array)}
-
-
-class KernelOperands(NamedTuple):
-    """The operands in the form that both kernel families read."""
-
-    lhs: Array
-    sizes: bytes
-    reads: list[Buffer]
-
-    @classmethod
-    def of(cls, problem: RaggedProblem, operands: RaggedOperands, stream: Stream) -> KernelOperands:
-        lhs, rhs, sizes, bias = operands
-        if not problem.lhs_in_place:
-            lhs = matrices.with_chunked_rows(lhs, stream)
-        if not isinstance(sizes, Array):
-            sizes = copies.from_small_host_array(sizes, stream)
-        elif sizes._type not in _SIZE_TYPES:
-            sizes = copies.clone(sizes, dtypes.INT64, stream)
-        packed = _GROUP_SIZES.pack(
-            sizes.ptr, sizes.strides[0] // sizes.itemsize, problem.groups, _SIZE_TYPES.index(sizes._type)
-        )
-        return cls(lhs, packed, [array._buffer for array in (lhs, rhs, sizes, bias) if array is not None])
-
-
-def type_defines(dtype: DType, out_type: DType, bias_type: DType | None) -> dict[str, str | int]:
-    bias = {"bias": (bias_type or dtype).in_kernels, "has_bias": int(bias_type is not None)}
-    return {"in": dtype.in_kernels, "out": out_type.in_kernels, **bias}  # type: ignore[dict-item]
+def weight_order(rhs: Spec) -> tuple[str, bool]:
+    """Which axis of [g, k, n] is contiguous or nearest to it, "k" or "mn", and whether it is chunked."""
+    if matrices.is_chunked(rhs, 1):
+        return "k", True
+    if matrices.is_chunked(rhs, 2):
+        return "mn", True
+    return "k" if abs(rhs.strides[1]) < abs(rhs.strides[2]) else "mn", False
 
 
 def describe(
-    lhs: Operand,
-    rhs: Operand,
+    lhs: Operand | Scaled,
+    rhs: Operand | Scaled,
     group_sizes: Sizes,
     bias: Operand | None = None,
     *,
     out_dtype: DTypeLike = None,
     precision: str = "highest",
 ) -> tuple[RaggedProblem, RaggedOperands]:
-    lhs, rhs = importing.view(lhs, "ragged_dot: lhs"), importing.view(rhs, "ragged_dot: rhs")
+    lhs, rhs = as_factor(lhs, "ragged_dot: lhs"), as_factor(rhs, "ragged_dot: rhs")
     bias = None if bias is None else importing.view(bias, "ragged_dot: bias")
-    _check_shapes(lhs, rhs, bias)
-    groups, k, n = rhs.shape
-    m = lhs.shape[0]
-    operands = RaggedOperands(lhs, rhs, _check_sizes(group_sizes, groups, m), bias)
-
-    dtype = check_type("ragged_dot: lhs", lhs._type, FLOATS)
-    if rhs._type is not dtype:
-        raise TypeError(f"ragged_dot: lhs is {dtype} but rhs is {rhs._type}; convert one with astype")
-    rhs_major, rhs_chunked = _weight_order(rhs)
-    problem = RaggedProblem(
-        common_device("ragged_dot", operands.arrays()),
-        groups,
-        m,
-        k,
-        n,
-        dtype,
-        out_type=dtype if out_dtype is None else check_type("ragged_dot: out_dtype", out_dtype, FLOATS),
-        bias_type=None if bias is None else check_type("ragged_dot: bias", bias._type, FLOATS),
-        tf32=permits_tf32("ragged_dot", precision) and dtype is dtypes.FLOAT32,
-        lhs_in_place=matrices.is_chunked(lhs, 1) and (m < 2 or lhs.strides[0] > 0),
-        rhs_major=rhs_major,
-        rhs_chunked=rhs_chunked,
-        rhs_strides=tuple([stride if extent > 1 else 0 for extent, stride in zip(rhs.shape, rhs.strides, strict=True)]),
+    operands = RaggedOperands(lhs, rhs, sizes.view(group_sizes), bias)
+    device, groups = common_device("ragged_dot", operands.arrays()), operands.sizes.shape[0]
+    problem = _problem(
+        device, lhs.spec(), rhs.spec(), None if bias is None else Spec.of(bias), groups, out_dtype, precision
     )
-    return problem, operands
+    if isinstance(operands.sizes, Array):
+        return problem, operands
+    ragged_axis = (problem.k, "columns") if problem.splits_k else (problem.m, "rows")
+    return problem, operands._replace(sizes=sizes.checked(operands.sizes, *ragged_axis))
 
 
-def _check_shapes(lhs: Array, rhs: Array, bias: Array | None) -> None:
-    if lhs.ndim != 2:
-        raise ValueError(f"ragged_dot: lhs has shape {lhs.shape}, and must be [m, k]")
-    if rhs.ndim != 3:
-        raise ValueError(f"ragged_dot: rhs has shape {rhs.shape}, and must be [groups, k, n]")
-    groups, k, n = rhs.shape
-    if lhs.shape[1] != k:
-        hint = "; for weights stored [groups, n, k], pass rhs.mT" if lhs.shape[1] == n else ""
-        raise ValueError(f"ragged_dot: lhs {lhs.shape} has k = {lhs.shape[1]} but rhs {rhs.shape} has k = {k}{hint}")
-    if bias is not None and bias.shape != (groups, n):
-        raise ValueError(f"ragged_dot: bias has shape {bias.shape}, and must be [groups, n] = {(groups, n)}")
-    if max(lhs.shape[0], groups, k, n) > MAX_EXTENT:
-        raise ValueError(f"ragged_dot: lhs is {lhs.shape} and rhs {rhs.shape}, but no axis may pass {MAX_EXTENT:,}")
+@cached_checks
+def _problem(
+    device: Device,
+    lhs: FactorSpec,
+    rhs: FactorSpec,
+    bias: Spec | None,
+    groups: int,
+    out_dtype: DTypeLike,
+    precision: str,
+) -> RaggedProblem:
+    _check_shapes(lhs.data.shape, rhs.data.shape, bias and bias.shape, groups)
+    dtype = product_type("ragged_dot", {"lhs": lhs.data.dtype, "rhs": rhs.data.dtype}, FLOATS)
+    out_type = dtype if out_dtype is None else check_type("ragged_dot: out_dtype", out_dtype, FLOATS)
+    if bias:
+        check_type("ragged_dot: bias", bias.dtype, FLOATS)
+    tf32 = permits_tf32("ragged_dot", precision) and dtype is dtypes.FLOAT32
+    return RaggedProblem(device, lhs, rhs, bias, groups, dtype, out_type, tf32)
 
 
-def _check_sizes(given: Sizes, groups: int, m: int) -> Array | np.ndarray[Any, Any]:
-    sizes: Array | np.ndarray[Any, Any]
-    if isinstance(given, list | tuple | range | np.ndarray):
-        sizes = given if isinstance(given, np.ndarray) else np.array(given, object)  # an integer may pass 64 bits
-        others = () if sizes.dtype.kind in "iu" else (size for size in sizes.flat if not _is_integer(size))
-        wrong_type = next((type(size).__name__ for size in others), None)
-    else:
-        sizes = importing.view(given, "ragged_dot: group_sizes")
-        wrong_type = None if sizes._type.kind in "iu" else sizes._type.name
-    if wrong_type:
-        raise TypeError(f"ragged_dot: group_sizes holds {wrong_type}, and must hold integers")
-    if sizes.ndim != 1:
-        raise ValueError(f"ragged_dot: group_sizes has shape {sizes.shape}, and must have one axis")
-    if sizes.shape[0] != groups:
-        raise ValueError(f"ragged_dot: rhs has {groups} groups but group_sizes has {sizes.shape[0]} entries")
-    if isinstance(sizes, Array):
-        return sizes
-    values = list(map(int, sizes.tolist()))
-    if min(values, default=0) < 0:
-        raise ValueError(f"ragged_dot: group_sizes[{values.index(min(values))}] is {min(values)}; none may be negative")
-    if sum(values) > m:
-        raise ValueError(f"ragged_dot: group_sizes add up to {sum(values)}, but lhs has only {m} rows")
-    return sizes.astype(np.int32)
-
-
-def clipped_groups(sizes: Values, total: int) -> Iterator[slice]:
-    """Each group's part of the ragged axis, as the kernels read the sizes."""
-    start = 0
-    for size in sizes.tolist():
-        yield slice(start, start := min(start + max(size, 0), total))
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
-
-
-def _weight_order(rhs: Array) -> tuple[str, bool]:
-    if matrices.is_chunked(rhs, 1):
-        return "k", True
-    if matrices.is_chunked(rhs, 2):
-        return "mn", True
-    return "k" if abs(rhs.strides[1]) < abs(rhs.strides[2]) else "mn", False
+def _check_shapes(lhs: Ints, rhs: Ints, bias: Ints | None, groups: int) -> None:
+    if len(lhs) != 2:
+        raise ValueError(f"ragged_dot: lhs has shape {lhs}, and must be [m, k]")
+    if len(rhs) not in (2, 3):
+        raise ValueError(
+            f"ragged_dot: rhs has shape {rhs}, and must be [groups, k, n], or [k, n] for the sizes to split k"
+        )
+    *stacked, k, n = rhs
+    if lhs[1] != k:
+        hint = "; for weights stored [groups, n, k], pass rhs.mT" * (bool(stacked) and lhs[1] == n)
+        hint += "; for a weight gradient, pass lhs.T" * (not stacked and lhs[0] == k)
+        raise ValueError(f"ragged_dot: lhs {lhs} has k = {lhs[1]} but rhs {rhs} has k = {k}{hint}")
+    if stacked and stacked[0] != groups:
+        raise ValueError(f"ragged_dot: rhs has {stacked[0]} groups but group_sizes has {groups} entries")
+    if bias is not None and not stacked:
+        raise ValueError(f"ragged_dot: rhs has shape {rhs}, so this is a weight gradient, which takes no bias")
+    if bias is not None and bias != (groups, n):
+        raise ValueError(f"ragged_dot: bias has shape {bias}, and must be [groups, n] = {(groups, n)}")
+    if max(*lhs, *rhs, groups) > MAX_EXTENT:
+        raise ValueError(f"ragged_dot: lhs is {lhs} and rhs {rhs}, but no axis may pass {MAX_EXTENT:,}")

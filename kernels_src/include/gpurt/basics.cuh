@@ -2,6 +2,7 @@
 #pragma once
 
 #define GPURT_INLINE __device__ inline __attribute__((always_inline))
+#define GPURT_INLINED __attribute__((always_inline))  // for a lambda too long for the compiler to inline unasked
 #define GPURT_CONSTEXPR __host__ __device__ constexpr
 
 namespace gpurt {

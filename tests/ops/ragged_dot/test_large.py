@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ragged import assert_matches, reference
+from ragged import assert_matches, gradient_reference, reference
 from support import BF16, in_torch, normal
 
 import gpurt as rt
@@ -26,6 +26,17 @@ def test_operands_that_span_nine_gigabytes(runner, operand):
     arrays[operand] = spread_out(values[operand], device)
     rt.ragged_dot(group_sizes=sizes, **arrays, impl=impl)
     assert_matches(arrays["out"].numpy(), reference(values["lhs"], values["rhs"], sizes, values["bias"]), 16)
+
+
+@pytest.mark.parametrize("operand", ["tokens", "rhs", "out"])
+def test_a_weight_gradient_whose_strides_fit_32_bits_and_whose_tensors_do_not(runner, operand):
+    device, impl = runner
+    shapes, sizes = {"tokens": (140, 32), "rhs": (140, 24), "out": (5, 32, 24)}, [60, 9, 0, 1, 70]
+    values = {name: normal(shape, BF16, seed) for seed, (name, shape) in enumerate(shapes.items())}
+    arrays = {name: rt.asarray(value, device=device) for name, value in values.items()}
+    arrays[operand] = spread_out(values[operand], device)
+    rt.ragged_dot(arrays["tokens"].T, arrays["rhs"], sizes, out=arrays["out"], impl=impl)
+    assert_matches(arrays["out"].numpy(), gradient_reference(values["tokens"].T, values["rhs"], sizes), 70)
 
 
 @pytest.mark.parametrize(("groups", "m", "k", "n"), [(8, 448_000, 64, 7168), (512, 16_384, 4096, 2048)])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from ragged import assert_matches, reference
+from ragged import assert_matches, reference, unless_hopper
 from support import BF16, normal, poisoned, stall
 
 import gpurt as rt
@@ -23,11 +23,6 @@ def check(
     out = poisoned((m, n), out_dtype or dtype, device)
     assert rt.ragged_dot(lhs_there, rhs_there, sizes_there, **options, out=out, impl=impl) is out
     assert_matches(out.numpy(), reference(lhs, rhs, sizes, bias), k)
-
-
-def unless_hopper(runner):
-    """For problems that hopper leaves to the next implementation."""
-    return runner[0], None if runner[1] == "hopper" else runner[1]
 
 
 @pytest.mark.parametrize("k_major", [True, False], ids=["k-major", "n-major"])
@@ -95,7 +90,7 @@ def test_k_of_1025(runner):
     check(unless_hopper(runner), [20, 45], 65, 1025, 40, k_major=True)
 
 
-@pytest.mark.parametrize("groups", [1023, 1024, 1025])
+@pytest.mark.parametrize("groups", [1023, 1024, 1025, 4096])
 @pytest.mark.parametrize("sizes_type", [list, np.int64])
 def test_many_groups(runner, groups, sizes_type):
     sizes = np.zeros(groups, int)
@@ -245,4 +240,4 @@ def test_sizes_pick_among_a_few_kernels(device):
     plans = [
         rt.plan(rt.ragged_dot, rt.empty((m, 64), BF16, device), rhs, [0] * 8, impl="fused") for m in range(1, 999, 7)
     ]
-    assert len({plan._runner._variant for plan in plans}) <= 3
+    assert len({plan._chosen.runner.name for plan in plans}) <= 2

@@ -1,117 +1,90 @@
-// The Hopper family's main loop: a producer fills a ring of stages, and warpgroups multiply them.
-//
-// Each warpgroup has its own 64 rows of A, and all share B. B's width is chosen tile by tile, so
-// the ragged axis of a problem (tokens, pixels) belongs there. An op supplies the loads.
+// The Hopper family's main loops. Each sets a warpgroup's sums to the product of a ring's next stages.
 #pragma once
 
-#include "gpurt/hopper/wgmma.cuh"
+#include "gpurt/hopper/ring.cuh"
 
 namespace gpurt::hopper {
 
-constexpr int kStageDepth = kSwizzleBytes / 2;  // elements of k in a stage
-
-// A position in a ring of barriers.
-template <int kSlots>
-struct Turn {
-  int slot = 0;
-  u32 parity = 0;
-
-  GPURT_INLINE void advance() {
-    if (++slot == kSlots) slot = 0, parity ^= 1;
-  }
+struct Extent {
+  int steps, width;   // the stages to take, and the columns of B that matter
+  int zero_slices = 0;  // at the start of the first stage
 };
 
-template <int kWarpgroups, int kWidth, int kStages, int kCluster>
-struct Ring {
-  struct Stage {
-    Box<kWgmmaM> a[kWarpgroups];
-    Box<kWidth> b;
-  };
-  using Stages = Stage[kStages];
-
-  struct Barriers {
-    Barrier full[kStages], empty[kStages];
-
-    // Broadcasts write into every block, so a stage is empty when the whole cluster has read it.
-    GPURT_INLINE void init() {
-      for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(kWarpgroups * 4 * kCluster);
-    }
-  };
-
-  // Used by one thread.
-  struct Producer {
-    Stages& stages;
-    Barriers& barriers;
-    Turn<kStages> turn;
-
-    // Waits for a free stage and calls load(stage, barrier), which must bring in `bytes`.
-    template <class Load>
-    GPURT_INLINE void fill(int bytes, Load load) {
-      barriers.empty[turn.slot].wait(turn.parity ^ 1);
-      barriers.full[turn.slot].arrive_expecting(bytes);
-      load(stages[turn.slot], barriers.full[turn.slot]);
-      turn.advance();
-    }
-  };
-
-  // Used by a whole warpgroup.
-  template <class T, Major kMajorA>
-  struct Consumer {
-    Stages& stages;
-    Barriers& barriers;
-    int warpgroup;
-    Turn<kStages> turn;
-
-    // Sets `sums` to the product of the next `steps` stages, over the first `width` columns of B.
-    GPURT_INLINE void multiply(Sums& sums, int steps, int width) {
-      int last_slot = multiply_between<kWidthStep, kWidth>(sums, steps, width);
-      wait_for_wgmmas<0>();
-      release(last_slot);
-      pin(sums);
-    }
-
-    // Bisects to the narrowest wgmma that covers `width`.
-    template <int kLow, int kHigh>
-    GPURT_INLINE int multiply_between(Sums& sums, int steps, int width) {
-      constexpr int kMiddle = (kLow + kHigh) / 2 / kWidthStep * kWidthStep;
-      if constexpr (kLow == kHigh) {
-        return multiply_at_width<kLow>(sums, steps);
-      } else if (width <= kMiddle) {
-        return multiply_between<kLow, kMiddle>(sums, steps, width);
-      } else {
-        return multiply_between<kMiddle + kWidthStep, kHigh>(sums, steps, width);
-      }
-    }
-
-    // One stage's wgmmas stay in flight while the next are issued, so the tensor cores never drain.
-    template <int kUsed>
-    GPURT_INLINE int multiply_at_width(Sums& sums, int steps) {
-      int previous = 0, step = 0;
+// For 16-bit types. One stage's wgmmas stay in flight while the next are issued, so the tensor cores
+// never drain, and meanwhile() runs behind each.
+template <class T, Major kMajorA, Major kMajorB, class Reader, class Meanwhile>
+GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile meanwhile) {
+  int previous = 0, step = 0, first = extent.zero_slices;
 #pragma unroll 1
-      do {
-        Descriptor<kMajorA> a(&stages[turn.slot].a[warpgroup]);
-        Descriptor<Major::k> b(&stages[turn.slot].b);
-        barriers.full[turn.slot].wait(turn.parity);
+  do {
+    Descriptor<kMajorA> a(&reader.stage().a[reader.warpgroup]);
+    Descriptor<kMajorB> b(&reader.stage().b);
+    int slot = reader.take();
+    if constexpr (Reader::kHelped && GPURT_EARLY) fence_for_async_reads();
+    at_width<Reader::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
+      constexpr int kUsed = decltype(width)::kValue;
+      if (first == 0) {
         begin_wgmmas();
 #pragma unroll
-        for (int i = 0; i < kStageDepth / kWgmmaK; ++i) wgmma<T, kUsed>(sums, a, b, i, step > 0 || i > 0);
+        for (int i = 0; i < kSlices; ++i) wgmma<T, T, kUsed>(sums, a, b, i, step > 0 || i > 0);
         commit_wgmmas();
-        wait_for_wgmmas<1>();
-        if (step > 0) release(previous);
-        previous = turn.slot;
-        turn.advance();
-      } while (++step < steps);
-      return previous;
-    }
-
-    GPURT_INLINE void release(int slot) {
-      if constexpr (kCluster == 1) {
-        if (lane_index() == 0) barriers.empty[slot].arrive();
       } else {
-        if (lane_index() < kCluster) barriers.empty[slot].arrive_in_block(lane_index());
+#pragma unroll 1
+        for (int i = first; i < kSlices; ++i) begin_wgmmas(), wgmma<T, T, kUsed>(sums, a, b, i, i > first), commit_wgmmas();
       }
-    }
-  };
+    });
+    wait_for_wgmmas<1>();
+    if (step > 0) reader.release(previous);
+    previous = slot, first = 0;
+    meanwhile();
+  } while (++step < extent.steps);
+  wait_for_wgmmas<0>();
+  reader.release(previous);
+  pin(sums);
+}
+
+// A stage whose product is multiplied by a factor for each column of B.
+template <int kWidth>
+struct ScaledOperands : Operands<kWidth> {
+  // A thread's four columns of each sixteen are adjacent here.
+  Vector<float, 4> factors[kWidth / 16][4];
+
+  GPURT_INLINE float& factor(int column) { return factors[column / 16][column % 8 / 2].items[column / 8 % 2 * 2 + column % 2]; }
 };
+
+// For fp8, whose wgmma keeps only about 14 bits of a sum: each stage's product is added to the total
+// in float32. The tensor cores stay busy because one warpgroup multiplies while the other adds.
+template <class A, class B, class Reader>
+GPURT_INLINE void multiply_and_promote(Reader& reader, Sums& total, Extent extent) {
+  Sums part = {};
+  total = {};
+  at_width<Reader::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
+    constexpr int kUsed = decltype(width)::kValue;
+#pragma unroll 1
+    for (int step = 0; step < extent.steps; ++step) {
+      auto& stage = reader.stage();
+      Descriptor<Major::k> a(&stage.a[reader.warpgroup]), b(&stage.b);
+      int slot = reader.take();
+      begin_wgmmas();
+#pragma unroll
+      for (int i = 0; i < kSlices; ++i) wgmma<A, B, kUsed>(part, a, b, i, i > 0);
+      commit_wgmmas();
+
+      constexpr int kGroups = kUsed / 16, kEarly = smaller(kGroups, GPURT_EARLY);  // as many as there are registers for
+      Vector<float, 4> factors[kGroups];
+#pragma unroll
+      for (int i = 0; i < kEarly; ++i) factors[i] = stage.factors[i][lane_index() % 4];
+      wait_for_wgmmas<0>();
+      pin(part);
+#pragma unroll
+      for (int i = 0; i < kUsed / 2; ++i) {
+        if (i % 8 == 0 && i / 8 + kEarly < kGroups) factors[i / 8 + kEarly] = stage.factors[i / 8 + kEarly][lane_index() % 4];
+        total.values[i] += part.values[i] * factors[i / 8].items[i / 4 % 2 * 2 + i % 2];
+      }
+      __syncwarp();
+      reader.release(slot);
+    }
+  });
+}
 
 }  // namespace gpurt::hopper

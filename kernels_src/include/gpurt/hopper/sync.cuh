@@ -6,6 +6,7 @@
 namespace gpurt::hopper {
 
 constexpr int kWarpgroupThreads = 128;
+constexpr int kConsumers = 2;  // the warpgroups that multiply
 
 // The shuffle tells the compiler that the warp agrees, which frees its uniform registers.
 GPURT_INLINE int warpgroup_index() { return shuffle(int(threadIdx.x / kWarpgroupThreads), 0); }
@@ -20,6 +21,10 @@ GPURT_INLINE bool elected() {
 
 GPURT_INLINE void sync_warpgroup(int index) {  // barrier 0 belongs to __syncthreads
   asm volatile("bar.sync %0, %1;" :: "r"(index + 1), "n"(kWarpgroupThreads) : "memory");
+}
+
+GPURT_INLINE void sync_consumers() {
+  asm volatile("bar.sync %0, %1;" :: "n"(kConsumers + 1), "n"(kConsumers * kWarpgroupThreads) : "memory");
 }
 
 GPURT_INLINE void sync_cluster() {
@@ -49,6 +54,10 @@ class Barrier {
   }
   GPURT_INLINE void arrive_in_block(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in_block(this, rank)) : "memory");
+  }
+  // Arrives once all this thread's copy_async calls so far have landed.
+  GPURT_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory");
   }
   GPURT_INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"

@@ -48,8 +48,8 @@ GPURT_INLINE void broadcast_box(void* to, const TensorMap& map, Corner at, Barri
   }
 }
 
-// Each thread that wrote a box calls this before the barrier that precedes its store.
-GPURT_INLINE void fence_for_store() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets TMA and wgmma see what threads have written to shared memory.
+GPURT_INLINE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 GPURT_INLINE void store_box(const TensorMap& map, Corner at, const void* from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"

@@ -1,11 +1,12 @@
-// wgmma: a warpgroup's asynchronous product of 64 x 16 by 16 x N, from shared memory into registers.
+// wgmma: a warpgroup's asynchronous product of 64 rows by N columns, 32 bytes of k deep, from shared memory into registers.
 #pragma once
 
 #include "gpurt/hopper/tma.cuh"
 
 namespace gpurt::hopper {
 
-constexpr int kWgmmaM = 64, kWgmmaK = 16;
+constexpr int kWgmmaM = 64;
+constexpr int kSlices = 4;  // the wgmmas that a box's worth of k takes
 constexpr int kWidthStep = 16, kMaxWidth = 256;  // the values of N that are spelt out below
 
 // One thread's part of a 64 x N result. Registers past N / 2 are never touched, and cost nothing.
@@ -16,18 +17,18 @@ struct Sums {
   static GPURT_INLINE int n(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 };
 
-// Tells wgmma where an operand lies in a Box.
+// Tells wgmma where an operand lies in a Box. An mn-major one is a row of boxes, each 64 by 64 elements of 16 bits.
 template <Major kMajor>
 struct Descriptor {
   u32 low;  // the address, in chunks; the high word never changes
 
   GPURT_INLINE explicit Descriptor(const void* box) : low(shared_address(box) % (1 << 18) / kChunkBytes) {}
 
-  // The operand of the box's `step`-th wgmma along k.
-  GPURT_INLINE u64 at(int step) const {
-    constexpr u32 kStepBytes = kWgmmaK * (kMajor == Major::k ? 2 : kSwizzleBytes);
+  GPURT_INLINE u64 at(int slice) const {
+    constexpr u32 kSliceBytes = (kMajor == Major::k ? kSwizzleBytes : sizeof(Box<64>)) / kSlices;
+    constexpr u32 kNextBox = kMajor == Major::k ? 0 : sizeof(Box<64>) / kChunkBytes;
     constexpr u64 kEightRows = 8 * kSwizzleBytes / kChunkBytes, kSwizzle128 = 1;
-    return kSwizzle128 << 62 | kEightRows << 32 | (low + step * kStepBytes / kChunkBytes);
+    return kSwizzle128 << 62 | kEightRows << 32 | (low + (kNextBox << 16) + slice * kSliceBytes / kChunkBytes);
   }
 };
 
@@ -42,7 +43,22 @@ GPURT_INLINE void pin(Sums& sums) {
   for (float& value : sums.values) asm volatile("" : "+f"(value) :: "memory");
 }
 
-// PTX wants every register named, and N as part of the opcode.
+template <class T>
+constexpr char kTypeName[] = "bf16";
+template <>
+constexpr char kTypeName<f16>[] = "f16";
+template <>
+constexpr char kTypeName<e4m3fn>[] = "e4m3";
+template <>
+constexpr char kTypeName<e5m2>[] = "e5m2";
+
+// Only 16-bit operands may be mn-major, and only their instruction says whether they are.
+template <int kBytes, Major kA, Major kB>
+constexpr char kTransposes[] = {',', '0' + int(kA), ',', '0' + int(kB), '\0'};
+template <>
+constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
+
+// PTX wants every register named.
 #define GPURT_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define GPURT_SUMS_32 GPURT_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define GPURT_SUMS_48 GPURT_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -64,24 +80,43 @@ GPURT_INLINE void pin(Sums& sums) {
 #define GPURT_BIND_16(i) GPURT_BIND_4(i), GPURT_BIND_4(i + 4), GPURT_BIND_4(i + 8), GPURT_BIND_4(i + 12)
 #define GPURT_BIND_64(i) GPURT_BIND_16(i), GPURT_BIND_16(i + 16), GPURT_BIND_16(i + 32), GPURT_BIND_16(i + 48)
 
-#define GPURT_WGMMA_OF(type, n)                                                                      \
-  if constexpr (is_same<T, type> && kWidth == n)                                                     \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type                   \
-                 " {" GPURT_SUMS_##n "}, %128, %129, add, 1, 1, %131, %132; }"                       \
-                 : GPURT_BIND_64(0), GPURT_BIND_64(64)                                               \
-                 : "l"(a.at(step)), "l"(b.at(step)), "r"(int(add)), "n"(int(kMajorA)), "n"(int(kMajorB)));
-#define GPURT_WGMMA(n) GPURT_WGMMA_OF(bf16, n) GPURT_WGMMA_OF(f16, n)
+#define GPURT_WGMMA(n)                                                                                 \
+  if constexpr (kWidth == n)                                                                           \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"                                       \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k%131.f32.%132.%133"                          \
+                 " {" GPURT_SUMS_##n "}, %128, %129, add, 1, 1 %134; }"                                \
+                 : GPURT_BIND_64(0), GPURT_BIND_64(64)                                                 \
+                 : "l"(a), "l"(b), "r"(int(add)), "n"(32 / sizeof(A)), "C"(kTypeName<A>), "C"(kTypeName<B>), \
+                   "C"(kTransposes<sizeof(A), kMajorA, kMajorB>));
 
 // sums = a * b, or with `add`, sums += a * b.
-template <class T, int kWidth, Major kMajorA, Major kMajorB>
-GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a, Descriptor<kMajorB> b, int step, bool add) {
-  static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
+template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
+GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a_box, Descriptor<kMajorB> b_box, int slice, bool add) {
+  static_assert(kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
+  u64 a = a_box.at(slice), b = b_box.at(slice);
   float* d = sums.values;
   GPURT_WGMMA(16) GPURT_WGMMA(32) GPURT_WGMMA(48) GPURT_WGMMA(64)
   GPURT_WGMMA(80) GPURT_WGMMA(96) GPURT_WGMMA(112) GPURT_WGMMA(128)
   GPURT_WGMMA(144) GPURT_WGMMA(160) GPURT_WGMMA(176) GPURT_WGMMA(192)
   GPURT_WGMMA(208) GPURT_WGMMA(224) GPURT_WGMMA(240) GPURT_WGMMA(256)
+}
+
+template <int kValue_>
+struct Width {
+  static constexpr int kValue = kValue_;
+};
+
+// Calls use(Width<N>()) for the narrowest N that covers `width`, found by bisection.
+template <int kHigh, int kLow = kWidthStep, class Use>
+GPURT_INLINE void at_width(int width, Use use) {
+  constexpr int kMiddle = (kLow + kHigh) / 2 / kWidthStep * kWidthStep;
+  if constexpr (kLow == kHigh) {
+    use(Width<kLow>());
+  } else if (width <= kMiddle) {
+    at_width<kMiddle, kLow>(width, use);
+  } else {
+    at_width<kHigh, kMiddle + kWidthStep>(width, use);
+  }
 }
 
 }  // namespace gpurt::hopper

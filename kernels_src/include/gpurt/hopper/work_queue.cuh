@@ -1,7 +1,7 @@
 // Hands tiles of uneven cost to a persistent grid, each to whichever cluster is free first.
 #pragma once
 
-#include "gpurt/hopper/main_loop.cuh"
+#include "gpurt/hopper/ring.cuh"
 
 namespace gpurt::hopper {
 
@@ -18,11 +18,11 @@ struct Tickets {
 };
 
 // Carries each tile from the cluster's leader to all its warps. A slot needs no "empty" barrier:
-// every tile takes a stage, so the leader is never more than kStages tiles ahead of a reader.
-template <class Tile, int kStages, int kCluster>
+// every tile takes a stage, so the leader is never more than kLead tiles ahead of a reader.
+template <class Tile, int kLead, int kCluster>
 struct Mailbox {
   static_assert(sizeof(Tile) == kChunkBytes && alignof(Tile) == kChunkBytes);
-  static constexpr int kSlots = kStages + 1;
+  static constexpr int kSlots = kLead + 1;
   using Position = Turn<kSlots>;
 
   Tile tiles[kSlots];

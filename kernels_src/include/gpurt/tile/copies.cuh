@@ -8,16 +8,18 @@ namespace gpurt {
 // Fills an OperandTile in two halves, so that a multiplication can run between them. Where the
 // device cannot copy straight to shared memory, the chunks wait in registers meanwhile.
 //
-// kChunked promises that the source, in its memory order, has_chunked_rows().
-template <class Tile, int kThreads, bool kChunked>
+// kChunked promises that the source's rows, in its memory order, are contiguous and start on chunks.
+// A Source narrower than the tile's type is widened on the way.
+template <class Tile, int kThreads, bool kChunked, class Source>
 class TileLoad {
   using T = typename Tile::Element;
   using Share = ChunkShare<Tile, kThreads>;
-  static constexpr bool kAsync = kChunked && kHasAsyncCopies;
+  using Piece = Vector<Source, kPerChunk<T>>;  // what becomes one chunk
+  static constexpr bool kAsync = kChunked && kHasAsyncCopies && is_same<Source, T>;
 
  public:
   // Takes `extent` x `depth` of `source`, which is indexed (index, k), and zeros beyond.
-  GPURT_INLINE void start(Tile& tile, Matrix<const T> source, int extent, int depth) {
+  GPURT_INLINE void start(Tile& tile, Matrix<const Source> source, int extent, int depth) {
     if (Share::is_idle()) return;
     if constexpr (Tile::kMajor == Major::k) {
       start_rows(tile, source, extent - Share::row(), depth - Share::column());
@@ -30,15 +32,15 @@ class TileLoad {
     if constexpr (!kAsync) {
       if (Share::is_idle()) return;
 #pragma unroll
-      for (int i = 0; i < Share::kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<T>>(held_[i]);
+      for (int i = 0; i < Share::kCount; ++i) Share::chunk(tile, i) = widened(bit_cast<Piece>(held_[i]));
     }
   }
 
  private:
   // `rows` and `columns` count from this thread's first chunk.
-  GPURT_INLINE void start_rows(Tile& tile, Matrix<const T> source, int rows, int columns) {
+  GPURT_INLINE void start_rows(Tile& tile, Matrix<const Source> source, int rows, int columns) {
     if (kChunked) source.column_stride = 1;
-    const T* from = &source.at(Share::row(), Share::column());
+    const Source* from = &source.at(Share::row(), Share::column());
     i64 step = Share::kRowStep * source.row_stride;
     if (columns <= 0) rows = 0;
 
@@ -56,7 +58,7 @@ class TileLoad {
       constexpr int kUnrolled = kAsync ? 1 : Share::kCount;  // then it serves only the edge of a matrix
 #pragma unroll kUnrolled
       for (int i = 0; i < Share::kCount; ++i, from += step) {
-        Chunk<T> chunk = gather(from, source.column_stride, i * Share::kRowStep < rows ? columns : 0);
+        Piece chunk = gather(from, source.column_stride, i * Share::kRowStep < rows ? columns : 0);
         if constexpr (kAsync) {
           Share::chunk(tile, i) = chunk;
         } else {
@@ -66,8 +68,19 @@ class TileLoad {
     }
   }
 
-  static GPURT_INLINE Chunk<T> gather(const T* from, i64 stride, int count) {
-    Chunk<T> chunk = {};
+  static GPURT_INLINE Chunk<T> widened(Piece piece) {
+    if constexpr (is_same<Source, T>) {
+      return piece;
+    } else {
+      Vector<Vector<T, 2>, kPerChunk<T> / 2> pairs;
+#pragma unroll
+      for (int i = 0; i < kPerChunk<T> / 2; ++i) pairs.items[i] = widen_pair<T>(piece.items[2 * i], piece.items[2 * i + 1]);
+      return bit_cast<Chunk<T>>(pairs);
+    }
+  }
+
+  static GPURT_INLINE Piece gather(const Source* from, i64 stride, int count) {
+    Piece chunk = {};
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i, from += stride) {
       if (i < count) chunk.items[i] = *from;
@@ -75,7 +88,7 @@ class TileLoad {
     return chunk;
   }
 
-  using Words = Chunk<u32>;  // so that narrow elements stay packed
+  using Words = Vector<u32, sizeof(Piece) / 4>;  // so that narrow elements stay packed
   Words held_[Share::kCount];
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpurt/tile/atom.cuh"
-#include "gpurt/tile/copies.cuh"
+#include "gpurt/tile/loaders.cuh"
 
 namespace gpurt {
 
@@ -15,23 +15,8 @@ struct Tiling {
   static constexpr int kThreads = kRows / kWarpRows * (kColumns / kWarpColumns) * kWarpSize;
 };
 
-// A loader for an operand that is a plain matrix, indexed (row of A or column of B, k).
-template <class Tile, int kThreads, bool kChunked>
-struct MatrixLoader : TileLoad<Tile, kThreads, kChunked> {
-  static constexpr int kDepth = Tile::kMajor == Major::k ? Tile::kColumns : Tile::kRows;
-
-  Matrix<const typename Tile::Element> source;
-  int extent, depth;
-
-  GPURT_INLINE MatrixLoader(decltype(source) source, int extent, int depth) : source(source), extent(extent), depth(depth) {}
-
-  GPURT_INLINE void start_step(Tile& tile, int step) {
-    if (kChunked && Tile::kMajor == Major::k) source.column_stride = 1;
-    this->start(tile, source.from(0, step * kDepth), extent, depth - step * kDepth);
-  }
-};
-
-template <class T, class Out, class Shape, Major kMajorA, Major kMajorB, bool kReduced>
+// If it is kScaled, the sums of every 128 of k are multiplied by their scales and added to a total.
+template <class T, class Out, class Shape, Major kMajorA, Major kMajorB, bool kReduced, bool kScaled = false>
 class BlockProduct {
   using Unit = Atom<T, kReduced>;
   static constexpr int kDown = Shape::kWarpRows / 16, kAcross = Shape::kWarpColumns / 16;
@@ -39,10 +24,14 @@ class BlockProduct {
  public:
   using TileA = OperandTile<T, Shape::kRows, Shape::kDepth, kMajorA>;
   using TileB = OperandTile<T, Shape::kColumns, Shape::kDepth, kMajorB>;
-  struct Stage {
+  struct PlainStage {
     TileA a;
     TileB b;
   };
+  struct ScaledStage : PlainStage {
+    typename ScaleLoader<Shape>::Tile scales;
+  };
+  using Stage = Select<kScaled, ScaledStage, PlainStage>;
   union Shared {
     Stage stages[Shape::kStages];
     SharedTile<Out, Shape::kRows, Shape::kColumns> result;
@@ -51,9 +40,10 @@ class BlockProduct {
   GPURT_INLINE explicit BlockProduct(Shared& shared) : shared_(shared) {}
 
   // Sums `steps` stages. A loader has start_step(tile, step) and finish(tile). Only `rows` rows are wanted.
-  template <class LoaderA, class LoaderB>
-  GPURT_INLINE void multiply(int steps, int rows, LoaderA a, LoaderB b) {
+  template <class LoaderA, class LoaderB, class LoaderOfScales = int>
+  GPURT_INLINE void multiply(int steps, int rows, LoaderA a, LoaderB b, LoaderOfScales scales = 0) {
     constexpr int kAhead = Shape::kStages - 1;
+    auto promotes = [&](int step) { return (step + 1) % (128 / Shape::kDepth) == 0 || step + 1 == steps; };
     int reading = 1, writing = 0;  // the first stage is read kAhead steps after it is written
 #pragma unroll 1
     for (int step = -kAhead; step < steps; ++step) {
@@ -65,8 +55,16 @@ class BlockProduct {
       bool loading = step + kAhead < steps;
       if (loading) a.start_step(next.a, step + kAhead), b.start_step(next.b, step + kAhead);
       commit_copies();
-      if (step >= 0 && first_row() < rows) multiply_stage(shared_.stages[reading]);
+      if constexpr (kScaled) {
+        if (loading && promotes(step + kAhead)) scales.start_step(step + kAhead);
+      }
+      bool multiplying = step >= 0 && first_row() < rows;
+      if (multiplying) multiply_stage(shared_.stages[reading]);
       if (loading) a.finish(next.a), b.finish(next.b);
+      if constexpr (kScaled) {
+        if (multiplying && promotes(step)) promote(shared_.stages[reading].scales);
+        if (loading && promotes(step + kAhead)) scales.finish(next.scales);
+      }
       writing = reading;
       reading = reading == kAhead ? 0 : reading + 1;
     }
@@ -81,11 +79,10 @@ class BlockProduct {
     for (int atom = 0; atom < kDown * kAcross; ++atom) {
 #pragma unroll
       for (int i = 0; i < Unit::kSums; i += 2) {
-        int row = first_row() + atom % kDown * 16 + Unit::row(i);
-        int column = first_column() + atom / kDown * 16 + Unit::column(i);
-        const float* pair = sums_[atom % kDown][atom / kDown] + i;
+        int row = row_of(atom, i), column = column_of(atom, i);
+        const float* pair = (kScaled ? totals_ : sums_)[atom % kDown][atom / kDown] + i;
         reinterpret_cast<Vector<Out, 2>&>(shared_.result.at(row, column)) =
-            to_output(finish(pair[0], row, column), finish(pair[1], row, column + 1));
+            narrow_pair<Out>(finish(pair[0], row, column), finish(pair[1], row, column + 1));
       }
     }
     __syncthreads();
@@ -96,14 +93,8 @@ class BlockProduct {
  private:
   static GPURT_INLINE int first_row() { return warp_index() / (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpRows; }
   static GPURT_INLINE int first_column() { return warp_index() % (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpColumns; }
-
-  static GPURT_INLINE Vector<Out, 2> to_output(float first, float second) {
-    if constexpr (is_same<Out, float>) {
-      return {first, second};
-    } else {
-      return round_pair<Out>(first, second);
-    }
-  }
+  static GPURT_INLINE int row_of(int atom, int i) { return first_row() + atom % kDown * 16 + Unit::row(i); }
+  static GPURT_INLINE int column_of(int atom, int i) { return first_column() + atom / kDown * 16 + Unit::column(i); }
 
   GPURT_INLINE void multiply_stage(Stage& stage) {
     constexpr int kUnrolled = Unit::kDepth < 8 ? 2 : Shape::kDepth / Unit::kDepth;  // plain steps are long
@@ -121,8 +112,20 @@ class BlockProduct {
     }
   }
 
+  GPURT_INLINE void promote(const float* scales) {
+#pragma unroll
+    for (int atom = 0; atom < kDown * kAcross; ++atom) {
+#pragma unroll
+      for (int i = 0; i < Unit::kSums; ++i) {
+        float& sum = sums_[atom % kDown][atom / kDown][i];
+        totals_[atom % kDown][atom / kDown][i] += sum * scales[row_of(atom, i)] * scales[Shape::kRows + column_of(atom, i)];
+        sum = 0;
+      }
+    }
+  }
+
   Shared& shared_;
-  float sums_[kDown][kAcross][Unit::kSums] = {};
+  float sums_[kDown][kAcross][Unit::kSums] = {}, totals_[kDown][kAcross][Unit::kSums] = {};
 };
 
 }  // namespace gpurt

@@ -4,7 +4,7 @@ import gpurt as rt
 
 
 def runners():
-    found = [("cpu", "numpy"), ("cpu", "portable"), ("cpu:1", "portable")]
+    found = [("cpu", "numpy"), ("cpu", "portable"), pytest.param(("cpu:1", "portable"), marks=pytest.mark.full)]
     for arch, gpu in {gpu.info.arch: gpu for gpu in reversed(rt.devices()[:-1])}.items():
         # The stand-in's other chips differ little from its first, and each needs every kernel compiled again.
         marks = [pytest.mark.full] * (gpu.index > 0)

@@ -1,0 +1,111 @@
+"""A layer's backward pass. It recomputes the first product, so the forward pass keeps nothing for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from gpurt import dtypes, layout, settings
+from gpurt.ops import matrices
+from gpurt.ops.factors import Factor
+from gpurt.ops.moe import MOE, reference, routing, rows
+from gpurt.ops.moe.problem import MoeOperands, MoeProblem, describe
+from gpurt.ops.operands import FLOATS, Operand, check_type, common_device
+from gpurt.ops.ragged_dot import RAGGED_DOT
+from gpurt.ops.ragged_dot.bias_gradient import weighted_sums
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
+from gpurt.ops.specs import Spec
+from gpurt.runtime import arrays, copies, importing, streams
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.exporting import host_view
+from gpurt.runtime.streams import Stream, StreamLike
+
+_DIFFERENTIABLE = ("x", "w_up", "w_down", "weights", "bias_up", "bias_down")
+
+
+def moe_backward(
+    d_out: Operand,
+    *operands: Any,
+    wanted: Collection[str] | None = None,
+    stream: StreamLike = None,
+    impl: str | None = None,
+    **options: Any,
+) -> dict[str, Array]:
+    """The gradients of ``moe(*operands, **options)`` by name, each with its operand's type and memory order.
+
+    By default they are those of every operand that can have one, which fp8 weights cannot.
+    """
+    problem, described = describe(*operands, **options)
+    d_out, inputs = importing.view(d_out, "moe: d_out"), described.arrays()
+    common_device("moe", {**inputs, "d_out": d_out})
+    check_type("moe: x", inputs["x"]._type, FLOATS)
+    check_type("moe: d_out", d_out._type, [problem.dtype])
+    if d_out.shape != problem.output.shape:
+        raise ValueError(f"moe: d_out has shape {d_out.shape}, but the result has shape {problem.output.shape}")
+    possible = [name for name in _DIFFERENTIABLE if name in inputs and inputs[name]._type not in dtypes.FP8]
+    names = (
+        possible if wanted is None else [settings.one_of(name, possible, "moe: a wanted gradient") for name in wanted]
+    )
+
+    family = MOE.plan(problem, impl).impl
+    chosen = streams.resolve(stream, problem.device, [array._buffer for array in (d_out, *inputs.values())])
+    gradients = {name: _like(inputs[name], chosen) for name in names}
+    if family == reference.NAME:
+        layer, views = (
+            reference.HostLayer(described, problem.activation),
+            {name: host_view(each) for name, each in gradients.items()},
+        )
+        work = functools.partial(layer.backward, host_view(d_out), views)
+        copies.run_on_host(chosen, work, [d_out, *inputs.values()], list(gradients.values()))
+    elif problem.pairs and problem.experts:
+        _Pass(problem, described, "fused" if family == "hopper" else family, chosen).run(d_out, gradients)
+    else:
+        for gradient in gradients.values():
+            copies.assign_number(gradient, 0, chosen)
+    return gradients
+
+
+def _like(array: Array, stream: Stream) -> Array:
+    return arrays.new(stream, array.shape, array._type, layout.memory_order(array.strides), "a result")
+
+
+class _Pass:
+    def __init__(self, problem: MoeProblem, operands: MoeOperands, impl: str, stream: Stream) -> None:
+        self._problem, self._operands, self._impl, self._stream = problem, operands, impl, stream
+        self._route = routing.sort(operands.expert_ids, problem.experts, stream)
+
+    def run(self, d_out: Array, gradients: Mapping[str, Array]) -> None:
+        operands, route, stream = self._operands, self._route, self._stream
+        tokens, incoming = (rows.gather(each, route, stream) for each in (operands.x, Factor(d_out)))
+        # These three are changed in place, and are named for what they become.
+        d_inputs = self._product(tokens, operands.w_up, bias=operands.bias_up)
+        weighted_hidden = self._product(incoming, operands.w_down.mT)
+        slot_weights = matrices.padded(stream, (len(d_inputs), 1), d_inputs._type)
+        d_weights = gradients["weights"] if "weights" in gradients else _like(operands.weights, stream)
+        in_place, activation = (d_inputs, weighted_hidden, slot_weights), self._problem.activation
+        rows.differentiate(d_weights, in_place, operands.weights, d_out, operands.bias_down, activation, route, stream)
+
+        for name, left, right in (("w_down", weighted_hidden, incoming.data), ("w_up", tokens.data, d_inputs)):
+            if name in gradients:
+                self._weight_gradient(left, right, gradients[name])
+        for name, weights, right in (("bias_down", slot_weights, incoming.data), ("bias_up", None, d_inputs)):
+            if name in gradients:
+                weighted_sums(right, route.sizes, weights, gradients[name], stream, self._impl)
+        del tokens, incoming, weighted_hidden, in_place, left, right  # the last product can have their memory
+        if "x" in gradients:
+            rows.combine(gradients["x"], self._product(Factor(d_inputs), operands.w_up.mT), None, route, stream)
+
+    def _weight_gradient(self, left: Array, right: Array, out: Array) -> None:
+        if out.strides[1] < out.strides[2]:
+            left, right, out = right, left, out.mT
+        self._product(Factor(left.T), Factor(right), out=out)
+
+    def _product(self, lhs: Factor, rhs: Factor, bias: Array | None = None, out: Array | None = None) -> Array:
+        layer = self._problem
+        if out is None:
+            out = matrices.padded(self._stream, (len(lhs.data), rhs.data.shape[2]), layer.dtype)
+        specs = lhs.spec(), rhs.spec(), None if bias is None else Spec.of(bias)
+        problem = RaggedProblem(layer.device, *specs, layer.experts, layer.dtype, out._type, layer.tf32, clears=False)
+        RAGGED_DOT.plan(problem, self._impl)._run(RaggedOperands(lhs, rhs, self._route.sizes, bias), out, self._stream)
+        return out

@@ -1,0 +1,86 @@
+"""A layer on Hopper. Where it can, kernels_src/moe/hopper.cu gathers, multiplies and activates at once."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Iterator
+
+from gpurt import dtypes
+from gpurt.backends.protocol import Target
+from gpurt.jit.build import Variant
+from gpurt.ops import hopper as family
+from gpurt.ops import matrices
+from gpurt.ops.factors import Factor
+from gpurt.ops.matrices import CHUNK_BYTES
+from gpurt.ops.moe import layer
+from gpurt.ops.moe.layer import FirstHalf, InThreePasses, Layer
+from gpurt.ops.moe.problem import MoeOperands, MoeProblem
+from gpurt.ops.moe.routing import Routing
+from gpurt.ops.ragged_dot import hopper, sizes
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.streams import Stream
+
+NAME = "hopper"
+
+_TALL, _SHORT = hopper.TALL._replace(cluster=1, held=128), hopper.SHORT
+_TOKENS = struct.Struct("QQQ")
+
+
+def refusal(problem: MoeProblem) -> str | None:
+    if reason := family.refusal(problem.device.info):
+        return reason
+    for name, product in zip(("w_up", "w_down"), layer.products(problem), strict=True):
+        if reason := hopper.refusal(product):
+            return f"{reason} (in the product whose rhs is {name})"
+    return None
+
+
+def _fused(product: Variant, activation: str) -> Variant:
+    return product._replace(path="moe/hopper.cu").also(activation=activation)
+
+
+def default_variants(target: Target) -> list[Variant]:
+    shapes = () if family.refusal(target) else (_TALL, _SHORT)
+    return [
+        _fused(hopper.plain_variant(shape, dtypes.BFLOAT16, major), "swiglu")
+        for shape in shapes
+        for major in ("k", "mn")
+    ]
+
+
+def _can_fuse(problem: MoeProblem) -> bool:
+    """The loader copies whole chunks, and numbers them in 32 bits."""
+    x = problem.x.data
+    whole_chunks = matrices.is_chunked(x, 1) and not (x.shape[1] % 8 or problem.width % 8)
+    return x.dtype in family.WIDE_TYPES and whole_chunks and x.shape[0] * x.strides[0] < 2**32 * CHUNK_BYTES
+
+
+class _InOnePass:
+    workspace_bytes = 0
+
+    def __init__(self, problem: MoeProblem, product: RaggedProblem, shape: family.Tiling) -> None:
+        self._launch = hopper.Launcher(product, shape, _fused(hopper.variant_of(product, shape), problem.activation))
+        self._hidden = (problem.pairs, problem.width), problem.dtype
+        self.name = f"fused {shape}"
+        self.description = f"{self._launch.description}, gathering in its loader and activating in its epilogue"
+
+    def __call__(self, operands: MoeOperands, route: Routing, stream: Stream) -> Array:
+        x, hidden = operands.x.data, matrices.padded(stream, *self._hidden)
+        tokens = _TOKENS.pack(x._ptr, route.tokens._ptr, max(x.strides[0], 0) // CHUNK_BYTES)
+        product = RaggedOperands(Factor(x), operands.w_up, route.sizes, operands.bias_up)
+        self._launch(tokens, product, sizes.for_kernel(route.sizes, stream)[1], hidden, stream)
+        return hidden
+
+
+def _first_halves(problem: MoeProblem, product: RaggedProblem) -> Iterator[FirstHalf]:
+    if _can_fuse(problem):
+        yield _InOnePass(problem, product, _SHORT if product.has_few_rows else _TALL)
+    yield InThreePasses(problem, next(hopper.runners(product)))
+
+
+def runners(problem: MoeProblem) -> Iterator[Layer]:
+    up, down = layer.products(problem)
+    for first, second in itertools.product(_first_halves(problem, up), itertools.islice(hopper.runners(down), 2)):
+        yield Layer(problem, first, second)

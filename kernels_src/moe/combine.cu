@@ -1,0 +1,31 @@
+// Sums each token's rows, times their weights if there are any, in float32 and in the order of its choices.
+#include "moe/rows.cuh"
+
+using namespace gpurt;
+using T = GPURT_TYPE;
+
+constexpr int kAtOnce = 4;  // loads in flight
+
+// `results` has chunked rows, padded to whole chunks.
+GPURT_ROW_KERNEL combine(Matrix<T> out, Matrix<const T> results, Matrix<const GPURT_WEIGHT> weights, const int* slots,
+                         int tokens, int choices, int columns) {
+  for_each_chunk<T>(tokens, columns, [&](int token, int column) {
+    float sums[kPerChunk<T>] = {};
+    for (int first = 0; first < choices; first += kAtOnce) {
+      Chunk<u32> rows[kAtOnce] = {};
+      float shares[kAtOnce] = {};
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (int slot = first + j < choices ? slots[token * choices + first + j] : -1; slot >= 0) {
+          rows[j] = *reinterpret_cast<const Chunk<u32>*>(results.data + slot * results.row_stride + column);
+          shares[j] = weights.data ? convert<float>(weights.at(token, first + j)) : 1;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * kPerChunk<T>; ++i) {
+        sums[i % kPerChunk<T>] += shares[i / kPerChunk<T>] * convert<float>(bit_cast<Chunk<T>>(rows[i / kPerChunk<T>]).items[i % kPerChunk<T>]);
+      }
+    }
+    store_chunk(out, token, column, make_chunk<T>([&](int i) { return sums[i]; }), columns - column);
+  });
+}

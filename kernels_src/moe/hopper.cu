@@ -1,0 +1,111 @@
+// A layer's first product on Hopper: a ragged dot that gathers its tokens and applies the activation.
+// TMA cannot gather, so the helper warps copy the tokens, and each block copies its own.
+#include "moe/activation.cuh"
+#include "ragged_dot/hopper.cuh"
+
+using Activation = ExpertActivation<Expert::GPURT_ACTIVATION>;
+using GatherRing = Ring<Operands<kRows>, kStages, kCluster, kHelperThreads>;
+using PlainSink = OutputSink<ResultSlab, View::windows>;
+using Shared = Block<GatherRing, Tile, PlainSink::Slabs>;
+static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
+
+constexpr bool kInHalves = Activation::kGated && !Activation::kInterleaved;
+
+// With halves, one warpgroup has a tile's gates and the other its ups.
+GPURT_INLINE int first_input(Tile tile) { return first_column(tile) / (kInHalves ? 2 : 1); }
+GPURT_INLINE int input_gap(const Problem& problem) { return kInHalves ? problem.n / 2 : kWgmmaM; }
+
+// Both warpgroups write their slabs, and then share the work of gating them.
+struct GateSink {
+  using Slab = ResultSlab;
+
+  PlainSink::Slabs& slabs;
+  const Output<Out>& output;
+  const TensorMap& unused;
+  int warpgroup, next = 0;
+
+  // One barrier is enough: whoever passes the next has finished reading this pair of slabs.
+  template <class Word>
+  GPURT_INLINE void send(Patch patch, Word word) {
+    constexpr int kAcross = kWgmmaM / kPerChunk<Out>, kDown = kConsumers * kWarpgroupThreads / kAcross;
+    slabs[warpgroup][next].write(word);
+    sync_consumers();
+    int thread = threadIdx.x - kWarpgroupThreads, column = thread % kAcross * kPerChunk<Out>;
+    Activation::Columns<Out> where(column, kWgmmaM);
+#pragma unroll 1
+    for (int row = thread / kAcross; row < patch.rows; row += kDown) {
+      auto chunk = [&](u32 at) { return slabs[at / kWgmmaM][next].chunk_at(row, at % kWgmmaM); };
+      Chunk<Out> results = Activation::Inputs<Out>(chunk(where.first), chunk(where.second)).results();
+      if (patch.column + column < output.columns) {  // the output's rows are whole chunks
+        Matrix<Out> to = output.matrices.first;
+        *reinterpret_cast<Chunk<Out>*>(to.data + (patch.row + row) * to.row_stride + patch.column + column) = results;
+      }
+    }
+    next ^= 1;
+    __syncwarp();
+  }
+
+  GPURT_INLINE void drain() {}
+};
+
+struct Tokens {
+  const Chunk<Lhs>* x;
+  const int* of_slot;
+  u64 row_chunks;  // from one row of x to the next
+};
+
+// Eight threads copy a row of a stage.
+GPURT_INLINE void gather_tokens(Shared& block, const Problem& problem, const Tokens& tokens) {
+  constexpr int kRowStep = kHelperThreads / 8, kEach = ceil_div(kRows, kRowStep);
+  GatherRing::Writer writer{block.ring};
+  int first_row = (threadIdx.x - kWarpSize) / 8, chunk = threadIdx.x % 8;
+
+  block.for_each_tile([&](Tile tile) GPURT_INLINED {
+    u32 starts[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) starts[i] = tokens.of_slot[tile.row + smaller(first_row + i * kRowStep, tile.rows - 1)] * u32(tokens.row_chunks);
+#pragma unroll 1
+    for (int step = 0; step < problem.steps(); ++step) {
+      const Chunk<Lhs>* x = tokens.x + step * 8 + chunk;
+      bool present = (step * 8 + chunk) * kPerChunk<Lhs> < problem.k;
+      writer.fill([&](auto& stage, Barrier& full) {
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          // The swizzle repeats every two turns, and saying so saves registers.
+          u8* to = static_cast<u8*>(stage.b.chunk(first_row + i % 2 * kRowStep, chunk)) + i / 2 * 2 * kRowStep * kSwizzleBytes;
+          if (first_row < tile.rows - i * kRowStep) copy_async(to, x + starts[i], present);
+        }
+        full.arrive_after_copies();
+      });
+    }
+  });
+}
+
+GPURT_PERSISTENT(kCluster)
+ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ TensorMap rhs,
+           const __grid_constant__ TensorMap windows, const __grid_constant__ Problem problem) {
+  Shared& block = shared_memory<Shared>();
+  if (threadIdx.x == 0) prefetch(rhs);
+  problem.prefetch_sizes();
+
+  auto produce = [&] {
+    block.produce(problem.schedule(), *problem.tickets,
+                  [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, first_input(tile), input_gap(problem)}; });
+  };
+  auto consume = [&](auto reader) GPURT_INLINED {
+    using Sink = Select<Activation::kGated, GateSink, PlainSink>;
+    Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, windows, reader.warpgroup});
+    Sums sums = {};
+    block.for_each_tile([&](Tile tile) GPURT_INLINED {
+      int input = first_input(tile) + reader.warpgroup * input_gap(problem);
+      Biases biases(problem, tile.group, input);
+      multiply<Lhs, kRhsMajor, Major::k>(reader, sums, {problem.steps(), tile.rows}, [&] { epilogue.advance(); });
+      Patch patch{0, tile.row, tile.rows, Activation::kGated ? first_column(tile) / 2 : input};
+      epilogue.store(patch, sums, [&](float sum, int i) {
+        return Activation::kGated ? biases(sum, i) : Activation::of(biases(sum, i), 1).value;
+      });
+    });
+    epilogue.drain();
+  };
+  block.run<224>(produce, [&] { gather_tokens(block, problem, tokens); }, consume);
+}

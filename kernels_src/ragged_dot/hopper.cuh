@@ -1,0 +1,111 @@
+// What the Hopper kernels whose sizes split m have in common. gpurt/ops/ragged_dot/hopper.py sets the GPURT_ macros.
+//
+// A block computes the transpose of 128 columns by up to kRows rows of the output: the weights are
+// wgmma's A and the tokens its B, whose width steps by 16, so a group's tail wastes almost nothing.
+// The blocks of a cluster take adjacent columns of the same rows, and load those rows once.
+#pragma once
+
+#include "gpurt/hopper/main_loop.cuh"
+#include "gpurt/hopper/output.cuh"
+#include "gpurt/hopper/roles.cuh"
+#include "ragged_dot/schedule.cuh"
+
+using namespace gpurt;
+using namespace gpurt::hopper;
+
+using Lhs = GPURT_LHS;
+using Rhs = GPURT_RHS;
+using Out = GPURT_OUT;
+using Bias = GPURT_BIAS;
+using ResultSlab = Slab<Out, GPURT_SLAB_BYTES>;
+constexpr Major kRhsMajor = Major::GPURT_RHS_MAJOR;
+constexpr int kRows = GPURT_ROWS, kStages = GPURT_STAGES, kCluster = GPURT_CLUSTER;
+constexpr int kLoadRows = GPURT_LOAD_ROWS;  // tokens in a box
+constexpr int kColumns = kConsumers * kWgmmaM, kDepth = kStageDepth<Lhs>;
+
+struct Problem {
+  GroupSizes sizes;
+  Matrix<const Bias> bias;
+  Output<Out> out;
+  Tickets* tickets;
+  int m, n, k;
+  int clears;  // whether the rows of no group are set to zero
+
+  GPURT_INLINE int steps() const { return ceil_div(k, kDepth); }
+  GPURT_INLINE Schedule<kRows, kWidthStep, GPURT_BAND> schedule() const { return {sizes, m, int(ceil_div(n, kColumns * kCluster))}; }
+
+  // The producer walks through them one warp's worth at a time, and would wait for each.
+  GPURT_INLINE void prefetch_sizes() const {
+    for (u32 group = threadIdx.x * 4; group < u32(sizes.count); group += kBlockThreads * 4) {
+      i64 offset = group * sizes.stride * (sizes.type == IntegerType::int32 ? 4 : 8);
+      asm volatile("prefetch.global.L1 [%0];" :: "l"(static_cast<const u8*>(sizes.data) + offset));
+    }
+  }
+
+  // For the helpers.
+  GPURT_INLINE void clear_uncovered_rows() const {
+    if (!clears) return;
+    int warp = blockIdx.x * kHelperWarps + helper_warp();
+    zero_rows(out.matrices.first, schedule().covered_rows(), m, out.columns, warp, gridDim.x * kHelperWarps);
+  }
+};
+
+GPURT_INLINE int first_column(Tile tile) { return (tile.column_block * kCluster + blockIdx.x % kCluster) * kColumns; }
+
+// Loads the weights, with the second warpgroup's `gap` columns after the first's.
+struct WeightLoader {
+  const Problem& problem;
+  const TensorMap& rhs;
+  int group, column, gap;
+
+  GPURT_INLINE int steps() const { return problem.steps(); }
+  GPURT_INLINE int bytes() const { return kColumns * kSwizzleBytes; }
+  GPURT_INLINE void load(Operands<kRows>& stage, int step, Barrier& full) const {
+#pragma unroll
+    for (int i = 0; i < kConsumers; ++i) {
+      int k = step * kDepth, n = column + i * gap;
+      load_box(&stage.a[i], rhs, kRhsMajor == Major::k ? Corner{k, n, group} : Corner{n, k, group}, full);
+    }
+  }
+};
+
+// Loads the tokens too. The last box may run into the next group's rows, which only reach sums that are never stored.
+struct TileLoader : WeightLoader {
+  const TensorMap& lhs;
+  Tile tile;
+
+  GPURT_INLINE TileLoader(const Problem& problem, const TensorMap& lhs, const TensorMap& rhs, Tile tile)
+      : WeightLoader{problem, rhs, tile.group, first_column(tile), kWgmmaM}, lhs(lhs), tile(tile) {}
+
+  GPURT_INLINE int bytes() const { return WeightLoader::bytes() + ceil_div(tile.rows, kLoadRows) * kLoadRows * kSwizzleBytes; }
+  GPURT_INLINE void load(Operands<kRows>& stage, int step, Barrier& full) const {
+    WeightLoader::load(stage, step, full);
+#pragma unroll 1
+    for (int row = blockIdx.x % kCluster * kLoadRows; row < tile.rows; row += kCluster * kLoadRows) {
+      broadcast_box<kCluster>(stage.b.rows[row], lhs, {step * kDepth, tile.row + row, 0}, full);
+    }
+  }
+};
+
+// Something for each of the two columns in which a thread's sums lie. It is read early, to hide the latency.
+template <class T>
+struct PerColumn {
+  T values[2] = {};
+
+  template <class Read>
+  GPURT_INLINE PerColumn(int first, int end, Read read) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (int column = first + Sums::m(2 * i); column < end) values[i] = read(column);
+    }
+  }
+
+  GPURT_INLINE float of_sum(int i) const { return convert<float>(values[i / 2 % 2]); }
+};
+
+struct Biases : PerColumn<Bias> {
+  GPURT_INLINE Biases(const Problem& problem, int group, int first)
+      : PerColumn(first, GPURT_HAS_BIAS ? problem.n : first, [&](int column) { return problem.bias.at(group, column); }) {}
+
+  GPURT_INLINE float operator()(float sum, int i) const { return GPURT_HAS_BIAS ? sum + of_sum(i) : sum; }
+};

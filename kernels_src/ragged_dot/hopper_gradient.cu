@@ -1,0 +1,82 @@
+// The weight gradient of a ragged dot on Hopper. gpurt/ops/ragged_dot/hopper_gradient.py sets the GPURT_ macros.
+//
+// A block computes the transpose of 128 columns by kRows rows of one group's matrix, over all that group's
+// k, so the order of every sum is fixed. The blocks of a cluster take adjacent columns, and load lhs once.
+#include "gpurt/hopper/main_loop.cuh"
+#include "gpurt/hopper/output.cuh"
+#include "gpurt/hopper/roles.cuh"
+#include "ragged_dot/gradient_schedule.cuh"
+
+using namespace gpurt;
+using namespace gpurt::hopper;
+
+using In = GPURT_IN;
+using Out = GPURT_OUT;
+constexpr int kRows = GPURT_ROWS, kCluster = GPURT_CLUSTER;
+constexpr int kColumns = kConsumers * kWgmmaM, kDepth = kStageDepth<In>, kBoxWidth = kSwizzleBytes / sizeof(In);
+
+using Sink = OutputSink<Slab<Out, GPURT_SLAB_BYTES>, View::matrices>;
+using Shared = Block<Ring<Operands<kRows>, GPURT_STAGES, kCluster>, GradientTile, Sink::Slabs>;
+static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
+
+struct Problem {
+  GroupSizes sizes;
+  Output<Out> out;
+  Tickets* tickets;
+  int m, n, k, unused;
+
+  GPURT_INLINE u32 across() const { return ceil_div(n, kColumns * kCluster); }
+  GPURT_INLINE GradientSchedule<GPURT_BAND> schedule() const { return {sizes, k, ceil_div(m, kRows), across()}; }
+  GPURT_INLINE Patch patch(GradientTile tile) const {
+    int row = tile.place / across() * kRows, column = (tile.place % across() * kCluster + Shared::rank()) * kColumns;
+    return {tile.group, row, smaller(m - row, kRows), column};
+  }
+};
+
+// A group is padded with zeros, in front, to whole stages. An empty one takes a stage of nothing else.
+GPURT_INLINE int steps_of(GradientTile tile) { return larger<int>(ceil_div(tile.depth, kDepth), 1); }
+GPURT_INLINE int padding_of(GradientTile tile) { return steps_of(tile) * kDepth - tile.depth; }
+
+// Both maps view their operand as (index, k within a window, window), where window w is a stage's worth of k
+// from w on. The first box starts before its window, and so TMA supplies the padding.
+struct Loader {
+  const TensorMap &lhs, &rhs;
+  GradientTile tile;
+  Patch patch;
+
+  GPURT_INLINE int steps() const { return steps_of(tile); }
+  GPURT_INLINE int bytes() const { return (kConsumers + ceil_div(patch.rows, kBoxWidth)) * sizeof(Box<kDepth>); }
+  GPURT_INLINE void load(Operands<kRows>& stage, int step, Barrier& full) const {
+    int start = step * kDepth - padding_of(tile), y = smaller(start, 0), z = tile.first_k + larger(start, 0);
+#pragma unroll
+    for (int i = 0; i < kConsumers; ++i) load_box(&stage.a[i], rhs, {patch.column + i * kWgmmaM, y, z}, full);
+#pragma unroll 1
+    for (int row = Shared::rank() * kBoxWidth; row < patch.rows; row += kCluster * kBoxWidth) {
+      broadcast_box<kCluster>(stage.b.rows[row], lhs, {patch.row + row, y, z}, full);
+    }
+  }
+};
+
+GPURT_PERSISTENT(kCluster)
+ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ TensorMap rhs,
+           const __grid_constant__ TensorMap out, const __grid_constant__ Problem problem) {
+  Shared& block = shared_memory<Shared>();
+  if (threadIdx.x == 0) prefetch(lhs), prefetch(rhs);
+
+  auto produce = [&] {
+    block.produce(problem.schedule(), *problem.tickets, [&](GradientTile tile) { return Loader{lhs, rhs, tile, problem.patch(tile)}; });
+  };
+  auto consume = [&](auto reader) GPURT_INLINED {
+    Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, out, reader.warpgroup});
+    Sums sums = {};
+    block.for_each_tile([&](GradientTile tile) GPURT_INLINED {
+      Patch patch = problem.patch(tile);
+      patch.column += reader.warpgroup * kWgmmaM;
+      Extent extent{steps_of(tile), patch.rows, smaller(padding_of(tile) / (kDepth / kSlices), kSlices - 1)};
+      multiply<In, Major::mn, Major::mn>(reader, sums, extent, [&] { epilogue.advance(); });
+      epilogue.store(patch, sums, [](float sum, int) { return sum; });
+    });
+    epilogue.drain();
+  };
+  block.run<232>(produce, [] {}, consume);
+}

@@ -1,0 +1,30 @@
+// Group sizes on the device. Nothing has checked them.
+#pragma once
+
+#include "gpurt/integers.cuh"
+#include "gpurt/prelude.cuh"
+
+namespace gpurt {
+
+struct GroupSizes {
+  const void* data;
+  i64 stride;  // in elements
+  int count;
+  IntegerType type;
+
+  GPURT_INLINE u32 at(u32 group, u32 limit) const {
+    return group < u32(count) ? clamp<i64>(read_integer(data, type, group * stride), 0, limit) : 0;
+  }
+};
+
+// `before`, plus `mine` of this lane and all lower ones. Stopping at `limit` both clips the groups and rules out overflow.
+GPURT_INLINE u32 running_sum(u32 before, u32 mine, u32 limit) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    u32 theirs = shuffle_up(mine, distance);
+    if (lane_index() >= distance) mine = smaller(mine + theirs, limit);
+  }
+  return smaller(before + mine, limit);
+}
+
+}  // namespace gpurt

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from experts import ACTIVATIONS, TOLERANCE, assert_near, layer, reference, values
+from products import exact
+from ragged import unless_hopper
+from support import BF16, FP8, normal
+
+import gpurt as rt
+from gpurt.ops.moe.backward import moe_backward
+
+NAMES = ["x", "w_up", "w_down", "weights", "bias_up", "bias_down"]
+
+
+def backward(arguments, **options):
+    x = arguments["x"]
+    d_out = rt.asarray(normal(x.shape, x.dtype, 9), device=x.device)
+    return exact(d_out), moe_backward(d_out, **arguments, **options)
+
+
+def with_skips(arguments):
+    ids = arguments["expert_ids"].numpy().copy()
+    ids[ids == 1], ids[3] = 99, -1  # so expert 1 and token 3 are idle
+    arguments["expert_ids"].copy_from(ids)
+    return arguments
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gradients_match_finite_differences(runner, activation):
+    """Each along a random direction, in float64."""
+    arguments = with_skips(layer(runner[0], 20, 3, 4, 21, 13, activation, np.float32, biases=True))
+    d_out, gradients = backward(arguments, impl=unless_hopper(runner)[1])
+    point = values(arguments)
+    assert list(gradients) == NAMES
+    for name, gradient in gradients.items():
+        step = 1e-7 * normal(gradient.shape, np.float64, 3)
+        above, below = (reference(**point | {name: point[name] + sign * step}) for sign in (1, -1))
+        terms = exact(gradient) * step
+        assert abs(terms.sum() - np.sum(d_out * (above - below)) / 2) < 1e-4 * np.linalg.norm(terms), name
+    assert not any(gradients[name].numpy()[1].any() for name in ("w_up", "w_down", "bias_up", "bias_down"))
+    assert not any(gradients[name].numpy()[3].any() for name in ("x", "weights"))
+
+
+@pytest.mark.parametrize(("dtype", "k_major"), [(BF16, True), (np.float16, False)], ids=["bf16", "f16"])
+def test_16_bit_gradients_match_float32_ones_and_repeat_exactly(runner, dtype, k_major):
+    device, impl = runner
+    arguments = with_skips(layer(device, 150, 3, 4, 136, 72, dtype=dtype, biases=True, k_major=k_major))
+    d_out, gradients = backward(arguments, impl=impl)
+    wide = {name: each.astype("f4") if name in NAMES else each for name, each in values(arguments).items()}
+    expected = moe_backward(d_out.astype("f4"), **wide, impl="numpy")
+    for name, again in backward(arguments, impl=impl)[1].items():
+        assert (again.dtype, again.strides) == (arguments[name].dtype, arguments[name].strides)
+        assert again.numpy().tobytes() == gradients[name].numpy().tobytes()
+        assert_near(again, exact(expected[name]), TOLERANCE[np.dtype(dtype).name])
+
+
+def test_fp8_weights_pass_gradients_on_but_have_none(device):
+    arguments = layer(device, 30, 2, 3, 144, 48)
+    arguments |= {name: rt.quantize(arguments[name], FP8[0], block=(1, 128, 128)) for name in ("w_up", "w_down")}
+    d_out, gradients = backward(arguments)
+    wide = {name: each.astype("f4") if name in NAMES else each for name, each in values(arguments).items()}
+    assert list(gradients) == ["x", "weights"]
+    for name, expected in moe_backward(d_out.astype("f4"), **wide, wanted=gradients).items():
+        assert_near(gradients[name], exact(expected), TOLERANCE["bfloat16"])
+    with pytest.raises(ValueError, match="use one of x, weights"):
+        backward(arguments, wanted=["w_up"])
+
+
+@pytest.mark.parametrize("sizes", [(0, 2, 3, 8, 8), (4, 2, 0, 8, 8), (4, 2, 3, 0, 8), (4, 2, 3, 8, 0)], ids=str)
+def test_edges(device, sizes):
+    arguments = layer(device, *sizes, dtype=np.float32, biases=True)
+    expected = backward(layer("cpu", *sizes, dtype=np.float32, biases=True))[1]
+    for name, gradient in backward(arguments, impl="portable")[1].items():
+        assert_near(gradient, exact(expected[name]), TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("model", ["qwen3_moe", "gpt_oss"])
+def test_a_layer_and_its_gradients_match_transformers(torch, torch_device, device, model):
+    transformers = pytest.importorskip("transformers", reason="needs transformers, which --full installs")
+    tokens, sizes = (40, (64, 48, 16)) if device._is_small else (2048, (2048, 768, 32))
+    hidden, width, experts = sizes
+    if model == "qwen3_moe":
+        config = transformers.Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=experts)
+        build = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeExperts
+    else:
+        config = transformers.GptOssConfig(hidden_size=hidden, intermediate_size=width, num_local_experts=experts)
+        build = transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts
+    config._experts_implementation = "eager"
+    torch.manual_seed(0)
+    with torch_device:
+        stock, x, d_out = build(config), torch.randn(tokens, hidden), torch.randn(tokens, hidden).bfloat16()
+        weights, ids = torch.rand(tokens, experts).topk(4)
+    leaves = {"x": x, "weights": weights, "w_up": stock.gate_up_proj, "w_down": stock.down_proj}
+    if model == "gpt_oss":
+        leaves |= {"bias_up": stock.gate_up_proj_bias, "bias_down": stock.down_proj_bias}
+    for name, leaf in leaves.items():  # values that bfloat16 holds, computed on in float32
+        leaf.data = (leaf if name in ("x", "weights") else torch.randn_like(leaf) / hidden**0.5).bfloat16().float()
+        leaf.requires_grad_()
+    expected = stock(x, ids, weights)
+    expected.backward(d_out.float())
+
+    def arrange(name, tensor):
+        return tensor.mT if model == "qwen3_moe" and name.startswith("w_") else tensor
+
+    arguments = {name: arrange(name, leaf.detach().bfloat16()) for name, leaf in leaves.items()}
+    arguments |= {"expert_ids": ids, "activation": "gpt_oss" if model == "gpt_oss" else "swiglu", "impl": "fused"}
+    pairs = [(got, arrange(name, leaves[name].grad)) for name, got in moe_backward(d_out, **arguments).items()]
+    assert len(pairs) == len(leaves)
+    for got, wanted in [(rt.moe(**arguments), expected.detach()), *pairs]:
+        assert (torch.from_dlpack(got).float() - wanted).norm() < TOLERANCE["bfloat16"] * wanted.norm()

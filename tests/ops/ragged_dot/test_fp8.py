@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from products import assert_close, exact, fp8_sum_error, scaled
+from ragged import gradient_reference, reference, unless_hopper
+from support import BF16, FP8, normal, poisoned
+
+import gpurt as rt
+
+FN, FNUZ, E5M2, E5M2_FNUZ = FP8
+
+# The blocks of lhs [m, k], and of the weights as they are stored, [g, n, k].
+SCALES = {
+    "tensor": (None, None),
+    "expert": (None, (1, -1, -1)),
+    "rows": ((1, -1), (1, 1, -1)),
+    "blocks": ((1, 128), (1, 128, 128)),
+    "blocks and columns": ((3, 256), (2, 5, -1)),
+    "rows and blocks": ((1, -1), (1, 256, 128)),
+}
+NOT_ON_HOPPER = {"fine weights": ((1, 128), (1, 1, 128)), "small blocks": ((1, 32), (1, 32, 48))}
+
+
+def native(device):
+    return (*device.info.fp8_types, FN)[0]
+
+
+def check(runner, lhs, rhs, sizes, bias=None, out_dtype=np.float32):
+    device, impl = runner
+    product = reference if len(rhs.shape) == 3 else gradient_reference
+    expected = product(exact(lhs), exact(rhs), sizes, *[] if bias is None else [exact(bias)])
+    out = poisoned(expected.shape, out_dtype or BF16, device)
+    rt.ragged_dot(lhs, rhs, sizes, bias=bias, out_dtype=out_dtype, out=out, impl=impl)
+    assert_close(out, expected, 4 * fp8_sum_error(device, lhs.shape[1]))  # the scales reach 2 each
+
+
+def operands(device, sizes, k, n, blocks, types=None):
+    first, second = types or [native(device)] * 2
+    lhs = scaled(device, (sum(sizes) + 5, k), first, blocks[0])
+    return lhs, scaled(device, (len(sizes), n, k), second, blocks[1], 1).mT, sizes
+
+
+@pytest.mark.parametrize("sizes", [[200, 0, 1, 30], [3, 0, 1, 40]], ids=["prefill", "decode"])
+@pytest.mark.parametrize("scales", [*SCALES, *NOT_ON_HOPPER])
+def test_scales_with_partial_blocks(runner, scales, sizes):
+    chosen = runner if scales in SCALES else unless_hopper(runner)
+    check(chosen, *operands(runner[0], sizes, 304, 264, (SCALES | NOT_ON_HOPPER)[scales]))
+
+
+@pytest.mark.parametrize("scales", [*SCALES, *NOT_ON_HOPPER])
+def test_expand(device, scales):
+    check((device, "expand"), *operands(device, [20, 0, 1, 30], 304, 136, (SCALES | NOT_ON_HOPPER)[scales]))
+
+
+def test_every_tile_height(runner):
+    check(runner, *operands(runner[0], [*range(1, 210, 16), 192], 272, 16, SCALES["blocks"]))
+
+
+def test_random_problems(runner):
+    rng, on_gpu = np.random.default_rng(7), not runner[0]._is_small
+    for _ in range(40 if on_gpu else 3):
+        sizes = rng.integers(0, rng.choice([3, 40, 700 if on_gpu else 60]), rng.integers(1, 40 if on_gpu else 5))
+        k, n = 16 * int(rng.integers(1, 60 if on_gpu else 20)), int(rng.integers(1, 600 if on_gpu else 150))
+        check(runner, *operands(runner[0], sizes.tolist(), k, n, SCALES[rng.choice(list(SCALES))]))
+
+
+def test_bias_bare_operands_and_the_default_type(runner):
+    lhs, rhs, sizes = operands(runner[0], [2, 100], 32, 15, SCALES["rows"])
+    check(runner, lhs.data, rhs.data, sizes, rt.asarray(normal((2, 15), BF16), device=runner[0]), out_dtype=None)
+
+
+def test_odd_k_and_weights_stored_the_other_way(runner):
+    device = runner[0]
+    lhs, _, sizes = operands(device, [2, 30], 131, 48, SCALES["blocks"])
+    check(unless_hopper(runner), lhs, scaled(device, (2, 131, 48), native(device), (1, 128, 128)), sizes)
+    check(unless_hopper(runner), lhs, scaled(device, (2, 47, 131), native(device), (1, 128, 128)).mT, sizes)
+
+
+@pytest.mark.parametrize("wide", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])
+def test_wide_tokens_with_fp8_weights(runner, wide):
+    _, rhs, sizes = operands(runner[0], [70, 9], 272, 136, SCALES["blocks"])
+    check(unless_hopper(runner), rt.asarray(normal((80, 272), wide), device=runner[0]), rhs, sizes)
+
+
+@pytest.mark.parametrize("types", [*zip(FP8, FP8, strict=True), (FNUZ, FN), (FN, E5M2), (E5M2, FN)], ids="-".join)
+def test_all_256_codes_of_both_operands(runner, types):
+    """Each sum has one term, so the result is exact, and NaN or infinite just where the product is."""
+    device, impl = runner if {*types} <= {FN, E5M2} else unless_hopper(runner)
+    lhs, rhs = (np.zeros((256, 16), np.uint8) for _ in types)
+    lhs[:, 5] = rhs[:, 5] = range(256)
+    lhs, rhs = lhs.view(types[0]), rhs.view(types[1])
+    there = rt.Scaled(rt.asarray(lhs, device=device), 0.5), rt.asarray(rhs, device=device)[None].mT
+    with np.errstate(invalid="ignore"):
+        expected = np.outer(exact(lhs[:, 5]) / 2, exact(rhs[:, 5]))
+    np.testing.assert_array_equal(rt.ragged_dot(*there, [256], out_dtype="float32", impl=impl).numpy(), expected)
+
+
+def test_long_sums_are_promoted(runner):
+    """Without promotion, Hopper's accumulator stops counting ones beside 2^14."""
+    device, impl = runner
+    k = 2048 if device._is_small else 65536
+    lhs, rhs = np.ones((4, k), native(device)), np.ones((1, 8, k), native(device))
+    lhs[:, :128], rhs[..., :128] = 16, 16
+    out = rt.ragged_dot(
+        rt.asarray(lhs, device=device), rt.asarray(rhs, device=device).mT, [4], out_dtype="f4", impl=impl
+    )
+    assert (out.numpy() == 128 * 256 + k - 128).all()
+
+
+@pytest.mark.parametrize("block", [None, (-1, 1), (128, 1), (1, 128)], ids=str)
+@pytest.mark.parametrize("expand", [False, True], ids=["fused", "expand"])
+def test_the_weight_gradient(device, block, expand):
+    lhs, rhs = scaled(device, (300, 144), FN, block), scaled(device, (300, 40), E5M2_FNUZ, block, 1)
+    check((device, "expand" if expand else "fused"), lhs.T, rhs, [70, 0, 201])
+
+
+def test_the_matrix_unit_multiplies_native_types(gpu):
+    problem = operands(gpu, [2, 100], 128, 16, SCALES["blocks"])
+    explanation = rt.plan(rt.ragged_dot, *problem, impl="portable").explain()
+    assert ("widened" not in explanation) == (native(gpu) in gpu.info.matrix_types)
