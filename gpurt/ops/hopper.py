@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     held: int = 0  # rows of results that leave during the next tile
     band: int = 12
     slab_bytes: int = 8 << 10
+    row_unit: int = 16  # a group is shared among its tiles in these
 
     def defines(self, out_type: DType, scaled: bool = False) -> dict[str, int]:
         stage = (COLUMNS + self.rows) * BOX_BYTES + (1024 if scaled else 0)

@@ -71,7 +71,13 @@ class ScaledOutput(NamedTuple):
 
     @property
     def _scale(self) -> ArrayOutput:
-        return ArrayOutput(self.scale_shape, dtypes.FLOAT32, may_be="scale")
+        return ArrayOutput(self.scale_shape, dtypes.FLOAT32, self.scale_order, may_be="scale")
+
+    @property
+    def scale_order(self) -> Ints | None:
+        """Products read the scales of many rows at one k, so for blocks within a row those are adjacent."""
+        in_rows = self.block and len(self.block) == 2 and self.block[0] == 1 and self.scale_shape[1] > 1
+        return (1, 0) if in_rows else None
 
     @property
     def is_empty(self) -> bool:

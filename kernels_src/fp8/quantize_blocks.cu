@@ -66,11 +66,9 @@ GPURT_ELEMENTWISE quantize_blocks(Shape shape, Strided<Fp8> out, Strided<const W
 
     float scale = scale_for<Fp8>(largest_in_team(largest_held<Wide>(held)));
     if (item < shape.items && member == 0) *scales.at(position) = scale;
-    Reciprocal reciprocal(scale);
+    SharedScale shared(scale);
     for_my_chunks(out, block.out_stride, [&](int i, Fp8* to) {
-      auto values = bit_cast<Chunk<Wide>>(held[i]);
-      auto codes = reciprocal.is_exact() ? quantize<Fp8>(values, [&](float value, int) { return reciprocal.times(value); })
-                                         : quantize<Fp8>(values, [&](float value, int) { return value / scale; });
+      auto codes = shared.quantized<Fp8, true>(bit_cast<Chunk<Wide>>(held[i]));
       *reinterpret_cast<decltype(codes)*>(to) = codes;
     });
   }

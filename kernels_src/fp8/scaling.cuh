@@ -11,32 +11,38 @@ GPURT_INLINE float scale_for(u32 largest_magnitude) {
   return scale == 0 ? 1 : scale;
 }
 
-// Divides a block's values by its own scale. One correction of the product with the reciprocal gives
-// the rounded quotient, in a third of the instructions, as long as nothing overflows or underflows.
-struct Reciprocal {
-  float scale, inverse;
-
-  GPURT_INLINE explicit Reciprocal(float scale) : scale(scale), inverse(1 / scale) {}
-
-  GPURT_INLINE bool is_exact() const { return scale > 0x1p-60f && scale < 0x1p60f; }
-  GPURT_INLINE float times(float x) const {
-    float guess = x * inverse;
-    return fmaf(-fmaf(scale, guess, -x), inverse, guess);  // these signs keep that of a zero
-  }
-};
-
-// divide(value, i) gives the i-th quotient.
-template <class Fp8, class T, int kCount, class Divide>
-GPURT_INLINE Vector<Fp8, kCount> quantize(const Vector<T, kCount>& values, Divide divide) {
-  auto quotient = [&](int i) { return divide(convert<float>(values.items[i]), i); };
+// quotient(value, i) divides the i-th value.
+template <class Fp8, class T, int kCount, class Quotient>
+GPURT_INLINE Vector<Fp8, kCount> quantize(const Vector<T, kCount>& values, Quotient quotient) {
+  auto divided = [&](int i) { return quotient(convert<float>(values.items[i]), i); };
   if constexpr (kCount == 1) {
-    return {Fp8::saturate(quotient(0))};
+    return {Fp8::saturate(divided(0))};
   } else {
     Vector<Vector<Fp8, 2>, kCount / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) pairs.items[i] = saturate_pair<Fp8>(quotient(2 * i), quotient(2 * i + 1));
+    for (int i = 0; i < kCount / 2; ++i) pairs.items[i] = saturate_pair<Fp8>(divided(2 * i), divided(2 * i + 1));
     return bit_cast<Vector<Fp8, kCount>>(pairs);
   }
 }
+
+// Quantizes values that share a scale. One correction of the product with the reciprocal gives the rounded
+// quotient in half the instructions, as long as nothing overflows or underflows.
+class SharedScale {
+ public:
+  GPURT_INLINE explicit SharedScale(float scale) : scale_(scale), inverse_(1 / scale) {}
+
+  // The scale is kFound from these values, or else they may be far larger.
+  template <class Fp8, bool kFound, class T, int kCount>
+  GPURT_INLINE Vector<Fp8, kCount> quantized(const Vector<T, kCount>& values) const {
+    if (!(scale_ > 0x1p-60f && scale_ < 0x1p60f)) return quantize<Fp8>(values, [&](float x, int) { return x / scale_; });
+    return quantize<Fp8>(values, [&](float x, int) {
+      float guess = x * inverse_, quotient = fmaf(-fmaf(scale_, guess, -x), inverse_, guess);  // these signs keep a zero's
+      return kFound || fabsf(guess) < 0x1p20f ? quotient : guess;
+    });
+  }
+
+ private:
+  float scale_, inverse_;
+};
 
 }  // namespace gpurt

@@ -54,26 +54,34 @@ struct Tokens {
   u64 row_chunks;  // from one row of x to the next
 };
 
-// Eight threads copy a row of a stage.
+// Eight threads copy a row of a stage. Rows past the tile's end repeat its last.
 GPURT_INLINE void gather_tokens(Shared& block, const Problem& problem, const Tokens& tokens) {
   constexpr int kRowStep = kHelperThreads / 8, kEach = ceil_div(kRows, kRowStep);
   GatherRing::Writer writer{block.ring};
-  int first_row = (threadIdx.x - kWarpSize) / 8, chunk = threadIdx.x % 8;
+  u32 first_row = (threadIdx.x - kWarpSize) / 8, chunk = threadIdx.x % 8;
+  u32 offsets[2];  // into a box; the swizzle repeats every second turn
+  for (int i = 0; i < 2; ++i) offsets[i] = opaque(Box<kRows>::offset(first_row + i * kRowStep, chunk));
 
   block.for_each_tile([&](Tile tile) GPURT_INLINED {
     u32 starts[kEach];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) starts[i] = tokens.of_slot[tile.row + smaller(first_row + i * kRowStep, tile.rows - 1)] * u32(tokens.row_chunks);
+    for (int i = 0; i < kEach; ++i) {
+      starts[i] = opaque(tokens.of_slot[tile.row + smaller<u32>(first_row + i * kRowStep, tile.rows - 1)] * u32(tokens.row_chunks));
+    }
 #pragma unroll 1
     for (int step = 0; step < problem.steps(); ++step) {
-      const Chunk<Lhs>* x = tokens.x + step * 8 + chunk;
-      bool present = (step * 8 + chunk) * kPerChunk<Lhs> < problem.k;
+      u64 x = opaque(u64(tokens.x + step * 8 + chunk));
+      u32 bytes = opaque((step * 8 + chunk) * kPerChunk<Lhs> < problem.k ? kChunkBytes : 0u);
       writer.fill([&](auto& stage, Barrier& full) {
+        u32 box = shared_address(&stage.b);
 #pragma unroll
         for (int i = 0; i < kEach; ++i) {
-          // The swizzle repeats every two turns, and saying so saves registers.
-          u8* to = static_cast<u8*>(stage.b.chunk(first_row + i % 2 * kRowStep, chunk)) + i / 2 * 2 * kRowStep * kSwizzleBytes;
-          if (first_row < tile.rows - i * kRowStep) copy_async(to, x + starts[i], present);
+          if (i % 6 == 2 && i * kRowStep >= tile.rows) break;
+          if ((i + 1) * kRowStep > kRows && first_row + i * kRowStep >= kRows) break;
+          u32 to = box + offsets[i % 2] + i / 2 * 2 * kRowStep * kSwizzleBytes;
+          asm volatile("{ .reg .b64 from; .reg .pred absent; mad.wide.u32 from, %2, 16, %1; setp.eq.u32 absent, %3, 0;\n"
+                       "cp.async.cg.shared.global.L2::256B [%0], [from], 16, absent; }"
+                       :: "r"(to), "l"(x), "r"(starts[i]), "r"(bytes) : "memory");
         }
         full.arrive_after_copies();
       });
@@ -86,7 +94,6 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
            const __grid_constant__ TensorMap windows, const __grid_constant__ Problem problem) {
   Shared& block = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(rhs);
-  problem.prefetch_sizes();
 
   auto produce = [&] {
     block.produce(problem.schedule(), *problem.tickets,
@@ -107,5 +114,5 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
     });
     epilogue.drain();
   };
-  block.run<224>(produce, [&] { gather_tokens(block, problem, tokens); }, consume);
+  block.run<216>(produce, [&] { gather_tokens(block, problem, tokens); }, consume);
 }

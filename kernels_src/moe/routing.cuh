@@ -18,7 +18,7 @@ struct Choices {
   // A pair that is skipped, or does not exist, has the expert after the last.
   GPURT_INLINE u32 expert(u32 pair) const {
     if (pair >= pairs) return experts;
-    return smaller<u64>(read_integer(data, type, pair / per_token * token_stride + pair % per_token * choice_stride), experts);
+    return read_integer(data, type, pair / per_token * token_stride + pair % per_token * choice_stride, experts, experts);
   }
 };
 

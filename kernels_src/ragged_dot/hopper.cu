@@ -10,7 +10,6 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
            const __grid_constant__ TensorMap windows, const __grid_constant__ Problem problem) {
   Shared& block = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(lhs), prefetch(rhs);
-  problem.prefetch_sizes();
 
   auto produce = [&] {
     block.produce(problem.schedule(), *problem.tickets, [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });

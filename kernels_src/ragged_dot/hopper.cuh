@@ -32,15 +32,7 @@ struct Problem {
   int clears;  // whether the rows of no group are set to zero
 
   GPURT_INLINE int steps() const { return ceil_div(k, kDepth); }
-  GPURT_INLINE Schedule<kRows, kWidthStep, GPURT_BAND> schedule() const { return {sizes, m, int(ceil_div(n, kColumns * kCluster))}; }
-
-  // The producer walks through them one warp's worth at a time, and would wait for each.
-  GPURT_INLINE void prefetch_sizes() const {
-    for (u32 group = threadIdx.x * 4; group < u32(sizes.count); group += kBlockThreads * 4) {
-      i64 offset = group * sizes.stride * (sizes.type == IntegerType::int32 ? 4 : 8);
-      asm volatile("prefetch.global.L1 [%0];" :: "l"(static_cast<const u8*>(sizes.data) + offset));
-    }
-  }
+  GPURT_INLINE Schedule<kRows, GPURT_ROW_UNIT, GPURT_BAND> schedule() const { return {sizes, m, int(ceil_div(n, kColumns * kCluster))}; }
 
   // For the helpers.
   GPURT_INLINE void clear_uncovered_rows() const {

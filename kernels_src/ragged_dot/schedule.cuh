@@ -25,7 +25,7 @@ class Schedule {
   GPURT_INLINE Tile find(u32 index) {
     int lane;
     while ((lane = first_lane(tiles_end_ > index / column_blocks_)) < 0) {
-      if (!read_next_groups()) return {};
+      if (!read_next_groups(index / column_blocks_)) return {};
     }
     u32 rows = shuffle(rows_, lane), tiles = ceil_div(rows, kMaxRows);
     index -= (shuffle(tiles_end_, lane) - tiles) * column_blocks_;
@@ -40,19 +40,34 @@ class Schedule {
 
   // How many rows belong to a group. No tile can be found after this.
   GPURT_INLINE int covered_rows() {
-    while (read_next_groups()) {}
+    while (read_next_groups(~0u)) {}
     return shuffle(rows_end_, kWarpSize - 1);
   }
 
  private:
-  GPURT_INLINE bool read_next_groups() {
-    u32 rows_before = shuffle(rows_end_, kWarpSize - 1), size;
-    do {
-      if (next_group_ >= u32(sizes_.count) || rows_before == limit_) return false;
-      size = sizes_.at(next_group_ + lane_index(), limit_);
-      next_group_ += kWarpSize;
-    } while (first_lane(size > 0) < 0);
-    rows_end_ = running_sum(rows_before, size, limit_);
+  static constexpr u32 kLeap = 16 * kWarpSize;  // groups
+
+  // Passes over many groups at once, if they are not clipped and lie before the row of tiles that is `wanted`.
+  GPURT_INLINE bool leap(u32 wanted) {
+    u32 rows = 0, tiles = 0;
+#pragma unroll 8
+    for (u32 group = next_group_ + lane_index(), i = 0; i < kLeap; i += kWarpSize) {
+      u32 size = sizes_.at(group + i, limit_);
+      rows = smaller(rows + size, limit_), tiles = smaller(tiles + ceil_div(size, kMaxRows), limit_);
+    }
+    rows = shuffle(running_sum(shuffle(rows_end_, kWarpSize - 1), rows, limit_), kWarpSize - 1);
+    tiles = shuffle(running_sum(shuffle(tiles_end_, kWarpSize - 1), tiles, limit_), kWarpSize - 1);
+    if (rows == limit_ || tiles > wanted) return false;
+    rows_end_ = rows, tiles_end_ = tiles, next_group_ += kLeap;
+    return true;
+  }
+
+  GPURT_INLINE bool read_next_groups(u32 wanted) {
+    u32 rows_before = shuffle(rows_end_, kWarpSize - 1), count = sizes_.count;
+    if (next_group_ >= count || rows_before == limit_) return false;
+    if (next_group_ % kLeap == 0 && count - next_group_ > kLeap / 2 && leap(wanted)) return true;
+    rows_end_ = running_sum(rows_before, sizes_.at(next_group_ + lane_index(), limit_), limit_);
+    next_group_ += kWarpSize;
     u32 rows_begin = shuffle_up(rows_end_, 1);
     rows_ = rows_end_ - (lane_index() == 0 ? rows_before : rows_begin);
     tiles_end_ = running_sum(shuffle(tiles_end_, kWarpSize - 1), ceil_div(rows_, kMaxRows), limit_);

@@ -12,8 +12,10 @@ struct GroupSizes {
   int count;
   IntegerType type;
 
+  // There must be at least one group.
   GPURT_INLINE u32 at(u32 group, u32 limit) const {
-    return group < u32(count) ? clamp<i64>(read_integer(data, type, group * stride), 0, limit) : 0;
+    u32 size = read_integer(data, type, smaller<u32>(group, count - 1) * stride, 0, limit);
+    return group < u32(count) ? size : 0;
   }
 };
 

@@ -61,7 +61,7 @@ def deep_gemm(lhs: rt.Array | rt.Scaled, rhs: rt.Array | rt.Scaled, sizes: Any) 
     def pad(array: rt.Array) -> Any:
         rows = torch.from_dlpack(array)
         spread = torch.zeros(len(groups), rows.shape[1] * rows.itemsize, dtype=torch.uint8, device=rows.device)
-        spread[layout >= 0] = rows.view(torch.uint8)
+        spread[layout >= 0] = rows.contiguous().view(torch.uint8)
         return spread.view(rows.dtype)
 
     out = torch.empty(len(groups), rhs.shape[2], dtype=torch.bfloat16, device=layout.device)

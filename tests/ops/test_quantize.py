@@ -65,7 +65,12 @@ def test_blocks_of_every_magnitude_with_ties_and_signed_zeros(device, dtype):
     ties = rng.choice((values[1:] + values[:-1]) / 2, (240, 128))
     ties[:, :3] = info.max, 0.0, -0.0
     scales = rng.uniform(1, 2, (240, 1)) * 2.0 ** np.arange(-130, 110)[:, None]
-    check(device, (ties * scales).astype(np.float32), dtype, (1, 128))
+    x = (ties * scales).astype(np.float32)
+    check(device, x, dtype, (1, 128))
+    codes, found = by_definition(x, dtype, (1, 128))
+    assert_same_codes(
+        rt.quantize(rt.asarray(x, device=device), dtype, scale=rt.asarray(found, device=device)).data, codes
+    )
 
 
 def test_views_and_more_axes(device):

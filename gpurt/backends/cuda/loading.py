@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.metadata
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 _KERNEL_FAULTS = range(700, 720)
 
 _started_in: int | None = None  # the process that started the driver
+_loading = threading.Lock()
 
 
 def package(name: str) -> Any:
@@ -35,7 +37,8 @@ def library_path(name: str) -> str:
     """Load one of the toolkit's libraries, from a wheel or the system."""
     finder = package("pathfinder")
     try:
-        return str(finder.load_nvidia_dynamic_lib(name).abs_path)
+        with _loading:  # or another thread could use NVRTC before its companion library is loaded
+            return str(finder.load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError):
         raise UnavailableError(f"lib{name}.so was not found", INSTALL) from None
 

@@ -80,6 +80,16 @@ def has_square_blocks(factor: Factor) -> bool:
     return factor.varies_along(-1) and (not factor.varies_along(-2) or factor.extents[-2] % BLOCK == 0)
 
 
+def aligned(script: Script, scale: Array | None) -> Array | None:
+    """cuBLASLt refuses even a single scale, at launch, unless it starts a chunk."""
+    if scale is None or not scale._ptr % CHUNK_BYTES:
+        return scale
+    script.do(
+        copies.copy, copy := script.scratch(scale.shape, scale._type), scale, note="a scale is copied to align it"
+    )
+    return copy
+
+
 def for_library(script: Script, name: str, factor: Factor, mode: str, rows: int) -> Array:
     """A matrix's scales as BLASLt reads them in this mode, for the matrix padded to ``rows``."""
     true_rows, k = factor.data.shape

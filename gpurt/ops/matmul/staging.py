@@ -175,7 +175,7 @@ class Staging:
 
     def _with_scales(self, gemm: Gemm, a: Factor, b: Factor) -> tuple[Gemm, list[Array | None]]:
         if all(each.scales is None or each.scales.size == 1 for each in (a, b)):
-            given = [a.scales, b.scales]
+            given = [scales.aligned(self.script, each.scales) for each in (a, b)]
             return gemm._replace(scaling=tuple(None if each is None else "tensor" for each in given)), given
         if a.data.ndim > 2 or b.data.ndim > 2:
             raise _Declined

@@ -76,7 +76,7 @@ class _InOnePass:
 
 def _first_halves(problem: MoeProblem, product: RaggedProblem) -> Iterator[FirstHalf]:
     if _can_fuse(problem):
-        yield _InOnePass(problem, product, _SHORT if product.has_few_rows else _TALL)
+        yield _InOnePass(problem, product, _SHORT if hopper.is_short(product) else _TALL)
     yield InThreePasses(problem, next(hopper.runners(product)))
 
 

@@ -29,7 +29,7 @@ def products(problem: MoeProblem) -> tuple[RaggedProblem, RaggedProblem]:
     shape = problem.pairs, problem.width
     hidden = FactorSpec(matrices.padded_spec(shape, problem.dtype))
     if _stays_in_fp8(problem):
-        scales = Spec.dense((problem.pairs, ceil_div(problem.width, BLOCK)), dtypes.FLOAT32)
+        scales = Spec.dense((problem.pairs, ceil_div(problem.width, BLOCK)), dtypes.FLOAT32, (1, 0))
         hidden = FactorSpec(Spec.dense(shape, problem.x.data.dtype), scales, (1, BLOCK))
     common = problem.experts, problem.dtype, problem.dtype, problem.tf32, False
     return (

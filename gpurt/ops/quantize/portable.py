@@ -44,7 +44,7 @@ class _Team(NamedTuple):
         team = specs.bucket(max(ceil_div(rows * row_chunks, _USUALLY_HELD), row_chunks if rows > 1 else 1))
         team = THREADS if team > warp_size else team
         held = ceil_div(rows, team // row_chunks) if rows > 1 else ceil_div(row_chunks, team)
-        return cls(team, max(specs.bucket(held), _USUALLY_HELD))
+        return cls(team, max(specs.bucket(held), 2))
 
     def variant(self, wide: DType, fp8: DType) -> Variant:
         return _variant("quantize_blocks", wide=wide, fp8=fp8).also(**self._asdict())
@@ -128,7 +128,9 @@ class _Runner:
 
     def __init__(self, problem: QuantizeProblem) -> None:
         self._problem, output = problem, problem.output
-        usual = _script(problem, Spec.dense(*output.data[:3]), Spec.dense(output.scale_shape, dtypes.FLOAT32))
+        usual = _script(
+            problem, Spec.dense(*output.data[:3]), Spec.dense(output.scale_shape, dtypes.FLOAT32, output.scale_order)
+        )
         self.description, self.workspace_bytes = "; ".join(usual.notes) or "one pass", usual.scratch_bytes
 
     def __call__(self, operands: QuantizeOperands, out: Scaled, stream: Stream) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from gpurt.backends.protocol import Target
 from gpurt.errors import UnsupportedError
 from gpurt.jit.build import Variant
-from gpurt.ops.factors import Factor, pieces
+from gpurt.ops.factors import Factor
 from gpurt.ops.matmul import matmul
+from gpurt.ops.ragged_dot.intake import with_row_scales
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
 from gpurt.ops.ragged_dot.sizes import clipped_groups
 from gpurt.ops.scaled import Scaled
-from gpurt.runtime import arrays, copies
+from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
@@ -47,11 +48,11 @@ class _Runner:
                 sizes = sizes.numpy()
         product: Callable[..., object] = functools.partial(matmul, stream=stream, **self._options)
         if self._splits_k:
-            lhs, rhs = _by_rows(lhs.mT, stream), _by_rows(rhs, stream)
+            lhs, rhs = with_row_scales(lhs.mT, stream), with_row_scales(rhs, stream)
             for group, span in enumerate(clipped_groups(sizes, len(rhs.data))):
                 product(_as_operand(lhs, span).mT, _as_operand(rhs, span), out=out[group])
             return
-        lhs, covered = _by_rows(lhs, stream), 0
+        lhs, covered = with_row_scales(lhs, stream), 0
         for group, rows in enumerate(clipped_groups(sizes, len(out))):
             if rows.stop > rows.start:
                 addend = None if bias is None else bias[group]
@@ -59,16 +60,6 @@ class _Runner:
             covered = rows.stop
         if covered < len(out):
             copies.assign_number(out[covered:], 0, stream)
-
-
-def _by_rows(factor: Factor, stream: Stream) -> Factor:
-    """With a row of scales for each of its rows, if they vary that way, since a group can start anywhere."""
-    if factor.scales is None or not factor.varies_along(0) or factor.extents[0] == 1:
-        return factor
-    finer = arrays.new(stream, (len(factor.data), factor.scales.shape[1]), factor.scales._type, purpose="scratch")
-    for scales, target in pieces((factor.extents[0], 1), factor.scales, finer):
-        copies.copy(target, scales, stream)
-    return Factor(factor.data, finer, (1, factor.extents[1]))
 
 
 def _as_operand(factor: Factor, rows: slice = slice(None)) -> Array | Scaled:

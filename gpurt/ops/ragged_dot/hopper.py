@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Iterator
 
@@ -14,7 +15,7 @@ from gpurt.ops import hopper, matrices
 from gpurt.ops.factors import BLOCK
 from gpurt.ops.hopper import BOX_BYTES, COLUMNS, WIDE_TYPES, Tiling, checked_stride
 from gpurt.ops.ragged_dot import hopper_gradient
-from gpurt.ops.ragged_dot.intake import Intake
+from gpurt.ops.ragged_dot.intake import Intake, row_scales_bytes, with_row_scales
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.specs import Spec
 from gpurt.runtime import kernels, scratch
@@ -23,10 +24,12 @@ from gpurt.runtime.streams import Stream
 
 NAME = "hopper"
 
-TALL = Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=192)
+TALL = Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128)
 SHORT = Tiling(rows=64, stages=8, cluster=1, load_rows=16)
-_TALL_FP8 = Tiling(rows=192, stages=5, cluster=2, load_rows=32, slab_bytes=4 << 10)
+_TALL_FP8 = Tiling(rows=192, stages=4, cluster=2, load_rows=64)
 _SHORT_FP8 = SHORT._replace(slab_bytes=4 << 10)
+_BLOCKS = Tiling(rows=256, stages=4, cluster=2, load_rows=128, slab_bytes=4 << 10, row_unit=128)
+_MOST_IN_SHORT_TILES = 1024  # rows
 
 _FP8_TYPES = (dtypes.E4M3FN, dtypes.E5M2)
 _PROBLEM_TAIL = struct.Struct("Qiiii")
@@ -55,37 +58,38 @@ def refusal(problem: RaggedProblem) -> str | None:
     return None
 
 
-def _variant(shape: Tiling, lhs: DType, rhs: DType, out_type: DType, major: str, /, **types: str | int) -> Variant:
-    scaled = lhs in _FP8_TYPES
+def _variant(
+    shape: Tiling, lhs: DType, rhs: DType, out_type: DType, major: str, along_k: bool, /, **types: str | int
+) -> Variant:
     operands = {"lhs": lhs.in_kernels, "rhs": rhs.in_kernels, "rhs_major": major}
-    path = "ragged_dot/hopper_fp8.cu" if scaled else "ragged_dot/hopper.cu"
-    return Variant.of(path, "ragged_dot", **operands, **types, **shape.defines(out_type, scaled), **EXTRA)
+    if lhs in WIDE_TYPES:
+        return Variant.of("ragged_dot/hopper.cu", "ragged_dot", **operands, **types, **shape.defines(out_type))
+    path = "ragged_dot/hopper_blocks.cu" if shape.rows == _BLOCKS.rows else "ragged_dot/hopper_fp8.cu"
+    return Variant.of(path, "ragged_dot", **operands, **types, **shape.defines(out_type, True), along_k=int(along_k))
 
 
-EXTRA = {"early": 4}
+def _scales_vary_along_k(problem: RaggedProblem) -> bool:
+    return problem.lhs.varies_along(1) or problem.rhs.varies_along(1)
 
 
 def variant_of(problem: RaggedProblem, shape: Tiling) -> Variant:
-    types = problem.lhs.data.dtype, problem.rhs.data.dtype, problem.out_type
-    return _variant(shape, *types, weight_order(problem.rhs.data)[0], **problem.type_defines())
+    types, major = (problem.lhs.data.dtype, problem.rhs.data.dtype, problem.out_type), weight_order(problem.rhs.data)[0]
+    return _variant(shape, *types, major, _scales_vary_along_k(problem), **problem.type_defines())
 
 
-def plain_variant(shape: Tiling, dtype: DType, major: str) -> Variant:
-    out_type = dtype if dtype in WIDE_TYPES else dtypes.BFLOAT16
-    return _variant(shape, dtype, dtype, out_type, major, out=out_type.in_kernels, bias=out_type.in_kernels, has_bias=0)
+def plain_variant(shape: Tiling, dtype: DType, major: str, along_k: bool = False) -> Variant:
+    out = dtype if dtype in WIDE_TYPES else dtypes.BFLOAT16
+    return _variant(shape, dtype, dtype, out, major, along_k, out=out.in_kernels, bias=out.in_kernels, has_bias=0)
 
 
 def default_variants(target: Target) -> list[Variant]:
     if hopper.refusal(target):
         return []
+    wide = itertools.product((TALL, SHORT), WIDE_TYPES, ("k", "mn"))
+    fp8 = (_BLOCKS, True), *itertools.product((_TALL_FP8, _SHORT_FP8), (False, True))
     return [
-        *(
-            plain_variant(shape, dtype, major)
-            for shape in (TALL, SHORT)
-            for dtype in WIDE_TYPES
-            for major in ("k", "mn")
-        ),
-        *(plain_variant(shape, dtypes.E4M3FN, "k") for shape in (_TALL_FP8, _SHORT_FP8)),
+        *itertools.starmap(plain_variant, wide),
+        *(plain_variant(shape, dtypes.E4M3FN, "k", along_k) for shape, along_k in fp8),
         *hopper_gradient.default_variants(),
     ]
 
@@ -127,17 +131,32 @@ class _Runner:
         self._tokens = TensorMap(size, (problem.k, problem.m, 1), strides, (BOX_BYTES // size, shape.load_rows))
         self._scaled = lhs.dtype in _FP8_TYPES
         self.name, self.description = str(shape), "; ".join([self._launch.description, *self._intake.notes])
-        self.workspace_bytes = self._intake.nbytes
+        self.workspace_bytes = self._intake.nbytes + row_scales_bytes(problem.lhs)
 
     def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
         operands, sizes = self._intake(operands, stream)
+        if self._scaled:
+            operands = operands._replace(lhs=with_row_scales(operands.lhs, stream))
         scaling = [matrices.pack_scales(operands.lhs) + matrices.pack_scales(operands.rhs.mT)] if self._scaled else []
         self._launch(hopper.encode(self._tokens, operands.lhs.data), operands, sizes, out, stream, *scaling)
+
+
+def is_short(problem: RaggedProblem) -> bool:
+    """Only the device knows whether all the rows are in one group, so short tiles must cost little even then."""
+    return problem.has_few_rows and problem.m <= _MOST_IN_SHORT_TILES
+
+
+def _tilings(problem: RaggedProblem) -> list[Tiling]:
+    if problem.lhs.data.dtype in WIDE_TYPES:
+        tall, short = [TALL, TALL._replace(held=0), TALL._replace(cluster=1)], SHORT
+    else:
+        tall, short = [_TALL_FP8], _SHORT_FP8
+        if _scales_vary_along_k(problem) and not (problem.rhs.varies_along(2) and problem.rhs.extents[2] % COLUMNS):
+            tall.insert(0, _BLOCKS)
+    return [short, *tall] if is_short(problem) else [*tall, short]
 
 
 def runners(problem: RaggedProblem) -> Iterator[_Runner | hopper_gradient.Runner]:
     if problem.splits_k:
         return hopper_gradient.runners(problem)
-    tall, short = (_TALL_FP8, _SHORT_FP8) if problem.lhs.data.dtype in _FP8_TYPES else (TALL, SHORT)
-    shapes = (short, tall) if problem.has_few_rows else (tall, tall._replace(cluster=1), short)
-    return (_Runner(problem, shape) for shape in shapes)
+    return (_Runner(problem, shape) for shape in _tilings(problem))

@@ -26,7 +26,7 @@ _PROBLEM_TAIL = struct.Struct("Qiii4x")
 
 def _variant(shape: Tiling, dtype: DType, out_type: DType) -> Variant:
     types = {"in": dtype.in_kernels, "out": out_type.in_kernels}
-    return Variant.of("ragged_dot/hopper_gradient.cu", "ragged_dot", **types, **shape.defines(out_type), early=0)
+    return Variant.of("ragged_dot/hopper_gradient.cu", "ragged_dot", **types, **shape.defines(out_type))
 
 
 def default_variants() -> list[Variant]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from gpurt import dtypes
 from gpurt.ops import matrices, rescaling
-from gpurt.ops.factors import BLOCK, Factor, FactorSpec
+from gpurt.ops.factors import BLOCK, Factor, FactorSpec, pieces
 from gpurt.ops.ragged_dot import sizes
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
-from gpurt.runtime import copies
+from gpurt.runtime import arrays, copies
 from gpurt.runtime.streams import Stream
 
 
@@ -56,6 +56,21 @@ def _route(name: str, factor: FactorSpec, k_axis: int, splits_k: bool, transpose
         return _Route(factor)
     copy = matrices.padded_spec(given.shape, factor.data.dtype)
     return _Route(factor._replace(data=copy.mT if transposed else copy), note, transposed)
+
+
+def row_scales_bytes(factor: FactorSpec) -> int:
+    shared = factor.scales and factor.varies_along(0) and factor.extents[0] > 1
+    return 4 * factor.data.shape[0] * factor.scales.shape[1] if factor.scales and shared else 0
+
+
+def with_row_scales(factor: Factor, stream: Stream) -> Factor:
+    """Scales that several rows share, but not all, are repeated for each: a group can start on any row."""
+    if factor.scales is None or not factor.varies_along(0) or factor.extents[0] == 1:
+        return factor
+    finer = arrays.new(stream, (len(factor.data), factor.scales.shape[1]), dtypes.FLOAT32, (1, 0), "scratch")
+    for scales, target in pieces((factor.extents[0], 1), factor.scales, finer):
+        copies.copy(target, scales, stream)
+    return Factor(factor.data, finer, (1, factor.extents[1]))
 
 
 class Intake:

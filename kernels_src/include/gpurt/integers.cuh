@@ -7,10 +7,12 @@ namespace gpurt {
 
 enum class IntegerType : int { int32, int64, uint64 };
 
-GPURT_INLINE i64 read_integer(const void* data, IntegerType type, i64 index) {
-  if (type == IntegerType::int32) return static_cast<const int*>(data)[index];
-  i64 value = static_cast<const i64*>(data)[index];
-  return type == IntegerType::uint64 ? smaller(u64(value), ~u64(0) >> 1) : value;
+// One that is negative gives `if_negative`, and one above `limit` gives that. It has no branch, so that loads can overlap.
+GPURT_INLINE u32 read_integer(const void* data, IntegerType type, i64 index, u32 if_negative, u32 limit) {
+  int wide = type != IntegerType::int32;
+  const u32* words = static_cast<const u32*>(data) + index * (1 + wide);
+  u32 low = words[0], high = words[wide];
+  return type != IntegerType::uint64 && int(high) < 0 ? if_negative : wide && high ? limit : smaller(low, limit);
 }
 
 }  // namespace gpurt

@@ -39,7 +39,7 @@ def operands(device, sizes, k, n, blocks, types=None):
     return lhs, scaled(device, (len(sizes), n, k), second, blocks[1], 1).mT, sizes
 
 
-@pytest.mark.parametrize("sizes", [[200, 0, 1, 30], [3, 0, 1, 40]], ids=["prefill", "decode"])
+@pytest.mark.parametrize("sizes", [[200, 0, 1, 70, 140], [3, 0, 1, 40]], ids=["prefill", "decode"])
 @pytest.mark.parametrize("scales", [*SCALES, *NOT_ON_HOPPER])
 def test_scales_with_partial_blocks(runner, scales, sizes):
     chosen = runner if scales in SCALES else unless_hopper(runner)
@@ -51,8 +51,9 @@ def test_expand(device, scales):
     check((device, "expand"), *operands(device, [20, 0, 1, 30], 304, 136, (SCALES | NOT_ON_HOPPER)[scales]))
 
 
-def test_every_tile_height(runner):
-    check(runner, *operands(runner[0], [*range(1, 210, 16), 192], 272, 16, SCALES["blocks"]))
+@pytest.mark.parametrize("scales", ["rows", "blocks", "blocks and columns"])
+def test_every_tile_height(runner, scales):
+    check(runner, *operands(runner[0], [*range(1, 260, 16), 192, 256], 272, 16, SCALES[scales]))
 
 
 def test_random_problems(runner):
@@ -66,6 +67,11 @@ def test_random_problems(runner):
 def test_bias_bare_operands_and_the_default_type(runner):
     lhs, rhs, sizes = operands(runner[0], [2, 100], 32, 15, SCALES["rows"])
     check(runner, lhs.data, rhs.data, sizes, rt.asarray(normal((2, 15), BF16), device=runner[0]), out_dtype=None)
+
+
+def test_block_scales_with_a_bias_in_bfloat16(runner):
+    bias = rt.asarray(normal((2, 203), BF16), device=runner[0])
+    check(runner, *operands(runner[0], [77, 300], 272, 203, SCALES["blocks"]), bias, out_dtype=None)
 
 
 def test_odd_k_and_weights_stored_the_other_way(runner):

@@ -96,6 +96,7 @@ def test_many_groups(runner, groups, sizes_type):
     sizes = np.zeros(groups, int)
     sizes[[0, 31, 32, 63, 64, 500, 959, 960, groups - 2, groups - 1]] = [3, 1, 2, 40, 1, 5, 1, 2, 7, 9]
     check(runner, sizes, 75, 8, 8, sizes_type=sizes_type)
+    check(runner, sizes, 60, 8, 8, sizes_type=np.int32)
 
 
 @pytest.mark.parametrize(

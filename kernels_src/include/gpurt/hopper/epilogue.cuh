@@ -13,6 +13,17 @@ struct Patch {
   GPURT_INLINE Patch top(int most) const { return {matrix, row, smaller(rows, most), column}; }
 };
 
+// A warp stores four 8 x 8 blocks of 16-bit elements in shared memory. Eight lanes name the rows of each.
+template <bool kTransposed>
+GPURT_INLINE void store_blocks(u32 my_row, Chunk<u32> blocks) {
+#define GPURT_STMATRIX(how)                                                                     \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};"        \
+               :: "r"(my_row), "r"(blocks.items[0]), "r"(blocks.items[1]), "r"(blocks.items[2]), "r"(blocks.items[3]) : "memory")
+  if constexpr (kTransposed) GPURT_STMATRIX(".trans");
+  if constexpr (!kTransposed) GPURT_STMATRIX("");
+#undef GPURT_STMATRIX
+}
+
 // A few rows of a patch, in shared memory.
 template <class Out_, int kBytes>
 struct Slab {
@@ -33,14 +44,10 @@ struct Slab {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) chunk_at(Sums::n(i), Sums::m(i)).items[Sums::m(i) % 4] = bit_cast<Out>(word(i));
     } else {
-      u32 lane = lane_index();  // eight lanes name the rows of each 8 x 8 block
+      u32 lane = lane_index();
       u32 mine = shared_address(boxes[0].chunk(lane / 16 * 8 + lane % 8, warp_in_warpgroup() * 2 + lane / 8 % 2));
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                     :: "r"(mine + 4 * i * kSwizzleBytes), "r"(word(i)), "r"(word(i + 1)), "r"(word(i + 2)), "r"(word(i + 3))
-                     : "memory");
-      }
+      for (int i = 0; i < kWords; i += 4) store_blocks<true>(mine + 4 * i * kSwizzleBytes, {word(i), word(i + 1), word(i + 2), word(i + 3)});
     }
   }
 };

@@ -6,9 +6,18 @@
 namespace gpurt::hopper {
 
 struct Extent {
-  int steps, width;   // the stages to take, and the columns of B that matter
+  int steps, width;     // the stages to take, and the columns of B that matter
   int zero_slices = 0;  // at the start of the first stage
 };
+
+// Starts a stage's wgmmas.
+template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
+GPURT_INLINE void multiply_stage(Sums& sums, Descriptor<kMajorA> a, Descriptor<kMajorB> b, bool add) {
+  begin_wgmmas();
+#pragma unroll
+  for (int i = 0; i < kSlices; ++i) wgmma<A, B, kWidth>(sums, a, b, i, add || i > 0);
+  commit_wgmmas();
+}
 
 // For 16-bit types. One stage's wgmmas stay in flight while the next are issued, so the tensor cores
 // never drain, and meanwhile() runs behind each.
@@ -19,15 +28,13 @@ GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile 
   do {
     Descriptor<kMajorA> a(&reader.stage().a[reader.warpgroup]);
     Descriptor<kMajorB> b(&reader.stage().b);
+    reader.wait();
     int slot = reader.take();
-    if constexpr (Reader::kHelped && GPURT_EARLY) fence_for_async_reads();
+    if constexpr (Reader::kHelped) fence_for_async_reads();
     at_width<Reader::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
       constexpr int kUsed = decltype(width)::kValue;
       if (first == 0) {
-        begin_wgmmas();
-#pragma unroll
-        for (int i = 0; i < kSlices; ++i) wgmma<T, T, kUsed>(sums, a, b, i, step > 0 || i > 0);
-        commit_wgmmas();
+        multiply_stage<T, T, kUsed>(sums, a, b, step > 0);
       } else {
 #pragma unroll 1
         for (int i = first; i < kSlices; ++i) begin_wgmmas(), wgmma<T, T, kUsed>(sums, a, b, i, i > first), commit_wgmmas();
@@ -46,44 +53,46 @@ GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile 
 // A stage whose product is multiplied by a factor for each column of B.
 template <int kWidth>
 struct ScaledOperands : Operands<kWidth> {
-  // A thread's four columns of each sixteen are adjacent here.
+  // In each sixteen they are in the order 0, 8, 1, 9 and so on, so that one load gives a thread all of its own.
   Vector<float, 4> factors[kWidth / 16][4];
 
-  GPURT_INLINE float& factor(int column) { return factors[column / 16][column % 8 / 2].items[column / 8 % 2 * 2 + column % 2]; }
+  GPURT_INLINE float& factor(u32 column) { return reinterpret_cast<float*>(factors)[column / 16 * 16 + column % 8 * 2 + column / 8 % 2]; }
 };
 
 // For fp8, whose wgmma keeps only about 14 bits of a sum: each stage's product is added to the total
 // in float32. The tensor cores stay busy because one warpgroup multiplies while the other adds.
-template <class A, class B, class Reader>
+//
+// Unless the factors vary kAlongK, only the last stage's are read.
+template <class A, class B, bool kAlongK, class Reader>
 GPURT_INLINE void multiply_and_promote(Reader& reader, Sums& total, Extent extent) {
   Sums part = {};
   total = {};
   at_width<Reader::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
     constexpr int kUsed = decltype(width)::kValue;
-#pragma unroll 1
-    for (int step = 0; step < extent.steps; ++step) {
+    auto add_stage = [&](bool scales, bool is_last) GPURT_INLINED {
       auto& stage = reader.stage();
       Descriptor<Major::k> a(&stage.a[reader.warpgroup]), b(&stage.b);
       int slot = reader.take();
-      begin_wgmmas();
-#pragma unroll
-      for (int i = 0; i < kSlices; ++i) wgmma<A, B, kUsed>(part, a, b, i, i > 0);
-      commit_wgmmas();
-
-      constexpr int kGroups = kUsed / 16, kEarly = smaller(kGroups, GPURT_EARLY);  // as many as there are registers for
-      Vector<float, 4> factors[kGroups];
-#pragma unroll
-      for (int i = 0; i < kEarly; ++i) factors[i] = stage.factors[i][lane_index() % 4];
+      multiply_stage<A, B, kUsed>(part, a, b, false);
+      if (!is_last) reader.wait();  // while there is nothing else to do
       wait_for_wgmmas<0>();
       pin(part);
+      if (!scales) reader.release(slot);
 #pragma unroll
-      for (int i = 0; i < kUsed / 2; ++i) {
-        if (i % 8 == 0 && i / 8 + kEarly < kGroups) factors[i / 8 + kEarly] = stage.factors[i / 8 + kEarly][lane_index() % 4];
-        total.values[i] += part.values[i] * factors[i / 8].items[i / 4 % 2 * 2 + i % 2];
+      for (int first = 0; first < kUsed / 2; first += 8) {
+        Vector<float, 4> factors = scales ? stage.factors[first / 8][lane_index() % 4] : Vector<float, 4>{1, 1, 1, 1};
+#pragma unroll
+        for (int i = first; i < first + 8; ++i) {
+          float factor = factors.items[i % 2 * 2 + i / 4 % 2];
+          total.values[i] = kAlongK ? total.values[i] + part.values[i] * factor : (total.values[i] + part.values[i]) * factor;
+        }
       }
-      __syncwarp();
-      reader.release(slot);
-    }
+      if (scales) __syncwarp(), reader.release(slot);
+    };
+    reader.wait();
+#pragma unroll 1
+    for (int left = extent.steps - 1; left >= !kAlongK; --left) add_stage(kAlongK, left == 0);
+    if constexpr (!kAlongK) add_stage(true, true);
   });
 }
 

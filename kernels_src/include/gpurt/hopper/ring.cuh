@@ -67,10 +67,11 @@ struct Ring {
 
     GPURT_INLINE Stage& stage() { return ring.stages[turn.slot]; }
 
-    // Waits for stage(), moves past it, and returns what releases it.
+    GPURT_INLINE void wait() { ring.full[turn.slot].wait(turn.parity); }
+
+    // Moves past stage(), and returns what releases it.
     GPURT_INLINE int take() {
       int slot = turn.slot;
-      ring.full[slot].wait(turn.parity);
       turn.advance();
       return slot;
     }

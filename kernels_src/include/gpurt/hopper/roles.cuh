@@ -11,6 +11,10 @@ constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
 
 GPURT_INLINE int helper_warp() { return warp_index() - 1; }
 
+// Stops the compiler from working a value out again at each use. A lone warp pays the full latency of every instruction.
+template <class T>
+GPURT_INLINE T opaque(T value) { return shuffle(value, lane_index()); }
+
 // A block's shared memory.
 template <class Ring, class Tile, class Results>
 struct Block {
@@ -30,7 +34,9 @@ struct Block {
     publish_barriers<kCluster>();
     if (int warpgroup = warpgroup_index(); warpgroup > 0) {
       grow_registers<kRegisters>();
-      consume(typename Ring::Reader{ring, warpgroup - 1});
+      // Through a shuffle, or the compiler would derive the address from a slow special register at every stage.
+      Ring& same_ring = *static_cast<Ring*>(__cvta_shared_to_generic(shuffle(shared_address(&ring), 0)));
+      consume(typename Ring::Reader{same_ring, warpgroup - 1});
     } else {
       shrink_registers<504 - kConsumers * kRegisters>();
       if (shuffle(warp_index(), 0) == 0) {
@@ -57,16 +63,16 @@ struct Block {
       }
       Tile tile = tiles.receive(position);
       if (!tile.exists()) break;
-      index = 0;
+      u32 ticket = 0;
       auto loader = loader_of(tile);
       if (elected()) {
         // The next ticket is taken late enough to balance the load, and early enough to hide its latency.
         int steps = loader.steps(), early_steps = larger(steps - Ring::kStages, 0);
         load_steps(writer, loader, 0, early_steps);
-        if (leads) index = tickets.take(clusters);
+        if (leads) ticket = tickets.take();
         load_steps(writer, loader, early_steps, steps);
       }
-      index = __reduce_max_sync(~0u, index);
+      index = clusters + __reduce_max_sync(~0u, ticket);  // each cluster began with the tile of its own index
     }
     if (leads && elected()) tickets.leave(clusters);
   }

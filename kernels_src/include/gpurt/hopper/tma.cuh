@@ -23,7 +23,8 @@ template <int kRows>
 struct alignas(8 * kSwizzleBytes) Box {
   u8 rows[kRows][kSwizzleBytes];
 
-  GPURT_INLINE void* chunk(int row, int index) { return rows[row] + (index ^ row % 8) * kChunkBytes; }
+  static GPURT_INLINE u32 offset(u32 row, u32 index) { return row * kSwizzleBytes + (index ^ row % 8) * kChunkBytes; }
+  GPURT_INLINE void* chunk(u32 row, u32 index) { return rows[0] + offset(row, index); }
 };
 
 GPURT_INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }

@@ -9,8 +9,7 @@ namespace gpurt::hopper {
 struct Tickets {
   u32 taken, clusters_done;
 
-  // Each cluster starts on the tile of its own index, so the tickets begin after those.
-  GPURT_INLINE u32 take(u32 clusters) { return clusters + atomicAdd(&taken, 1); }
+  GPURT_INLINE u32 take() { return atomicAdd(&taken, 1); }
 
   GPURT_INLINE void leave(u32 clusters) {
     if (atomicInc(&clusters_done, clusters - 1) == clusters - 1) taken = 0;

@@ -1,0 +1,116 @@
+// Ragged dot on Hopper, for fp8 whose scales vary along k, in tall groups.
+//
+// With the tokens on wgmma's N side, each thread would read a factor for every second sum of every stage, and
+// shared memory would be the limit. So here they are on the M side, where a thread has two. That rounds a
+// group up to 64 rows. The warpgroups take those bands of a tile in turn, across all its columns.
+#include "ragged_dot/hopper_factors.cuh"
+
+constexpr int kBands = kRows / kWgmmaM / kConsumers, kBandSums = kColumns / 2;  // of a warpgroup, and of a thread
+
+using WarpSlab = Box<16>;
+using Shared = Block<FactorRing, Tile, WarpSlab[kConsumers * 4]>;
+static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
+
+GPURT_INLINE int first_row(int warpgroup, int band) { return (band * kConsumers + warpgroup) * kWgmmaM; }
+
+template <int kUsedBands>
+GPURT_INLINE void multiply_bands(FactorRing::Reader& reader, Sums& total, int steps) {
+  Sums part = {};
+  reader.wait();
+#pragma unroll 1
+  for (int left = steps - 1; left >= 0; --left) {
+    auto& stage = reader.stage();
+    int slot = reader.take();
+    if (kUsedBands == 0) reader.release(slot);
+    if (kUsedBands == 0 && left > 0) reader.wait();
+#pragma unroll
+    for (int band = 0; band < kUsedBands; ++band) {
+      int row = first_row(reader.warpgroup, band);
+      multiply_stage<Lhs, Rhs, kColumns>(part, Descriptor<Major::k>(stage.b.rows[row]), Descriptor<Major::k>(stage.a), false);
+      auto factors = reinterpret_cast<Vector<float, 2>*>(stage.factors[row / 16])[threadIdx.x % kWarpgroupThreads / 4];
+      if (band == kUsedBands - 1 && left > 0) reader.wait();  // while there is nothing else to do
+      wait_for_wgmmas<0>();
+      pin(part);
+      if (band == kUsedBands - 1) __syncwarp(), reader.release(slot);
+#pragma unroll
+      for (int i = 0; i < kBandSums; ++i) total.values[band * kBandSums + i] += part.values[i] * factors.items[i / 2 % 2];
+    }
+  }
+}
+
+// Stores a warp's 16 rows of a band. Narrow results go through its slab, to leave as whole chunks.
+template <class Value>
+GPURT_INLINE void store_band(WarpSlab& slab, Matrix<Out> out, bool in_chunks, int rows, int columns, Value value) {
+  int lane = lane_index();
+  if constexpr (sizeof(Out) == 4) {
+#pragma unroll
+    for (int i = 0; i < kBandSums; ++i) {
+      if (int row = Sums::m(i) % 16; row < rows && Sums::n(i) < columns) out.at(row, Sums::n(i)) = convert<Out>(value(i));
+    }
+  } else {
+#pragma unroll
+    for (int first = 0; first < kColumns; first += 64) {
+#pragma unroll
+      for (int chunk = 0; chunk < 8; chunk += 2) {
+        auto words = bit_cast<Chunk<u32>>(make_chunk<Out>([&](int i) { return value(first / 2 + 4 * chunk + i); }));
+        store_blocks<false>(shared_address(slab.chunk(lane % 16, chunk + lane / 16)), words);
+      }
+      __syncwarp();
+      int column = first + lane % 8 * kPerChunk<Out>;
+      auto chunk_in = [&](int row) { return *static_cast<Chunk<u32>*>(slab.chunk(row, lane % 8)); };
+      if (in_chunks) {
+        Chunk<u32> chunks[4] = {chunk_in(lane / 8), chunk_in(lane / 8 + 4), chunk_in(lane / 8 + 8), chunk_in(lane / 8 + 12)};
+        Out* to = out.data + lane / 8 * out.row_stride + column;
+#pragma unroll
+        for (int i = 0; i < 4; ++i, to += 4 * out.row_stride) {
+          if (lane / 8 + 4 * i < rows && column < columns) *reinterpret_cast<Chunk<u32>*>(to) = chunks[i];
+        }
+      } else {
+#pragma unroll 1
+        for (int row = lane / 8; row < smaller(rows, 16); row += 4) store_chunk(out, row, column, bit_cast<Chunk<Out>>(chunk_in(row)), columns - column);
+      }
+      __syncwarp();
+    }
+  }
+}
+
+GPURT_PERSISTENT(kCluster)
+ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ TensorMap rhs,
+           const __grid_constant__ TensorMap unused, const __grid_constant__ Problem problem,
+           const __grid_constant__ Scaling scaling) {
+  Shared& block = shared_memory<Shared>();
+  if (threadIdx.x == 0) prefetch(lhs), prefetch(rhs);
+
+  auto produce = [&] {
+    block.produce(problem.schedule(), *problem.tickets, [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
+  };
+  auto help = [&] {
+    supply_factors(block, problem, scaling);
+    problem.clear_uncovered_rows();
+  };
+  auto consume = [&](auto reader) GPURT_INLINED {
+    block.for_each_tile([&](Tile tile) GPURT_INLINED {
+      static_assert(kBands == 2);
+      Sums sums = {};
+      if (tile.rows > first_row(reader.warpgroup, 1)) {
+        multiply_bands<2>(reader, sums, problem.steps());
+      } else if (tile.rows > first_row(reader.warpgroup, 0)) {
+        multiply_bands<1>(reader, sums, problem.steps());
+      } else {
+        multiply_bands<0>(reader, sums, problem.steps());
+      }
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        int row = first_row(reader.warpgroup, band) + shuffle(warp_in_warpgroup(), 0) * 16, column = first_column(tile);
+        if (row >= tile.rows || column >= problem.n) break;
+        Matrix<Out> out = problem.out.matrices.first.from(tile.row + row, column);
+        store_band(block.results[warp_index() - 4], out, problem.out.has_map, tile.rows - row, problem.n - column, [&](int i) {
+          float sum = sums.values[band * kBandSums + i];
+          return GPURT_HAS_BIAS ? sum + convert<float>(problem.bias.at(tile.group, smaller(column + Sums::n(i), problem.n - 1))) : sum;
+        });
+      }
+      __syncwarp();
+    });
+  };
+  block.run<224>(produce, help, consume);
+}
