@@ -97,7 +97,8 @@ class BlockProduct {
   static GPURT_INLINE int column_of(int atom, int i) { return first_column() + atom / kDown * 16 + Unit::column(i); }
 
   GPURT_INLINE void multiply_stage(Stage& stage) {
-    constexpr int kUnrolled = Unit::kDepth < 8 ? 2 : Shape::kDepth / Unit::kDepth;  // plain steps are long
+    // Plain steps are long, and a scaled product has no registers to spare for the next step's operands.
+    constexpr int kUnrolled = kScaled ? 1 : Unit::kDepth < 8 ? 2 : Shape::kDepth / Unit::kDepth;
 #pragma unroll kUnrolled
     for (int k = 0; k < Shape::kDepth; k += Unit::kDepth) {
       typename Unit::A a[kDown];
