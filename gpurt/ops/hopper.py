@@ -36,8 +36,8 @@ class Tiling(NamedTuple):
     slab_bytes: int = 8 << 10
     row_unit: int = 16  # a group is shared among its tiles in these
 
-    def defines(self, out_type: DType, scaled: bool = False) -> dict[str, int]:
-        stage = (COLUMNS + self.rows) * BOX_BYTES + (1024 if scaled else 0)
+    def defines(self, out_type: DType, more_stage_bytes: int = 0) -> dict[str, int]:
+        stage = (COLUMNS + self.rows) * BOX_BYTES + more_stage_bytes
         barriers = 2048  # little of it is used, but boxes are aligned to 1024
         held = self.held if out_type in WIDE_TYPES else 0  # float32 would take twice the registers
         return self._asdict() | {"held": held, "shared_bytes": self.stages * stage + 4 * self.slab_bytes + barriers}

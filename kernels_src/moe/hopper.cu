@@ -4,7 +4,7 @@
 #include "ragged_dot/hopper.cuh"
 
 using Activation = ExpertActivation<Expert::GPURT_ACTIVATION>;
-using GatherRing = Ring<Operands<kRows>, kStages, kCluster, kHelperThreads>;
+using GatherRing = Ring<Stage, kStages, kCluster, kHelperThreads>;
 using PlainSink = OutputSink<ResultSlab, View::windows>;
 using Shared = Block<GatherRing, Tile, PlainSink::Slabs>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);

@@ -2,7 +2,7 @@
 #include "ragged_dot/hopper.cuh"
 
 using Sink = OutputSink<ResultSlab, View::windows>;
-using Shared = Block<Ring<Operands<kRows>, kStages, kCluster>, Tile, Sink::Slabs>;
+using Shared = Block<Ring<Stage, kStages, kCluster>, Tile, Sink::Slabs>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
 GPURT_PERSISTENT(kCluster)

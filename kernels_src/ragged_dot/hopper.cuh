@@ -21,7 +21,10 @@ using ResultSlab = Slab<Out, GPURT_SLAB_BYTES>;
 constexpr Major kRhsMajor = Major::GPURT_RHS_MAJOR;
 constexpr int kRows = GPURT_ROWS, kStages = GPURT_STAGES, kCluster = GPURT_CLUSTER;
 constexpr int kLoadRows = GPURT_LOAD_ROWS;  // tokens in a box
-constexpr int kColumns = kConsumers * kWgmmaM, kDepth = kStageDepth<Lhs>;
+constexpr int kColumns = kConsumers * kWgmmaM, kDepth = kStageDepth<Rhs>;
+constexpr int kTokenBoxes = kDepth / kStageDepth<Lhs>;  // along k, where the tokens are wider than the weights
+
+using Stage = Operands<kTokenBoxes * kRows>;
 
 struct Problem {
   GroupSizes sizes;
@@ -52,7 +55,7 @@ struct WeightLoader {
 
   GPURT_INLINE int steps() const { return problem.steps(); }
   GPURT_INLINE int bytes() const { return kColumns * kSwizzleBytes; }
-  GPURT_INLINE void load(Operands<kRows>& stage, int step, Barrier& full) const {
+  GPURT_INLINE void load(Stage& stage, int step, Barrier& full) const {
 #pragma unroll
     for (int i = 0; i < kConsumers; ++i) {
       int k = step * kDepth, n = column + i * gap;
@@ -69,12 +72,15 @@ struct TileLoader : WeightLoader {
   GPURT_INLINE TileLoader(const Problem& problem, const TensorMap& lhs, const TensorMap& rhs, Tile tile)
       : WeightLoader{problem, rhs, tile.group, first_column(tile), kWgmmaM}, lhs(lhs), tile(tile) {}
 
-  GPURT_INLINE int bytes() const { return WeightLoader::bytes() + ceil_div(tile.rows, kLoadRows) * kLoadRows * kSwizzleBytes; }
-  GPURT_INLINE void load(Operands<kRows>& stage, int step, Barrier& full) const {
+  GPURT_INLINE int bytes() const { return WeightLoader::bytes() + ceil_div(tile.rows, kLoadRows) * kLoadRows * kDepth * sizeof(Lhs); }
+  GPURT_INLINE void load(Stage& stage, int step, Barrier& full) const {
     WeightLoader::load(stage, step, full);
 #pragma unroll 1
     for (int row = blockIdx.x % kCluster * kLoadRows; row < tile.rows; row += kCluster * kLoadRows) {
-      broadcast_box<kCluster>(stage.b.rows[row], lhs, {step * kDepth, tile.row + row, 0}, full);
+#pragma unroll
+      for (int i = 0; i < kTokenBoxes; ++i) {
+        broadcast_box<kCluster>(stage.b.rows[i * kRows + row], lhs, {step * kDepth + i * kStageDepth<Lhs>, tile.row + row, 0}, full);
+      }
     }
   }
 };

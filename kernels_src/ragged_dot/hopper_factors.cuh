@@ -14,18 +14,6 @@ struct Scaling {
   GPURT_INLINE bool differs_by_column() const { return rhs.grid.first.row_stride != 0 && rhs.lines % kColumns != 0; }
 };
 
-// Follows a line of scales from stage to stage.
-struct ScaleCursor {
-  const float* at;  // null if there are none
-  int stages_left;  // before it moves on
-
-  GPURT_INLINE ScaleCursor(const Scales& scales, const float* line) : at(line), stages_left(scales.depth / kDepth) {}
-
-  GPURT_INLINE void advance(const Scales& scales) {
-    if (--stages_left == 0 && at) at += scales.grid.first.column_stride, stages_left = scales.depth / kDepth;
-  }
-};
-
 // The warps take the stages in turn, so each has three stages' time for its loads. Even so the loop must stay
 // free of divisions: it would be the kernel's limit. Each token has a scale of its own, or all share one.
 template <class Shared>
@@ -36,8 +24,8 @@ GPURT_INLINE void supply_factors(Shared& block, const Problem& problem, const Sc
   i64 next_token = opaque(kWarpSize * scaling.lhs.grid.first.row_stride);
 
   block.for_each_tile([&](Tile tile) GPURT_INLINED {
-    ScaleCursor tokens(scaling.lhs, scaling.lhs.grid.first.from(tile.row + lane, 0).data);
-    ScaleCursor weights(scaling.rhs, scaling.rhs.line(tile.group, smaller(first_column(tile), problem.n - 1)));
+    ScaleCursor<kDepth> tokens(scaling.lhs, scaling.lhs.grid.first.from(tile.row + lane, 0).data);
+    ScaleCursor<kDepth> weights(scaling.rhs, scaling.rhs.line(tile.group, smaller(first_column(tile), problem.n - 1)));
     if (scaling.differs_by_column()) weights.at = nullptr;
     int mine = opaque(tokens.at ? tile.rows - lane : 0);
 

@@ -111,6 +111,14 @@ def _fp8(track: Track, **shape: Any) -> dict[str, Contestant]:
     return found | _deep_gemm(*blocks, sizes)
 
 
+def _fp8_weights(track: Track, **shape: Any) -> dict[str, Contestant]:
+    x, w, counts, sizes = _bf16(track, **shape)
+    return {
+        name: Contestant(_ours(x, weights, counts, impl="fused"), functools.partial(forward_error, x, weights, sizes))
+        for name, weights in (("fp8", rt.quantize(w, E4M3, block=(1, 128, 128))), ("bf16", w))
+    }
+
+
 def _floor(times: dict[str, float], groups: int, m: int, k: int, n: int, skew: float) -> dict[str, float]:
     nbytes = 2 * (m * k + m * n + np.count_nonzero(group_sizes(groups, m, skew)) * k * n)
     rivals = [times[name] for name in ("torch", "cuBLAS", "DeepGEMM") if name in times]
@@ -124,4 +132,5 @@ SUITES = {
     "ragged-portable": Suite("the portable ragged_dot in bf16", "ragged", _portable, [("portable", "torch")]),
     "ragged-gradient": Suite("the weight gradient in bf16", "ragged", _gradient, [("gpurt", "torch")]),
     "ragged-fp8": Suite("ragged_dot in e4m3fn", "ragged", _fp8, [("blocks", "DeepGEMM"), ("rows", "torch rows")]),
+    "ragged-fp8-weights": Suite("bf16 tokens with e4m3fn weights", "ragged", _fp8_weights, [("fp8", "bf16")]),
 }

@@ -17,14 +17,17 @@ from gpurt.ops.moe import layer
 from gpurt.ops.moe.layer import FirstHalf, InThreePasses, Layer
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.ops.moe.routing import Routing
-from gpurt.ops.ragged_dot import hopper, sizes
+from gpurt.ops.ragged_dot import hopper, hopper_kernels, sizes
+from gpurt.ops.ragged_dot.hopper_kernels import Choice
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
 NAME = "hopper"
 
-_TALL, _SHORT = hopper.TALL._replace(cluster=1, held=128), hopper.SHORT
+_TALL, _SHORT = (
+    Choice("moe/hopper.cu", each.shape).changed(cluster=1) for each in (hopper_kernels.TALL, hopper_kernels.SHORT)
+)
 _TOKENS = struct.Struct("QQQ")
 
 
@@ -37,33 +40,32 @@ def refusal(problem: MoeProblem) -> str | None:
     return None
 
 
-def _fused(product: Variant, activation: str) -> Variant:
-    return product._replace(path="moe/hopper.cu").also(activation=activation)
-
-
 def default_variants(target: Target) -> list[Variant]:
-    shapes = () if family.refusal(target) else (_TALL, _SHORT)
-    return [
-        _fused(hopper.plain_variant(shape, dtypes.BFLOAT16, major), "swiglu")
-        for shape in shapes
-        for major in ("k", "mn")
-    ]
+    bf16, choices = dtypes.BFLOAT16, () if family.refusal(target) else (_TALL, _SHORT)
+    products = (choice.variant(bf16, bf16, bf16, None, major, False) for choice in choices for major in ("k", "mn"))
+    return [product.also(activation="swiglu") for product in products]
 
 
 def _can_fuse(problem: MoeProblem) -> bool:
     """The loader copies whole chunks, and numbers them in 32 bits."""
     x = problem.x.data
     whole_chunks = matrices.is_chunked(x, 1) and not (x.shape[1] % 8 or problem.width % 8)
-    return x.dtype in family.WIDE_TYPES and whole_chunks and x.shape[0] * x.strides[0] < 2**32 * CHUNK_BYTES
+    return (
+        problem.w_up.data.dtype in family.WIDE_TYPES
+        and whole_chunks
+        and x.shape[0] * x.strides[0] < 2**32 * CHUNK_BYTES
+    )
 
 
 class _InOnePass:
     workspace_bytes = 0
 
-    def __init__(self, problem: MoeProblem, product: RaggedProblem, shape: family.Tiling) -> None:
-        self._launch = hopper.Launcher(product, shape, _fused(hopper.variant_of(product, shape), problem.activation))
+    def __init__(self, problem: MoeProblem, product: RaggedProblem, choice: Choice) -> None:
+        self._launch = hopper.Launcher(
+            product, choice.shape, choice.variant_for(product).also(activation=problem.activation)
+        )
         self._hidden = (problem.pairs, problem.width), problem.dtype
-        self.name = f"fused {shape}"
+        self.name = f"fused {choice.shape}"
         self.description = f"{self._launch.description}, gathering in its loader and activating in its epilogue"
 
     def __call__(self, operands: MoeOperands, route: Routing, stream: Stream) -> Array:
@@ -76,7 +78,7 @@ class _InOnePass:
 
 def _first_halves(problem: MoeProblem, product: RaggedProblem) -> Iterator[FirstHalf]:
     if _can_fuse(problem):
-        yield _InOnePass(problem, product, _SHORT if hopper.is_short(product) else _TALL)
+        yield _InOnePass(problem, product, _SHORT if hopper_kernels.is_short(product) else _TALL)
     yield InThreePasses(problem, next(hopper.runners(product)))
 
 

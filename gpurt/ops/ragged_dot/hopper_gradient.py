@@ -24,6 +24,13 @@ _SHORT = Tiling(rows=64, stages=8, cluster=1, load_rows=_DEPTH)
 _PROBLEM_TAIL = struct.Struct("Qiii4x")
 
 
+def refusal(problem: RaggedProblem) -> str | None:
+    lhs, rhs = problem.lhs.data.dtype, problem.rhs.data.dtype
+    if lhs is not rhs or lhs not in hopper.WIDE_TYPES:
+        return f"needs a weight gradient's operands both in bfloat16 or float16, not {lhs} and {rhs}"
+    return None
+
+
 def _variant(shape: Tiling, dtype: DType, out_type: DType) -> Variant:
     types = {"in": dtype.in_kernels, "out": out_type.in_kernels}
     return Variant.of("ragged_dot/hopper_gradient.cu", "ragged_dot", **types, **shape.defines(out_type))

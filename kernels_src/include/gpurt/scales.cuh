@@ -15,4 +15,17 @@ struct Scales {
   GPURT_INLINE float at(const float* line, u32 k) const { return line ? line[k / depth * grid.first.column_stride] : 1; }
 };
 
+// Follows a line of scales from stage to stage, without dividing.
+template <int kDepth>
+struct ScaleCursor {
+  const float* at;  // null if there are none
+  int stages_left;  // before it moves on
+
+  GPURT_INLINE ScaleCursor(const Scales& scales, const float* line) : at(line), stages_left(scales.depth / kDepth) {}
+
+  GPURT_INLINE void advance(const Scales& scales) {
+    if (--stages_left == 0 && at) at += scales.grid.first.column_stride, stages_left = scales.depth / kDepth;
+  }
+};
+
 }  // namespace gpurt

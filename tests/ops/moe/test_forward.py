@@ -101,7 +101,7 @@ def quantized(arguments, dtype, block):
 
 @pytest.mark.parametrize(("dtype", "block"), [(FN, (1, 128, 128)), (FNUZ, (1, 1, -1))], ids=str)
 def test_fp8_weights_leave_the_activations_exact(runner, dtype, block):
-    check(unless_hopper(runner), quantized(layer(runner[0], 90, 2, 3, 144, 144, biases=True), dtype, block))
+    check(runner, quantized(layer(runner[0], 90, 2, 3, 144, 144, biases=True), dtype, block))
 
 
 @pytest.mark.parametrize("block", [None, (1, 128), (7, -1)], ids=str)

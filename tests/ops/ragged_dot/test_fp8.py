@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from products import assert_close, exact, fp8_sum_error, scaled
+from products import assert_close, exact, fp8_sum_error, scaled, sum_error
 from ragged import gradient_reference, reference, unless_hopper
 from support import BF16, FP8, normal, poisoned
 
@@ -82,9 +82,26 @@ def test_odd_k_and_weights_stored_the_other_way(runner):
 
 
 @pytest.mark.parametrize("wide", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])
-def test_wide_tokens_with_fp8_weights(runner, wide):
-    _, rhs, sizes = operands(runner[0], [70, 9], 272, 136, SCALES["blocks"])
-    check(unless_hopper(runner), rt.asarray(normal((80, 272), wide), device=runner[0]), rhs, sizes)
+@pytest.mark.parametrize("sizes", [[*range(1, 140, 16), 300], [2, 0, 35]], ids=["prefill", "decode"])
+def test_wide_tokens_with_fp8_weights_lose_nothing(runner, wide, sizes):
+    device, impl = unless_hopper(runner) if wide is np.float32 else runner
+    lhs = normal((sum(sizes) + 3, 304), wide)
+    for block in ((1, 128, 128), (1, 1, -1), (2, 3, 256)):
+        rhs = scaled(device, (len(sizes), 136, 304), FN, block).mT
+        out = poisoned((len(lhs), 136), np.float32, device)
+        rt.ragged_dot(rt.asarray(lhs, device=device), rhs, sizes, out_dtype="float32", out=out, impl=impl)
+        assert_close(out, reference(lhs, exact(rhs), sizes), 2 * sum_error(304))
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_all_256_codes_of_weights_beside_wide_tokens(runner, dtype):
+    device, impl = runner
+    codes = np.zeros((256, 16), np.uint8)
+    codes[:, 5] = range(256)
+    weights, ones = rt.asarray(codes.view(dtype), device=device)[None].mT, rt.asarray(np.ones((1, 16)), BF16, device)
+    np.testing.assert_array_equal(
+        exact(rt.ragged_dot(ones, weights, [1], impl=impl))[0], exact(codes.view(dtype)[:, 5])
+    )
 
 
 @pytest.mark.parametrize("types", [*zip(FP8, FP8, strict=True), (FNUZ, FN), (FN, E5M2), (E5M2, FN)], ids="-".join)

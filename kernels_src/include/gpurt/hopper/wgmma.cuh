@@ -101,6 +101,24 @@ GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a_box, Descriptor<kMajor
   GPURT_WGMMA(208) GPURT_WGMMA(224) GPURT_WGMMA(240) GPURT_WGMMA(256)
 }
 
+#define GPURT_WGMMA_FROM_REGISTERS(n)                                                                  \
+  if constexpr (kWidth == n)                                                                           \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;\n"                                        \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.%70.%70"                              \
+                 " {" GPURT_SUMS_##n "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                   \
+                 : GPURT_BIND_64(0)                                                                    \
+                 : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "l"(b.at(slice)), \
+                   "r"(int(add)), "C"(kTypeName<T>));
+
+// The same with A in registers, as pairs that are laid out like Sums of width 16.
+template <class T, int kWidth>
+GPURT_INLINE void wgmma(Sums& sums, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
+  static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= 128);
+  float* d = sums.values;
+  GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48) GPURT_WGMMA_FROM_REGISTERS(64)
+  GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96) GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128)
+}
+
 template <int kValue_>
 struct Width {
   static constexpr int kValue = kValue_;
