@@ -19,6 +19,7 @@ for name in [name for name in os.environ if name.startswith("GPURT_") and name !
 if "PYTEST_XDIST_WORKER" not in os.environ:
     scratch = Path(tempfile.mkdtemp(prefix="gpurt-tests-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker's references would take every core
     os.environ.setdefault("GPURT_CACHE_DIR", str(scratch / "cache"))
     if rocm_setup.USES_STAND_IN:
         os.environ["ROCM_PATH"] = str(stand_in_rocm.build(scratch / "rocm"))

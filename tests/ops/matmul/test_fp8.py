@@ -49,10 +49,10 @@ def test_aligned_products_of_the_chips_own_type_run_in_fp8(library, blocks):
 
 @pytest.mark.parametrize("block", [None, (1, -1)], ids=["tensor", "rows"])
 def test_scales_that_start_four_bytes_into_their_allocation(engine, block):
-    codes = rt.asarray(normal((16, 64), FN), device=engine[0])
+    codes = (rt.asarray(normal((16, 64), FN, seed), device=engine[0]) for seed in range(2))
     scales = rt.asarray(np.linspace(0.5, 2, 17), "float32", engine[0])
-    a = rt.Scaled(codes, scales[1:, None] if block else scales[1], block)
-    check(engine, a, a.T)
+    a, b = (rt.Scaled(each, scales[1:, None] if block else scales[1], block) for each in codes)
+    check(engine, a, b.T)
 
 
 def test_every_pair_of_types(engine):
