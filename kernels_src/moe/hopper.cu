@@ -58,7 +58,7 @@ struct Tokens {
 GPURT_INLINE void gather_tokens(Shared& block, const Problem& problem, const Tokens& tokens) {
   constexpr int kRowStep = kHelperThreads / 8, kEach = ceil_div(kRows, kRowStep);
   GatherRing::Writer writer{block.ring};
-  u32 first_row = (threadIdx.x - kWarpSize) / 8, chunk = threadIdx.x % 8;
+  u32 first_row = helper_thread() / 8, chunk = threadIdx.x % 8;
   u32 offsets[2];  // into a box; the swizzle repeats every second turn
   for (int i = 0; i < 2; ++i) offsets[i] = opaque(Box<kRows>::offset(first_row + i * kRowStep, chunk));
 

@@ -40,7 +40,7 @@ struct Problem {
   // For the helpers.
   GPURT_INLINE void clear_uncovered_rows() const {
     if (!clears) return;
-    int warp = blockIdx.x * kHelperWarps + helper_warp();
+    int warp = blockIdx.x * kHelperWarps + helper_thread() / kWarpSize;
     zero_rows(out.matrices.first, schedule().covered_rows(), m, out.columns, warp, gridDim.x * kHelperWarps);
   }
 };

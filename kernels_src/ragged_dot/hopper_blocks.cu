@@ -1,20 +1,20 @@
 // Ragged dot on Hopper, for fp8 whose scales vary along k, in tall groups.
 //
-// With the tokens on wgmma's N side, each thread would read a factor for every second sum of every stage, and
+// With the tokens on wgmma's N side, each thread would read a scale for every second sum of every stage, and
 // shared memory would be the limit. So here they are on the M side, where a thread has two. That rounds a
 // group up to 64 rows. The warpgroups take those bands of a tile in turn, across all its columns.
-#include "ragged_dot/hopper_factors.cuh"
+#include "ragged_dot/hopper_scales.cuh"
 
 constexpr int kBands = kRows / kWgmmaM / kConsumers, kBandSums = kColumns / 2;  // of a warpgroup, and of a thread
 
 using WarpSlab = Box<16>;
-using Shared = Block<FactorRing, Tile, WarpSlab[kConsumers * 4]>;
+using Shared = Block<ScaleRing, Tile, WarpSlab[kConsumers * 4]>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
 GPURT_INLINE int first_row(int warpgroup, int band) { return (band * kConsumers + warpgroup) * kWgmmaM; }
 
 template <int kUsedBands>
-GPURT_INLINE void multiply_bands(FactorRing::Reader& reader, Sums& total, int steps) {
+GPURT_INLINE void multiply_bands(ScaleRing::Reader& reader, Sums& total, int steps) {
   Sums part = {};
   reader.wait();
 #pragma unroll 1
@@ -27,13 +27,14 @@ GPURT_INLINE void multiply_bands(FactorRing::Reader& reader, Sums& total, int st
     for (int band = 0; band < kUsedBands; ++band) {
       int row = first_row(reader.warpgroup, band);
       multiply_stage<Lhs, Rhs, kColumns>(part, Descriptor<Major::k>(stage.b.rows[row]), Descriptor<Major::k>(stage.a), false);
-      auto factors = reinterpret_cast<Vector<float, 2>*>(stage.factors[row / 16])[threadIdx.x % kWarpgroupThreads / 4];
+      auto scales = reinterpret_cast<Vector<float, 2>*>(stage.b_scales[row / 16])[threadIdx.x % kWarpgroupThreads / 4];
+      float factors[2] = {scales.items[0] * stage.a_scale, scales.items[1] * stage.a_scale};
       if (band == kUsedBands - 1 && left > 0) reader.wait();  // while there is nothing else to do
       wait_for_wgmmas<0>();
       pin(part);
       if (band == kUsedBands - 1) __syncwarp(), reader.release(slot);
 #pragma unroll
-      for (int i = 0; i < kBandSums; ++i) total.values[band * kBandSums + i] += part.values[i] * factors.items[i / 2 % 2];
+      for (int i = 0; i < kBandSums; ++i) total.values[band * kBandSums + i] += part.values[i] * factors[i / 2 % 2];
     }
   }
 }
@@ -85,7 +86,7 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
     block.produce(problem.schedule(), *problem.tickets, [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
   };
   auto help = [&] {
-    supply_factors(block, problem, scaling);
+    supply_scales(block, problem, scaling);
     problem.clear_uncovered_rows();
   };
   auto consume = [&](auto reader) GPURT_INLINED {

@@ -1,8 +1,8 @@
 // Ragged dot on Hopper, in fp8. hopper_blocks.cu is faster for tall groups whose scales vary along k.
-#include "ragged_dot/hopper_factors.cuh"
+#include "ragged_dot/hopper_scales.cuh"
 
 using Sink = OutputSink<ResultSlab, View::windows>;
-using Shared = Block<FactorRing, Tile, Sink::Slabs>;
+using Shared = Block<ScaleRing, Tile, Sink::Slabs>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
 GPURT_PERSISTENT(kCluster)
@@ -16,7 +16,7 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
     block.produce(problem.schedule(), *problem.tickets, [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
   };
   auto help = [&] {
-    supply_factors(block, problem, scaling);
+    supply_scales(block, problem, scaling);
     problem.clear_uncovered_rows();
   };
   auto consume = [&](auto reader) GPURT_INLINED {

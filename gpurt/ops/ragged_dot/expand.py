@@ -10,7 +10,7 @@ from gpurt.errors import UnsupportedError
 from gpurt.jit.build import Variant
 from gpurt.ops.factors import Factor
 from gpurt.ops.matmul import matmul
-from gpurt.ops.ragged_dot.intake import with_row_scales
+from gpurt.ops.ragged_dot.intake import shares_scales, with_row_scales
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
 from gpurt.ops.ragged_dot.sizes import clipped_groups
 from gpurt.ops.scaled import Scaled
@@ -47,12 +47,16 @@ class _Runner:
             with stream:
                 sizes = sizes.numpy()
         product: Callable[..., object] = functools.partial(matmul, stream=stream, **self._options)
+
+        def by_rows(factor: Factor) -> Factor:
+            return with_row_scales(factor, stream) if shares_scales(factor) else factor
+
         if self._splits_k:
-            lhs, rhs = with_row_scales(lhs.mT, stream), with_row_scales(rhs, stream)
+            lhs, rhs = by_rows(lhs.mT), by_rows(rhs)
             for group, span in enumerate(clipped_groups(sizes, len(rhs.data))):
                 product(_as_operand(lhs, span).mT, _as_operand(rhs, span), out=out[group])
             return
-        lhs, covered = with_row_scales(lhs, stream), 0
+        lhs, covered = by_rows(lhs), 0
         for group, rows in enumerate(clipped_groups(sizes, len(out))):
             if rows.stop > rows.start:
                 addend = None if bias is None else bias[group]

@@ -14,7 +14,7 @@ from gpurt.ops import hopper, matrices
 from gpurt.ops.hopper import BOX_BYTES, COLUMNS, Tiling, checked_stride
 from gpurt.ops.ragged_dot import hopper_gradient, hopper_kernels
 from gpurt.ops.ragged_dot.hopper_kernels import Choice
-from gpurt.ops.ragged_dot.intake import Intake, row_scales_bytes, with_row_scales
+from gpurt.ops.ragged_dot.intake import Intake, shares_scales, with_row_scales
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.specs import Spec
 from gpurt.runtime import kernels, scratch
@@ -23,6 +23,7 @@ from gpurt.runtime.streams import Stream
 
 NAME = "hopper"
 
+_SECTOR_BYTES, _TALL_GROUP = 32, 128
 _PROBLEM_TAIL = struct.Struct("Qiiii")
 
 
@@ -67,6 +68,16 @@ class Launcher:
         kernel._submit(stream, self._blocks, hopper.THREADS, self._shared, values, reads, writes)
 
 
+def _bytes_of_copied_scales(problem: RaggedProblem) -> int:
+    """Each stage reads a scale from every row. Where arithmetic is the limit, scattered ones cost a fifth."""
+    if not (scales := problem.lhs.scales) or not problem.lhs.varies_along(0):
+        return 0
+    scattered = (
+        scales.shape[1] > 1 and abs(scales.strides[0]) > _SECTOR_BYTES and problem.m >= _TALL_GROUP * problem.groups
+    )
+    return 4 * problem.m * scales.shape[1] if scattered or shares_scales(problem.lhs) else 0
+
+
 class _Runner:
     def __init__(self, problem: RaggedProblem, choice: Choice) -> None:
         self._intake, self._launch = Intake(problem), Launcher(problem, choice.shape, choice.variant_for(problem))
@@ -74,14 +85,19 @@ class _Runner:
         size, strides = lhs.dtype.itemsize, (checked_stride(problem.m, lhs.strides[0]), checked_stride(1, 0))
         self._tokens = TensorMap(size, (problem.k, problem.m, 1), strides, (BOX_BYTES // size, shape.load_rows))
         self._fp8 = [dtype in dtypes.FP8 for dtype in (lhs.dtype, problem.rhs.data.dtype)]
-        self.name, self.description = str(shape), "; ".join([self._launch.description, *self._intake.notes])
-        self.workspace_bytes = self._intake.nbytes + row_scales_bytes(problem.lhs)
+        self._scale_bytes = _bytes_of_copied_scales(problem)
+        notes = self._intake.notes + ["lhs's scales are copied, so that those of adjacent rows are adjacent"] * bool(
+            self._scale_bytes
+        )
+        self.name, self.description = str(shape), "; ".join([self._launch.description, *notes])
+        self.workspace_bytes = self._intake.nbytes + self._scale_bytes
 
     def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
         operands, sizes = self._intake(operands, stream)
+        if self._scale_bytes:
+            operands = operands._replace(lhs=with_row_scales(operands.lhs, stream))
         scaling = []
         if any(self._fp8):
-            operands = operands._replace(lhs=with_row_scales(operands.lhs, stream))
             factors = itertools.compress((operands.lhs, operands.rhs.mT), self._fp8)
             scaling.append(b"".join(map(matrices.pack_scales, factors)))
         self._launch(hopper.encode(self._tokens, operands.lhs.data), operands, sizes, out, stream, *scaling)

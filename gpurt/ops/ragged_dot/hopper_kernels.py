@@ -7,13 +7,13 @@ from typing import NamedTuple
 from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
+from gpurt.layout import round_up
 from gpurt.ops import matrices
 from gpurt.ops.factors import BLOCK
 from gpurt.ops.hopper import BOX_BYTES, COLUMNS, WIDE_TYPES, Tiling
 from gpurt.ops.ragged_dot.problem import RaggedProblem, weight_order
 
 _NATIVE_FP8 = (dtypes.E4M3FN, dtypes.E5M2)
-_FACTOR_BYTES = 1024  # in a stage, once it is padded
 _MOST_IN_SHORT_TILES = 1024  # rows
 
 
@@ -26,7 +26,8 @@ class Choice(NamedTuple):
 
     def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:
         """``along_k`` says whether any scale varies that way."""
-        more = _FACTOR_BYTES if lhs in dtypes.FP8 else self.shape.rows * BOX_BYTES * (rhs in dtypes.FP8)
+        scales, second_box = round_up(4 * (self.shape.rows + 1), 1024), self.shape.rows * BOX_BYTES
+        more = scales if lhs in dtypes.FP8 else second_box * (rhs in dtypes.FP8)
         types = {"lhs": lhs, "rhs": rhs, "out": out, "bias": bias or out}
         flags = {"has_bias": int(bias is not None), "rhs_major": major, "along_k": int(along_k and lhs in dtypes.FP8)}
         names = {name: dtype.in_kernels for name, dtype in types.items()}
@@ -43,7 +44,7 @@ _TALL_FP8 = Choice("ragged_dot/hopper_fp8.cu", Tiling(rows=192, stages=4, cluste
 _SHORT_FP8 = Choice(_TALL_FP8.path, SHORT.shape._replace(slab_bytes=4 << 10))
 _BLOCKS = Choice(
     "ragged_dot/hopper_blocks.cu",
-    Tiling(rows=256, stages=4, cluster=2, load_rows=128, slab_bytes=4 << 10, row_unit=128),
+    Tiling(rows=256, stages=4, cluster=2, load_rows=64, slab_bytes=4 << 10, row_unit=128),
 )
 _TALL_WIDENING = Choice("ragged_dot/hopper_widening.cu", Tiling(rows=128, stages=4, cluster=2, load_rows=64))
 _SHORT_WIDENING = Choice(_TALL_WIDENING.path, Tiling(rows=32, stages=8, cluster=1, load_rows=16, slab_bytes=4 << 10))

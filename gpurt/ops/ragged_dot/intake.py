@@ -58,15 +58,14 @@ def _route(name: str, factor: FactorSpec, k_axis: int, splits_k: bool, transpose
     return _Route(factor._replace(data=copy.mT if transposed else copy), note, transposed)
 
 
-def row_scales_bytes(factor: FactorSpec) -> int:
-    shared = factor.scales and factor.varies_along(0) and factor.extents[0] > 1
-    return 4 * factor.data.shape[0] * factor.scales.shape[1] if factor.scales and shared else 0
+def shares_scales(factor: Factor | FactorSpec) -> bool:
+    """Among some rows but not all. A group can start on any row, so that will not always do."""
+    return factor.varies_along(0) and factor.extents[0] > 1
 
 
 def with_row_scales(factor: Factor, stream: Stream) -> Factor:
-    """Scales that several rows share, but not all, are repeated for each: a group can start on any row."""
-    if factor.scales is None or not factor.varies_along(0) or factor.extents[0] == 1:
-        return factor
+    """With a copy of its scales that has them for each row, adjacent."""
+    assert factor.scales is not None
     finer = arrays.new(stream, (len(factor.data), factor.scales.shape[1]), dtypes.FLOAT32, (1, 0), "scratch")
     for scales, target in pieces((factor.extents[0], 1), factor.scales, finer):
         copies.copy(target, scales, stream)

@@ -24,7 +24,7 @@ struct ScaleCursor {
   GPURT_INLINE ScaleCursor(const Scales& scales, const float* line) : at(line), stages_left(scales.depth / kDepth) {}
 
   GPURT_INLINE void advance(const Scales& scales) {
-    if (--stages_left == 0 && at) at += scales.grid.first.column_stride, stages_left = scales.depth / kDepth;
+    if (--stages_left == 0) at += scales.grid.first.column_stride, stages_left = scales.depth / kDepth;
   }
 };
 

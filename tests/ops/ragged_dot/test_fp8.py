@@ -74,6 +74,14 @@ def test_block_scales_with_a_bias_in_bfloat16(runner):
     check(runner, *operands(runner[0], [77, 300], 272, 203, SCALES["blocks"]), bias, out_dtype=None)
 
 
+def test_block_scales_in_either_order_over_a_long_k(runner):
+    lhs, rhs, sizes = operands(runner[0], [300], 1168, 16, SCALES["blocks"])
+    check(runner, lhs, rhs, sizes)
+    check(
+        runner, rt.Scaled(lhs.data, rt.asarray(np.asfortranarray(lhs.scale), device=runner[0]), lhs.block), rhs, sizes
+    )
+
+
 def test_odd_k_and_weights_stored_the_other_way(runner):
     device = runner[0]
     lhs, _, sizes = operands(device, [2, 30], 131, 48, SCALES["blocks"])

@@ -50,19 +50,20 @@ GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile 
   pin(sums);
 }
 
-// A stage whose product is multiplied by a factor for each column of B.
+// A stage whose product is multiplied by a scale for each column of B, and one for all of A.
 template <int kWidth>
 struct ScaledOperands : Operands<kWidth> {
   // In each sixteen they are in the order 0, 8, 1, 9 and so on, so that one load gives a thread all of its own.
-  Vector<float, 4> factors[kWidth / 16][4];
+  Vector<float, 4> b_scales[kWidth / 16][4];
+  float a_scale;
 
-  GPURT_INLINE float& factor(u32 column) { return reinterpret_cast<float*>(factors)[column / 16 * 16 + column % 8 * 2 + column / 8 % 2]; }
+  GPURT_INLINE float& b_scale(u32 column) { return reinterpret_cast<float*>(b_scales)[column / 16 * 16 + column % 8 * 2 + column / 8 % 2]; }
 };
 
 // For fp8, whose wgmma keeps only about 14 bits of a sum: each stage's product is added to the total
 // in float32. The tensor cores stay busy because one warpgroup multiplies while the other adds.
 //
-// Unless the factors vary kAlongK, only the last stage's are read.
+// Unless the scales vary kAlongK, only the last stage's are read.
 template <class A, class B, bool kAlongK, class Reader>
 GPURT_INLINE void multiply_and_promote(Reader& reader, Sums& total, Extent extent) {
   Sums part = {};
@@ -78,12 +79,13 @@ GPURT_INLINE void multiply_and_promote(Reader& reader, Sums& total, Extent exten
       wait_for_wgmmas<0>();
       pin(part);
       if (!scales) reader.release(slot);
+      float shared = scales ? stage.a_scale : 1;
 #pragma unroll
       for (int first = 0; first < kUsed / 2; first += 8) {
-        Vector<float, 4> factors = scales ? stage.factors[first / 8][lane_index() % 4] : Vector<float, 4>{1, 1, 1, 1};
+        Vector<float, 4> factors = scales ? stage.b_scales[first / 8][lane_index() % 4] : Vector<float, 4>{1, 1, 1, 1};
 #pragma unroll
         for (int i = first; i < first + 8; ++i) {
-          float factor = factors.items[i % 2 * 2 + i / 4 % 2];
+          float factor = factors.items[i % 2 * 2 + i / 4 % 2] * shared;
           total.values[i] = kAlongK ? total.values[i] + part.values[i] * factor : (total.values[i] + part.values[i]) * factor;
         }
       }

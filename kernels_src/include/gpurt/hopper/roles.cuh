@@ -9,7 +9,7 @@ namespace gpurt::hopper {
 constexpr int kHelperWarps = 3, kHelperThreads = kHelperWarps * kWarpSize;
 constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
 
-GPURT_INLINE int helper_warp() { return warp_index() - 1; }
+GPURT_INLINE int helper_thread() { return threadIdx.x - kWarpSize; }
 
 // Stops the compiler from working a value out again at each use. A lone warp pays the full latency of every instruction.
 template <class T>
@@ -19,7 +19,7 @@ GPURT_INLINE T opaque(T value) { return shuffle(value, lane_index()); }
 template <class Ring, class Tile, class Results>
 struct Block {
   static constexpr int kCluster = Ring::kCluster;
-  using Tiles = Mailbox<Tile, Ring::kStages + kHelperWarps, kCluster>;  // helpers may take stages in turn
+  using Tiles = Mailbox<Tile, Ring::kStages, kCluster>;
 
   Ring ring;
   Results results;
@@ -77,7 +77,7 @@ struct Block {
     if (leads && elected()) tickets.leave(clusters);
   }
 
-  // For the other roles. A helper that uses it must help to fill the stages, or it would be overtaken.
+  // For the other roles. A helper that uses it must help to fill every stage, or it would be overtaken.
   template <class Visit>
   GPURT_INLINE void for_each_tile(Visit visit) {
     typename Tiles::Position position;
