@@ -44,9 +44,8 @@ def moe_backward(
     if d_out.shape != problem.output.shape:
         raise ValueError(f"moe: d_out has shape {d_out.shape}, but the result has shape {problem.output.shape}")
     possible = [name for name in _DIFFERENTIABLE if name in inputs and inputs[name]._type not in dtypes.FP8]
-    names = (
-        possible if wanted is None else [settings.one_of(name, possible, "moe: a wanted gradient") for name in wanted]
-    )
+    wanted = possible if wanted is None else [wanted] if isinstance(wanted, str) else wanted
+    names = [settings.one_of(name, possible, "moe: a wanted gradient") for name in wanted]
 
     family = MOE.plan(problem, impl).impl
     chosen = streams.resolve(stream, problem.device, [array._buffer for array in (d_out, *inputs.values())])

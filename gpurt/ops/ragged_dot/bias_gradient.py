@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from gpurt.dtypes import DTypeLike
 from gpurt.ops import matrices
-from gpurt.ops.operands import FLOATS, Operand, check_type
+from gpurt.ops.operands import FLOATS, Operand, check_type, common_device, present
 from gpurt.ops.ragged_dot import ragged_dot, sizes
 from gpurt.ops.ragged_dot.sizes import Sizes
-from gpurt.runtime import arrays, copies, importing
+from gpurt.runtime import arrays, copies, importing, streams
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream, StreamLike
 
@@ -26,9 +26,14 @@ def bias_gradient(
         raise ValueError(f"ragged_dot: d_out has shape {d_out.shape}, and must be [m, n]")
     dtype = check_type("ragged_dot: d_out", d_out._type, FLOATS)
     dtype = dtype if out_dtype is None else check_type("ragged_dot: out_dtype", out_dtype, FLOATS)
-    chosen = d_out._stream(stream)
-    out = arrays.new(chosen, (len(sizes.view(group_sizes)), d_out.shape[1]), dtype, purpose="a result")
-    weighted_sums(d_out, group_sizes, None, out, chosen, impl)
+    counts = sizes.view(group_sizes)
+    inputs = present(("d_out", "group_sizes"), (d_out, counts))
+    device = common_device("ragged_dot", inputs)
+    if not isinstance(counts, Array):
+        counts = sizes.checked(counts, len(d_out), "rows", "d_out")
+    chosen = streams.resolve(stream, device, [array._buffer for array in inputs.values()])
+    out = arrays.new(chosen, (len(counts), d_out.shape[1]), dtype, purpose="a result")
+    weighted_sums(d_out, counts, None, out, chosen, impl)
     return out
 
 

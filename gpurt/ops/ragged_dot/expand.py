@@ -31,7 +31,10 @@ def default_variants(target: Target) -> list[Variant]:
 
 class _Runner:
     name = ""
-    description = "one matmul for each group; sizes on the device are first read back, which waits for it"
+    description = (
+        "one matmul for each group, with scratch of its own that workspace_bytes does not count; "
+        "sizes on the device are first read back, which waits for it"
+    )
     workspace_bytes = 0
 
     def __init__(self, problem: RaggedProblem) -> None:

@@ -21,7 +21,7 @@ _GROUP_SIZES = struct.Struct("Qqii")  # see sizes.cuh
 
 def view(given: Sizes) -> Array | Values:
     sizes: Array | Values
-    if isinstance(given, list | tuple | range | np.ndarray):
+    if isinstance(given, list | tuple | range | np.ndarray) and not hasattr(given, "mask"):  # importing refuses a mask
         sizes = given if isinstance(given, np.ndarray) else np.array(given, object)  # an integer may pass 64 bits
         others = () if sizes.dtype.kind in "iu" else (size for size in sizes.flat if not _is_integer(size))
         wrong_type = next((type(size).__name__ for size in others), None)
@@ -35,12 +35,12 @@ def view(given: Sizes) -> Array | Values:
     return sizes
 
 
-def checked(sizes: Values, total: int, of_lhs: str) -> Values:
+def checked(sizes: Values, total: int, units: str, operand: str = "lhs") -> Values:
     values = list(map(int, sizes.tolist()))
     if min(values, default=0) < 0:
         raise ValueError(f"ragged_dot: group_sizes[{values.index(min(values))}] is {min(values)}; none may be negative")
     if sum(values) > total:
-        raise ValueError(f"ragged_dot: group_sizes add up to {sum(values)}, but lhs has only {total} {of_lhs}")
+        raise ValueError(f"ragged_dot: group_sizes add up to {sum(values)}, but {operand} has only {total} {units}")
     return sizes.astype(np.int32)
 
 
@@ -68,4 +68,4 @@ def uneven_shares(groups: int) -> Values:
 
 
 def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return isinstance(value, int | np.integer) and not isinstance(value, bool | np.timedelta64)

@@ -65,6 +65,22 @@ def test_fp8_weights_pass_gradients_on_but_have_none(device):
         backward(arguments, wanted=["w_up"])
 
 
+def test_one_name_is_not_taken_letter_by_letter():
+    assert list(backward(layer("cpu", 4, 2, 3, 8, 8), wanted="w_up")[1]) == ["w_up"]
+
+
+def test_a_graph_follows_the_routing(gpu):
+    arguments = layer(gpu, 20, 2, 3, 16, 16)
+    d_out = rt.asarray(normal((20, 16), BF16), device=gpu)
+    with gpu.stream().capture() as graph:
+        captured = moe_backward(d_out, **arguments)
+    for ids in (np.random.default_rng(2).integers(-1, 3, (20, 2)), 1, -1):
+        arguments["expert_ids"].copy_from(ids)
+        graph.launch()
+        for name, expected in moe_backward(d_out, **arguments).items():
+            assert captured[name].numpy().tobytes() == expected.numpy().tobytes()
+
+
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 8, 8), (4, 2, 0, 8, 8), (4, 2, 3, 0, 8), (4, 2, 3, 8, 0)], ids=str)
 def test_edges(device, sizes):
     arguments = layer(device, *sizes, dtype=np.float32, biases=True)

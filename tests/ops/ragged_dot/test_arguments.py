@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gpurt as rt
+from gpurt.ops.ragged_dot.bias_gradient import bias_gradient
 
 
 def ones(*shape, dtype=np.float32):
@@ -34,6 +35,8 @@ SQUARE = ones(8, 8)
         ({"group_sizes": [[1], [1, 2]]}, TypeError, "holds list"),
         ({"out_dtype": "foo"}, TypeError, "out_dtype is foo; use one of bfloat16, float16, float32$"),
         ({"lhs": np.ma.masked_all((8, 4), np.float32)}, TypeError, "mask"),
+        ({"group_sizes": np.ma.array([3, 5], mask=[0, 1])}, TypeError, "group_sizes: it has a mask"),
+        ({"group_sizes": np.array([3, 5], "m8[s]")}, TypeError, "holds timedelta64"),
         ({"group_sizes": None}, TypeError, "group_sizes is a NoneType"),
         ({"bias": ones(6)}, ValueError, r"must be \[groups, n\] = \(2, 6\)"),
         ({"bias": ones(2, 6, dtype=np.float64)}, TypeError, "bias is float64"),
@@ -52,6 +55,15 @@ SQUARE = ones(8, 8)
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=f"ragged_dot: .*{message}"):
         rt.ragged_dot(**{"lhs": ones(8, 4), "rhs": ones(2, 4, 6), "group_sizes": [3, 5], **changes})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [([3, 3], "but d_out has only 4 rows"), ([-1], "is -1"), (rt.zeros(2, "int32", "cpu:1"), "d_out is on cpu but")],
+)
+def test_the_bias_gradient_names_its_own_operands_before_it_starts(sizes, message):
+    with rt.allocator(lambda nbytes, stream: pytest.fail("it allocated")), pytest.raises(ValueError, match=message):
+        bias_gradient(ones(4, 3), sizes)
 
 
 def test_out_may_interleave_with_an_input():

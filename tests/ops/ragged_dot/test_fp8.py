@@ -125,6 +125,18 @@ def test_all_256_codes_of_both_operands(runner, types):
     np.testing.assert_array_equal(rt.ragged_dot(*there, [256], out_dtype="float32", impl=impl).numpy(), expected)
 
 
+@pytest.mark.parametrize("dtype", FP8)
+@pytest.mark.parametrize(("impl", "splits_k"), [("expand", False), ("expand", True), ("portable", True)])
+def test_all_256_codes_through_expand_and_the_weight_gradient(device, dtype, impl, splits_k):
+    codes = np.zeros((256, 16), np.uint8)
+    codes[:, 5] = range(256)
+    there, values = rt.asarray(codes.view(dtype), device=device), exact(codes.view(dtype)[:, 5])
+    rhs, sizes = (there.T, [16]) if splits_k else (there[None].mT, [256])
+    out = rt.ragged_dot(rt.Scaled(there, 0.5), rhs, sizes, out_dtype="float32", impl=impl)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(out.numpy().reshape(256, 256), np.outer(values / 2, values))
+
+
 def test_long_sums_are_promoted(runner):
     """Without promotion, Hopper's accumulator stops counting ones beside 2^14."""
     device, impl = runner
