@@ -33,6 +33,7 @@ class ArrayOutput(NamedTuple):
     dtype: DType
     order: Ints | None = None  # of the axes in memory
     may_be: str | None = None  # an input that it may replace in place
+    has_type_option: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -48,7 +49,8 @@ class ArrayOutput(NamedTuple):
         if array.shape != self.shape:
             raise ValueError(f"{what} has shape {array.shape}, but the result has shape {self.shape}")
         if array._type is not self.dtype:
-            raise TypeError(f"{what} is {array._type}, but the result is {self.dtype}; change out, or pass out_dtype=")
+            hint = "; change out, or pass out_dtype=" * self.has_type_option
+            raise TypeError(f"{what} is {array._type}, but the result is {self.dtype}{hint}")
         array._check_writable(what)
         if frameworks.TORCH.tracks_gradient(out):
             raise ValueError(f"{what} requires a gradient, and autograd would not see this write; detach it")

@@ -59,7 +59,10 @@ class Plan(Generic[P, A]):
 
     def __call__(self, *operands: Any, out: Any = None, stream: StreamLike = None, **named: Any) -> Any:
         """Run it on array operands like those that it was planned for. Run-time sizes and strides may differ."""
-        problem, described = self._op.describe(*operands, **named, **self._problem.options())
+        options = self._problem.options()
+        if named and (repeated := named.keys() & options):
+            raise TypeError(f"{self._op.name}: {min(repeated)} is fixed by the plan; pass it to gpurt.plan instead")
+        problem, described = self._op.describe(*operands, **named, **options)
         if problem == self._problem:
             return self._run(described, out, stream)
         for (what, planned), given in zip(self._problem.fixed().items(), problem.fixed().values(), strict=True):

@@ -12,7 +12,8 @@ GPURT_ELEMENTWISE transpose(Shape shape, Strided<To> to, Strided<const GPURT_SOU
   int fast = threadIdx.x % kSide;
 
   for (u64 item = blockIdx.x; item < shape.items; item += gridDim.x) {
-    Position corner = shape.locate(item, (shape.extents[0] + kSide - 1) / kSide, (shape.extents[1] + kSide - 1) / kSide);
+    Position corner =
+        shape.locate(item, (shape.extents[0] + kSide - 1) / kSide, (shape.extents[1] + kSide - 1) / kSide);
     corner.on[0] *= kSide, corner.on[1] *= kSide;
     int width = smaller<i64>(shape.extents[0] - corner.on[0], kSide);
     int height = smaller<i64>(shape.extents[1] - corner.on[1], kSide);

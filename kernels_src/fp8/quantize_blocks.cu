@@ -62,7 +62,8 @@ GPURT_ELEMENTWISE quantize_blocks(Shape shape, Strided<Fp8> out, Strided<const W
     };
 
     Chunk<u32> held[kHeld] = {};  // as words, so that narrow elements stay packed
-    for_my_chunks(x, block.x_stride, [&](int i, const Wide* from) { held[i] = *reinterpret_cast<const Chunk<u32>*>(from); });
+    for_my_chunks(x, block.x_stride,
+                  [&](int i, const Wide* from) { held[i] = *reinterpret_cast<const Chunk<u32>*>(from); });
 
     float scale = scale_for<Fp8>(largest_in_team(largest_held<Wide>(held)));
     if (item < shape.items && member == 0) *scales.at(position) = scale;

@@ -34,9 +34,12 @@ class SharedScale {
   // The scale is kFound from these values, or else they may be far larger.
   template <class Fp8, bool kFound, class T, int kCount>
   GPURT_INLINE Vector<Fp8, kCount> quantized(const Vector<T, kCount>& values) const {
-    if (!(scale_ > 0x1p-60f && scale_ < 0x1p60f)) return quantize<Fp8>(values, [&](float x, int) { return x / scale_; });
+    if (!(scale_ > 0x1p-60f && scale_ < 0x1p60f)) {
+      return quantize<Fp8>(values, [&](float x, int) { return x / scale_; });
+    }
     return quantize<Fp8>(values, [&](float x, int) {
-      float guess = x * inverse_, quotient = fmaf(-fmaf(scale_, guess, -x), inverse_, guess);  // these signs keep a zero's
+      float guess = x * inverse_;
+      float quotient = fmaf(-fmaf(scale_, guess, -x), inverse_, guess);  // these signs keep that of a zero
       return kFound || fabsf(guess) < 0x1p20f ? quotient : guess;
     });
   }

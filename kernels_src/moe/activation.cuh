@@ -50,7 +50,9 @@ struct ExpertActivation {
       for (int i = 0; i < kPerChunk<T>; ++i) values[i] = first.items[i], values[kPerChunk<T> + i] = second.items[i];
     }
 
-    GPURT_INLINE Activated at(int i) const { return of(convert<float>(values[gate(i)]), convert<float>(values[up(i)])); }
+    GPURT_INLINE Activated at(int i) const {
+      return of(convert<float>(values[gate(i)]), convert<float>(values[up(i)]));
+    }
     GPURT_INLINE Chunk<T> results() const { return make_chunk<T>([&](int i) { return at(i).value; }); }
   };
 

@@ -22,8 +22,11 @@ GPURT_ROW_KERNEL combine(Matrix<T> out, Matrix<const T> results, Matrix<const GP
         }
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce * kPerChunk<T>; ++i) {
-        sums[i % kPerChunk<T>] += shares[i / kPerChunk<T>] * convert<float>(bit_cast<Chunk<T>>(rows[i / kPerChunk<T>]).items[i % kPerChunk<T>]);
+      for (int j = 0; j < kAtOnce; ++j) {
+#pragma unroll
+        for (int i = 0; i < kPerChunk<T>; ++i) {
+          sums[i] += shares[j] * convert<float>(bit_cast<Chunk<T>>(rows[j]).items[i]);
+        }
       }
     }
     store_chunk(out, token, column, make_chunk<T>([&](int i) { return sums[i]; }), columns - column);

@@ -15,7 +15,9 @@ struct Rows {
   Matrix<T> weights;  // receives the slot's routing weight
 };
 
-GPURT_INLINE Matrix<const T> readable(Matrix<T> matrix) { return {matrix.data, matrix.row_stride, matrix.column_stride}; }
+GPURT_INLINE Matrix<const T> readable(Matrix<T> matrix) {
+  return {matrix.data, matrix.row_stride, matrix.column_stride};
+}
 
 // Returns this lane's part of the routing weight's gradient.
 GPURT_INLINE float differentiate_row(const Rows& rows, int slot, int width, float weight) {
@@ -35,14 +37,16 @@ GPURT_INLINE float differentiate_row(const Rows& rows, int slot, int width, floa
     }
     store_chunk(rows.hidden, slot, column, make_chunk<T>([&](int i) { return weighted[i]; }), width - column);
     store_chunk(rows.inputs, slot, where.first, make_chunk<T>([&](int i) { return slopes[i]; }), where.first_count);
-    store_chunk(rows.inputs, slot, where.second, make_chunk<T>([&](int i) { return slopes[kPerChunk<T> + i]; }), where.second_count);
+    store_chunk(rows.inputs, slot, where.second, make_chunk<T>([&](int i) { return slopes[kPerChunk<T> + i]; }),
+                where.second_count);
   }
   return sum;
 }
 
 // `bias` is that of the second product, and may be null.
-GPURT_ROW_KERNEL differentiate(Matrix<Weight> d_weights, Rows rows, Choices choices, const int* slots, Matrix<const Weight> weights,
-                               Matrix<const T> d_out, Matrix<const GPURT_BIAS> bias, int width, int columns) {
+GPURT_ROW_KERNEL differentiate(Matrix<Weight> d_weights, Rows rows, Choices choices, const int* slots,
+                               Matrix<const Weight> weights, Matrix<const T> d_out, Matrix<const GPURT_BIAS> bias,
+                               int width, int columns) {
   constexpr int kWarps = kRowThreads / kWarpSize;
   for (u32 pair = blockIdx.x * kWarps + warp_index(); pair < choices.pairs; pair += gridDim.x * kWarps) {
     u32 token = pair / choices.per_token, choice = pair % choices.per_token, expert = choices.expert(pair);

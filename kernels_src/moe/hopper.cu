@@ -66,7 +66,8 @@ GPURT_INLINE void gather_tokens(Shared& block, const Problem& problem, const Tok
     u32 starts[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      starts[i] = opaque(tokens.of_slot[tile.row + smaller<u32>(first_row + i * kRowStep, tile.rows - 1)] * u32(tokens.row_chunks));
+      starts[i] = opaque(tokens.of_slot[tile.row + smaller<u32>(first_row + i * kRowStep, tile.rows - 1)] *
+                         u32(tokens.row_chunks));
     }
 #pragma unroll 1
     for (int step = 0; step < problem.steps(); ++step) {
@@ -96,8 +97,9 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
   if (threadIdx.x == 0) prefetch(rhs);
 
   auto produce = [&] {
-    block.produce(problem.schedule(), *problem.tickets,
-                  [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, first_input(tile), input_gap(problem)}; });
+    block.produce(problem.schedule(), *problem.tickets, [&](Tile tile) {
+      return WeightLoader{problem, rhs, tile.group, first_input(tile), input_gap(problem)};
+    });
   };
   auto consume = [&](auto reader) GPURT_INLINED {
     using Sink = Select<Activation::kGated, GateSink, PlainSink>;

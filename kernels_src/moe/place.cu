@@ -1,9 +1,11 @@
-// Gives each pair its slot, each slot its token, and each expert its size. Skipped pairs, and the slots that are left, get -1.
+// Gives each pair its slot, each slot its token, and each expert its size. Skipped pairs, and the slots that are left,
+// get -1.
 #include "moe/routing.cuh"
 
 using namespace gpurt;
 
-extern "C" __global__ void __launch_bounds__(kBatch) place(Choices choices, Tally tally, int* slots, int* tokens, int* sizes) {
+extern "C" __global__ void __launch_bounds__(kBatch)
+place(Choices choices, Tally tally, int* slots, int* tokens, int* sizes) {
   // The pairs of earlier batches come before the same expert's in this one.
   auto sum_over_batches = [&](u32 expert, u32 earlier) {
     int count = 0;
@@ -13,7 +15,9 @@ extern "C" __global__ void __launch_bounds__(kBatch) place(Choices choices, Tall
   };
   u32 pair = blockIdx.x * kBatch + threadIdx.x, expert = choices.expert(pair);
   if (pair < choices.pairs) {
-    int slot = expert < choices.experts ? sum_over_batches(expert, blockIdx.x) - tally.below(blockIdx.x, expert) + slots[pair] : -1;
+    int slot = expert < choices.experts
+                   ? sum_over_batches(expert, blockIdx.x) - tally.below(blockIdx.x, expert) + slots[pair]
+                   : -1;
     slots[pair] = slot;
     if (slot >= 0) tokens[slot] = pair / choices.per_token;
     if (int(pair) >= sum_over_batches(choices.experts, 0)) tokens[pair] = -1;

@@ -20,5 +20,7 @@ extern "C" __global__ void __launch_bounds__(kBatch) rank(Choices choices, Tally
     return count;
   };
   if (pair < choices.pairs) slots[pair] = keys_below(key);
-  for (u32 expert = threadIdx.x; expert <= choices.experts; expert += kBatch) tally.below(blockIdx.x, expert) = keys_below(expert * kBatch);
+  for (u32 expert = threadIdx.x; expert <= choices.experts; expert += kBatch) {
+    tally.below(blockIdx.x, expert) = keys_below(expert * kBatch);
+  }
 }

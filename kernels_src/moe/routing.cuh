@@ -18,7 +18,8 @@ struct Choices {
   // A pair that is skipped, or does not exist, has the expert after the last.
   GPURT_INLINE u32 expert(u32 pair) const {
     if (pair >= pairs) return experts;
-    return read_integer(data, type, pair / per_token * token_stride + pair % per_token * choice_stride, experts, experts);
+    return read_integer(data, type, pair / per_token * token_stride + pair % per_token * choice_stride, experts,
+                        experts);
   }
 };
 

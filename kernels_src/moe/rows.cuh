@@ -1,4 +1,4 @@
-// The frame of the kernels that stream a layer's rows. gpurt/ops/moe/steps.py launches them.
+// The frame of the kernels that stream a layer's rows. gpurt/ops/moe/rows.py launches them.
 #pragma once
 
 #include "gpurt/matrix.cuh"
@@ -12,7 +12,8 @@ constexpr int kRowThreads = 256;
 template <class T, class Visit>
 GPURT_INLINE void for_each_chunk(u32 rows, u32 columns, Visit visit) {
   u32 across = ceil_div(columns, kPerChunk<T>);
-  for (u64 item = u64(blockIdx.x) * kRowThreads + threadIdx.x; item < u64(rows) * across; item += u64(gridDim.x) * kRowThreads) {
+  for (u64 item = u64(blockIdx.x) * kRowThreads + threadIdx.x; item < u64(rows) * across;
+       item += u64(gridDim.x) * kRowThreads) {
     u32 row = item / across;
     visit(int(row), int(item - u64(row) * across) * kPerChunk<T>);
   }

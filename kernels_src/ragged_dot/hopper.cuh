@@ -35,7 +35,9 @@ struct Problem {
   int clears;  // whether the rows of no group are set to zero
 
   GPURT_INLINE int steps() const { return ceil_div(k, kDepth); }
-  GPURT_INLINE Schedule<kRows, GPURT_ROW_UNIT, GPURT_BAND> schedule() const { return {sizes, m, int(ceil_div(n, kColumns * kCluster))}; }
+  GPURT_INLINE Schedule<kRows, GPURT_ROW_UNIT, GPURT_BAND> schedule() const {
+    return {sizes, m, int(ceil_div(n, kColumns * kCluster))};
+  }
 
   // For the helpers.
   GPURT_INLINE void clear_uncovered_rows() const {
@@ -72,14 +74,17 @@ struct TileLoader : WeightLoader {
   GPURT_INLINE TileLoader(const Problem& problem, const TensorMap& lhs, const TensorMap& rhs, Tile tile)
       : WeightLoader{problem, rhs, tile.group, first_column(tile), kWgmmaM}, lhs(lhs), tile(tile) {}
 
-  GPURT_INLINE int bytes() const { return WeightLoader::bytes() + ceil_div(tile.rows, kLoadRows) * kLoadRows * kDepth * sizeof(Lhs); }
+  GPURT_INLINE int bytes() const {
+    return WeightLoader::bytes() + ceil_div(tile.rows, kLoadRows) * kLoadRows * kDepth * sizeof(Lhs);
+  }
   GPURT_INLINE void load(Stage& stage, int step, Barrier& full) const {
     WeightLoader::load(stage, step, full);
 #pragma unroll 1
     for (int row = blockIdx.x % kCluster * kLoadRows; row < tile.rows; row += kCluster * kLoadRows) {
 #pragma unroll
       for (int i = 0; i < kTokenBoxes; ++i) {
-        broadcast_box<kCluster>(stage.b.rows[i * kRows + row], lhs, {step * kDepth + i * kStageDepth<Lhs>, tile.row + row, 0}, full);
+        broadcast_box<kCluster>(stage.b.rows[i * kRows + row], lhs,
+                                {step * kDepth + i * kStageDepth<Lhs>, tile.row + row, 0}, full);
       }
     }
   }
@@ -103,7 +108,8 @@ struct PerColumn {
 
 struct Biases : PerColumn<Bias> {
   GPURT_INLINE Biases(const Problem& problem, int group, int first)
-      : PerColumn(first, GPURT_HAS_BIAS ? problem.n : first, [&](int column) { return problem.bias.at(group, column); }) {}
+      : PerColumn(first, GPURT_HAS_BIAS ? problem.n : first,
+                  [&](int column) { return problem.bias.at(group, column); }) {}
 
   GPURT_INLINE float operator()(float sum, int i) const { return GPURT_HAS_BIAS ? sum + of_sum(i) : sum; }
 };

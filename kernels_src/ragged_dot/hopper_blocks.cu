@@ -21,12 +21,13 @@ GPURT_INLINE void multiply_bands(ScaleRing::Reader& reader, Sums& total, int ste
   for (int left = steps - 1; left >= 0; --left) {
     auto& stage = reader.stage();
     int slot = reader.take();
-    if (kUsedBands == 0) reader.release(slot);
+    if (kUsedBands == 0) __syncwarp(), reader.release(slot);
     if (kUsedBands == 0 && left > 0) reader.wait();
 #pragma unroll
     for (int band = 0; band < kUsedBands; ++band) {
       int row = first_row(reader.warpgroup, band);
-      multiply_stage<Lhs, Rhs, kColumns>(part, Descriptor<Major::k>(stage.b.rows[row]), Descriptor<Major::k>(stage.a), false);
+      multiply_stage<Lhs, Rhs, kColumns>(part, Descriptor<Major::k>(stage.b.rows[row]), Descriptor<Major::k>(stage.a),
+                                         false);
       auto scales = reinterpret_cast<Vector<float, 2>*>(stage.b_scales[row / 16])[threadIdx.x % kWarpgroupThreads / 4];
       float factors[2] = {scales.items[0] * stage.a_scale, scales.items[1] * stage.a_scale};
       if (band == kUsedBands - 1 && left > 0) reader.wait();  // while there is nothing else to do
@@ -46,7 +47,9 @@ GPURT_INLINE void store_band(WarpSlab& slab, Matrix<Out> out, bool in_chunks, in
   if constexpr (sizeof(Out) == 4) {
 #pragma unroll
     for (int i = 0; i < kBandSums; ++i) {
-      if (int row = Sums::m(i) % 16; row < rows && Sums::n(i) < columns) out.at(row, Sums::n(i)) = convert<Out>(value(i));
+      if (int row = Sums::m(i) % 16; row < rows && Sums::n(i) < columns) {
+        out.at(row, Sums::n(i)) = convert<Out>(value(i));
+      }
     }
   } else {
 #pragma unroll
@@ -60,7 +63,8 @@ GPURT_INLINE void store_band(WarpSlab& slab, Matrix<Out> out, bool in_chunks, in
       int column = first + lane % 8 * kPerChunk<Out>;
       auto chunk_in = [&](int row) { return *static_cast<Chunk<u32>*>(slab.chunk(row, lane % 8)); };
       if (in_chunks) {
-        Chunk<u32> chunks[4] = {chunk_in(lane / 8), chunk_in(lane / 8 + 4), chunk_in(lane / 8 + 8), chunk_in(lane / 8 + 12)};
+        Chunk<u32> chunks[4] = {chunk_in(lane / 8), chunk_in(lane / 8 + 4), chunk_in(lane / 8 + 8),
+                                chunk_in(lane / 8 + 12)};
         Out* to = out.data + lane / 8 * out.row_stride + column;
 #pragma unroll
         for (int i = 0; i < 4; ++i, to += 4 * out.row_stride) {
@@ -68,7 +72,9 @@ GPURT_INLINE void store_band(WarpSlab& slab, Matrix<Out> out, bool in_chunks, in
         }
       } else {
 #pragma unroll 1
-        for (int row = lane / 8; row < smaller(rows, 16); row += 4) store_chunk(out, row, column, bit_cast<Chunk<Out>>(chunk_in(row)), columns - column);
+        for (int row = lane / 8; row < smaller(rows, 16); row += 4) {
+          store_chunk(out, row, column, bit_cast<Chunk<Out>>(chunk_in(row)), columns - column);
+        }
       }
       __syncwarp();
     }
@@ -105,10 +111,13 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
         int row = first_row(reader.warpgroup, band) + shuffle(warp_in_warpgroup(), 0) * 16, column = first_column(tile);
         if (row >= tile.rows || column >= problem.n) break;
         Matrix<Out> out = problem.out.matrices.first.from(tile.row + row, column);
-        store_band(block.results[warp_index() - 4], out, problem.out.has_map, tile.rows - row, problem.n - column, [&](int i) {
+        auto value = [&](int i) {
           float sum = sums.values[band * kBandSums + i];
-          return GPURT_HAS_BIAS ? sum + convert<float>(problem.bias.at(tile.group, smaller(column + Sums::n(i), problem.n - 1))) : sum;
-        });
+          if (!GPURT_HAS_BIAS) return sum;
+          return sum + convert<float>(problem.bias.at(tile.group, smaller(column + Sums::n(i), problem.n - 1)));
+        };
+        WarpSlab& slab = block.results[reader.warpgroup * 4 + warp_in_warpgroup()];
+        store_band(slab, out, problem.out.has_map, tile.rows - row, problem.n - column, value);
       }
       __syncwarp();
     });

@@ -64,7 +64,8 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
   if (threadIdx.x == 0) prefetch(lhs), prefetch(rhs);
 
   auto produce = [&] {
-    block.produce(problem.schedule(), *problem.tickets, [&](GradientTile tile) { return Loader{lhs, rhs, tile, problem.patch(tile)}; });
+    block.produce(problem.schedule(), *problem.tickets,
+                  [&](GradientTile tile) { return Loader{lhs, rhs, tile, problem.patch(tile)}; });
   };
   auto consume = [&](auto reader) GPURT_INLINED {
     Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, out, reader.warpgroup});

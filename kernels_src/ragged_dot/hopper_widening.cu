@@ -13,14 +13,16 @@ GPURT_INLINE Chunk<u32> widen_weights(Box<kWgmmaM>& box, int slice) {
   Chunk<u32> pairs;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    auto codes = static_cast<Vector<Rhs, 2>*>(box.chunk(Sums::m(0), slice))[i % 2 * 8 * kSwizzleBytes / 2 + Sums::n(2 * i) / 2];
+    auto codes =
+        static_cast<Vector<Rhs, 2>*>(box.chunk(Sums::m(0), slice))[i % 2 * 8 * kSwizzleBytes / 2 + Sums::n(2 * i) / 2];
     pairs.items[i] = bit_cast<u32>(widen_pair<Lhs>(codes.items[0], codes.items[1]));
   }
   return pairs;
 }
 
 template <int kUsed>
-GPURT_INLINE void multiply_widening(WeightRing::Reader& reader, Sums& total, int steps, const Scales& scales, ScaleCursor<kDepth> (&cursors)[2]) {
+GPURT_INLINE void multiply_widening(WeightRing::Reader& reader, Sums& total, int steps, const Scales& scales,
+                                    ScaleCursor<kDepth> (&cursors)[2]) {
   auto read = [&](int i) { return cursors[i].at ? *cursors[i].at : 1; };
   float next[2] = {read(0), read(1)};  // a stage early, to hide the latency
   Sums part = {};

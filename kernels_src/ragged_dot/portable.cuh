@@ -10,7 +10,8 @@ using Lhs = GPURT_LHS;
 using Rhs = GPURT_RHS;
 using Out = GPURT_OUT;
 using Shape = Tiling<GPURT_TILING>;
-using Product = BlockProduct<GPURT_IN, Out, Shape, Major::GPURT_LHS_MAJOR, Major::GPURT_RHS_MAJOR, GPURT_TF32, GPURT_SCALED>;
+using Product =
+    BlockProduct<GPURT_IN, Out, Shape, Major::GPURT_LHS_MAJOR, Major::GPURT_RHS_MAJOR, GPURT_TF32, GPURT_SCALED>;
 using LhsLoader = MatrixLoader<Product::TileA, Shape::kThreads, true, Lhs>;
 using RhsLoader = MatrixLoader<Product::TileB, Shape::kThreads, GPURT_RHS_CHUNKED, Rhs>;
 static_assert(sizeof(Product::Shared) == GPURT_SHARED_BYTES);

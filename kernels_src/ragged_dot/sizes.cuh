@@ -19,7 +19,8 @@ struct GroupSizes {
   }
 };
 
-// `before`, plus `mine` of this lane and all lower ones. Stopping at `limit` both clips the groups and rules out overflow.
+// `before`, plus `mine` of this lane and all lower ones. Stopping at `limit` both clips the groups and rules out
+// overflow.
 GPURT_INLINE u32 running_sum(u32 before, u32 mine, u32 limit) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -38,6 +38,8 @@ def test_a_plan_takes_any_number_of_rows_but_no_other_problem():
     assert plan(np.ones((9, 17), np.float32)[:, 1:], RHS, SIZES).numpy()[:, 0].tolist() == [16] * 8 + [0]
     with pytest.raises(TypeError, match=r"ragged_dot\(\) got an unexpected keyword argument 'padding'"):
         chosen(padding=1)
+    with pytest.raises(TypeError, match="out_dtype is fixed by the plan"):
+        plan(LHS, RHS, SIZES, out_dtype="float16")
     with pytest.raises(ValueError, match="bias is float32, but this plan was made for None"):
         plan(LHS, RHS, SIZES, bias=np.ones((2, 16), np.float32))
 

@@ -66,7 +66,7 @@ class MatmulProblem(NamedTuple):
 
     @property
     def output(self) -> ArrayOutput | ScaledOutput:
-        data = ArrayOutput(self.shape, self.out_type, may_be="c")
+        data = ArrayOutput(self.shape, self.out_type, may_be="c", has_type_option=True)
         if self.out_type not in dtypes.FP8:
             return data
         return ScaledOutput(data, (), None)

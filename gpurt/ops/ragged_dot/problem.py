@@ -86,7 +86,7 @@ class RaggedProblem(NamedTuple):
 
     @property
     def output(self) -> ArrayOutput:
-        return ArrayOutput((*[self.groups] * self.splits_k, self.m, self.n), self.out_type)
+        return ArrayOutput((*[self.groups] * self.splits_k, self.m, self.n), self.out_type, has_type_option=True)
 
     def most_row_tiles(self, rows: int) -> int:
         """How many tiles of up to ``rows`` rows any group sizes can need."""

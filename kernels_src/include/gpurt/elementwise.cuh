@@ -118,7 +118,9 @@ GPURT_INLINE void for_each_run(const Shape& shape, Visit visit) {
 template <int kLanes>
 GPURT_INLINE u32 largest_of_lanes(u32 value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value = larger(value, shuffle(value, lane_index() ^ distance));
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = larger(value, shuffle(value, lane_index() ^ distance));
+  }
   return value;
 }
 

@@ -11,8 +11,12 @@ struct Scales {
   u32 unused;
 
   // The scales along k of one row or column.
-  GPURT_INLINE const float* line(u32 matrix, u32 index) const { return grid.from(matrix / matrices, index / lines, 0).data; }
-  GPURT_INLINE float at(const float* line, u32 k) const { return line ? line[k / depth * grid.first.column_stride] : 1; }
+  GPURT_INLINE const float* line(u32 matrix, u32 index) const {
+    return grid.from(matrix / matrices, index / lines, 0).data;
+  }
+  GPURT_INLINE float at(const float* line, u32 k) const {
+    return line ? line[k / depth * grid.first.column_stride] : 1;
+  }
 };
 
 // Follows a line of scales from stage to stage, without dividing.

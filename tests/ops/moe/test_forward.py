@@ -41,6 +41,7 @@ def test_odd_sizes(runner, activation):
     check(unless_hopper(runner), layer(runner[0], 9, 3, 5, 37, 21, activation, biases=True))
 
 
+@pytest.mark.every_chip
 def test_random_layers(runner):
     rng, on_gpu = np.random.default_rng(8), not runner[0]._is_small
     for seed in range(40 if on_gpu else 2):

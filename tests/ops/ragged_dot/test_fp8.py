@@ -52,10 +52,12 @@ def test_expand(device, scales):
 
 
 @pytest.mark.parametrize("scales", ["rows", "blocks", "blocks and columns"])
+@pytest.mark.every_chip
 def test_every_tile_height(runner, scales):
     check(runner, *operands(runner[0], [*range(1, 260, 16), 192, 256], 272, 16, SCALES[scales]))
 
 
+@pytest.mark.every_chip
 def test_random_problems(runner):
     rng, on_gpu = np.random.default_rng(7), not runner[0]._is_small
     for _ in range(40 if on_gpu else 3):
@@ -102,6 +104,7 @@ def test_wide_tokens_with_fp8_weights_lose_nothing(runner, wide, sizes):
 
 
 @pytest.mark.parametrize("dtype", FP8)
+@pytest.mark.every_chip
 def test_all_256_codes_of_weights_beside_wide_tokens(runner, dtype):
     device, impl = runner
     codes = np.zeros((256, 16), np.uint8)
@@ -137,6 +140,7 @@ def test_all_256_codes_through_expand_and_the_weight_gradient(device, dtype, imp
         np.testing.assert_array_equal(out.numpy().reshape(256, 256), np.outer(values / 2, values))
 
 
+@pytest.mark.every_chip
 def test_long_sums_are_promoted(runner):
     """Without promotion, Hopper's accumulator stops counting ones beside 2^14."""
     device, impl = runner

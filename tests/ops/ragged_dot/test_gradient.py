@@ -26,6 +26,7 @@ def check(runner, sizes, m, k, n, *, dtype=BF16, out_dtype=None, lay_out=(np.asf
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"), [(BF16, None), (np.float16, np.float32), (np.float32, None)], ids=["bf16", "f16", "f32"]
 )
+@pytest.mark.every_chip
 def test_types(runner, dtype, out_dtype):
     chosen = unless_hopper(runner) if dtype is np.float32 else runner
     check(chosen, [70, 0, 1, 133], 280, 210, 136, dtype=dtype, out_dtype=out_dtype)
@@ -36,6 +37,7 @@ def test_empty_groups_give_zeros(runner):
     check(runner, [0, 0], 32, 16, 32)
 
 
+@pytest.mark.every_chip
 def test_groups_of_every_length(runner):
     sizes = [*range(1, 20), 31, 32, 33, 47, 48, 49, 63, 64, 65, 127, 128, 129]
     check(runner, sizes, 32, sum(sizes), 16)
@@ -54,11 +56,13 @@ def test_edges(runner, sizes, m, k, n):
     check(runner if k and sizes else unless_hopper(runner), sizes, m, k, n)
 
 
+@pytest.mark.every_chip
 def test_wild_sizes_are_clipped(runner):
     check(runner, [5, -3, 2**40, 7], 32, 40, 16)
     check(runner, [2**31 - 1] * 70, 32, 40, 16)
 
 
+@pytest.mark.every_chip
 def test_many_groups(runner):
     sizes = np.zeros(130 if runner[0]._is_small else 4096, int)
     sizes[[0, 31, 32, 63, 64, 100, -1]] = [3, 1, 2, 70, 1, 5, 9]

@@ -28,6 +28,7 @@ def check(
 @pytest.mark.parametrize("k_major", [True, False], ids=["k-major", "n-major"])
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])
 @pytest.mark.parametrize("sizes", [[270, 0, 1, 130], [3, 0, 1, 40, 2, 0]], ids=["prefill", "decode"])
+@pytest.mark.every_chip
 def test_types_and_memory_orders(runner, dtype, k_major, sizes):
     check(
         unless_hopper(runner) if dtype is np.float32 else runner,
@@ -48,11 +49,13 @@ def test_bias_and_output_types(runner, bias_type, out_dtype, n):
     check(runner, [70, 0, 301], 380, 72, n, bias_type=bias_type, out_dtype=out_dtype)
 
 
+@pytest.mark.every_chip
 def test_every_tile_height(runner):
     sizes = [*range(1, 273, 16), *range(16, 273, 16)]
     check(runner, sizes, sum(sizes), 72, 16)
 
 
+@pytest.mark.every_chip
 def test_random_problems(runner):
     rng = np.random.default_rng(5)
     on_gpu = not runner[0]._is_small
@@ -75,6 +78,7 @@ def test_random_problems(runner):
         ([3500], 3500, 8, 300),
     ],
 )
+@pytest.mark.every_chip
 def test_edges(runner, sizes, m, k, n):
     check(runner, sizes, m, k, n)
 
@@ -85,6 +89,7 @@ def test_nothing_to_sum(runner, bias_type):
     check(unless_hopper(runner), [], 5, 8, 8, bias_type=bias_type, sizes_type=list)
 
 
+@pytest.mark.every_chip
 def test_k_of_1025(runner):
     check(runner, [20, 45], 65, 1025, 40, k_major=False)
     check(unless_hopper(runner), [20, 45], 65, 1025, 40, k_major=True)
@@ -92,6 +97,7 @@ def test_k_of_1025(runner):
 
 @pytest.mark.parametrize("groups", [1023, 1024, 1025, 4096])
 @pytest.mark.parametrize("sizes_type", [list, np.int64])
+@pytest.mark.every_chip
 def test_many_groups(runner, groups, sizes_type):
     sizes = np.zeros(groups, int)
     sizes[[0, 31, 32, 63, 64, 500, 959, 960, groups - 2, groups - 1]] = [3, 1, 2, 40, 1, 5, 1, 2, 7, 9]
@@ -110,6 +116,7 @@ def test_many_groups(runner, groups, sizes_type):
         ([2**63, 1], np.uint64),
     ],
 )
+@pytest.mark.every_chip
 def test_wild_sizes_on_the_device_are_clipped(runner, sizes, sizes_type):
     check(runner, sizes, 80, 16, 16, sizes_type=sizes_type)
 

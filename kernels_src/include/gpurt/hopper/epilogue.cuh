@@ -18,7 +18,8 @@ template <bool kTransposed>
 GPURT_INLINE void store_blocks(u32 my_row, Chunk<u32> blocks) {
 #define GPURT_STMATRIX(how)                                                                     \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};"        \
-               :: "r"(my_row), "r"(blocks.items[0]), "r"(blocks.items[1]), "r"(blocks.items[2]), "r"(blocks.items[3]) : "memory")
+               :: "r"(my_row), "r"(blocks.items[0]), "r"(blocks.items[1]), "r"(blocks.items[2]),      \
+                  "r"(blocks.items[3]) : "memory")
   if constexpr (kTransposed) GPURT_STMATRIX(".trans");
   if constexpr (!kTransposed) GPURT_STMATRIX("");
 #undef GPURT_STMATRIX
@@ -47,7 +48,9 @@ struct Slab {
       u32 lane = lane_index();
       u32 mine = shared_address(boxes[0].chunk(lane / 16 * 8 + lane % 8, warp_in_warpgroup() * 2 + lane / 8 % 2));
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) store_blocks<true>(mine + 4 * i * kSwizzleBytes, {word(i), word(i + 1), word(i + 2), word(i + 3)});
+      for (int i = 0; i < kWords; i += 4) {
+        store_blocks<true>(mine + 4 * i * kSwizzleBytes, {word(i), word(i + 1), word(i + 2), word(i + 3)});
+      }
     }
   }
 };

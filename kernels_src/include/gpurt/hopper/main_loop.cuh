@@ -37,7 +37,11 @@ GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile 
         multiply_stage<T, T, kUsed>(sums, a, b, step > 0);
       } else {
 #pragma unroll 1
-        for (int i = first; i < kSlices; ++i) begin_wgmmas(), wgmma<T, T, kUsed>(sums, a, b, i, i > first), commit_wgmmas();
+        for (int i = first; i < kSlices; ++i) {
+          begin_wgmmas();
+          wgmma<T, T, kUsed>(sums, a, b, i, i > first);
+          commit_wgmmas();
+        }
       }
     });
     wait_for_wgmmas<1>();
@@ -57,7 +61,9 @@ struct ScaledOperands : Operands<kWidth> {
   Vector<float, 4> b_scales[kWidth / 16][4];
   float a_scale;
 
-  GPURT_INLINE float& b_scale(u32 column) { return reinterpret_cast<float*>(b_scales)[column / 16 * 16 + column % 8 * 2 + column / 8 % 2]; }
+  GPURT_INLINE float& b_scale(u32 column) {
+    return reinterpret_cast<float*>(b_scales)[column / 16 * 16 + column % 8 * 2 + column / 8 % 2];
+  }
 };
 
 // For fp8, whose wgmma keeps only about 14 bits of a sum: each stage's product is added to the total
@@ -86,7 +92,8 @@ GPURT_INLINE void multiply_and_promote(Reader& reader, Sums& total, Extent exten
 #pragma unroll
         for (int i = first; i < first + 8; ++i) {
           float factor = factors.items[i % 2 * 2 + i / 4 % 2] * shared;
-          total.values[i] = kAlongK ? total.values[i] + part.values[i] * factor : (total.values[i] + part.values[i]) * factor;
+          float& sum = total.values[i];
+          sum = kAlongK ? sum + part.values[i] * factor : (sum + part.values[i]) * factor;
         }
       }
       if (scales) __syncwarp(), reader.release(slot);

@@ -11,7 +11,8 @@ constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
 
 GPURT_INLINE int helper_thread() { return threadIdx.x - kWarpSize; }
 
-// Stops the compiler from working a value out again at each use. A lone warp pays the full latency of every instruction.
+// Stops the compiler from working a value out again at each use. A lone warp pays the full latency of every
+// instruction.
 template <class T>
 GPURT_INLINE T opaque(T value) { return shuffle(value, lane_index()); }
 

@@ -1,4 +1,4 @@
-// wgmma: a warpgroup's asynchronous product of 64 rows by N columns, 32 bytes of k deep, from shared memory into registers.
+// wgmma: a warpgroup's asynchronous product of 64 rows by N columns, 32 bytes of k deep, into registers.
 #pragma once
 
 #include "gpurt/hopper/tma.cuh"
@@ -115,8 +115,9 @@ template <class T, int kWidth>
 GPURT_INLINE void wgmma(Sums& sums, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
   static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= 128);
   float* d = sums.values;
-  GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48) GPURT_WGMMA_FROM_REGISTERS(64)
-  GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96) GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128)
+  GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48)
+  GPURT_WGMMA_FROM_REGISTERS(64) GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96)
+  GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128)
 }
 
 template <int kValue_>

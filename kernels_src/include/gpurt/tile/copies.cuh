@@ -74,7 +74,9 @@ class TileLoad {
     } else {
       Vector<Vector<T, 2>, kPerChunk<T> / 2> pairs;
 #pragma unroll
-      for (int i = 0; i < kPerChunk<T> / 2; ++i) pairs.items[i] = widen_pair<T>(piece.items[2 * i], piece.items[2 * i + 1]);
+      for (int i = 0; i < kPerChunk<T> / 2; ++i) {
+        pairs.items[i] = widen_pair<T>(piece.items[2 * i], piece.items[2 * i + 1]);
+      }
       return bit_cast<Chunk<T>>(pairs);
     }
   }

@@ -14,7 +14,8 @@ struct MatrixLoader : TileLoad<Tile, kThreads, kChunked, Source> {
   Matrix<const Source> source;
   int extent, depth;
 
-  GPURT_INLINE MatrixLoader(decltype(source) source, int extent, int depth) : source(source), extent(extent), depth(depth) {}
+  GPURT_INLINE MatrixLoader(decltype(source) source, int extent, int depth)
+      : source(source), extent(extent), depth(depth) {}
 
   GPURT_INLINE void start_step(Tile& tile, int step) {
     if (kChunked && Tile::kMajor == Major::k) source.column_stride = 1;
@@ -31,7 +32,8 @@ class ScaleLoader {
   using Tile = float[kCount];
 
   // Rows and columns past `rows` and `columns` repeat the last.
-  GPURT_INLINE ScaleLoader(const Scales& a, const Scales& b, int matrix, int row, int rows, int column, int columns) : a_(a), b_(b) {
+  GPURT_INLINE ScaleLoader(const Scales& a, const Scales& b, int matrix, int row, int rows, int column, int columns)
+      : a_(a), b_(b) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       lines_[i] = index(i) < Shape::kRows ? a.line(matrix, row + smaller(index(i), rows - 1))
@@ -41,7 +43,10 @@ class ScaleLoader {
 
   GPURT_INLINE void start_step(int step) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) held_[i] = index(i) < Shape::kRows ? a_.at(lines_[i], step * Shape::kDepth) : b_.at(lines_[i], step * Shape::kDepth);
+    for (int i = 0; i < kEach; ++i) {
+      held_[i] =
+          index(i) < Shape::kRows ? a_.at(lines_[i], step * Shape::kDepth) : b_.at(lines_[i], step * Shape::kDepth);
+    }
   }
 
   GPURT_INLINE void finish(Tile& tile) {

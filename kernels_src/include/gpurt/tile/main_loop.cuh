@@ -91,8 +91,12 @@ class BlockProduct {
   }
 
  private:
-  static GPURT_INLINE int first_row() { return warp_index() / (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpRows; }
-  static GPURT_INLINE int first_column() { return warp_index() % (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpColumns; }
+  static GPURT_INLINE int first_row() {
+    return warp_index() / (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpRows;
+  }
+  static GPURT_INLINE int first_column() {
+    return warp_index() % (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpColumns;
+  }
   static GPURT_INLINE int row_of(int atom, int i) { return first_row() + atom % kDown * 16 + Unit::row(i); }
   static GPURT_INLINE int column_of(int atom, int i) { return first_column() + atom / kDown * 16 + Unit::column(i); }
 
@@ -119,7 +123,8 @@ class BlockProduct {
 #pragma unroll
       for (int i = 0; i < Unit::kSums; ++i) {
         float& sum = sums_[atom % kDown][atom / kDown][i];
-        totals_[atom % kDown][atom / kDown][i] += sum * scales[row_of(atom, i)] * scales[Shape::kRows + column_of(atom, i)];
+        totals_[atom % kDown][atom / kDown][i] +=
+            sum * scales[row_of(atom, i)] * scales[Shape::kRows + column_of(atom, i)];
         sum = 0;
       }
     }
