@@ -48,7 +48,9 @@ def test_check_passes(device, capsys):
 def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys):
     monkeypatch.setattr(reference._Runner, "__call__", lambda *arguments: None)
     assert main(["check", "--device", "cpu"]) == 1
-    assert "7 of 14 checks failed" in capsys.readouterr().out
+    lines = capsys.readouterr().out.splitlines()
+    assert {tuple(line.split()[:2]) for line in lines if "FAILED" in line} == {("ragged_dot", "numpy")}
+    assert not any(line.split()[:2] == ["ragged_dot", "numpy"] and "FAILED" not in line for line in lines)
 
 
 def test_precompile_fills_the_cache_and_clear_empties_it(cache_dir, capsys, monkeypatch):

@@ -17,7 +17,7 @@ def test_a_plan_is_cached_explains_itself_and_runs():
     plan = rt.plan(rt.ragged_dot, LHS, RHS, SIZES, out_dtype="float16")
     assert plan is rt.plan("ragged_dot", LHS + 1, RHS, [8, 0], out_dtype=np.float16)
     assert plan.explain().splitlines() == [
-        "ragged_dot: float32 [8, 16] x [2, 16, 16] -> float16 on cpu",
+        "ragged_dot: float32 [8, 16] x float32 [2, 16, 16] -> float16 on cpu",
         "  runs numpy: one NumPy product in float32 for each group",
         "  hopper needs a Hopper GPU (sm_90a), and this is cpu",
         "  portable could serve, but numpy comes first",

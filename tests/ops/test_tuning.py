@@ -23,7 +23,7 @@ def nothing_tuned(monkeypatch, tmp_path):
 
 def forget_plans():
     for op in OPS.values():
-        op._plan.cache_clear()
+        op.choose.cache_clear()
 
 
 def pair(device, m=24):
