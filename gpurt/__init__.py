@@ -5,6 +5,7 @@ Importing it loads no vendor library and starts no driver.
 
 from gpurt.errors import CompileError, DeviceError, GpurtError, OutOfMemoryError, RedzoneError, UnsupportedError
 from gpurt.ops import plan, prefer
+from gpurt.ops.conv3d import conv3d
 from gpurt.ops.matmul import matmul, preferred_blas_library
 from gpurt.ops.moe import moe
 from gpurt.ops.plans import Plan
@@ -42,6 +43,7 @@ __all__ = [
     "allocator",
     "asarray",
     "compile",
+    "conv3d",
     "device",
     "devices",
     "empty",

@@ -9,6 +9,7 @@ from gpurt import settings
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
 from gpurt.ops import rescaling, trials
+from gpurt.ops.conv3d import CONV3D
 from gpurt.ops.dispatch import Op, Preference
 from gpurt.ops.matmul import MATMUL
 from gpurt.ops.moe import MOE
@@ -17,7 +18,7 @@ from gpurt.ops.quantize import QUANTIZE
 from gpurt.ops.ragged_dot import RAGGED_DOT
 from gpurt.runtime import copy_kernels, redzones
 
-OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE)}
+OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, CONV3D)}
 
 
 def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
+import conv3d
 import matmul
 import moe
 import ragged
@@ -21,7 +22,7 @@ from method import ROUNDS, Suite, Track, torch
 import gpurt as rt
 from gpurt.cli import display
 
-SUITES = {**ragged.SUITES, **moe.SUITES, **matmul.SUITES}
+SUITES = {**ragged.SUITES, **moe.SUITES, **matmul.SUITES, **conv3d.SUITES}
 
 Results = dict[str, dict[str, float]]  # milliseconds, by workload and contestant
 

@@ -55,7 +55,8 @@ def assemble_for_gfx950(source, defines):
 
 
 def assert_uses_the_right_unit(arch, variant, assembly):
-    meant = MFMA.get(dict(variant.defines).get("GPURT_IN")) if arch != "gfx1100" else None
+    dtype = dict(variant.defines).get("GPURT_IN", "")
+    meant = MFMA.get(dtype, FP8_MFMA.get(dtype[:4])) if arch != "gfx1100" else None
     assert re.search(meant, assembly) if meant else "v_mfma" not in assembly
     assert "s_endpgm" in assembly
     assert not re.search(r"scratch_(load|store)|buffer_(load|store)", assembly)  # an array that fell out of registers

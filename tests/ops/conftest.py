@@ -1,11 +1,13 @@
 import pytest
+import rocm_setup
 
 import gpurt as rt
 
 
 def runners(every_chip):
     """The stand-in's other chips differ little from its first, and each needs every kernel compiled again."""
-    found = [("cpu", "numpy"), ("cpu", "portable")]
+    repeats = [pytest.mark.full] * (rocm_setup.USES_STAND_IN and not every_chip)  # what the stand-in also runs
+    found = [("cpu", "numpy"), pytest.param(("cpu", "portable"), marks=repeats)]
     others = [("cpu:1", "portable")]
     for arch, gpu in {gpu.info.arch: gpu for gpu in reversed(rt.devices()[:-1])}.items():
         serving = [(str(gpu), impl) for impl in ["portable"] + ["hopper"] * (arch == "sm_90a")]

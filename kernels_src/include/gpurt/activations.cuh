@@ -5,7 +5,7 @@
 
 namespace gpurt {
 
-enum class Activation { none, relu, gelu };
+enum class Activation { none, relu, gelu, silu };
 
 GPURT_INLINE float exponential(float x) { return expf(x); }
 GPURT_INLINE double exponential(double x) { return exp(x); }
@@ -18,6 +18,8 @@ GPURT_INLINE T activate(T x) {
     // The tanh form, as the libraries have it, written so that nothing cancels.
     constexpr T kTwiceRoot = 1.5957691216057308;  // 2 sqrt(2 / pi)
     return x / (1 + exponential(-kTwiceRoot * (x + T(0.044715) * x * x * x)));
+  } else if constexpr (kKind == Activation::silu) {
+    return x / (1 + exponential(-x));
   } else {
     return x;
   }

@@ -95,7 +95,7 @@ def test_odd_k_and_weights_stored_the_other_way(runner):
 @pytest.mark.parametrize("sizes", [[*range(1, 140, 16), 300], [2, 0, 35]], ids=["prefill", "decode"])
 def test_wide_tokens_with_fp8_weights_lose_nothing(runner, wide, sizes):
     device, impl = unless_hopper(runner) if wide is np.float32 else runner
-    lhs = normal((sum(sizes) + 3, 304), wide)
+    lhs = normal((sum(sizes) + 3, 304), wide, 1)
     for block in ((1, 128, 128), (1, 1, -1), (2, 3, 256)):
         rhs = scaled(device, (len(sizes), 136, 304), FN, block).mT
         out = poisoned((len(lhs), 136), np.float32, device)

@@ -1,0 +1,97 @@
+"""Where a convolution's taps fall along each axis; see kernels_src/conv3d/geometry.cuh."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from gpurt import layout, settings
+from gpurt.layout import Ints, ceil_div
+from gpurt.ops.divisors import Divisor
+from gpurt.ops.operands import MAX_EXTENT
+
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+
+_NAMES = ("depth", "height", "width")
+_AXIS_TAIL = struct.Struct("iiii")
+
+
+class Axis(NamedTuple):
+    size: int  # of the input
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.before + self.size + self.after - self.span) // self.stride + 1
+
+    def part(self, outputs: slice) -> tuple[slice, Axis]:
+        """The inputs that these outputs read, never none, and the axis that leads from those to them."""
+        low = outputs.start * self.stride - self.before
+        high = (outputs.stop - 1) * self.stride - self.before + self.span
+        start = min(max(low, 0), self.size - 1)
+        stop = min(max(high, start + 1), self.size)
+        return slice(start, stop), self._replace(size=stop - start, before=start - low, after=high - stop)
+
+
+Geometry: TypeAlias = tuple[Axis, ...]
+
+
+def pack(geometry: Geometry) -> bytes:
+    return b"".join(
+        Divisor.of(axis.outputs).pack()
+        + Divisor.of(axis.taps).pack()
+        + _AXIS_TAIL.pack(axis.size, axis.stride, axis.dilation, axis.before)
+        for axis in geometry
+    )
+
+
+def resolve(sizes: Ints, taps: Ints, stride: Any, padding: Padding, dilation: Any) -> Geometry:
+    strides, dilations = _triple("stride", stride), _triple("dilation", dilation)
+    bare = [Axis(*each, 0, 0) for each in zip(sizes, taps, strides, dilations, strict=True)]
+    geometry = tuple(
+        axis._replace(before=pair[0], after=pair[1]) for axis, pair in zip(bare, _pairs(padding, bare), strict=True)
+    )
+    for name, axis in zip(_NAMES, geometry, strict=True):
+        padded = axis.before + axis.size + axis.after
+        if not axis.size or not axis.taps:
+            raise ValueError(
+                f"conv3d: in {name}, x has {axis.size} elements and w {axis.taps}, but each needs at least 1"
+            )
+        if padded < axis.span or padded > MAX_EXTENT:
+            sum_of = f"the padded input is {axis.before} + {axis.size} + {axis.after} = {padded}"
+            spans = f"the filter spans {axis.dilation} * ({axis.taps} - 1) + 1 = {axis.span}"
+            raise ValueError(
+                f"conv3d: in {name}, {sum_of}, but {spans if padded < axis.span else f'the limit is {MAX_EXTENT:,}'}"
+            )
+    return geometry
+
+
+def _triple(name: str, value: Any) -> Ints:
+    values = layout.as_ints(value, f"conv3d: {name}")
+    if len(values) not in (1, 3) or not all(0 < each <= MAX_EXTENT for each in values):
+        raise ValueError(f"conv3d: {name} is {value}; use one or three integers from 1 to {MAX_EXTENT:,}")
+    return values * (3 // len(values))
+
+
+def _pairs(padding: Any, axes: Sequence[Axis]) -> list[Ints]:
+    if isinstance(padding, str):
+        if settings.one_of(padding, ("same", "valid"), "conv3d: padding") == "valid":
+            return [(0, 0)] * 3
+        totals = (max((ceil_div(each.size, each.stride) - 1) * each.stride + each.span - each.size, 0) for each in axes)
+        return [(total // 2, total - total // 2) for total in totals]
+    given = [
+        layout.as_ints(each, "conv3d: padding") for each in (padding if isinstance(padding, Sequence) else [padding])
+    ]
+    if len(given) not in (1, 3) or any(len(each) not in (1, 2) or min(each) < 0 for each in given):
+        choices = 'an integer, three integers or (before, after) pairs, none negative, or "same" or "valid"'
+        raise ValueError(f"conv3d: padding is {padding}; use {choices}")
+    return [each * (2 // len(each)) for each in given] * (3 // len(given))

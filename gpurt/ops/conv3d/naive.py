@@ -1,0 +1,68 @@
+"""conv3d by its definition, through kernels_src/conv3d/naive.cu. It checks results too large for the host."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+
+from gpurt import dtypes
+from gpurt.backends.protocol import Target
+from gpurt.dtypes import DType
+from gpurt.jit.build import Variant
+from gpurt.layout import ceil_div
+from gpurt.ops.conv3d import geometry
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
+from gpurt.runtime import elementwise, kernels
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.streams import Stream
+
+NAME = "naive"
+
+_THREADS = 256
+_TENSOR = struct.Struct("Q5q")
+
+
+def refusal(problem: ConvProblem) -> str | None:
+    return None
+
+
+def _variant(dtype: DType, bias: DType, activation: str | None, padding_mode: str) -> Variant:
+    options = {"activation": activation or "none", "replicate": str(int(padding_mode == "replicate"))}
+    return Variant.of("conv3d/naive.cu", "conv3d", type=dtype.in_kernels, bias=bias.in_kernels, **options)
+
+
+def default_variants(target: Target) -> list[Variant]:
+    return [_variant(dtypes.BFLOAT16, dtypes.BFLOAT16, None, "zeros")]
+
+
+def _pack(array: Array | None) -> bytes:
+    if array is None:
+        return bytes(_TENSOR.size)
+    return _TENSOR.pack(array._ptr, *[0] * (5 - array.ndim), *[stride // array.itemsize for stride in array.strides])
+
+
+class Runner:
+    name = "direct"
+    description = "a thread for each output, on plain multiply-adds"
+    workspace_bytes = 0
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self._problem, self._geometry, settings = problem, geometry.pack(problem.geometry), problem.settings
+        self._variant = _variant(
+            problem.dtype, (problem.bias or problem.x).dtype, settings.activation, settings.padding_mode
+        )
+
+    def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
+        problem, (x, w, bias, residual) = self._problem, operands
+        tensors = *map(problem.view, (out, x, w)), bias, None if residual is None else problem.view(residual)
+        sizes = out.size, problem.filters, problem.filters // problem.settings.groups, problem.group_channels
+        values, reads = (
+            (*map(_pack, tensors), self._geometry, *sizes),
+            [each._buffer for each in operands.arrays().values()],
+        )
+        blocks = elementwise.grid(problem.device, ceil_div(out.size, _THREADS))
+        kernels.own(problem.device, self._variant)._submit(stream, blocks, _THREADS, 0, values, reads, [out._buffer])
+
+
+def runners(problem: ConvProblem) -> Iterator[Runner]:
+    yield Runner(problem)

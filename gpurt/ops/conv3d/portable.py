@@ -1,0 +1,117 @@
+"""conv3d on any device, as an implicit product, through kernels_src/conv3d/portable.cu."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator
+
+from gpurt.backends.protocol import Target
+from gpurt.dtypes import DType
+from gpurt.jit.build import Variant
+from gpurt.layout import ceil_div
+from gpurt.ops import matrices, specs, tiling
+from gpurt.ops.conv3d import geometry, naive, staging
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
+from gpurt.ops.conv3d.staging import Staged
+from gpurt.ops.divisors import Divisor
+from gpurt.ops.matrices import CHUNK_BYTES
+from gpurt.ops.operands import FLOATS
+from gpurt.ops.specs import Spec
+from gpurt.ops.tiling import Tiling
+from gpurt.runtime import elementwise, kernels
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.streams import Stream
+
+NAME = "portable"
+
+_ORIGIN_BYTES = 16
+_THIN_GROUP = 16  # channels times filters; up to here a matrix unit would multiply little but padding
+_INPUT = struct.Struct("Q4I12sI")
+
+
+def refusal(problem: ConvProblem) -> str | None:
+    return None
+
+
+def _tilings(target: Target, dtype: DType, tf32: bool, filters: int, few_tiles: bool) -> list[Tiling]:
+    tall, short = (tiling.choose(target, dtype, tf32, few_rows, chunked=True) for few_rows in (False, True))
+    if filters <= 64:
+        columns = max(specs.bucket(filters), 16)
+        narrow = tall._replace(columns=columns, warp_rows=32, warp_columns=columns)
+        taller = narrow._replace(rows=256, warp_rows=64, stages=2)
+        return (
+            [narrow, narrow._replace(stages=2), taller]
+            if _shared_bytes(taller, dtype) <= target.shared_bytes
+            else [narrow]
+        )
+    half = tall._replace(columns=64, warp_rows=32)
+    return [short, half, tall] if few_tiles else [tall, half, short]
+
+
+def _shared_bytes(shape: Tiling, dtype: DType) -> int:
+    stages = shape.stages * (shape.rows + shape.columns) * shape.depth * dtype.itemsize
+    return max(shape.shared_bytes(dtype, dtype), stages + shape.rows * _ORIGIN_BYTES)
+
+
+def _variant(
+    shape: Tiling, dtype: DType, bias: DType | None = None, activation: str | None = None, **flags: bool
+) -> Variant:
+    defines: dict[str, str | int] = {
+        "in": dtype.in_kernels,
+        "bias": (bias or dtype).in_kernels,
+        "has_bias": int(bool(bias)),
+    }
+    defines |= {name: int(flags.get(name, False)) for name in ("has_residual", "replicate", "tf32")}
+    sizes = {"tiling": shape.define(), "shared_bytes": _shared_bytes(shape, dtype)}
+    return Variant.of("conv3d/portable.cu", "conv3d", **defines | sizes, activation=activation or "none")  # type: ignore[arg-type]
+
+
+def default_variants(target: Target) -> list[Variant]:
+    cases = [(dtype, 128) for dtype in FLOATS] + [(FLOATS[0], filters) for filters in (32, 64)]
+    return [_variant(_tilings(target, dtype, False, filters, False)[0], dtype) for dtype, filters in cases]
+
+
+class _Runner:
+    def __init__(self, problem: ConvProblem, shape: Tiling) -> None:
+        self._problem, self._shape, settings = problem, shape, problem.settings
+        flags = {
+            "has_residual": bool(problem.residual),
+            "replicate": settings.padding_mode == "replicate",
+            "tf32": problem.tf32,
+        }
+        self._variant = _variant(
+            shape, problem.dtype, problem.bias.dtype if problem.bias else None, settings.activation, **flags
+        )
+        usual, tiles = staging.stage(problem), shape.describe(problem.device.info, problem.dtype, problem.tf32)
+        self.name, self.description = shape.define(), "; ".join([f"an implicit product of {tiles}", *usual.notes])
+        self.workspace_bytes = usual.workspace_bytes
+
+    def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
+        staging.stage(self._problem, Spec.of(out)).run(self._launch, operands, out, stream)
+
+    def _launch(self, staged: Staged, stream: Stream) -> None:
+        x, w, bias, residual, out, axes = staged
+        shape, device, groups = self._shape, stream.device, self._problem.settings.groups
+        sample, *strides = (
+            stride // CHUNK_BYTES * (extent > 1) for extent, stride in zip(x.shape[:4], x.strides, strict=False)
+        )
+        group_chunks = Divisor.of(x.shape[4] // groups * x.itemsize // CHUNK_BYTES)
+        source = _INPUT.pack(x._ptr, *strides, sample, group_chunks.pack(), w.strides[0] // CHUNK_BYTES)
+        addends = matrices.pack(None if bias is None else bias[None]), matrices.pack(residual)
+        pixels, filters = len(out), len(w) // groups
+        values = matrices.pack(out), source, matrices.pack(w), *addends, geometry.pack(axes), pixels, groups, filters
+        blocks = elementwise.grid(device, ceil_div(pixels, shape.rows) * groups * ceil_div(filters, shape.columns))
+        reads = [each._buffer for each in staged[:4] if each is not None]
+        threads, shared = shape.threads(device.info), _shared_bytes(shape, x._type)
+        kernels.own(device, self._variant)._submit(stream, blocks, threads, shared, values, reads, [out._buffer])
+
+
+def runners(problem: ConvProblem) -> Iterator[_Runner | naive.Runner]:
+    info, groups = problem.device.info, problem.settings.groups
+    filters = problem.filters // groups
+    if groups > 1 and problem.group_channels * filters <= _THIN_GROUP:
+        yield naive.Runner(problem)
+    few_tiles = ceil_div(math.prod(problem.pixels), 128) * groups * ceil_div(filters, 128) < info.multiprocessors
+    for shape in _tilings(info, problem.dtype, problem.tf32, filters, few_tiles):
+        yield _Runner(problem, shape)

@@ -1,0 +1,211 @@
+"""Checks a convolution's arguments, and describes it. Past here, every array is indexed with its channels last."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpurt import dtypes, settings
+from gpurt.dtypes import DType
+from gpurt.layout import Ints, as_int
+from gpurt.ops.conv3d import geometry
+from gpurt.ops.conv3d.geometry import Geometry, Padding
+from gpurt.ops.operands import (
+    FLOATS,
+    MAX_EXTENT,
+    Operand,
+    cached_checks,
+    check_type,
+    common_device,
+    permits_tf32,
+    present,
+)
+from gpurt.ops.outputs import ArrayOutput
+from gpurt.ops.specs import Spec
+from gpurt.runtime import importing
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.devices import Device
+
+_ACTIVATIONS = ("relu", "gelu", "silu")
+_CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)  # from the other order of the axes
+
+
+class ConvOperands(NamedTuple):
+    """As the caller indexes them."""
+
+    x: Array
+    w: Array
+    bias: Array | None
+    residual: Array | None
+
+    def arrays(self) -> dict[str, Array]:
+        return present(self._fields, self)
+
+
+class Settings(NamedTuple):
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: int
+    padding_mode: str
+    layout: str
+    activation: str | None
+    precision: str
+
+
+class ConvProblem(NamedTuple):
+    device: Device
+    x: Spec  # these three as the caller indexes them
+    w: Spec
+    residual: Spec | None
+    bias: Spec | None
+    geometry: Geometry
+    settings: Settings
+
+    @property
+    def dtype(self) -> DType:
+        return self.x.dtype
+
+    @property
+    def tf32(self) -> bool:
+        return self.settings.precision == "tf32"
+
+    @property
+    def filters(self) -> int:
+        return self.w.shape[0]
+
+    @property
+    def group_channels(self) -> int:
+        return self.spec(self.w).shape[4]
+
+    @property
+    def pixels(self) -> Ints:
+        """Of the result."""
+        return self.x.shape[0], *(axis.outputs for axis in self.geometry)
+
+    @property
+    def output(self) -> ArrayOutput:
+        shape, named_first = (*self.pixels, self.filters), self.settings.layout == "NCDHW"
+        x = self.spec(self.x)
+        steps = [abs(stride) for extent, stride in zip(x.shape[1:4], x.strides[1:4], strict=True) if extent > 1]
+        lies_first = abs(x.strides[4]) > min(steps) if steps and x.shape[4] > 1 else named_first
+        order = None if lies_first == named_first else _CHANNELS_FIRST if lies_first else _CHANNELS_LAST
+        return ArrayOutput(_permuted(shape, _CHANNELS_FIRST) if named_first else shape, self.dtype, order, "residual")
+
+    def spec(self, given: Spec) -> Spec:
+        return _with_channels_last(given, self.settings.layout)
+
+    def view(self, given: Array) -> Array:
+        return given.transpose(_CHANNELS_LAST) if self.settings.layout == "NCDHW" else given
+
+    def options(self) -> dict[str, Any]:
+        return self.settings._asdict()
+
+    def fixed(self) -> dict[str, Any]:
+        addends = {"bias": self.bias and self.bias.dtype, "residual": self.residual and self.residual.dtype}
+        return {"the device": self.device, "w's shape": self.w.shape, "the dtype": self.dtype, **addends}
+
+    def bucket(self) -> object:
+        return [each and each.bucket() for each in self[1:5]], self.w.shape, self.settings
+
+    def operands(self, make: Callable[[Spec], Array]) -> ConvOperands:
+        return ConvOperands(
+            make(self.x), make(self.w), *(make(each) if each else None for each in (self.bias, self.residual))
+        )
+
+    def __str__(self) -> str:
+        shapes = f"{list(self.x.shape)} * {list(self.w.shape)} -> {list(self.output.shape)}"
+        return f"{self.dtype} {self.settings.layout} {shapes} on {self.device}"
+
+
+def _permuted(values: Ints, order: Ints) -> Ints:
+    return tuple([values[axis] for axis in order])
+
+
+def _with_channels_last(spec: Spec, layout: str) -> Spec:
+    if layout == "NDHWC":
+        return spec
+    return spec._replace(shape=_permuted(spec.shape, _CHANNELS_LAST), strides=_permuted(spec.strides, _CHANNELS_LAST))
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def describe(
+    x: Operand,
+    w: Operand,
+    bias: Operand | None = None,
+    residual: Operand | None = None,
+    *,
+    stride: Any = 1,
+    padding: Padding = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "NDHWC",
+    activation: str | None = None,
+    precision: str = "highest",
+) -> tuple[ConvProblem, ConvOperands]:
+    operands = ConvOperands(
+        importing.view(x, "conv3d: x"),
+        importing.view(w, "conv3d: w"),
+        None if bias is None else importing.view(bias, "conv3d: bias"),
+        None if residual is None else importing.view(residual, "conv3d: residual"),
+    )
+    given = Settings(
+        _frozen(stride), _frozen(padding), _frozen(dilation), groups, padding_mode, layout, activation, precision
+    )
+    specs = [None if array is None else Spec.of(array) for array in operands]
+    return _problem(common_device("conv3d", operands.arrays()), *specs, given), operands
+
+
+@cached_checks
+def _problem(
+    device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, given: Settings
+) -> ConvProblem:
+    dtype = check_type("conv3d: x", x.dtype, FLOATS)
+    for name, other in (("w", w), ("residual", residual)):
+        if other and other.dtype is not dtype:
+            raise TypeError(f"conv3d: x is {dtype} but {name} is {other.dtype}; convert one with astype")
+    chosen = given._replace(
+        groups=as_int(given.groups, "conv3d: groups"),
+        padding_mode=settings.one_of(given.padding_mode, ("zeros", "replicate"), "conv3d: padding_mode"),
+        layout=settings.one_of(given.layout, ("ndhwc", "ncdhw"), "conv3d: layout").upper(),
+        activation=None
+        if given.activation is None
+        else settings.one_of(given.activation, _ACTIVATIONS, "conv3d: activation"),
+        precision="tf32" if permits_tf32("conv3d", given.precision) and dtype is dtypes.FLOAT32 else "highest",
+    )
+    if len(x.shape) != 5 or len(w.shape) != 5:
+        raise ValueError(f"conv3d: x has shape {x.shape} and w {w.shape}, but each needs five axes")
+    (_, *sizes, channels), (filters, *taps, group_channels) = (
+        _with_channels_last(each, chosen.layout).shape for each in (x, w)
+    )
+    _check_channels(channels, filters, group_channels, chosen)
+    if max(*x.shape, filters, math.prod(taps) * (group_channels + 8)) > MAX_EXTENT:
+        raise ValueError(
+            f"conv3d: x is {x.shape} and w {w.shape}, but no axis, and no filter's size, may pass {MAX_EXTENT:,}"
+        )
+    axes = geometry.resolve(tuple(sizes), tuple(taps), chosen.stride, chosen.padding, chosen.dilation)
+    problem = ConvProblem(device, x, w, residual, bias, axes, chosen)
+    for name, addend, shape in (("bias", bias, (filters,)), ("residual", residual, problem.output.shape)):
+        if addend and addend.shape != shape:
+            raise ValueError(f"conv3d: {name} has shape {addend.shape}, and must be {shape}")
+    if bias:
+        check_type("conv3d: bias", bias.dtype, FLOATS)
+    return problem
+
+
+def _check_channels(channels: int, filters: int, group_channels: int, chosen: Settings) -> None:
+    groups = chosen.groups
+    if groups < 1 or filters % groups:
+        raise ValueError(f"conv3d: groups is {groups}, and must be a positive divisor of w's {filters} filters")
+    if channels != groups * group_channels:
+        takes = f"w takes {group_channels} in each of {groups} group(s), which is {groups * group_channels}"
+        raise ValueError(f"conv3d: x has {channels} channels in layout {chosen.layout}, but {takes}")

@@ -1,0 +1,26 @@
+// Where a convolution's taps fall. gpurt/ops/conv3d/geometry.py packs it.
+#pragma once
+
+#include "gpurt/activations.cuh"
+#include "gpurt/divisor.cuh"
+
+namespace gpurt {
+
+struct Axis {
+  Divisor outputs, taps;
+  int size, stride, dilation, before;
+
+  GPURT_INLINE int origin(int output) const { return output * stride - before; }
+
+  // Moves `at` into the input if the padding replicates, and says whether it is then inside.
+  GPURT_INLINE bool reach(int& at) const {
+    if (GPURT_REPLICATE) at = clamp(at, 0, size - 1);
+    return u32(at) < u32(size);
+  }
+};
+
+struct Geometry {
+  Axis axes[3];  // depth, height, width
+};
+
+}  // namespace gpurt

@@ -1,0 +1,56 @@
+// conv3d by its definition: a thread for each output, with every index in 64 bits.
+#include "conv3d/geometry.cuh"
+
+using namespace gpurt;
+using T = GPURT_TYPE;
+
+constexpr int kThreads = 256;
+
+// Indexed (sample or filter, depth, height, width, channel).
+template <class Element>
+struct Tensor {
+  Element* data;
+  i64 strides[5];
+
+  GPURT_INLINE Element& at(i64 first, i64 d, i64 h, i64 w, i64 channel) const {
+    return data[first * strides[0] + d * strides[1] + h * strides[2] + w * strides[3] + channel * strides[4]];
+  }
+};
+
+GPURT_INLINE i64 take_remainder(u64& number, u64 divisor) {
+  u64 before = number;
+  number /= divisor;
+  return before - number * divisor;
+}
+
+// `bias` and `residual` may be null. `channels` is for one group, and so is `group_filters`.
+extern "C" __global__ void __launch_bounds__(kThreads)
+conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_BIAS> bias, Tensor<const T> residual,
+       Geometry geometry, u64 outputs, int filters, int group_filters, int channels) {
+  const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
+  for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < outputs; item += u64(gridDim.x) * kThreads) {
+    u64 n = item;
+    int k = take_remainder(n, filters), ow = take_remainder(n, width.outputs.value);
+    int oh = take_remainder(n, height.outputs.value), od = take_remainder(n, depth.outputs.value);
+    int first_channel = k / group_filters * channels;
+
+    float sum = 0;
+    for (int tz = 0; tz < int(depth.taps.value); ++tz) {
+      for (int ty = 0; ty < int(height.taps.value); ++ty) {
+#pragma unroll 1
+        for (int tx = 0; tx < int(width.taps.value); ++tx) {
+          int id = depth.origin(od) + tz * depth.dilation, ih = height.origin(oh) + ty * height.dilation;
+          int iw = width.origin(ow) + tx * width.dilation;
+          bool inside = depth.reach(id) && height.reach(ih) && width.reach(iw);
+          for (int c = 0; c < channels; ++c) {
+            float value = inside ? convert<float>(x.at(n, id, ih, iw, first_channel + c)) : 0;
+            sum += value * convert<float>(w.at(k, tz, ty, tx, c));
+          }
+        }
+      }
+    }
+    if (bias.data) sum += convert<float>(bias.at(0, 0, 0, 0, k));
+    if (residual.data) sum += convert<float>(residual.at(n, od, oh, ow, k));
+    out.at(n, od, oh, ow, k) = convert<T>(activate<Activation::GPURT_ACTIVATION>(sum));
+  }
+}
