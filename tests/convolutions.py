@@ -1,8 +1,14 @@
 """A float64 reference for conv3d that shares nothing with gpurt's: it gathers each output's whole window."""
 
-import numpy as np
-from products import gelu
+import math
 
+import numpy as np
+from products import assert_close, gelu, sum_error
+from support import BF16, normal
+
+import gpurt as rt
+
+TO_NCDHW = (0, 4, 1, 2, 3)
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
@@ -28,3 +34,40 @@ def reference(
     out = np.einsum("ndzhywxgc,gkzyxc->ndhwgk", x, w, optimize=True)
     out = out.reshape(*out.shape[:4], groups * w.shape[1])
     return ACTIVATIONS[activation](out + sum(each.astype(np.float64) for each in (bias, residual) if each is not None))
+
+
+def channels_first_in_memory(values):
+    return np.ascontiguousarray(values.transpose(TO_NCDHW)).transpose(0, 2, 3, 4, 1)
+
+
+def random_geometry(rng, thin=True, room=6):
+    """The shapes of x and w, and the options. Without ``thin``, groups have several channels or many filters."""
+    taps, dilation, padding = rng.integers(1, 4, 3), rng.integers(1, 3, 3), rng.integers(0, 4, (3, 2))
+    sizes = np.maximum(dilation * (taps - 1) + 1 - padding.sum(1), 1) + rng.integers(0, (6, room, room))
+    groups, channels, filters = (int(rng.choice(each)) for each in ([1, 1, 2, 5], [1, 3, 8, 17], [1, 3, 16, 40, 70]))
+    if not thin and channels * filters <= 16:
+        channels *= 32
+    options = {"stride": rng.integers(1, 4, 3), "padding": padding, "dilation": dilation, "groups": groups}
+    options["padding_mode"] = str(rng.choice(["zeros", "replicate"]))
+    return (int(rng.integers(1, 3)), *sizes, groups * channels), (groups * filters, *taps, channels), options
+
+
+def check(convolver, x_shape, w_shape, dtype=BF16, addends=False, first=False, layout="NDHWC", seed=0, **options):
+    """``first`` puts the channels first in memory, whatever the layout names. The output starts as NaN."""
+    device, impl = convolver
+    arrays = {"x": normal(x_shape, dtype, seed), "w": normal(w_shape, dtype, seed + 1)}
+    shape = reference(**arrays, **options).shape
+    if addends:
+        arrays |= {"bias": normal(w_shape[:1], np.float32, 2), "residual": normal(shape, dtype, 3)}
+    expected = reference(**arrays, **options)
+
+    def place(values):
+        if values.ndim == 1:
+            return rt.asarray(values, device=device)
+        there = rt.asarray(channels_first_in_memory(values) if first else values, device=device)
+        return there.transpose(TO_NCDHW) if layout == "NCDHW" else there
+
+    out, placed = place(np.full(shape, np.nan, dtype)), {name: place(each) for name, each in arrays.items()}
+    assert rt.conv3d(**placed, **options, layout=layout, out=out, impl=impl) is out
+    expected = expected.transpose(TO_NCDHW) if layout == "NCDHW" else expected
+    assert_close(out, expected, 1.2 * sum_error(math.prod(w_shape[1:])))

@@ -7,7 +7,8 @@ import functools
 from typing import NamedTuple
 
 from gpurt.backends.cuda.driver import CudaDriver
-from gpurt.backends.protocol import Dim3, Driver
+from gpurt.backends.protocol import Driver
+from gpurt.layout import Ints
 
 NBYTES = 128
 ALIGNMENT = 16  # of the address and of every stride
@@ -18,29 +19,39 @@ _FLAG_BYTE, _FLAG = 10, 1 << 5
 
 
 class TensorMap(NamedTuple):
-    """Three axes, innermost first, moved in boxes with the 128-byte swizzle."""
+    """Up to five axes, innermost first, moved in boxes that are swizzled for the width of their rows."""
 
     itemsize: int
-    extents: Dim3
-    strides: tuple[int, int]  # in bytes; the innermost axis is contiguous
-    box: tuple[int, int]  # and one element of the outermost
+    extents: Ints
+    strides: Ints  # in bytes; the innermost axis is contiguous
+    box: Ints  # its extents, and 1 on any further axes
+    steps: Ints = ()  # from one element that a box takes to the next, likewise
+    # If given, it is an im2col map, and a box is (channels, pixels). On each of the middle axes, a filter's
+    # windows start from the first of these after the first pixel, to the second after the last.
+    corners: tuple[Ints, Ints] | None = None
+    swizzled: bool = True
 
 
 @functools.lru_cache(maxsize=4096)
 def encode(driver: Driver, layout: TensorMap, address: int) -> bytes:
     assert isinstance(driver, CudaDriver)
-    api = driver.api
+    api, rank, row_bytes = driver.api, len(layout.extents), layout.box[0] * layout.itemsize
+
+    def on_every_axis(values: Ints) -> list[object]:
+        return [api.cuuint32_t(value) for value in (*values, *[1] * (rank - len(values)))]
+
+    box = [*map(list, layout.corners), *layout.box] if layout.corners else [on_every_axis(layout.box)]
     encoded = driver.call(
-        api.cuTensorMapEncodeTiled,
+        api.cuTensorMapEncodeIm2col if layout.corners else api.cuTensorMapEncodeTiled,
         getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.itemsize}"),
-        3,
+        rank,
         address,
         [api.cuuint64_t(extent) for extent in layout.extents],
         [api.cuuint64_t(stride) for stride in layout.strides],
-        [api.cuuint32_t(extent) for extent in (*layout.box, 1)],
-        [api.cuuint32_t(1)] * 3,
+        *box,
+        on_every_axis(layout.steps),
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{row_bytes}B' if layout.swizzled else 'NONE'}"),
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

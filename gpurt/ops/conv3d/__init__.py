@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpurt.ops.conv3d import naive, portable, reference
+from gpurt.ops.conv3d import hopper, naive, portable, reference
 from gpurt.ops.conv3d.examples import EXAMPLES
 from gpurt.ops.conv3d.geometry import Padding
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, describe
@@ -14,7 +14,7 @@ from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 
 CONV3D: Op[ConvProblem, ConvOperands] = Op(
-    "conv3d", describe, [reference, portable, naive], aliases={}, examples=EXAMPLES, only_on_request=("naive",)
+    "conv3d", describe, [reference, hopper, portable, naive], aliases={}, examples=EXAMPLES, only_on_request=("naive",)
 )
 
 

@@ -50,10 +50,10 @@ def _extents(key: tuple[slice, ...]) -> Ints:
     return tuple([part.stop - part.start for part in key])
 
 
-def _is_matrix(spec: Spec) -> bool:
-    """Whether its pixels are evenly spaced, and each one's channels contiguous."""
+def _is_matrix(spec: Spec, evenly: bool) -> bool:
+    """Whether each pixel's channels are contiguous, and if they must be, the pixels ``evenly`` spaced."""
     contiguous = spec.shape[4] == 1 or spec.strides[4] == spec.dtype.itemsize
-    return contiguous and len(layout.merge_axes(spec.shape[:4], spec.strides[:4])) <= 1
+    return contiguous and (not evenly or len(layout.merge_axes(spec.shape[:4], spec.strides[:4])) <= 1)
 
 
 def _as_matrix(array: Array) -> Array:
@@ -62,19 +62,20 @@ def _as_matrix(array: Array) -> Array:
 
 
 class Staging:
-    def __init__(self, problem: ConvProblem, out: Spec) -> None:
+    def __init__(self, problem: ConvProblem, out: Spec, evenly: bool) -> None:
         x, w, size = problem.spec(problem.x), problem.spec(problem.w), problem.dtype.itemsize
         self._problem, self._group_channels = problem, round_up(max(problem.group_channels, 1), CHUNK_BYTES // size)
         pads = self._group_channels != problem.group_channels
         strides = [stride for extent, stride in zip(x.shape, x.strides, strict=True) if extent > 1]
-        self._packs_x = pads or not matrices.is_chunked(x, 4) or max(strides, default=0) >= _LONGEST_STRIDE
+        self._packs_x = pads or not matrices.is_chunked(x, 4) or not all(0 < each < _LONGEST_STRIDE for each in strides)
+        self._as_matrix = _as_matrix if evenly else lambda array: array
         self._packs_w = (
             pads
             or w.misalignment > 0
             or not layout.same_layout(w.shape, w.strides, Spec.dense(w.shape, w.dtype).strides)
         )
-        self._stages_out = not _is_matrix(problem.spec(out))
-        self._stages_residual = bool(problem.residual and not _is_matrix(problem.spec(problem.residual)))
+        self._stages_out = not _is_matrix(problem.spec(out), evenly)
+        self._stages_residual = bool(problem.residual and not _is_matrix(problem.spec(problem.residual), evenly))
         self._slabs = list(self._cut(tuple(slice(0, extent) for extent in problem.pixels)))
 
         filters = problem.filters * math.prod(w.shape[1:4]) * self._group_channels * size
@@ -103,9 +104,9 @@ class Staging:
                 source = self._packed(source, problem.settings.groups, stream)
             if residual is not None:
                 addend = residual[slab.outputs]
-                addend = _as_matrix(copies.clone(addend, addend._type, stream) if self._stages_residual else addend)
+                addend = self._as_matrix(copies.clone(addend, addend._type, stream) if self._stages_residual else addend)
             landing = arrays.new(stream, target.shape, target._type, purpose="scratch") if self._stages_out else target
-            launch(Staged(source, filters, operands.bias, addend, _as_matrix(landing), slab.geometry), stream)
+            launch(Staged(source, filters, operands.bias, addend, self._as_matrix(landing), slab.geometry), stream)
             if landing is not target:
                 copies.copy(target, landing, stream)
 
@@ -148,7 +149,7 @@ class Staging:
 
 
 @functools.lru_cache(maxsize=1024)
-def stage(problem: ConvProblem, out: Spec | None = None) -> Staging:
+def stage(problem: ConvProblem, out: Spec | None = None, evenly: bool = True) -> Staging:
     """By default, for a result that gpurt allocates."""
     output = problem.output
-    return Staging(problem, out or Spec.dense(output.shape, output.dtype, output.order))
+    return Staging(problem, out or Spec.dense(output.shape, output.dtype, output.order), evenly)

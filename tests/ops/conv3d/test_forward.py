@@ -1,48 +1,21 @@
-import math
-
 import numpy as np
 import pytest
-from convolutions import reference
+from convolutions import TO_NCDHW, channels_first_in_memory, check, random_geometry, reference
 from products import assert_close, sum_error
 from support import BF16, in_torch, normal, poisoned
 
 import gpurt as rt
 from gpurt.ops.conv3d import staging
 
-TO_NCDHW = (0, 4, 1, 2, 3)
 
-
-def channels_first_in_memory(values):
-    return np.ascontiguousarray(values.transpose(TO_NCDHW)).transpose(0, 2, 3, 4, 1)
-
-
-def check(convolver, x_shape, w_shape, dtype=BF16, addends=False, first=False, layout="NDHWC", seed=0, **options):
-    """``first`` puts the channels first in memory, whatever the layout names. The output starts as NaN."""
-    device, impl = convolver
-    arrays = {"x": normal(x_shape, dtype, seed), "w": normal(w_shape, dtype, seed + 1)}
-    shape = reference(**arrays, **options).shape
-    if addends:
-        arrays |= {"bias": normal(w_shape[:1], np.float32, 2), "residual": normal(shape, dtype, 3)}
-    expected = reference(**arrays, **options)
-
-    def place(values):
-        if values.ndim == 1:
-            return rt.asarray(values, device=device)
-        there = rt.asarray(channels_first_in_memory(values) if first else values, device=device)
-        return there.transpose(TO_NCDHW) if layout == "NCDHW" else there
-
-    out = place(np.full(shape, np.nan, dtype))
-    assert (
-        rt.conv3d(**{name: place(each) for name, each in arrays.items()}, **options, layout=layout, out=out, impl=impl)
-        is out
-    )
-    assert_close(
-        out, expected.transpose(TO_NCDHW) if layout == "NCDHW" else expected, 1.2 * sum_error(math.prod(w_shape[1:]))
-    )
+def skip_on_hopper(convolver, refused):
+    if refused and convolver[1] == "hopper":
+        pytest.skip("hopper leaves this to portable")
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])
 def test_types(convolver, dtype):
+    skip_on_hopper(convolver, dtype is np.float32)
     check(convolver, (2, 4, 7, 9, 24), (136, 3, 3, 3, 24), dtype, padding=1)
 
 
@@ -54,17 +27,8 @@ def test_bias_residual_and_activation(convolver, activation):
 def test_random_geometries(convolver):
     rng = np.random.default_rng(9)
     for seed in range(30 if convolver[0]._is_small else 150):
-        taps, dilation, padding = rng.integers(1, 4, 3), rng.integers(1, 3, 3), rng.integers(0, 4, (3, 2))
-        sizes = np.maximum(dilation * (taps - 1) + 1 - padding.sum(1), 1) + rng.integers(0, 6, 3)
-        groups, channels, filters = (
-            int(rng.choice(each)) for each in ([1, 1, 2, 5], [1, 3, 8, 17], [1, 3, 16, 40, 70])
-        )
-        options = {"stride": rng.integers(1, 4, 3), "padding": padding, "dilation": dilation, "groups": groups}
-        options |= {
-            "padding_mode": str(rng.choice(["zeros", "replicate"])),
-            "layout": str(rng.choice(["NDHWC", "NCDHW"])),
-        }
-        shapes = (int(rng.integers(1, 3)), *sizes, groups * channels), (groups * filters, *taps, channels)
+        *shapes, options = random_geometry(rng, thin=convolver[1] != "hopper")
+        options["layout"] = str(rng.choice(["NDHWC", "NCDHW"]))
         check(convolver, *shapes, addends=seed % 2, first=rng.random() < 0.5, seed=seed, **options)
 
 
@@ -78,10 +42,12 @@ def test_random_geometries(convolver):
     ],
 )
 def test_edges(convolver, x, w):
+    skip_on_hopper(convolver, 0 in x + w)
     check(convolver, x, w, addends=True)
 
 
 def test_depthwise_groups_do_not_mix(convolver):
+    skip_on_hopper(convolver, True)
     device, impl = convolver
     x, w = normal((1, 4, 4, 4, 12), BF16), normal((12, 3, 3, 3, 1), BF16, 1)
     x[..., 5] = np.nan

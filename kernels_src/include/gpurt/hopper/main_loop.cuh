@@ -31,7 +31,7 @@ GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile 
     reader.wait();
     int slot = reader.take();
     if constexpr (Reader::kHelped) fence_for_async_reads();
-    at_width<Reader::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
+    at_width<Reader::Stage::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
       constexpr int kUsed = decltype(width)::kValue;
       if (first == 0) {
         multiply_stage<T, T, kUsed>(sums, a, b, step > 0);
@@ -74,7 +74,7 @@ template <class A, class B, bool kAlongK, class Reader>
 GPURT_INLINE void multiply_and_promote(Reader& reader, Sums& total, Extent extent) {
   Sums part = {};
   total = {};
-  at_width<Reader::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
+  at_width<Reader::Stage::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
     constexpr int kUsed = decltype(width)::kValue;
     auto add_stage = [&](bool scales, bool is_last) GPURT_INLINED {
       auto& stage = reader.stage();

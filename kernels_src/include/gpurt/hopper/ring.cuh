@@ -58,7 +58,7 @@ struct Ring {
 
   // Used by a whole warpgroup.
   struct Reader {
-    static constexpr int kWidth = Stage::kWidth;
+    using Stage = Stage_;
     static constexpr bool kHelped = kHelpers > 0;
 
     Ring& ring;
@@ -67,6 +67,7 @@ struct Ring {
 
     GPURT_INLINE Stage& stage() { return ring.stages[turn.slot]; }
 
+    GPURT_INLINE bool is_ready() { return __all_sync(~0u, ring.full[turn.slot].has_ended(turn.parity)); }
     GPURT_INLINE void wait() { ring.full[turn.slot].wait(turn.parity); }
 
     // Moves past stage(), and returns what releases it.

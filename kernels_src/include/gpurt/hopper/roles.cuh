@@ -16,6 +16,28 @@ GPURT_INLINE int helper_thread() { return threadIdx.x - kWarpSize; }
 template <class T>
 GPURT_INLINE T opaque(T value) { return shuffle(value, lane_index()); }
 
+// Runs each role on its own warps. The consumers get kRegisters each, and the others what is left.
+template <int kRegisters, class Produce, class Help, class Consume>
+GPURT_INLINE void take_roles(Produce produce, Help help, Consume consume) {
+  if (int warpgroup = warpgroup_index(); warpgroup > 0) {
+    grow_registers<kRegisters>();
+    consume(warpgroup - 1);
+  } else {
+    shrink_registers<504 - kConsumers * kRegisters>();
+    if (shuffle(warp_index(), 0) == 0) {
+      produce();
+    } else {
+      help();
+    }
+  }
+}
+
+// Through a shuffle, or the compiler would derive the address from a slow special register at every stage.
+template <class T>
+GPURT_INLINE T& held_in_register(T& in_shared) {
+  return *static_cast<T*>(__cvta_shared_to_generic(shuffle(shared_address(&in_shared), 0)));
+}
+
 // A block's shared memory.
 template <class Ring, class Tile, class Results>
 struct Block {
@@ -28,24 +50,13 @@ struct Block {
 
   static GPURT_INLINE int rank() { return blockIdx.x % kCluster; }
 
-  // Runs each role on its own warps. The consumers get kRegisters each, and the others what is left.
   template <int kRegisters, class Produce, class Help, class Consume>
   GPURT_INLINE void run(Produce produce, Help help, Consume consume) {
     if (threadIdx.x == 0) ring.init(), tiles.init();
     publish_barriers<kCluster>();
-    if (int warpgroup = warpgroup_index(); warpgroup > 0) {
-      grow_registers<kRegisters>();
-      // Through a shuffle, or the compiler would derive the address from a slow special register at every stage.
-      Ring& same_ring = *static_cast<Ring*>(__cvta_shared_to_generic(shuffle(shared_address(&ring), 0)));
-      consume(typename Ring::Reader{same_ring, warpgroup - 1});
-    } else {
-      shrink_registers<504 - kConsumers * kRegisters>();
-      if (shuffle(warp_index(), 0) == 0) {
-        produce();
-      } else {
-        help();
-      }
-    }
+    take_roles<kRegisters>(produce, help, [&](int warpgroup) GPURT_INLINED {
+      consume(typename Ring::Reader{held_in_register(ring), warpgroup});
+    });
     if constexpr (kCluster > 1) sync_cluster();  // a block must outlive its neighbour's signals to it
   }
 

@@ -43,6 +43,15 @@ GPURT_INLINE u32 address_in_block(const void* pointer, int rank) {
   return address;
 }
 
+// Reads what lies at `pointer` in the cluster's block `rank`.
+GPURT_INLINE Chunk<float> read_in_block(const Chunk<float>* pointer, int rank) {
+  Chunk<float> read;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(read.items[0]), "=f"(read.items[1]), "=f"(read.items[2]), "=f"(read.items[3])
+               : "r"(address_in_block(pointer, rank)));
+  return read;
+}
+
 // A phase ends when all its arrivals, and all the bytes they announced, have come.
 class Barrier {
  public:
@@ -66,6 +75,12 @@ class Barrier {
   GPURT_INLINE void arrive_in_block_expecting(int rank, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
                  :: "r"(address_in_block(this, rank)), "r"(bytes) : "memory");
+  }
+  GPURT_INLINE bool has_ended(u32 parity) {
+    u32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return ended;
   }
   // Waits for the end of the phase with this parity. A new barrier counts as having ended phase 1.
   GPURT_INLINE void wait(u32 parity) {

@@ -6,7 +6,7 @@
 
 namespace gpurt::hopper {
 
-// Encoded on the host, and passed as a __grid_constant__ parameter. Every map has three axes.
+// Encoded on the host, and passed as a __grid_constant__ parameter.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -33,6 +33,22 @@ GPURT_INLINE void load_box(void* to, const TensorMap& map, Corner at, Barrier& l
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
                :: "r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed))
                : "memory");
+}
+
+// The same from a map with five axes.
+GPURT_INLINE void load_box_5d(void* to, const TensorMap& map, const int (&at)[5], Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+               :: "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+                  "r"(shared_address(&landed)) : "memory");
+}
+
+// From an im2col map: the pixel that lies `shift` into each of a run of a filter's windows, the first of them `at`.
+GPURT_INLINE void load_run(void* to, const TensorMap& map, const int (&at)[5], Corner shift, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10};"
+               :: "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+                  "r"(shared_address(&landed)), "h"(u16(shift.x)), "h"(u16(shift.y)), "h"(u16(shift.z)) : "memory");
 }
 
 // One read from L2 fills `to`, and signals `landed`, in every block of the cluster.

@@ -32,13 +32,36 @@ struct Descriptor {
   }
 };
 
+// The same for an operand whose rows are kRowBytes wide, with the swizzle of that width. The swizzle goes by the
+// address, so the operand may start at any row, and its groups of eight rows may lie any number of rows apart.
+template <Major kMajor, int kRowBytes, int kGroupBytes = 8 * kRowBytes>
+struct Window {
+  u32 low;
+
+  // `next` is the distance from a slice's first chunk of k to its second, if rows are one chunk wide.
+  // If the operand is mn-major, it is the distance to its next kRowBytes of m or n.
+  static GPURT_INLINE Window at_address(u32 address, u32 next = 0) {
+    return {address % (1 << 18) / kChunkBytes + (next / kChunkBytes << 16)};
+  }
+
+  GPURT_INLINE Window moved(int bytes) const { return {low + bytes / kChunkBytes}; }
+
+  GPURT_INLINE Window slice(int index) const { return moved(index * 2 * (kMajor == Major::k ? kChunkBytes : kGroupBytes)); }
+
+  GPURT_INLINE u64 descriptor() const {
+    constexpr u64 kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : kRowBytes == 32 ? 3 : 0;
+    return kSwizzle << 62 | u64(kGroupBytes / kChunkBytes) << 32 | low;
+  }
+};
+
 GPURT_INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 GPURT_INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kStillPending>
 GPURT_INLINE void wait_for_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kStillPending) : "memory"); }
 
 // Keeps the compiler from reading the sums before the wait that precedes this.
-GPURT_INLINE void pin(Sums& sums) {
+template <class AnySums>
+GPURT_INLINE void pin(AnySums& sums) {
 #pragma unroll
   for (float& value : sums.values) asm volatile("" : "+f"(value) :: "memory");
 }
@@ -59,7 +82,8 @@ template <>
 constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
 
 // PTX wants every register named.
-#define GPURT_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define GPURT_SUMS_8 "%0, %1, %2, %3"
+#define GPURT_SUMS_16 GPURT_SUMS_8 ", %4, %5, %6, %7"
 #define GPURT_SUMS_32 GPURT_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define GPURT_SUMS_48 GPURT_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define GPURT_SUMS_64 GPURT_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -76,7 +100,8 @@ constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
 #define GPURT_SUMS_240 GPURT_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define GPURT_SUMS_256 GPURT_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define GPURT_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define GPURT_BIND(i) "+f"((i < kBound ? d : unused)[i])
+#define GPURT_BIND_4(i) GPURT_BIND(i), GPURT_BIND(i + 1), GPURT_BIND(i + 2), GPURT_BIND(i + 3)
 #define GPURT_BIND_16(i) GPURT_BIND_4(i), GPURT_BIND_4(i + 4), GPURT_BIND_4(i + 8), GPURT_BIND_4(i + 12)
 #define GPURT_BIND_64(i) GPURT_BIND_16(i), GPURT_BIND_16(i + 16), GPURT_BIND_16(i + 32), GPURT_BIND_16(i + 48)
 
@@ -89,16 +114,26 @@ constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
                  : "l"(a), "l"(b), "r"(int(add)), "n"(32 / sizeof(A)), "C"(kTypeName<A>), "C"(kTypeName<B>), \
                    "C"(kTransposes<sizeof(A), kMajorA, kMajorB>));
 
-// sums = a * b, or with `add`, sums += a * b.
-template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
-GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a_box, Descriptor<kMajorB> b_box, int slice, bool add) {
-  static_assert(kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
-  u64 a = a_box.at(slice), b = b_box.at(slice);
-  float* d = sums.values;
-  GPURT_WGMMA(16) GPURT_WGMMA(32) GPURT_WGMMA(48) GPURT_WGMMA(64)
+template <class A, class B, int kWidth, Major kMajorA, Major kMajorB, int kBound>
+GPURT_INLINE void issue_wgmma(float* d, u64 a, u64 b, bool add) {
+  static_assert((kWidth % kWidthStep == 0 || kWidth == 8) && kWidth <= kMaxWidth);
+  float unused[kMaxWidth / 2];
+  GPURT_WGMMA(8) GPURT_WGMMA(16) GPURT_WGMMA(32) GPURT_WGMMA(48) GPURT_WGMMA(64)
   GPURT_WGMMA(80) GPURT_WGMMA(96) GPURT_WGMMA(112) GPURT_WGMMA(128)
   GPURT_WGMMA(144) GPURT_WGMMA(160) GPURT_WGMMA(176) GPURT_WGMMA(192)
   GPURT_WGMMA(208) GPURT_WGMMA(224) GPURT_WGMMA(240) GPURT_WGMMA(256)
+}
+
+// sums = a * b, or with `add`, sums += a * b.
+template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
+GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a, Descriptor<kMajorB> b, int slice, bool add) {
+  issue_wgmma<A, B, kWidth, kMajorA, kMajorB, kMaxWidth / 2>(sums.values, a.at(slice), b.at(slice), add);
+}
+
+// Adds a * b to the kWidth / 2 registers from `sums` on.
+template <class T, int kWidth, Major kMajorA, Major kMajorB, int... kLayoutA, int... kLayoutB>
+GPURT_INLINE void wgmma(float* sums, Window<kMajorA, kLayoutA...> a, Window<kMajorB, kLayoutB...> b) {
+  issue_wgmma<T, T, kWidth, kMajorA, kMajorB, kWidth / 2>(sums, a.descriptor(), b.descriptor(), true);
 }
 
 #define GPURT_WGMMA_FROM_REGISTERS(n)                                                                  \
@@ -114,7 +149,8 @@ GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a_box, Descriptor<kMajor
 template <class T, int kWidth>
 GPURT_INLINE void wgmma(Sums& sums, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
   static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= 128);
-  float* d = sums.values;
+  constexpr int kBound = kMaxWidth / 2;
+  float *d = sums.values, *unused = nullptr;
   GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48)
   GPURT_WGMMA_FROM_REGISTERS(64) GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96)
   GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128)

@@ -1,0 +1,134 @@
+"""The forms that kernels_src/conv3d/hopper/forward.cu can take, and a model of their cost that ranks them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpurt.layout import ceil_div, round_up
+from gpurt.ops.conv3d.hopper import patches
+from gpurt.ops.conv3d.hopper.patches import ITEMSIZE, LONGEST_BOX, PATCH, Layer, Patches
+from gpurt.ops.matrices import CHUNK_BYTES
+from gpurt.ops.specs import bucket
+
+SHARED_BYTES = 227 << 10
+
+_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256)
+_MOST_SUMS = 192  # registers of a thread
+_SPARE_BYTES = 11 << 10  # for barriers, alignment and the epilogue
+_MOST_STAGES, _LARGEST_WEIGHT_STAGE = 8, 24 << 10
+_MOST_TILES = 2**31 - 1024
+
+# Measured, for one multiprocessor.
+_L2_BYTES_PER_CYCLE, _CYCLES_PER_TMA_ROW = 40, 2.7
+_TILE_CYCLES, _SPLIT_CYCLES = 500, 1500
+_BLOCKS_IN_CLUSTERS = 0.8  # of the multiprocessors, as clusters of more than two do not fill every GPC
+
+
+class Design(NamedTuple):
+    kind: Patches
+    filters: int  # of a tile
+    patches: int  # for each warpgroup
+    row_bytes: int  # of a pixel's channels, in a stage
+    terms: int  # in a stage of weights
+    pixel_stages: int
+    weight_stages: int
+    split: int = 1  # the blocks that share a tile
+
+    @property
+    def term_taps(self) -> int:
+        return self.kind.taps_across if self.row_bytes == CHUNK_BYTES else 1
+
+    @property
+    def weight_row_bytes(self) -> int:
+        return max(bucket(self.term_taps * self.row_bytes), 2 * CHUNK_BYTES)
+
+    @property
+    def pass_terms(self) -> int:
+        return self.kind.taps // self.term_taps
+
+    def tiles(self, layer: Layer) -> int:
+        down = ceil_div(self.kind.count(layer), 2 * self.patches)
+        return down * layer.groups * ceil_div(layer.filters, self.filters)
+
+    def channel_blocks(self, layer: Layer) -> int:
+        return ceil_div(layer.channels * ITEMSIZE, self.row_bytes)
+
+    def blocks(self, layer: Layer, multiprocessors: int) -> int:
+        return self.tiles(layer) * self.split if self.split > 1 else min(self.tiles(layer), multiprocessors)
+
+    def defines(self) -> dict[str, str | int]:
+        sizes = {name: getattr(self, name) for name in (*self._fields[1:], "weight_row_bytes")}
+        return {**sizes, **self.kind.defines(), "shared_bytes": SHARED_BYTES}
+
+    def cycles(self, layer: Layer, multiprocessors: int) -> float:
+        """A step takes as long as the slowest of the tensor cores, shared memory, L2 and TMA."""
+        count, weight_rows = 2 * self.patches, self.pass_terms * self.filters
+        wgmmas = count * self.pass_terms * ceil_div(self.term_taps * self.row_bytes, 32)
+        nbytes = count * self.kind.pixels * self.row_bytes + weight_rows * self.weight_row_bytes
+        load = max(
+            nbytes / _L2_BYTES_PER_CYCLE,
+            (count * self.kind.rows_of_boxes(self.row_bytes) + weight_rows) * _CYCLES_PER_TMA_ROW,
+        )
+        step = max(wgmmas * self.filters / 2, wgmmas * (16 + self.filters / 4) + nbytes / 256, load)
+        step += nbytes / 1000  # traffic costs power, which is what limits large layers
+        steps = ceil_div(self.kind.passes(layer) * self.channel_blocks(layer), self.split)
+        tile = steps * step + _TILE_CYCLES + self.patches * (60 + 5 * self.filters) + _SPLIT_CYCLES * (self.split > 1)
+        return load + tile * ceil_div(self.tiles(layer), multiprocessors)
+
+    def describe(self) -> str:
+        shared = f", each shared by {self.split} blocks" * (self.split > 1)
+        return f"wgmma on {self.kind}, in tiles of {2 * self.patches * PATCH} pixels x {self.filters} filters{shared}"
+
+    def __str__(self) -> str:
+        return ",".join(map(str, (self.kind.name, *self[1:])))
+
+
+def fit(kind: Patches, filters: int, count: int, row_bytes: int, split: int = 1) -> Design | None:
+    """With as many stages as shared memory holds."""
+    bare = Design(kind, filters, count, row_bytes, 1, 0, 0, split)
+    patch_bytes, term_bytes = kind.stored_pixels * row_bytes, filters * bare.weight_row_bytes
+    room = SHARED_BYTES - _SPARE_BYTES - (row_bytes == CHUNK_BYTES) * patch_bytes - (split > 1) * 2 * PATCH * filters * 4
+    choices = (bare.pass_terms, kind.taps_across // bare.term_taps)
+    terms = next((each for each in choices if each * term_bytes <= _LARGEST_WEIGHT_STAGE and each <= LONGEST_BOX), 1)
+    pixel_stage, weight_stage = (round_up(each, 1024) for each in (2 * count * patch_bytes, terms * term_bytes))
+    per_step = bare.pass_terms // terms
+    pixel_stages = min(max(room // (pixel_stage + per_step * weight_stage), 2), _MOST_STAGES)
+    weight_stages = min((room - pixel_stages * pixel_stage) // weight_stage, _MOST_STAGES * per_step)
+    if weight_stages < min(2 * per_step, 3):
+        return None
+    return bare._replace(terms=terms, pixel_stages=pixel_stages, weight_stages=weight_stages)
+
+
+def _widths(filters: int) -> set[int]:
+    """For each number of tiles across the filters, the narrowest that covers them."""
+    shares = (ceil_div(filters, ceil_div(filters, width)) for width in _WIDTHS)
+    return {next(width for width in _WIDTHS if width >= share) for share in shares}
+
+
+def _row_sizes(kind: Patches, layer: Layer) -> list[int]:
+    """A row that ran past the end of a group would meet the next one's NaNs."""
+    nbytes = layer.channels * ITEMSIZE
+    if nbytes == CHUNK_BYTES and kind.pairs_taps:
+        return [nbytes]
+    sizes = [size for size in (128, 64, 32) if size < 2 * nbytes or size == 32]
+    return [size for size in sizes if nbytes % size == 0 or layer.groups == 1]
+
+
+def _all(layer: Layer, multiprocessors: int) -> Iterator[Design | None]:
+    for kind in patches.kinds(layer):
+        for filters, row_bytes in itertools.product(_widths(layer.filters), _row_sizes(kind, layer)):
+            counts = [count for count in (1, 2, 3, 4, 6, 8) if count * filters <= 2 * _MOST_SUMS]
+            yield from (fit(kind, filters, count, row_bytes) for count in counts)
+            if whole := fit(kind, filters, 1, row_bytes):
+                most = int(multiprocessors * _BLOCKS_IN_CLUSTERS) // whole.tiles(layer)
+                yield from (fit(kind, filters, 1, row_bytes, split) for split in (2, 3, 4, 6, 8) if split <= most)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(layer: Layer, multiprocessors: int) -> list[Design]:
+    """The cheapest first."""
+    found = (each for each in _all(layer, multiprocessors) if each and each.tiles(layer) <= _MOST_TILES)
+    return sorted(found, key=lambda each: each.cycles(layer, multiprocessors))

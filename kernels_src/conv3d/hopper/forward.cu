@@ -1,0 +1,265 @@
+// conv3d on Hopper, as an implicit product. A tile is kPatches patches of 64 pixels for each of two warpgroups
+// (wgmma's A) by kFilters filters (its B). Persistent blocks take the tiles in turn.
+//
+// A step is one pass over the filter's taps (squares.cuh and runs.cuh say what that is) for kRowBytes of channels.
+// The helpers feed one ring with a stage of pixels for each step, and the producer another with its weights, kTerms
+// terms at a time. If there are few tiles, the blocks of a cluster share one tile's steps and add up their sums.
+#include "conv3d/hopper/results.cuh"
+#include "conv3d/hopper/runs.cuh"
+#include "conv3d/hopper/squares.cuh"
+
+using Patches = GPURT_KIND;
+constexpr int kPatches = GPURT_PATCHES, kTilePatches = kConsumers * kPatches;
+constexpr int kTerms = GPURT_TERMS, kSplit = GPURT_SPLIT;
+constexpr bool kGathers = GPURT_GATHERS;
+
+// A term is what one row of a stage of weights multiplies. That is one tap, unless pixels are a single chunk: a wgmma
+// is two chunks deep, so it then takes two taps, and a term is a row of the filter.
+constexpr int kTermTaps = kRowChunks == 1 ? Patches::kTapsAcross : 1;
+constexpr int kPassTerms = Patches::kTapsDown * Patches::kTapsAcross / kTermTaps;
+constexpr int kTermBytes = kFilters * GPURT_WEIGHT_ROW_BYTES;
+using Weights = Window<Major::k, GPURT_WEIGHT_ROW_BYTES>;
+static_assert(kPassTerms % kTerms == 0);
+
+struct TileSums {
+  float values[kPatches * kPatchSums];
+};
+
+using PixelRing = Ring<Bytes<kTilePatches * Patches::kPatchBytes>, GPURT_PIXEL_STAGES, 1, kGathers * (kHelperThreads - 1)>;
+using WeightRing = Ring<Bytes<kTerms * kTermBytes>, GPURT_WEIGHT_STAGES, 1>;
+
+struct Shared {
+  PixelRing pixels;
+  WeightRing weights;
+  Chunk<u32> zeros[kRowChunks == 1 ? Patches::kPatchBytes / kChunkBytes : 1];  // the partner of an odd last tap
+  Exchange exchanges[kConsumers * 4];
+  Chunk<float> shares[kSplit > 1 ? sizeof(TileSums) / kChunkBytes : 1][kSplit > 1 ? kConsumers * kWarpgroupThreads : 1];
+};
+static_assert(sizeof(Shared) <= GPURT_SHARED_BYTES);
+
+struct Tile {
+  u32 patch;
+  int group, filter;  // the first, within its group
+  Range steps;
+};
+
+struct Problem {
+  Pixels<In> out;
+  Pixels<const In> x, residual;
+  const GPURT_BIAS* bias;
+  i64 bias_stride;
+  Patching patching;
+  Divisor filter_blocks, groups, channel_blocks;
+  int filters, channels;  // of a group
+  u32 tiles;
+
+  template <class Visit>
+  GPURT_INLINE void for_each_tile(Visit visit) const {
+#pragma unroll 1
+    for (u32 index = blockIdx.x / kSplit; index < tiles; index += gridDim.x / kSplit) {
+      u32 down = index, filter = filter_blocks.divide(down) * kFilters, group = groups.divide(down);
+      u32 patch = down * kTilePatches;
+      Range passes = Patches::passes(patching, patch, smaller(patch + kTilePatches, patching.patches) - 1);
+      u32 first = passes.begin * channel_blocks.value, count = (passes.end - passes.begin) * channel_blocks.value;
+      u32 rank = blockIdx.x % kSplit;
+      Range steps = {int(first + count * rank / kSplit), int(first + count * (rank + 1) / kSplit)};
+      visit(Tile{patch, int(group), int(filter), steps});
+    }
+  }
+
+  // Calls visit(pass, first channel within the group).
+  template <class Visit>
+  GPURT_INLINE void for_each_step(Tile tile, Visit visit) const {
+#pragma unroll 1
+    for (int step = tile.steps.begin; step < tile.steps.end; ++step) {
+      u32 pass = step, block = channel_blocks.divide(pass);
+      visit(int(pass), int(block * kRowChannels));
+    }
+  }
+};
+
+// The map's axes are the channel, the filter, the term within a pass, and the pass.
+GPURT_INLINE void load_weights(WeightRing& ring, const Problem& problem, const TensorMap& w) {
+  WeightRing::Writer writer{ring};
+  problem.for_each_tile([&](Tile tile) {
+    problem.for_each_step(tile, [&](int pass, int channel) {
+#pragma unroll 1
+      for (int term = 0; term < kPassTerms; term += kTerms) {
+        writer.fill([&](auto& stage, Barrier& full) {
+          full.arrive_expecting(kTerms * kTermBytes);
+          load_box_5d(&stage, w, {channel, tile.group * problem.filters + tile.filter, term, pass, 0}, full);
+        });
+      }
+    });
+  });
+}
+
+template <class Loader = Patches::Loader<kTilePatches>>
+GPURT_INLINE void load_pixels(PixelRing& ring, const Problem& problem, const TensorMap& x) {
+  PixelRing::Writer writer{ring};
+  problem.for_each_tile([&](Tile tile) GPURT_INLINED {
+    Loader loader(problem.patching, tile.patch);
+    int first = tile.group * problem.channels;
+    problem.for_each_step(tile, [&](int pass, int channel) GPURT_INLINED {
+      writer.fill([&](auto& stage, Barrier& full) GPURT_INLINED {
+        if constexpr (kGathers) {
+          loader.gather(stage.bytes, problem.x, pass, first + channel, first + problem.channels, full);
+        } else {
+          loader.load(stage.bytes, x, pass, first + channel, full);
+        }
+      });
+    });
+  });
+  if constexpr (kGathers) commit_copies(), wait_for_copies<0>();
+}
+
+GPURT_INLINE TileSums biases(const Problem& problem, Tile tile) {
+  TileSums sums = {};
+  if (!GPURT_HAS_BIAS || blockIdx.x % kSplit) return sums;
+  const GPURT_BIAS* group = problem.bias + tile.group * problem.filters * problem.bias_stride;
+#pragma unroll
+  for (int i = 0; i < kPatches * kPatchSums; ++i) {
+    int filter = smaller(tile.filter + Sums::n(i % kPatchSums), problem.filters - 1);
+    sums.values[i] = convert<float>(group[filter * problem.bias_stride]);
+  }
+  return sums;
+}
+
+// Starts one patch's wgmmas for one term. `pixels` and `zeros` are shared addresses.
+GPURT_INLINE void multiply_term(float* sums, u32 pixels, int patch, int first, int term, Weights weights, u32 zeros) {
+  using View = Window<Major::k, kRowBytes, Patches::kGroupBytes>;
+  int start = patch * Patches::kPatchBytes + Patches::offset_of_tap(term * kTermTaps);
+  auto view = [&](u32 next) {
+    return View::at_address(pixels, next).moved(Patches::offset_of_tap(first * kTermTaps)).moved(start);
+  };
+  if constexpr (kRowChunks > 1) {
+#pragma unroll
+    for (int slice = 0; slice < kRowChunks / 2; ++slice) {
+      wgmma<In, kFilters>(sums, view(0).slice(slice), weights.slice(slice));
+    }
+  } else {
+#pragma unroll
+    for (int tap = 0; tap < kTermTaps; tap += 2) {
+      int offset = Patches::offset_of_tap(tap);
+      u32 next = tap + 1 < kTermTaps ? Patches::offset_of_tap(tap + 1) - offset
+                                     : zeros - pixels - patch * Patches::kPatchBytes;
+      wgmma<In, kFilters>(sums, view(next).moved(offset), weights.slice(tap / 2));
+    }
+  }
+}
+
+// The last stage's wgmmas stay in flight while the next are issued, so the tensor cores never drain.
+GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing::Reader& weights, u32 zeros, int steps) {
+  if (steps == 0) return;
+  int last_pixels = -1, last_weights = -1;
+  auto release = [&] {
+    if (last_weights >= 0) weights.release(last_weights);
+    if (last_pixels >= 0) pixels.release(last_pixels);
+    last_pixels = last_weights = -1;
+  };
+#pragma unroll 1
+  do {
+    u32 patches = shared_address(&pixels.stage()) + pixels.warpgroup * kPatches * Patches::kPatchBytes;
+    // Unless loading is the limit, in which case it must not wait for a stage.
+    if (!pixels.is_ready()) wait_for_wgmmas<0>(), release(), pixels.wait();
+    if constexpr (kGathers) fence_for_async_reads();
+#pragma unroll 1
+    for (int first = 0; first < kPassTerms; first += kTerms) {
+      Weights stage = Weights::at_address(shared_address(&weights.stage()));
+      weights.wait();
+#pragma unroll
+      for (int term = 0; term < kTerms; ++term) {
+        if (term < 2) begin_wgmmas();
+#pragma unroll
+        for (int patch = 0; patch < kPatches; ++patch) {
+          multiply_term(sums.values + patch * kPatchSums, patches, patch, first, term, stage.moved(term * kTermBytes), zeros);
+        }
+        if (term == 0) commit_wgmmas(), wait_for_wgmmas<1>(), release();
+      }
+      if (kTerms > 1) commit_wgmmas();
+      last_weights = weights.take();
+    }
+    last_pixels = pixels.take();
+  } while (--steps);
+  wait_for_wgmmas<0>();
+  release();
+  pin(sums);
+}
+
+// Each warp's sums are added up in one block of the cluster, in a fixed order. Returns whether that is this one.
+GPURT_INLINE bool add_shares(TileSums& sums, Shared& shared) {
+  constexpr int kChunks = sizeof(TileSums) / kChunkBytes;
+  u32 thread = threadIdx.x - kWarpgroupThreads, rank = blockIdx.x % kSplit;
+  bool collects = thread / kWarpSize % kSplit == rank;
+#pragma unroll
+  for (int i = 0; i < kChunks; ++i) {
+    const float* own = sums.values + 4 * i;
+    if (!collects) shared.shares[i][thread] = {own[0], own[1], own[2], own[3]};
+  }
+  sync_cluster();
+  if (!collects) return false;
+#pragma unroll 2
+  for (int other = 1; other < kSplit; ++other) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      Chunk<float> share = read_in_block(&shared.shares[i][thread], (rank + other) % kSplit);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums.values[4 * i + j] += share.items[j];
+    }
+  }
+  return true;
+}
+
+GPURT_INLINE void store(TileSums& sums, const Problem& problem, Tile tile, int warpgroup, Exchange& exchange) {
+  int filter = tile.group * problem.filters + tile.filter, filters = smaller(problem.filters - tile.filter, kFilters);
+#pragma unroll
+  for (int patch = 0; patch < kPatches; ++patch) {
+    Destination to[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Pixel pixel = Patches::pixel(problem.patching, tile.patch + warpgroup * kPatches + patch, Sums::m(2 * half));
+      to[half] = {problem.out.of(pixel) + filter, problem.residual.of(pixel) + filter,
+                  problem.patching.has(pixel) ? filters : 0};
+    }
+    store_patch(sums.values + patch * kPatchSums, to, exchange);
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(kSplit) __launch_bounds__(kBlockThreads, 1)
+conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ Problem problem) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) prefetch(w), shared.weights.init();
+  if (threadIdx.x == kWarpSize) shared.pixels.init();
+  if constexpr (kRowChunks == 1) {
+    for (u32 i = threadIdx.x; i < sizeof(shared.zeros) / kChunkBytes; i += kBlockThreads) shared.zeros[i] = {};
+    fence_for_async_reads();
+  }
+  publish_barriers<1>();
+
+  auto produce = [&] {
+    if (elected()) load_weights(shared.weights, problem, w);
+    if constexpr (kSplit > 1) sync_cluster();
+  };
+  auto help = [&] {
+    if (kGathers || shuffle(warp_index(), 0) == 1) load_pixels(shared.pixels, problem, x);
+    if constexpr (kSplit > 1) sync_cluster();
+  };
+  auto consume = [&](int warpgroup) GPURT_INLINED {
+    Shared& block = held_in_register(shared);
+    PixelRing::Reader pixels{block.pixels, warpgroup};
+    WeightRing::Reader weights{block.weights, warpgroup};
+#ifdef GPURT_LEAD
+    if (warpgroup) { pixels.wait(); for (long long t = clock64(); clock64() - t < GPURT_LEAD;) {} }
+#endif
+    problem.for_each_tile([&](Tile tile) GPURT_INLINED {
+      TileSums sums = biases(problem, tile);
+      multiply(sums, pixels, weights, shared_address(block.zeros), tile.steps.end - tile.steps.begin);
+      if constexpr (kSplit > 1) {
+        if (!add_shares(sums, block)) return;
+      }
+      store(sums, problem, tile, warpgroup, block.exchanges[warp_index() - 4]);
+    });
+  };
+  take_roles<kGathers ? 224 : 232>(produce, help, consume);
+  if constexpr (kSplit > 1) sync_cluster();  // a block must outlive its neighbours' reads of it
+}

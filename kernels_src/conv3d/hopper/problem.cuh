@@ -1,0 +1,58 @@
+// A convolution as the Hopper kernels take it. gpurt/ops/conv3d/hopper/ packs it, and sets the GPURT_ macros.
+#pragma once
+
+#include "conv3d/geometry.cuh"
+#include "gpurt/hopper/roles.cuh"
+
+using namespace gpurt;
+using namespace gpurt::hopper;
+
+using In = GPURT_IN;
+
+// A stage holds this much of each pixel's channels.
+constexpr int kRowBytes = GPURT_ROW_BYTES, kRowChannels = kRowBytes / sizeof(In), kRowChunks = kRowBytes / kChunkBytes;
+
+struct Pixel {
+  int sample, at[3];
+};
+
+// A tensor with contiguous channels.
+template <class T>
+struct Pixels {
+  T* data;
+  i64 sample_stride, strides[3];
+
+  GPURT_INLINE T* of(Pixel pixel) const {
+    const int* at = pixel.at;
+    return data + pixel.sample * sample_stride + at[0] * strides[0] + at[1] * strides[1] + at[2] * strides[2];
+  }
+};
+
+// The output's pixels are dealt into patches of 64.
+struct Patching {
+  Geometry geometry;
+  Divisor across, down;  // the squares that cover a plane
+  int samples;
+  u32 patches;
+
+  // Where the window of an output starts.
+  GPURT_INLINE Pixel origin(Pixel pixel) const {
+#pragma unroll
+    for (int a = 0; a < 3; ++a) pixel.at[a] = geometry.axes[a].origin(pixel.at[a]);
+    return pixel;
+  }
+
+  GPURT_INLINE bool has(Pixel pixel) const {
+    return pixel.sample < samples && u32(pixel.at[1]) < geometry.axes[1].outputs.value &&
+           u32(pixel.at[2]) < geometry.axes[2].outputs.value;
+  }
+};
+
+struct Range {
+  int begin, end;
+};
+
+template <int kBytes>
+struct alignas(8 * kSwizzleBytes) Bytes {
+  u8 bytes[kBytes];
+};

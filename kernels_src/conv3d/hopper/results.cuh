@@ -1,0 +1,91 @@
+// Takes a warp's sums for one patch to the output. A thread has two pixels, eight rows apart, and two adjacent
+// filters in each eight.
+#pragma once
+
+#include "conv3d/hopper/problem.cuh"
+#include "gpurt/hopper/epilogue.cuh"
+
+constexpr int kFilters = GPURT_FILTERS;  // of a tile
+constexpr int kPatchSums = kFilters / 2;
+
+// Whether every pixel of the output and of the residual starts on a chunk, and has whole chunks.
+constexpr bool kChunked = GPURT_CHUNKED;
+
+using Pair = Vector<In, 2>;
+
+// Where a warp trades pairs for whole chunks: 16 pixels of 32 filters.
+using Exchange = Chunk<u32>[2][kWarpSize];
+
+// Where one of a thread's pixels lies, from the tile's first filter on.
+struct Destination {
+  In* out;
+  const In* residual;
+  int filters;  // none, if there is no such pixel
+};
+
+GPURT_INLINE void add_residual(float* sums, const Destination (&to)[2]) {
+#pragma unroll
+  for (int i = 0; i < kPatchSums; i += 2) {
+    const Destination& mine = to[i / 2 % 2];
+    int filter = Sums::n(i);
+    Pair pair = {};
+    if constexpr (kChunked) {
+      if (filter < mine.filters) pair = bit_cast<Pair>(*reinterpret_cast<const u32*>(mine.residual + filter));
+    } else {
+      if (filter < mine.filters) pair.items[0] = mine.residual[filter];
+      if (filter + 1 < mine.filters) pair.items[1] = mine.residual[filter + 1];
+    }
+    sums[i] += convert<float>(pair.items[0]), sums[i + 1] += convert<float>(pair.items[1]);
+  }
+}
+
+GPURT_INLINE Pair finish_pair(const float* sums) {
+  constexpr Activation kActivation = Activation::GPURT_ACTIVATION;
+  return round_pair<In>(activate<kActivation>(sums[0]), activate<kActivation>(sums[1]));
+}
+
+GPURT_INLINE void store_elements(const float* sums, const Destination (&to)[2]) {
+#pragma unroll
+  for (int i = 0; i < kPatchSums; i += 2) {
+    const Destination& mine = to[i / 2 % 2];
+    int filter = Sums::n(i);
+    Pair pair = finish_pair(sums + i);
+    if (filter < mine.filters) mine.out[filter] = pair.items[0];
+    if (filter + 1 < mine.filters) mine.out[filter + 1] = pair.items[1];
+  }
+}
+
+// The four threads that share a pixel each store one chunk of every 32 filters.
+GPURT_INLINE void store_chunks(const float* sums, const Destination (&to)[2], Exchange& exchange) {
+  u32 lane = lane_index();
+  u32 given = lane % 8 * 4 + (lane / 8 ^ lane % 8 / 2), taken = lane ^ lane / 8;  // swizzled against bank conflicts
+#pragma unroll
+  for (int first = 0; first < kFilters; first += 32) {
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Chunk<u32> blocks = {};
+#pragma unroll
+      for (int i = 0; i < smaller(4, (kFilters - first) / 8); ++i) {
+        blocks.items[i] = bit_cast<u32>(finish_pair(sums + first / 2 + 4 * i + 2 * half));
+      }
+      store_blocks<false>(shared_address(&exchange[half][given]), blocks);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int filter = first + lane % 4 * 8;
+      Chunk<u32> chunk = exchange[half][taken];
+      if (filter < to[half].filters) *reinterpret_cast<Chunk<u32>*>(to[half].out + filter) = chunk;
+    }
+  }
+}
+
+GPURT_INLINE void store_patch(float* sums, const Destination (&to)[2], Exchange& exchange) {
+  if constexpr (GPURT_HAS_RESIDUAL) add_residual(sums, to);
+  if constexpr (kChunked) {
+    store_chunks(sums, to, exchange);
+  } else {
+    store_elements(sums, to);
+  }
+}
