@@ -104,7 +104,9 @@ class Staging:
                 source = self._packed(source, problem.settings.groups, stream)
             if residual is not None:
                 addend = residual[slab.outputs]
-                addend = self._as_matrix(copies.clone(addend, addend._type, stream) if self._stages_residual else addend)
+                addend = self._as_matrix(
+                    copies.clone(addend, addend._type, stream) if self._stages_residual else addend
+                )
             landing = arrays.new(stream, target.shape, target._type, purpose="scratch") if self._stages_out else target
             launch(Staged(source, filters, operands.bias, addend, self._as_matrix(landing), slab.geometry), stream)
             if landing is not target:

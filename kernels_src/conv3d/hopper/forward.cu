@@ -4,25 +4,31 @@
 // A step is one pass over the filter's taps (squares.cuh and runs.cuh say what that is) for kRowBytes of channels.
 // The helpers feed one ring with a stage of pixels for each step, and the producer another with its weights, kTerms
 // terms at a time. If there are few tiles, the blocks of a cluster share one tile's steps and add up their sums.
+//
+// A wgmma under 64 filters wide is limited by reading its pixels. So few filters are stacked with themselves, once
+// for each plane of the filter, and a tile sweeps through the depth: each input plane is then read once, adds to kStack
+// output planes, and completes the oldest of them.
 #include "conv3d/hopper/results.cuh"
 #include "conv3d/hopper/runs.cuh"
 #include "conv3d/hopper/squares.cuh"
 
 using Patches = GPURT_KIND;
 constexpr int kPatches = GPURT_PATCHES, kTilePatches = kConsumers * kPatches;
-constexpr int kTerms = GPURT_TERMS, kSplit = GPURT_SPLIT;
+constexpr int kTerms = GPURT_TERMS, kSplit = GPURT_SPLIT, kStack = GPURT_STACK;
 constexpr bool kGathers = GPURT_GATHERS;
 
 // A term is what one row of a stage of weights multiplies. That is one tap, unless pixels are a single chunk: a wgmma
 // is two chunks deep, so it then takes two taps, and a term is a row of the filter.
 constexpr int kTermTaps = kRowChunks == 1 ? Patches::kTapsAcross : 1;
 constexpr int kPassTerms = Patches::kTapsDown * Patches::kTapsAcross / kTermTaps;
-constexpr int kTermBytes = kFilters * GPURT_WEIGHT_ROW_BYTES;
+constexpr int kTermBytes = kStack * kFilters * GPURT_WEIGHT_ROW_BYTES;
 using Weights = Window<Major::k, GPURT_WEIGHT_ROW_BYTES>;
 static_assert(kPassTerms % kTerms == 0);
 
 struct TileSums {
-  float values[kPatches * kPatchSums];
+  float values[kPatches * kStack * kPatchSums];
+
+  GPURT_INLINE float* of(int patch, int plane = 0) { return values + (patch * kStack + plane) * kPatchSums; }
 };
 
 using PixelRing = Ring<Bytes<kTilePatches * Patches::kPatchBytes>, GPURT_PIXEL_STAGES, 1, kGathers * (kHelperThreads - 1)>;
@@ -52,6 +58,7 @@ struct Problem {
   Divisor filter_blocks, groups, channel_blocks;
   int filters, channels;  // of a group
   u32 tiles;
+  int weights_stay;  // whether each lap of their ring holds the same
 
   template <class Visit>
   GPURT_INLINE void for_each_tile(Visit visit) const {
@@ -59,7 +66,8 @@ struct Problem {
     for (u32 index = blockIdx.x / kSplit; index < tiles; index += gridDim.x / kSplit) {
       u32 down = index, filter = filter_blocks.divide(down) * kFilters, group = groups.divide(down);
       u32 patch = down * kTilePatches;
-      Range passes = Patches::passes(patching, patch, smaller(patch + kTilePatches, patching.patches) - 1);
+      Range passes = kStack > 1 ? Range{0, patching.sweep_planes + kStack - 1}
+                                : Patches::passes(patching, patch, smaller(patch + kTilePatches, patching.patches) - 1);
       u32 first = passes.begin * channel_blocks.value, count = (passes.end - passes.begin) * channel_blocks.value;
       u32 rank = blockIdx.x % kSplit;
       Range steps = {int(first + count * rank / kSplit), int(first + count * (rank + 1) / kSplit)};
@@ -78,17 +86,21 @@ struct Problem {
   }
 };
 
-// The map's axes are the channel, the filter, the term within a pass, and the pass.
+// The map's axes are the channel, the filter, the pass, and the term within it.
 GPURT_INLINE void load_weights(WeightRing& ring, const Problem& problem, const TensorMap& w) {
   WeightRing::Writer writer{ring};
+  bool lapped = false;
   problem.for_each_tile([&](Tile tile) {
     problem.for_each_step(tile, [&](int pass, int channel) {
 #pragma unroll 1
       for (int term = 0; term < kPassTerms; term += kTerms) {
         writer.fill([&](auto& stage, Barrier& full) {
+          if (lapped && problem.weights_stay) return full.arrive();
+          int filter = tile.group * problem.filters + tile.filter;
           full.arrive_expecting(kTerms * kTermBytes);
-          load_box_5d(&stage, w, {channel, tile.group * problem.filters + tile.filter, term, pass, 0}, full);
+          load_box_5d(&stage, w, {channel, filter, kStack > 1 ? 0 : pass, term, 0}, full);
         });
+        lapped |= writer.turn.slot == 0;
       }
     });
   });
@@ -113,16 +125,23 @@ GPURT_INLINE void load_pixels(PixelRing& ring, const Problem& problem, const Ten
   if constexpr (kGathers) commit_copies(), wait_for_copies<0>();
 }
 
-GPURT_INLINE TileSums biases(const Problem& problem, Tile tile) {
-  TileSums sums = {};
-  if (!GPURT_HAS_BIAS || blockIdx.x % kSplit) return sums;
-  const GPURT_BIAS* group = problem.bias + tile.group * problem.filters * problem.bias_stride;
+// Each plane's sums move up the stack, and a new plane's start as the bias.
+GPURT_INLINE void begin_plane(TileSums& sums, const Problem& problem, Tile tile) {
+  const GPURT_BIAS* biases = problem.bias + tile.group * problem.filters * problem.bias_stride;
+  bool stays = kStack > 1 && problem.tiles == 0;  // never; but it makes the compiler move them in place, and not spill
 #pragma unroll
-  for (int i = 0; i < kPatches * kPatchSums; ++i) {
-    int filter = smaller(tile.filter + Sums::n(i % kPatchSums), problem.filters - 1);
-    sums.values[i] = convert<float>(group[filter * problem.bias_stride]);
+  for (int i = 0; i < kPatchSums; ++i) {
+    int filter = smaller(tile.filter + Sums::n(i), problem.filters - 1);
+    float bias = GPURT_HAS_BIAS && blockIdx.x % kSplit == 0 ? convert<float>(biases[filter * problem.bias_stride]) : 0;
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+#pragma unroll
+      for (int plane = kStack - 1; plane >= 0; --plane) {
+        float& sum = sums.of(patch, plane)[i];
+        sum = stays ? sum : plane ? sums.of(patch, plane - 1)[i] : bias;
+      }
+    }
   }
-  return sums;
 }
 
 // Starts one patch's wgmmas for one term. `pixels` and `zeros` are shared addresses.
@@ -135,7 +154,7 @@ GPURT_INLINE void multiply_term(float* sums, u32 pixels, int patch, int first, i
   if constexpr (kRowChunks > 1) {
 #pragma unroll
     for (int slice = 0; slice < kRowChunks / 2; ++slice) {
-      wgmma<In, kFilters>(sums, view(0).slice(slice), weights.slice(slice));
+      wgmma<In, kStack * kFilters>(sums, view(0).slice(slice), weights.slice(slice));
     }
   } else {
 #pragma unroll
@@ -143,7 +162,7 @@ GPURT_INLINE void multiply_term(float* sums, u32 pixels, int patch, int first, i
       int offset = Patches::offset_of_tap(tap);
       u32 next = tap + 1 < kTermTaps ? Patches::offset_of_tap(tap + 1) - offset
                                      : zeros - pixels - patch * Patches::kPatchBytes;
-      wgmma<In, kFilters>(sums, view(next).moved(offset), weights.slice(tap / 2));
+      wgmma<In, kStack * kFilters>(sums, view(next).moved(offset), weights.slice(tap / 2));
     }
   }
 }
@@ -172,7 +191,7 @@ GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing
         if (term < 2) begin_wgmmas();
 #pragma unroll
         for (int patch = 0; patch < kPatches; ++patch) {
-          multiply_term(sums.values + patch * kPatchSums, patches, patch, first, term, stage.moved(term * kTermBytes), zeros);
+          multiply_term(sums.of(patch), patches, patch, first, term, stage.moved(term * kTermBytes), zeros);
         }
         if (term == 0) commit_wgmmas(), wait_for_wgmmas<1>(), release();
       }
@@ -188,7 +207,7 @@ GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing
 
 // Each warp's sums are added up in one block of the cluster, in a fixed order. Returns whether that is this one.
 GPURT_INLINE bool add_shares(TileSums& sums, Shared& shared) {
-  constexpr int kChunks = sizeof(TileSums) / kChunkBytes;
+  constexpr int kChunks = sizeof(shared.shares) / sizeof(shared.shares[0]);
   u32 thread = threadIdx.x - kWarpgroupThreads, rank = blockIdx.x % kSplit;
   bool collects = thread / kWarpSize % kSplit == rank;
 #pragma unroll
@@ -210,18 +229,19 @@ GPURT_INLINE bool add_shares(TileSums& sums, Shared& shared) {
   return true;
 }
 
-GPURT_INLINE void store(TileSums& sums, const Problem& problem, Tile tile, int warpgroup, Exchange& exchange) {
+GPURT_INLINE void store(TileSums& sums, const Problem& problem, u32 first_patch, int plane, Tile tile, Exchange& exchange) {
   int filter = tile.group * problem.filters + tile.filter, filters = smaller(problem.filters - tile.filter, kFilters);
 #pragma unroll
   for (int patch = 0; patch < kPatches; ++patch) {
     Destination to[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Pixel pixel = Patches::pixel(problem.patching, tile.patch + warpgroup * kPatches + patch, Sums::m(2 * half));
+      Pixel pixel = Patches::pixel(problem.patching, first_patch + patch, Sums::m(2 * half));
+      pixel.at[0] += plane;
       to[half] = {problem.out.of(pixel) + filter, problem.residual.of(pixel) + filter,
                   problem.patching.has(pixel) ? filters : 0};
     }
-    store_patch(sums.values + patch * kPatchSums, to, exchange);
+    store_patch(sums.of(patch, kStack - 1), to, exchange);
   }
 }
 
@@ -252,12 +272,16 @@ conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
     if (warpgroup) { pixels.wait(); for (long long t = clock64(); clock64() - t < GPURT_LEAD;) {} }
 #endif
     problem.for_each_tile([&](Tile tile) GPURT_INLINED {
-      TileSums sums = biases(problem, tile);
-      multiply(sums, pixels, weights, shared_address(block.zeros), tile.steps.end - tile.steps.begin);
-      if constexpr (kSplit > 1) {
-        if (!add_shares(sums, block)) return;
+      TileSums sums = {};
+      int steps = kStack > 1 ? problem.channel_blocks.value : tile.steps.end - tile.steps.begin;
+#pragma unroll 1
+      for (int plane = 1 - kStack; plane < (kStack > 1 ? problem.patching.sweep_planes : 1); ++plane) {
+        begin_plane(sums, problem, tile);
+        multiply(sums, pixels, weights, shared_address(block.zeros), steps);
+        if (plane >= 0 && (kSplit == 1 || add_shares(sums, block))) {
+          store(sums, problem, tile.patch + warpgroup * kPatches, plane, tile, block.exchanges[warp_index() - 4]);
+        }
       }
-      store(sums, problem, tile, warpgroup, block.exchanges[warp_index() - 4]);
     });
   };
   take_roles<kGathers ? 224 : 232>(produce, help, consume);

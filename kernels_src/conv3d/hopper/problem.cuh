@@ -32,7 +32,8 @@ struct Pixels {
 struct Patching {
   Geometry geometry;
   Divisor across, down;  // the squares that cover a plane
-  int samples;
+  Divisor sweeps;        // that cover the depth
+  int sweep_planes, samples;
   u32 patches;
 
   // Where the window of an output starts.
@@ -43,8 +44,10 @@ struct Patching {
   }
 
   GPURT_INLINE bool has(Pixel pixel) const {
-    return pixel.sample < samples && u32(pixel.at[1]) < geometry.axes[1].outputs.value &&
-           u32(pixel.at[2]) < geometry.axes[2].outputs.value;
+    bool inside = pixel.sample < samples;
+#pragma unroll
+    for (int a = 0; a < 3; ++a) inside &= u32(pixel.at[a]) < geometry.axes[a].outputs.value;
+    return inside;
   }
 };
 

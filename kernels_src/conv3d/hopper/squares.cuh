@@ -29,7 +29,7 @@ struct Squares {
 
   // Depth comes before height, so that the planes that share an input meet in L2.
   static GPURT_INLINE Pixel pixel(const Patching& patching, u32 patch, int row) {
-    int x = patching.across.divide(patch), z = patching.geometry.axes[0].outputs.divide(patch);
+    int x = patching.across.divide(patch), z = patching.sweeps.divide(patch) * patching.sweep_planes;
     int y = patching.down.divide(patch);
     return {int(patch), {z, y * kSide + row / kSide, x * kSide + row % kSide}};
   }

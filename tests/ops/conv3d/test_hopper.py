@@ -24,9 +24,7 @@ def only(monkeypatch):
 
 
 def having(kind, **fields):
-    return lambda found: [
-        each for each in found if each.kind.name == kind and fields.items() <= each._asdict().items()
-    ]
+    return lambda found: [each for each in found if each.kind.name == kind and fields.items() <= each._asdict().items()]
 
 
 @pytest.mark.parametrize("kind", ["squares", "gathered", "runs"])
@@ -46,9 +44,17 @@ def test_blocks_that_share_a_tile(on_hopper, only, split):
 
 @pytest.mark.parametrize("kind", ["squares", "gathered", "runs"])
 def test_blocks_that_take_many_tiles(on_hopper, only, kind):
-    only(having(kind, filters=8, patches=1, split=1))
+    only(having(kind, filters=8, patches=1, split=1, stack=1))
     padding_mode = "replicate" if kind == "gathered" else "zeros"
     check(on_hopper, (2, 3, 40, 48, 16), (40, 3, 2, 2, 16), padding=[(4, 2), (1, 1), (0, 1)], padding_mode=padding_mode)
+
+
+@pytest.mark.parametrize("kind", ["squares", "gathered"])
+@pytest.mark.parametrize(("channels", "filters", "planes"), [(3, 32, 3), (32, 32, 3), (96, 3, 3), (16, 70, 2)])
+def test_sweeps_through_the_depth(on_hopper, only, kind, channels, filters, planes):
+    only(having(kind, stack=planes, patches=2))
+    options = {"padding": [(2, 1), (1, 1), (1, 1)], "padding_mode": "replicate" if kind == "gathered" else "zeros"}
+    check(on_hopper, (2, 22, 30, 41, channels), (filters, planes, 3, 3, channels), addends=True, **options)
 
 
 @pytest.mark.parametrize("seed", range(12))

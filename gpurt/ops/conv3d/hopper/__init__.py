@@ -34,7 +34,7 @@ NAME = "hopper"
 
 _CANDIDATES = 8  # for the autotuner
 _THIN_GROUP = 16  # channels times filters
-_PIXELS, _BIAS, _SIZES = struct.Struct("Q4q"), struct.Struct("Qq"), struct.Struct("iiI")
+_PIXELS, _BIAS, _SIZES = struct.Struct("Q4q"), struct.Struct("Qq"), struct.Struct("iiIi4x")
 
 
 def _layer(problem: ConvProblem, samples: int, axes: Geometry) -> Layer:
@@ -63,7 +63,11 @@ def refusal(problem: ConvProblem) -> str | None:
 def _variant(
     design: Design, dtype: DType, bias: DType | None = None, activation: str | None = None, **flags: bool
 ) -> Variant:
-    defines = design.defines() | {"in": dtype.in_kernels, "bias": (bias or dtype).in_kernels, "has_bias": int(bool(bias))}
+    defines: dict[str, str | int] = design.defines() | {
+        "in": dtype.in_kernels,
+        "bias": (bias or dtype).in_kernels,
+        "has_bias": int(bool(bias)),
+    }
     defines |= {name: int(flags.get(name, False)) for name in ("has_residual", "replicate", "chunked", "whole_lines")}
     return Variant.of("conv3d/hopper/forward.cu", "conv3d", **defines, activation=activation or "none")
 
@@ -101,21 +105,25 @@ def _prepare(problem: ConvProblem, design: Design, axes: Geometry, x: Spec, *res
     flags["whole_lines"] = bool(pixels and pixels.box[0] * ITEMSIZE > design.row_bytes)
     bias = problem.bias.dtype if problem.bias else None
     term = design.term_taps * layer.channels
-    extents = term, problem.filters, design.pass_terms, kind.passes(layer), 1
+    extents = term, problem.filters, kind.passes(layer), design.pass_terms, 1
     weights = TensorMap(
         ITEMSIZE,
         extents,
-        tuple(ITEMSIZE * term * count for count in (math.prod(extents[2:]), 1, design.pass_terms, 1)),
-        (design.weight_row_bytes // ITEMSIZE, design.filters, design.terms),
+        tuple(ITEMSIZE * term * count for count in (math.prod(extents[2:]), design.pass_terms, 1, 1)),
+        (design.weight_row_bytes // ITEMSIZE, design.filters, design.stack, design.terms),
     )
     divisors = -(-layer.filters // design.filters), layer.groups, design.channel_blocks(layer)
     sizes = b"".join(Divisor.of(each).pack() for each in divisors)
+    multiprocessors = problem.device.info.multiprocessors
+    sweeps = design.sweeps(layer, multiprocessors)
+    tiles = design.tiles(layer, sweeps)
+    sizes += _SIZES.pack(layer.filters, layer.channels, tiles, design.keeps_weights(layer))
     return _Launch(
         _variant(design, problem.dtype, bias, problem.settings.activation, **flags),
-        design.blocks(layer, problem.device.info.multiprocessors),
+        tiles * design.split if design.split > 1 else min(tiles, multiprocessors),
         pixels,
         weights,
-        patches.pack(kind, layer) + sizes + _SIZES.pack(layer.filters, layer.channels, design.tiles(layer)),
+        patches.pack(kind, layer, sweeps) + sizes,
     )
 
 

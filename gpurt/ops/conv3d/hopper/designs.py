@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpurt.layout import ceil_div, round_up
 from gpurt.ops.conv3d.hopper import patches
-from gpurt.ops.conv3d.hopper.patches import ITEMSIZE, LONGEST_BOX, PATCH, Layer, Patches
+from gpurt.ops.conv3d.hopper.patches import ITEMSIZE, LONGEST_BOX, PATCH, Layer, Patches, Squares
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.specs import bucket
 
@@ -19,6 +19,7 @@ _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256)
 _MOST_SUMS = 192  # registers of a thread
 _SPARE_BYTES = 11 << 10  # for barriers, alignment and the epilogue
 _MOST_STAGES, _LARGEST_WEIGHT_STAGE = 8, 24 << 10
+_MOST_SWEEPS = 33
 _MOST_TILES = 2**31 - 1024
 
 # Measured, for one multiprocessor.
@@ -32,10 +33,11 @@ class Design(NamedTuple):
     filters: int  # of a tile
     patches: int  # for each warpgroup
     row_bytes: int  # of a pixel's channels, in a stage
-    terms: int  # in a stage of weights
-    pixel_stages: int
-    weight_stages: int
+    terms: int = 1  # in a stage of weights
+    pixel_stages: int = 2
+    weight_stages: int = 2
     split: int = 1  # the blocks that share a tile
+    stack: int = 1  # the planes of the filter that one wgmma takes
 
     @property
     def term_taps(self) -> int:
@@ -49,15 +51,27 @@ class Design(NamedTuple):
     def pass_terms(self) -> int:
         return self.kind.taps // self.term_taps
 
-    def tiles(self, layer: Layer) -> int:
-        down = ceil_div(self.kind.count(layer), 2 * self.patches)
+    def sweeps(self, layer: Layer, multiprocessors: int) -> int:
+        """Through the depth. Long ones waste less at their start, and short ones fill the chip."""
+        depth = layer.geometry[0].outputs
+
+        def passes(sweeps: int) -> int:
+            return ceil_div(self.tiles(layer, sweeps), multiprocessors) * (ceil_div(depth, sweeps) + self.stack - 1)
+
+        return min(range(1, min(depth, _MOST_SWEEPS) + 1), key=passes) if self.stack > 1 else depth
+
+    def keeps_weights(self, layer: Layer) -> bool:
+        """Whether every lap of their ring holds the same."""
+        alike = self.stack == self.kind.passes(layer) and layer.groups == self.split == 1
+        period = self.channel_blocks(layer) * self.pass_terms // self.terms
+        return alike and layer.filters <= self.filters and self.weight_stages % period == 0
+
+    def tiles(self, layer: Layer, sweeps: int) -> int:
+        down = ceil_div(self.kind.patches(layer, sweeps), 2 * self.patches)
         return down * layer.groups * ceil_div(layer.filters, self.filters)
 
     def channel_blocks(self, layer: Layer) -> int:
         return ceil_div(layer.channels * ITEMSIZE, self.row_bytes)
-
-    def blocks(self, layer: Layer, multiprocessors: int) -> int:
-        return self.tiles(layer) * self.split if self.split > 1 else min(self.tiles(layer), multiprocessors)
 
     def defines(self) -> dict[str, str | int]:
         sizes = {name: getattr(self, name) for name in (*self._fields[1:], "weight_row_bytes")}
@@ -65,36 +79,44 @@ class Design(NamedTuple):
 
     def cycles(self, layer: Layer, multiprocessors: int) -> float:
         """A step takes as long as the slowest of the tensor cores, shared memory, L2 and TMA."""
-        count, weight_rows = 2 * self.patches, self.pass_terms * self.filters
+        count, width, sweeps = 2 * self.patches, self.stack * self.filters, self.sweeps(layer, multiprocessors)
+        weight_rows = 0 if self.keeps_weights(layer) else self.pass_terms * width
         wgmmas = count * self.pass_terms * ceil_div(self.term_taps * self.row_bytes, 32)
         nbytes = count * self.kind.pixels * self.row_bytes + weight_rows * self.weight_row_bytes
         load = max(
             nbytes / _L2_BYTES_PER_CYCLE,
             (count * self.kind.rows_of_boxes(self.row_bytes) + weight_rows) * _CYCLES_PER_TMA_ROW,
         )
-        step = max(wgmmas * self.filters / 2, wgmmas * (16 + self.filters / 4) + nbytes / 256, load)
+        step = max(wgmmas * width / 2, wgmmas * (16 + width / 4) + nbytes / 256, load)
         step += nbytes / 1000  # traffic costs power, which is what limits large layers
-        steps = ceil_div(self.kind.passes(layer) * self.channel_blocks(layer), self.split)
-        tile = steps * step + _TILE_CYCLES + self.patches * (60 + 5 * self.filters) + _SPLIT_CYCLES * (self.split > 1)
-        return load + tile * ceil_div(self.tiles(layer), multiprocessors)
+        planes = ceil_div(layer.geometry[0].outputs, sweeps)
+        steps = ceil_div((self.kind.passes(layer) + planes - 1) * self.channel_blocks(layer), self.split)
+        epilogue = _TILE_CYCLES + self.patches * (60 + 5 * self.filters) + _SPLIT_CYCLES * (self.split > 1)
+        return load + (steps * step + planes * epilogue) * ceil_div(self.tiles(layer, sweeps), multiprocessors)
 
     def describe(self) -> str:
         shared = f", each shared by {self.split} blocks" * (self.split > 1)
+        shared += ", sweeping through the depth" * (self.stack > 1)
         return f"wgmma on {self.kind}, in tiles of {2 * self.patches * PATCH} pixels x {self.filters} filters{shared}"
 
     def __str__(self) -> str:
         return ",".join(map(str, (self.kind.name, *self[1:])))
 
 
-def fit(kind: Patches, filters: int, count: int, row_bytes: int, split: int = 1) -> Design | None:
+def fit(layer: Layer, bare: Design) -> Design | None:
     """With as many stages as shared memory holds."""
-    bare = Design(kind, filters, count, row_bytes, 1, 0, 0, split)
-    patch_bytes, term_bytes = kind.stored_pixels * row_bytes, filters * bare.weight_row_bytes
-    room = SHARED_BYTES - _SPARE_BYTES - (row_bytes == CHUNK_BYTES) * patch_bytes - (split > 1) * 2 * PATCH * filters * 4
+    kind, filters, count, row_bytes, *_, split, stack = bare
+    patch_bytes, term_bytes = kind.stored_pixels * row_bytes, stack * filters * bare.weight_row_bytes
+    room = (
+        SHARED_BYTES - _SPARE_BYTES - (row_bytes == CHUNK_BYTES) * patch_bytes - (split > 1) * 2 * PATCH * filters * 4
+    )
     choices = (bare.pass_terms, kind.taps_across // bare.term_taps)
     terms = next((each for each in choices if each * term_bytes <= _LARGEST_WEIGHT_STAGE and each <= LONGEST_BOX), 1)
     pixel_stage, weight_stage = (round_up(each, 1024) for each in (2 * count * patch_bytes, terms * term_bytes))
     per_step = bare.pass_terms // terms
+    kept = bare._replace(terms=terms, weight_stages=max(per_step * bare.channel_blocks(layer), 2))
+    if kept.keeps_weights(layer) and (left := (room - kept.weight_stages * weight_stage) // pixel_stage) >= 2:
+        return kept._replace(pixel_stages=min(left, _MOST_STAGES))
     pixel_stages = min(max(room // (pixel_stage + per_step * weight_stage), 2), _MOST_STAGES)
     weight_stages = min((room - pixel_stages * pixel_stage) // weight_stage, _MOST_STAGES * per_step)
     if weight_stages < min(2 * per_step, 3):
@@ -114,21 +136,30 @@ def _row_sizes(kind: Patches, layer: Layer) -> list[int]:
     if nbytes == CHUNK_BYTES and kind.pairs_taps:
         return [nbytes]
     sizes = [size for size in (128, 64, 32) if size < 2 * nbytes or size == 32]
-    return [size for size in sizes if nbytes % size == 0 or layer.groups == 1]
+    return [size for size in sizes if nbytes % size == 0 or layer.groups == 1 or kind.gathers]
+
+
+def _stacks(kind: Patches, layer: Layer, filters: int) -> list[int]:
+    depth = layer.geometry[0]
+    sweeps = isinstance(kind, Squares) and depth.stride == depth.dilation == 1 and depth.taps > 1 and filters <= 64
+    width = depth.taps * filters
+    return [1, depth.taps] if sweeps and width <= _WIDTHS[-1] and (width % 16 == 0 or width == 24) else [1]
 
 
 def _all(layer: Layer, multiprocessors: int) -> Iterator[Design | None]:
     for kind in patches.kinds(layer):
         for filters, row_bytes in itertools.product(_widths(layer.filters), _row_sizes(kind, layer)):
-            counts = [count for count in (1, 2, 3, 4, 6, 8) if count * filters <= 2 * _MOST_SUMS]
-            yield from (fit(kind, filters, count, row_bytes) for count in counts)
-            if whole := fit(kind, filters, 1, row_bytes):
-                most = int(multiprocessors * _BLOCKS_IN_CLUSTERS) // whole.tiles(layer)
-                yield from (fit(kind, filters, 1, row_bytes, split) for split in (2, 3, 4, 6, 8) if split <= most)
+            for stack, count in itertools.product(_stacks(kind, layer, filters), (1, 2, 3, 4, 6, 8)):
+                if count * stack * filters <= 2 * _MOST_SUMS:
+                    yield fit(layer, Design(kind, filters, count, row_bytes, stack=stack))
+            smallest = Design(kind, filters, 1, row_bytes)
+            most = int(multiprocessors * _BLOCKS_IN_CLUSTERS) // smallest.tiles(layer, layer.geometry[0].outputs)
+            yield from (fit(layer, smallest._replace(split=split)) for split in (2, 3, 4, 6, 8) if split <= most)
 
 
 @functools.lru_cache(maxsize=1024)
 def ranked(layer: Layer, multiprocessors: int) -> list[Design]:
     """The cheapest first."""
-    found = (each for each in _all(layer, multiprocessors) if each and each.tiles(layer) <= _MOST_TILES)
+    depth = layer.geometry[0].outputs
+    found = (each for each in _all(layer, multiprocessors) if each and each.tiles(layer, depth) <= _MOST_TILES)
     return sorted(found, key=lambda each: each.cycles(layer, multiprocessors))

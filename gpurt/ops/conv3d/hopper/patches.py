@@ -21,7 +21,7 @@ from gpurt.ops.specs import Spec
 ITEMSIZE, SIDE, PATCH = 2, 8, 64
 LONGEST_BOX, LONGEST_STEP, FURTHEST_CORNER = 256, 8, 15  # TMA's limits
 
-_PATCHING_TAIL = struct.Struct("iI")
+_PATCHING_TAIL = struct.Struct("iiI")
 
 
 class Layer(NamedTuple):
@@ -92,8 +92,8 @@ class Squares(NamedTuple):
     def _takes_lines(self, row_bytes: int) -> bool:
         return row_bytes == CHUNK_BYTES and self.x.stride == 1 and self.halo[2] * 8 <= LONGEST_BOX
 
-    def count(self, layer: Layer) -> int:
-        return layer.samples * layer.geometry[0].outputs * math.prod(_squares_in_plane(layer))
+    def patches(self, layer: Layer, sweeps: int) -> int:
+        return layer.samples * sweeps * math.prod(_squares_in_plane(layer))
 
     def passes(self, layer: Layer) -> int:
         return layer.geometry[0].taps
@@ -105,7 +105,9 @@ class Squares(NamedTuple):
         if self.gathers:
             return None
         if self._takes_lines(row_bytes) and strides[0] == row_bytes and channels * width <= MAX_EXTENT:
-            return TensorMap(ITEMSIZE, (channels * width, 1, *outer), strides, (box[0] * box[1], 1, rows), swizzled=False)
+            return TensorMap(
+                ITEMSIZE, (channels * width, 1, *outer), strides, (box[0] * box[1], 1, rows), swizzled=False
+            )
         return TensorMap(ITEMSIZE, (channels, width, *outer), strides, box, (1, step), swizzled=row_bytes > CHUNK_BYTES)
 
     def defines(self) -> dict[str, str | int]:
@@ -117,13 +119,13 @@ class Squares(NamedTuple):
 
 
 class Runs:
-    name, taps, taps_across, pairs_taps = "runs", 1, 1, False
+    name, taps, taps_across, pairs_taps, gathers = "runs", 1, 1, False, False
     pixels = stored_pixels = PATCH
 
     def rows_of_boxes(self, row_bytes: int) -> int:
         return PATCH
 
-    def count(self, layer: Layer) -> int:
+    def patches(self, layer: Layer, sweeps: int) -> int:
         return ceil_div(layer.samples * math.prod(axis.outputs for axis in layer.geometry), PATCH)
 
     def passes(self, layer: Layer) -> int:
@@ -155,10 +157,15 @@ def _squares_in_plane(layer: Layer) -> tuple[int, int]:
     return across, down
 
 
-def pack(kind: Patches, layer: Layer) -> bytes:
+def pack(kind: Patches, layer: Layer, sweeps: int) -> bytes:
     """A ``Patching``."""
-    squares = b"".join(Divisor.of(each).pack() for each in _squares_in_plane(layer))
-    return geometry.pack(layer.geometry) + squares + _PATCHING_TAIL.pack(layer.samples, kind.count(layer))
+    squares = b"".join(Divisor.of(each).pack() for each in (*_squares_in_plane(layer), sweeps))
+    planes = ceil_div(layer.geometry[0].outputs, sweeps)
+    return (
+        geometry.pack(layer.geometry)
+        + squares
+        + _PATCHING_TAIL.pack(planes, layer.samples, kind.patches(layer, sweeps))
+    )
 
 
 def kinds(layer: Layer) -> Iterator[Patches]:
@@ -166,7 +173,10 @@ def kinds(layer: Layer) -> Iterator[Patches]:
     y, x = map(Reach.of, layer.geometry[1:])
     _, rows, columns = Squares(y, x, False).halo
     fits_box = x.stride <= LONGEST_STEP and max(rows, columns * x.stride) <= LONGEST_BOX
-    yield Squares(y, x, gathers=layer.replicates or not fits_box)
+    if fits_box and not layer.replicates:
+        yield Squares(y, x, gathers=False)
+    if layer.replicates or not fits_box or layer.groups > 1:
+        yield Squares(y, x, gathers=True)
     fits_im2col = all(
         axis.stride <= LONGEST_STEP and max(axis.before, axis.after, axis.span - 1) <= FURTHEST_CORNER
         for axis in layer.geometry

@@ -84,6 +84,7 @@ constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
 // PTX wants every register named.
 #define GPURT_SUMS_8 "%0, %1, %2, %3"
 #define GPURT_SUMS_16 GPURT_SUMS_8 ", %4, %5, %6, %7"
+#define GPURT_SUMS_24 GPURT_SUMS_16 ", %8, %9, %10, %11"
 #define GPURT_SUMS_32 GPURT_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define GPURT_SUMS_48 GPURT_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define GPURT_SUMS_64 GPURT_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -116,9 +117,10 @@ constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
 
 template <class A, class B, int kWidth, Major kMajorA, Major kMajorB, int kBound>
 GPURT_INLINE void issue_wgmma(float* d, u64 a, u64 b, bool add) {
-  static_assert((kWidth % kWidthStep == 0 || kWidth == 8) && kWidth <= kMaxWidth);
+  static_assert((kWidth % kWidthStep == 0 || kWidth == 8 || kWidth == 24) && kWidth <= kMaxWidth);
   float unused[kMaxWidth / 2];
-  GPURT_WGMMA(8) GPURT_WGMMA(16) GPURT_WGMMA(32) GPURT_WGMMA(48) GPURT_WGMMA(64)
+  GPURT_WGMMA(8) GPURT_WGMMA(24)
+  GPURT_WGMMA(16) GPURT_WGMMA(32) GPURT_WGMMA(48) GPURT_WGMMA(64)
   GPURT_WGMMA(80) GPURT_WGMMA(96) GPURT_WGMMA(112) GPURT_WGMMA(128)
   GPURT_WGMMA(144) GPURT_WGMMA(160) GPURT_WGMMA(176) GPURT_WGMMA(192)
   GPURT_WGMMA(208) GPURT_WGMMA(224) GPURT_WGMMA(240) GPURT_WGMMA(256)
