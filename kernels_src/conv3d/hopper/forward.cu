@@ -115,7 +115,7 @@ GPURT_INLINE void load_pixels(PixelRing& ring, const Problem& problem, const Ten
     problem.for_each_step(tile, [&](int pass, int channel) GPURT_INLINED {
       writer.fill([&](auto& stage, Barrier& full) GPURT_INLINED {
         if constexpr (kGathers) {
-          loader.gather(stage.bytes, problem.x, pass, first + channel, first + problem.channels, full);
+          loader.gather(stage.bytes, problem.x, pass, {first + channel, first + problem.channels}, full);
         } else {
           loader.load(stage.bytes, x, pass, first + channel, full);
         }
@@ -205,6 +205,13 @@ GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing
   pin(sums);
 }
 
+// A sweep stores often. With one warpgroup behind the other, each multiplies while the other stores.
+GPURT_INLINE void fall_behind(PixelRing::Reader& pixels) {
+  constexpr int kCycles = 500 * kPatches;
+  pixels.wait();
+  for (i64 start = clock64(); clock64() - start < kCycles;) {}
+}
+
 // Each warp's sums are added up in one block of the cluster, in a fixed order. Returns whether that is this one.
 GPURT_INLINE bool add_shares(TileSums& sums, Shared& shared) {
   constexpr int kChunks = sizeof(shared.shares) / sizeof(shared.shares[0]);
@@ -268,9 +275,7 @@ conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
     Shared& block = held_in_register(shared);
     PixelRing::Reader pixels{block.pixels, warpgroup};
     WeightRing::Reader weights{block.weights, warpgroup};
-#ifdef GPURT_LEAD
-    if (warpgroup) { pixels.wait(); for (long long t = clock64(); clock64() - t < GPURT_LEAD;) {} }
-#endif
+    if (kStack > 1 && warpgroup > 0) fall_behind(pixels);
     problem.for_each_tile([&](Tile tile) GPURT_INLINED {
       TileSums sums = {};
       int steps = kStack > 1 ? problem.channel_blocks.value : tile.steps.end - tile.steps.begin;

@@ -48,7 +48,42 @@ struct Squares {
     return planes;
   }
 
-  // Each lane of a warp knows one of kCount patches.
+  static constexpr int kLoadedBytes = kPhases * kRows * kPitch;
+
+  // By one thread. TMA's time goes by the rows of a box, so where it can, the map has whole lines of pixels for rows.
+  static GPURT_INLINE void load(u8* patch, const TensorMap& x, Pixel corner, int channel, Barrier& full) {
+#pragma unroll
+    for (int phase = 0; phase < kPhases; ++phase) {
+      int inner = GPURT_WHOLE_LINES ? corner.at[2] * kRowChannels : channel;
+      int column = GPURT_WHOLE_LINES ? 0 : corner.at[2] + phase;
+      load_box_5d(patch + phase * kPhaseBytes, x, {inner, column, corner.at[1], corner.at[0], corner.sample}, full);
+    }
+  }
+
+  // By all the helpers, where TMA cannot serve. A thread takes one chunk of a column, in every few rows.
+  static GPURT_INLINE void gather(u8* patch, Pixels<const In> x, const Axis* axes, Pixel corner, Range channels) {
+    constexpr u32 kLanes = kPhases * kColumns * kRowChunks, kRowStep = larger(kHelperThreads / kLanes, 1u);
+#pragma unroll 1
+    for (u32 thread = helper_thread(); thread < kLanes * kRowStep; thread += kHelperThreads) {
+      u32 chunk = thread % kRowChunks, across = thread % kLanes / kRowChunks;
+      u32 phase = across % kPhases, column = across / kPhases;
+      Pixel top = {corner.sample, {corner.at[0], 0, int(corner.at[2] + column * kStrideX + phase)}};
+      int channel = channels.begin + chunk * kPerChunk<In>;
+      bool inside = axes[0].reach(top.at[0]) & axes[2].reach(top.at[2]) & (channel < channels.end);
+      const In* source = x.of(top) + channel;
+      u32 target = shared_address(patch) + phase * kPhaseBytes + column * kRowBytes + chunk * kChunkBytes;
+#pragma unroll 5
+      for (u32 i = 0; i < ceil_div(kRows, kRowStep); ++i) {
+        u32 row = thread / kLanes + i * kRowStep, plain = target + row * kPitch;
+        int y = corner.at[1] + row;
+        bool present = inside & axes[1].reach(y);
+        void* swizzled = __cvta_shared_to_generic(plain ^ plain / kSwizzleBytes % kRowChunks * kChunkBytes);
+        if (kRows % kRowStep == 0 || row < kRows) copy_async(swizzled, source + y * x.strides[1], present);
+      }
+    }
+  }
+
+  // Fills stages with kCount patches, of which each lane of a warp knows one.
   template <int kCount>
   class Loader {
    public:
@@ -56,47 +91,19 @@ struct Squares {
         : axes_(patching.geometry.axes),
           origin_(patching.origin(pixel(patching, smaller(first + lane_index(), patching.patches - 1), 0))) {}
 
-    // By one warp. TMA's time goes by the rows of a box, so where it can, the map has whole lines of pixels for rows.
     GPURT_INLINE void load(u8* stage, const TensorMap& x, int pass, int channel, Barrier& full) const {
-      if (elected()) full.arrive_expecting(kCount * kPhases * kRows * kPitch);
+      if (elected()) full.arrive_expecting(kCount * kLoadedBytes);
 #pragma unroll 2
       for (int patch = 0; patch < kCount; ++patch) {
         Pixel corner = corner_of(patch, pass);
-        if (!elected()) continue;
-#pragma unroll
-        for (int phase = 0; phase < kPhases; ++phase) {
-          int inner = GPURT_WHOLE_LINES ? corner.at[2] * kRowChannels : channel;
-          int column = GPURT_WHOLE_LINES ? 0 : corner.at[2] + phase;
-          load_box_5d(stage + patch * kPatchBytes + phase * kPhaseBytes, x,
-                      {inner, column, corner.at[1], corner.at[0], corner.sample}, full);
-        }
+        if (elected()) Squares::load(stage + patch * kPatchBytes, x, corner, channel, full);
       }
     }
 
-    // By all the helpers, where TMA cannot serve. A thread takes one chunk of a column, in every few rows.
-    GPURT_INLINE void gather(u8* stage, Pixels<const In> x, int pass, int channel, int end, Barrier& full) const {
-      constexpr u32 kLanes = kPhases * kColumns * kRowChunks, kRowStep = larger(kHelperThreads / kLanes, 1u);
+    GPURT_INLINE void gather(u8* stage, Pixels<const In> x, int pass, Range channels, Barrier& full) const {
 #pragma unroll 1
       for (int patch = 0; patch < kCount; ++patch) {
-        Pixel corner = corner_of(patch, pass);
-#pragma unroll 1
-        for (u32 thread = helper_thread(); thread < kLanes * kRowStep; thread += kHelperThreads) {
-          u32 chunk = thread % kRowChunks, across = thread % kLanes / kRowChunks;
-          u32 phase = across % kPhases, column = across / kPhases;
-          Pixel top = {corner.sample, {corner.at[0], 0, int(corner.at[2] + column * kStrideX + phase)}};
-          int mine = channel + chunk * kPerChunk<In>;
-          bool inside = axes_[0].reach(top.at[0]) & axes_[2].reach(top.at[2]) & mine < end;
-          const In* source = x.of(top) + mine;
-          u32 target = patch * kPatchBytes + phase * kPhaseBytes + column * kRowBytes + chunk * kChunkBytes;
-#pragma unroll 5
-          for (u32 i = 0; i < ceil_div(kRows, kRowStep); ++i) {
-            u32 row = thread / kLanes + i * kRowStep, offset = target + row * kPitch;
-            int y = corner.at[1] + row;
-            bool present = inside & axes_[1].reach(y);
-            u32 swizzled = offset ^ offset / kSwizzleBytes % kRowChunks * kChunkBytes;
-            if (kRows % kRowStep == 0 || row < kRows) copy_async(stage + swizzled, source + y * x.strides[1], present);
-          }
-        }
+        Squares::gather(stage + patch * kPatchBytes, x, axes_, corner_of(patch, pass), channels);
       }
       full.arrive_after_copies();
     }

@@ -23,9 +23,14 @@ _MOST_SWEEPS = 33
 _MOST_TILES = 2**31 - 1024
 
 # Measured, for one multiprocessor.
-_L2_BYTES_PER_CYCLE, _CYCLES_PER_TMA_ROW = 40, 2.7
-_TILE_CYCLES, _SPLIT_CYCLES = 500, 1500
+_L2_BYTES_PER_CYCLE, _CYCLES_PER_TMA_ROW = 44, 3.0
+_STAGE_CYCLES, _TILE_CYCLES, _SPLIT_CYCLES = 40, 300, 800
 _BLOCKS_IN_CLUSTERS = 0.8  # of the multiprocessors, as clusters of more than two do not fill every GPC
+
+
+def overlapped(first: float, second: float) -> float:
+    """The time of two things at once, which overlap less well the closer they are."""
+    return float((first**8 + second**8) ** 0.125)
 
 
 class Design(NamedTuple):
@@ -87,11 +92,12 @@ class Design(NamedTuple):
             nbytes / _L2_BYTES_PER_CYCLE,
             (count * self.kind.rows_of_boxes(self.row_bytes) + weight_rows) * _CYCLES_PER_TMA_ROW,
         )
-        step = max(wgmmas * width / 2, wgmmas * (16 + width / 4) + nbytes / 256, load)
+        multiply = max(wgmmas * width / 2, wgmmas * (16 + width / 4) + nbytes / 256)
+        step = overlapped(multiply, load) + _STAGE_CYCLES * self.pass_terms // self.terms
         step += nbytes / 1000  # traffic costs power, which is what limits large layers
         planes = ceil_div(layer.geometry[0].outputs, sweeps)
         steps = ceil_div((self.kind.passes(layer) + planes - 1) * self.channel_blocks(layer), self.split)
-        epilogue = _TILE_CYCLES + self.patches * (60 + 5 * self.filters) + _SPLIT_CYCLES * (self.split > 1)
+        epilogue = _TILE_CYCLES + self.patches * (60 + 8 * self.filters) + _SPLIT_CYCLES * (self.split - 1)
         return load + (steps * step + planes * epilogue) * ceil_div(self.tiles(layer, sweeps), multiprocessors)
 
     def describe(self) -> str:
@@ -126,7 +132,7 @@ def fit(layer: Layer, bare: Design) -> Design | None:
 
 def _widths(filters: int) -> set[int]:
     """For each number of tiles across the filters, the narrowest that covers them."""
-    shares = (ceil_div(filters, ceil_div(filters, width)) for width in _WIDTHS)
+    shares = (ceil_div(filters, ceil_div(filters, width)) for width in _WIDTHS if width >= min(filters, 32))
     return {next(width for width in _WIDTHS if width >= share) for share in shares}
 
 
