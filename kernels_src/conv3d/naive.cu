@@ -1,21 +1,11 @@
 // conv3d by its definition: a thread for each output, with every index in 64 bits.
 #include "conv3d/geometry.cuh"
+#include "conv3d/tensor.cuh"
 
 using namespace gpurt;
 using T = GPURT_TYPE;
 
 constexpr int kThreads = 256;
-
-// Indexed (sample or filter, depth, height, width, channel).
-template <class Element>
-struct Tensor {
-  Element* data;
-  i64 strides[5];
-
-  GPURT_INLINE Element& at(i64 first, i64 d, i64 h, i64 w, i64 channel) const {
-    return data[first * strides[0] + d * strides[1] + h * strides[2] + w * strides[3] + channel * strides[4]];
-  }
-};
 
 GPURT_INLINE i64 take_remainder(u64& number, u64 divisor) {
   u64 before = number;

@@ -2,6 +2,7 @@
 // runs over the taps and then the channels. Blocks take the tiles in turn.
 // gpurt/ops/conv3d/portable.py sets the GPURT_ macros, and keeps a launch below 2^31 pixels.
 #include "conv3d/geometry.cuh"
+#include "conv3d/intrinsics.cuh"
 #include "gpurt/tile/main_loop.cuh"
 
 using namespace gpurt;
@@ -9,65 +10,128 @@ using namespace gpurt;
 using In = GPURT_IN;
 using Shape = Tiling<GPURT_TILING>;
 using Product = BlockProduct<In, In, Shape, Major::k, Major::k, GPURT_TF32>;
-using FilterLoader = MatrixLoader<Product::TileB, Shape::kThreads, true>;
 
-// Where a row's first tap falls.
-struct alignas(16) Origin {
-  int at[3];
-  u32 sample;
-};
+// The warps may leave some columns unused, which gives widths that the shared tiles cannot have, such as 96.
+constexpr int kFilters = Shape::kColumns / Shape::kWarpColumns * Shape::kWarpColumns;
+constexpr int kStepChunks = Product::TileA::kRowChunks;
+// A small tile in two stages hides latency behind other blocks, so its registers must leave room for them.
+constexpr int kBlocks = kHasAsyncCopies && Shape::kStages == 2 && Shape::kRows * kFilters <= 128 * 32 ? 4 : 1;
 
-union Shared {
-  Product::Shared product;
-  struct {
-    Product::Stage stages[Shape::kStages];
-    Origin origins[Shape::kRows];
-  } loop;
-};
-static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
+using Words = Chunk<u32>;
 
 // Each group's channels are contiguous, and fill whole chunks.
 struct Input {
-  const Chunk<u32>* data;
+  const Words* data;
   u32 strides[3], sample_stride;  // in chunks
   Divisor group_chunks;
   u32 depth;  // the product's k, in chunks
 };
 
-// A thread's chunks in one step all belong to one tap, each in another row.
-class PixelLoader {
-  using Tile = Product::TileA;
-  using Share = ChunkShare<Tile, Shape::kThreads>;
+// One chunk of the product's k.
+struct Tap {
+  bool exists;
+  u32 channel, index[3];
 
+  GPURT_INLINE Tap(const Input& x, const Geometry& geometry, u32 chunk) : exists(chunk < x.depth) {
+    channel = x.group_chunks.divide(chunk);
+    index[2] = geometry.axes[2].taps.divide(chunk);
+    index[1] = geometry.axes[1].taps.divide(chunk);
+    index[0] = chunk;
+  }
+};
+
+// The inputs under one output pixel, for any geometry.
+struct alignas(16) Window {
+  int origin[3];
+  u32 sample;
+
+  static GPURT_INLINE Window of(const Input&, const Geometry& geometry, u32 pixel) {
+    Window window;
+#pragma unroll
+    for (int a = 2; a >= 0; --a) window.origin[a] = geometry.axes[a].origin(geometry.axes[a].outputs.divide(pixel));
+    window.sample = pixel;
+    return window;
+  }
+
+  // Sets `from` to the tap's chunk, and says whether that is inside the input.
+  GPURT_INLINE bool locate(const Input& x, const Geometry& geometry, const Tap& tap, const Words*& from) const {
+    u64 offset = u64(sample) * x.sample_stride;
+    bool present = tap.exists;
+#pragma unroll
+    for (int a = 0; a < 3; ++a) {
+      int at = origin[a] + tap.index[a] * geometry.axes[a].dilation;
+      present &= geometry.axes[a].reach(at);
+      offset += u64(u32(at)) * x.strides[a];
+    }
+    from = x.data + tap.channel + offset;
+    return present;
+  }
+};
+
+// The same for padding of zeros and at most 31 taps along the three axes together. All that depends on the tap is
+// common to a thread's rows, which leaves one addition and one test for each.
+struct alignas(16) MaskedWindow {
+  static constexpr u32 kPastTheEnd = 1u << 31;
+
+  const Words* origin;
+  u32 outside;  // a bit for each tap of the depth, then of the height, then of the width
+
+  static GPURT_INLINE MaskedWindow of(const Input& x, const Geometry& geometry, u32 pixel) {
+    Window window = Window::of(x, geometry, pixel);
+    u64 offset = u64(window.sample) * x.sample_stride;
+    u32 outside = 0;
+#pragma unroll
+    for (int a = 2; a >= 0; --a) {
+      const Axis& axis = geometry.axes[a];
+      offset += i64(window.origin[a]) * x.strides[a];
+#pragma unroll 1
+      for (int tap = axis.taps.value - 1; tap >= 0; --tap) {
+        int at = window.origin[a] + tap * axis.dilation;
+        outside = outside << 1 | !axis.reach(at);
+      }
+    }
+    return {x.data + offset, outside | kPastTheEnd};
+  }
+
+  GPURT_INLINE bool locate(const Input& x, const Geometry& geometry, const Tap& tap, const Words*& from) const {
+    u64 offset = tap.channel;
+    u32 bits = 0, first_bit = 0;
+#pragma unroll
+    for (int a = 0; a < 3; ++a) {
+      offset += u64(tap.index[a] * geometry.axes[a].dilation) * x.strides[a];
+      bits |= 1u << (first_bit + tap.index[a]) % 32;  // a tap past the end may have any index
+      first_bit += geometry.axes[a].taps.value;
+    }
+    from = origin + offset;
+    return !(outside & (tap.exists ? bits : kPastTheEnd));
+  }
+};
+
+using RowWindow = Select<GPURT_MASKED, MaskedWindow, Window>;
+
+union Shared {
+  Product::Shared product;
+  struct {
+    Product::Stage stages[Shape::kStages];
+    RowWindow windows[Shape::kRows];
+  } loop;
+};
+static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
+
+// Moves a thread's chunks of the first kRows rows of a tile, through registers if the device must.
+template <class Tile, int kRows, bool kCached>
+class ChunkMover {
  public:
-  GPURT_INLINE PixelLoader(const Input& x, const Geometry& geometry, const Origin* origins, u32 group)
-      : x_(x), geometry_(geometry), origins_(origins), first_(x.data + group * x.group_chunks.value) {}
+  using Share = ChunkShare<Tile, Shape::kThreads>;
+  static constexpr int kCount = ceil_div(kRows, Share::kRowStep);
 
-  GPURT_INLINE void start_step(Tile& tile, int step) {
-    if (Share::is_idle()) return;
-    u32 tap = step * Tile::kRowChunks + threadIdx.x % Tile::kRowChunks;
-    bool exists = tap < x_.depth;
-    const Chunk<u32>* channel = first_ + x_.group_chunks.divide(tap);
-    int shift[3];
-#pragma unroll
-    for (int a = 2; a >= 0; --a) shift[a] = geometry_.axes[a].taps.divide(tap) * geometry_.axes[a].dilation;
-
-#pragma unroll
-    for (int i = 0; i < Share::kCount; ++i) {
-      Origin origin = origins_[Share::row() + i * Share::kRowStep];
-      u64 offset = u64(origin.sample) * x_.sample_stride;
-      bool present = exists;
-#pragma unroll
-      for (int a = 0; a < 3; ++a) {
-        int at = origin.at[a] + shift[a];
-        present &= geometry_.axes[a].reach(at);
-        offset += u64(u32(at)) * x_.strides[a];
-      }
-      if constexpr (kHasAsyncCopies) {
-        copy_async(&Share::chunk(tile, i), channel + offset, present);
-      } else {
-        held_[i] = present ? channel[offset] : Chunk<u32>{};
-      }
+  GPURT_INLINE void start(Tile& tile, int i, const Words* from, bool present) {
+    if constexpr (!kHasAsyncCopies) {
+      held_[i] = present ? *from : Words{};
+    } else if constexpr (kCached) {
+      copy_async_cached(&Share::chunk(tile, i), from, present);
+    } else {
+      copy_async(&Share::chunk(tile, i), from, present);
     }
   }
 
@@ -75,50 +139,95 @@ class PixelLoader {
     if constexpr (!kHasAsyncCopies) {
       if (Share::is_idle()) return;
 #pragma unroll
-      for (int i = 0; i < Share::kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<In>>(held_[i]);
+      for (int i = 0; i < kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<In>>(held_[i]);
+    }
+  }
+
+ private:
+  Words held_[kCount];
+};
+
+// A thread's chunks in one step all belong to one tap, each in another row.
+class PixelLoader : public ChunkMover<Product::TileA, Shape::kRows, GPURT_CACHED> {
+ public:
+  GPURT_INLINE PixelLoader(const Input& x, const Geometry& geometry, const RowWindow* windows)
+      : x_(x), geometry_(geometry), windows_(windows + Share::row() % Shape::kRows) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) kept_[i] = windows_[i * Share::kRowStep];
+  }
+
+  GPURT_INLINE void start_step(Product::TileA& tile, int step) {
+    if (Share::is_idle()) return;
+    Tap tap(x_, geometry_, step * kStepChunks + threadIdx.x % kStepChunks);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      RowWindow window = GPURT_MASKED ? kept_[i] : windows_[i * Share::kRowStep];  // the others would spill
+      const Words* from;
+      bool present = window.locate(x_, geometry_, tap, from);
+      start(tile, i, from, present);
     }
   }
 
  private:
   const Input& x_;
   const Geometry& geometry_;
-  const Origin* origins_;
-  const Chunk<u32>* first_;
-  Chunk<u32> held_[Share::kCount];
+  const RowWindow* windows_;
+  RowWindow kept_[kCount];
+};
+
+// Filters are dense and end on a chunk, so this needs none of MatrixLoader's care at the edges.
+class FilterLoader : public ChunkMover<Product::TileB, kFilters, false> {
+ public:
+  GPURT_INLINE FilterLoader(const Words* first, int filters, u32 depth)
+      : first_(first + u64(Share::row()) * depth), filters_(filters - Share::row()), depth_(depth) {}
+
+  GPURT_INLINE void start_step(Product::TileB& tile, int step) {
+    if (Share::is_idle()) return;
+    u32 chunk = step * kStepChunks + threadIdx.x % kStepChunks;
+    int filters = chunk < depth_ ? filters_ : 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      start(tile, i, first_ + chunk + u64(i * Share::kRowStep) * depth_, i * Share::kRowStep < filters);
+    }
+  }
+
+ private:
+  const Words* first_;
+  int filters_;
+  u32 depth_;
 };
 
 // Rows past the last pixel repeat it.
-GPURT_INLINE void find_origins(Origin* origins, const Geometry& geometry, int first, int rows) {
+GPURT_INLINE void find_windows(RowWindow* windows, const Input& x, const Geometry& geometry, int first, int rows) {
   for (int row = threadIdx.x; row < Shape::kRows; row += Shape::kThreads) {
-    Origin origin{{}, u32(first + smaller(row, rows - 1))};
-#pragma unroll
-    for (int a = 2; a >= 0; --a) origin.at[a] = geometry.axes[a].origin(geometry.axes[a].outputs.divide(origin.sample));
-    origins[row] = origin;
+    windows[row] = RowWindow::of(x, geometry, first + smaller(row, rows - 1));
   }
   __syncthreads();
 }
 
-// `filters` is for one group. `bias` has one row. It and `residual` may be null.
-extern "C" __global__ void __launch_bounds__(Shape::kThreads, 1)
-conv3d(Matrix<In> out, Input x, Matrix<const In> w, Matrix<const GPURT_BIAS> bias, Matrix<const In> residual,
+// `w` is dense. `filters` is for one group. `bias` has one row. It and `residual` may be null.
+extern "C" __global__ void __launch_bounds__(Shape::kThreads, kBlocks)
+conv3d(Matrix<In> out, Input x, const Words* w, Matrix<const GPURT_BIAS> bias, Matrix<const In> residual,
        Geometry geometry, int pixels, int groups, int filters) {
   Shared& shared = shared_memory<Shared>();
-  u32 in_group = ceil_div(filters, Shape::kColumns), across = groups * in_group;
-  int k = x.depth * kPerChunk<In>;
+  u32 in_group = ceil_div(filters, kFilters), across = groups * in_group;
 
   for (u64 item = blockIdx.x; item < u64(ceil_div(pixels, Shape::kRows)) * across; item += gridDim.x) {
     u32 down = item / across, place = item - u64(down) * across, group = place / in_group;
     int row = down * Shape::kRows, rows = smaller(pixels - row, Shape::kRows);
-    int columns = smaller<int>(filters - place % in_group * Shape::kColumns, Shape::kColumns);
-    int column = group * filters + place % in_group * Shape::kColumns;
+    int columns = smaller<int>(filters - place % in_group * kFilters, kFilters);
+    int column = group * filters + place % in_group * kFilters;
 
-    find_origins(shared.loop.origins, geometry, row, rows);
+    Input channels = x;
+    channels.data += group * x.group_chunks.value;
+    find_windows(shared.loop.windows, channels, geometry, row, rows);
     Product product(shared.product);
-    product.multiply(ceil_div(k, Shape::kDepth), rows, PixelLoader(x, geometry, shared.loop.origins, group),
-                     FilterLoader(w.from(column, 0), columns, k));
+    product.multiply(ceil_div(x.depth, kStepChunks), rows, PixelLoader(channels, geometry, shared.loop.windows),
+                     FilterLoader(w + u64(column) * x.depth, columns, x.depth));
+    Matrix<const GPURT_BIAS> biases = bias.from(0, column);
     Matrix<const In> addend = residual.from(row, column);
     product.store(out.from(row, column), rows, columns, [&](float sum, int i, int j) {
-      if (GPURT_HAS_BIAS && j < columns) sum += convert<float>(bias.at(0, column + j));
+      if (GPURT_HAS_BIAS) sum += convert<float>(biases.at(0, smaller(j, columns - 1)));  // a test of j would spill
       if (GPURT_HAS_RESIDUAL && i < rows && j < columns) sum += convert<float>(addend.data[i * addend.row_stride + j]);
       return activate<Activation::GPURT_ACTIVATION>(sum);
     });

@@ -35,7 +35,8 @@ def default_variants(target: Target) -> list[Variant]:
     return [_variant(dtypes.BFLOAT16, dtypes.BFLOAT16, None, "zeros")]
 
 
-def _pack(array: Array | None) -> bytes:
+def pack_tensor(array: Array | None) -> bytes:
+    """See kernels_src/conv3d/tensor.cuh."""
     if array is None:
         return bytes(_TENSOR.size)
     return _TENSOR.pack(array._ptr, *[0] * (5 - array.ndim), *[stride // array.itemsize for stride in array.strides])
@@ -57,7 +58,7 @@ class Runner:
         tensors = *map(problem.view, (out, x, w)), bias, None if residual is None else problem.view(residual)
         sizes = out.size, problem.filters, problem.filters // problem.settings.groups, problem.group_channels
         values, reads = (
-            (*map(_pack, tensors), self._geometry, *sizes),
+            (*map(pack_tensor, tensors), self._geometry, *sizes),
             [each._buffer for each in operands.arrays().values()],
         )
         blocks = elementwise.grid(problem.device, ceil_div(out.size, _THREADS))

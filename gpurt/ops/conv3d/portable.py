@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
+from gpurt.layout import ceil_div, round_up
 from gpurt.ops import matrices, specs, tiling
-from gpurt.ops.conv3d import geometry, naive, staging
+from gpurt.ops.conv3d import depthwise, geometry, naive, staging
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.staging import Staged
 from gpurt.ops.divisors import Divisor
@@ -25,7 +25,8 @@ from gpurt.runtime.streams import Stream
 
 NAME = "portable"
 
-_ORIGIN_BYTES = 16
+_WINDOW_BYTES = 16
+_MASK_BITS = 31  # one for each tap of each axis
 _THIN_GROUP = 16  # channels times filters; up to here a matrix unit would multiply little but padding
 _INPUT = struct.Struct("Q4I12sI")
 
@@ -34,24 +35,34 @@ def refusal(problem: ConvProblem) -> str | None:
     return None
 
 
+def _width(shape: Tiling) -> int:
+    """The filters in a tile: those columns that its warps cover."""
+    return shape.columns // shape.warp_columns * shape.warp_columns
+
+
 def _tilings(target: Target, dtype: DType, tf32: bool, filters: int, few_tiles: bool) -> list[Tiling]:
     tall, short = (tiling.choose(target, dtype, tf32, few_rows, chunked=True) for few_rows in (False, True))
     if filters <= 64:
         columns = max(specs.bucket(filters), 16)
         narrow = tall._replace(columns=columns, warp_rows=32, warp_columns=columns)
-        taller = narrow._replace(rows=256, warp_rows=64, stages=2)
-        return (
-            [narrow, narrow._replace(stages=2), taller]
-            if _shared_bytes(taller, dtype) <= target.shared_bytes
-            else [narrow]
-        )
-    half = tall._replace(columns=64, warp_rows=32)
-    return [short, half, tall] if few_tiles else [tall, half, short]
+        found = [narrow, narrow._replace(stages=2), narrow._replace(rows=256, warp_rows=64, stages=2)]
+    else:
+        if round_up(filters, 96) < round_up(filters, 128):
+            tall = tall._replace(warp_columns=48)
+        half = tall._replace(columns=64, warp_rows=32, warp_columns=64)
+        found = [short, half, tall] if few_tiles else [tall, half, short]
+        if target.async_copies and few_tiles:
+            # A lone block on each multiprocessor waits at every barrier, so the steps are few and long.
+            square = short._replace(rows=64, columns=64, depth=2 * short.depth)
+            found = [square, square._replace(warp_rows=16), *found]
+        elif target.async_copies and tall.warp_rows == 64:
+            found.append(tall._replace(rows=256))  # reads a quarter less from L2
+    return [each for each in dict.fromkeys(found) if _shared_bytes(each, dtype) <= target.shared_bytes]
 
 
 def _shared_bytes(shape: Tiling, dtype: DType) -> int:
     stages = shape.stages * (shape.rows + shape.columns) * shape.depth * dtype.itemsize
-    return max(shape.shared_bytes(dtype, dtype), stages + shape.rows * _ORIGIN_BYTES)
+    return max(shape.shared_bytes(dtype, dtype), stages + shape.rows * _WINDOW_BYTES)
 
 
 def _variant(
@@ -62,29 +73,36 @@ def _variant(
         "bias": (bias or dtype).in_kernels,
         "has_bias": int(bool(bias)),
     }
-    defines |= {name: int(flags.get(name, False)) for name in ("has_residual", "replicate", "tf32")}
+    defines |= {name: int(flags.get(name, False)) for name in ("has_residual", "replicate", "masked", "cached", "tf32")}
     sizes = {"tiling": shape.define(), "shared_bytes": _shared_bytes(shape, dtype)}
     return Variant.of("conv3d/portable.cu", "conv3d", **defines | sizes, activation=activation or "none")  # type: ignore[arg-type]
 
 
 def default_variants(target: Target) -> list[Variant]:
-    cases = [(dtype, 128) for dtype in FLOATS] + [(FLOATS[0], filters) for filters in (32, 64)]
-    return [_variant(_tilings(target, dtype, False, filters, False)[0], dtype) for dtype, filters in cases]
+    cases = [(dtype, 128) for dtype in FLOATS] + [(FLOATS[0], filters) for filters in (32, 64, 96)]
+    own = [_variant(_tilings(target, dtype, False, count, False)[0], dtype, masked=True) for dtype, count in cases]
+    return [*own, *depthwise.default_variants()]
 
 
 class _Runner:
-    def __init__(self, problem: ConvProblem, shape: Tiling) -> None:
+    def __init__(self, problem: ConvProblem, shape: Tiling, cached: bool = False) -> None:
         self._problem, self._shape, settings = problem, shape, problem.settings
         flags = {
             "has_residual": bool(problem.residual),
             "replicate": settings.padding_mode == "replicate",
+            "masked": settings.padding_mode == "zeros" and sum(axis.taps for axis in problem.geometry) <= _MASK_BITS,
+            "cached": cached,
             "tf32": problem.tf32,
         }
         self._variant = _variant(
             shape, problem.dtype, problem.bias.dtype if problem.bias else None, settings.activation, **flags
         )
-        usual, tiles = staging.stage(problem), shape.describe(problem.device.info, problem.dtype, problem.tf32)
-        self.name, self.description = shape.define(), "; ".join([f"an implicit product of {tiles}", *usual.notes])
+        usual = staging.stage(problem)
+        tiles = shape._replace(columns=_width(shape)).describe(problem.device.info, problem.dtype, problem.tf32)
+        self.name = shape.define() + " cached" * cached
+        self.description = "; ".join(
+            [f"an implicit product of {tiles}", *["x is read through L1"] * cached, *usual.notes]
+        )
         self.workspace_bytes = usual.workspace_bytes
 
     def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
@@ -100,18 +118,20 @@ class _Runner:
         source = _INPUT.pack(x._ptr, *strides, sample, group_chunks.pack(), w.strides[0] // CHUNK_BYTES)
         addends = matrices.pack(None if bias is None else bias[None]), matrices.pack(residual)
         pixels, filters = len(out), len(w) // groups
-        values = matrices.pack(out), source, matrices.pack(w), *addends, geometry.pack(axes), pixels, groups, filters
-        blocks = elementwise.grid(device, ceil_div(pixels, shape.rows) * groups * ceil_div(filters, shape.columns))
+        values = matrices.pack(out), source, w._ptr, *addends, geometry.pack(axes), pixels, groups, filters
+        blocks = elementwise.grid(device, ceil_div(pixels, shape.rows) * groups * ceil_div(filters, _width(shape)))
         reads = [each._buffer for each in staged[:4] if each is not None]
         threads, shared = shape.threads(device.info), _shared_bytes(shape, x._type)
         kernels.own(device, self._variant)._submit(stream, blocks, threads, shared, values, reads, [out._buffer])
 
 
-def runners(problem: ConvProblem) -> Iterator[_Runner | naive.Runner]:
+def runners(problem: ConvProblem) -> Iterator[_Runner | depthwise.Runner | naive.Runner]:
     info, groups = problem.device.info, problem.settings.groups
     filters = problem.filters // groups
     if groups > 1 and problem.group_channels * filters <= _THIN_GROUP:
-        yield naive.Runner(problem)
+        yield depthwise.Runner(problem) if problem.group_channels == 1 else naive.Runner(problem)
     few_tiles = ceil_div(math.prod(problem.pixels), 128) * groups * ceil_div(filters, 128) < info.multiprocessors
-    for shape in _tilings(info, problem.dtype, problem.tf32, filters, few_tiles):
-        yield _Runner(problem, shape)
+    shapes = _tilings(info, problem.dtype, problem.tf32, filters, few_tiles)
+    yield from (_Runner(problem, shape) for shape in shapes)
+    if info.async_copies and filters <= 64:  # L2 limits a narrow tile, and neighbouring taps read the same lines
+        yield from (_Runner(problem, shape, cached=True) for shape in shapes)

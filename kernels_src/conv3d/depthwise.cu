@@ -1,0 +1,146 @@
+// conv3d where each filter reads one channel. A thread sums kLanes adjacent filters for a run of kRun outputs along
+// the width. A run's outputs are one dilation apart, so that their taps fall on the same inputs, each loaded once.
+// gpurt/ops/conv3d/depthwise.py sets the GPURT_ macros.
+#include "conv3d/geometry.cuh"
+#include "conv3d/intrinsics.cuh"
+#include "conv3d/tensor.cuh"
+#include "gpurt/matrix.cuh"
+
+using namespace gpurt;
+using T = GPURT_TYPE;
+
+constexpr int kThreads = 128, kRun = GPURT_RUN;
+constexpr int kLanes = GPURT_CHUNKED ? kPerChunk<T> : 1;  // a chunk promises chunked channels in x and w
+
+// The width's taps are taken kTaps at a time: all at once, unless the filter is long.
+constexpr int kTaps = GPURT_TAPS;
+// A run's inputs are numbered without the gaps that a stride above kTaps leaves.
+constexpr int kStride = GPURT_STRIDE, kInputs = (kRun - 1) * kStride + kTaps;
+
+using Lanes = Vector<T, kLanes>;
+using Floats = Vector<float, kLanes>;
+
+struct Work {
+  u64 items;
+  Divisor lanes;       // the filters, in groups of kLanes
+  Divisor runs;        // in a row of the output
+  Divisor phases;      // how many runs interleave
+  Divisor multiplier;  // the filters that read one channel
+};
+
+struct Run {
+  u64 sample;
+  u32 d, h, w, filter;
+};
+
+GPURT_INLINE u32 take_remainder(u64& number, const Divisor& divisor) {
+  u64 before = number;
+  if (number >> 31) {
+    number /= divisor.value;
+    return before - number * divisor.value;
+  }
+  u32 quotient = number, remainder = divisor.divide(quotient);
+  number = quotient;
+  return remainder;
+}
+
+// Neighbouring threads follow memory first, and then the height, where they share inputs through L1.
+GPURT_INLINE Run find_run(u64 item, const Work& work, const Geometry& geometry) {
+  u32 lanes, index;
+  (GPURT_CHANNELS_LAST ? lanes : index) = take_remainder(item, GPURT_CHANNELS_LAST ? work.lanes : work.runs);
+  u32 h = take_remainder(item, geometry.axes[1].outputs);
+  if (GPURT_CHANNELS_LAST) index = take_remainder(item, work.runs);
+  u32 d = take_remainder(item, geometry.axes[0].outputs);
+  if (!GPURT_CHANNELS_LAST) lanes = take_remainder(item, work.lanes);
+  u32 phase = work.phases.divide(index);
+  return {item, d, h, index * kRun * geometry.axes[2].dilation + phase, lanes * kLanes};
+}
+
+GPURT_INLINE Floats load(const T* from, bool present) {
+  using Bits = Select<GPURT_CHUNKED, Chunk<u32>, Lanes>;  // so that narrow elements stay packed
+  Bits bits = {};
+  if (present) bits = *reinterpret_cast<const Bits*>(from);
+  return widen_all(bit_cast<Lanes>(bits));
+}
+
+// Adds the products of the width's taps from `first_tap` on, at every depth and height.
+GPURT_INLINE void accumulate(Floats (&sums)[kRun], const Tensor<const T>& x, const Tensor<const T>& w,
+                             const Geometry& geometry, const Run& run, u32 channel, int first_tap) {
+  const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
+  int taps = GPURT_LONG ? width.taps.value - first_tap : kTaps;
+  u32 origin = width.origin(run.w);
+
+#pragma unroll 1
+  for (int tz = 0; tz < int(depth.taps.value); ++tz) {
+#pragma unroll 1
+    for (int ty = 0; ty < int(height.taps.value); ++ty) {
+      int d = depth.origin(run.d) + tz * depth.dilation, h = height.origin(run.h) + ty * height.dilation;
+      bool inside = depth.reach(d) && height.reach(h);
+      const T *row = &x.at(run.sample, d, h, 0, channel), *filter = &w.at(run.filter, tz, ty, first_tap, 0);
+      Floats weights[kTaps];
+#pragma unroll
+      for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(filter + tap * w.strides[3], tap < taps);
+
+#pragma unroll
+      for (int i = 0; i < kInputs; ++i) {
+        // It wraps only for outputs past the end of the row, which are dropped.
+        int at = origin + (u32(i / kStride) * width.stride + i % kStride + first_tap) * width.dilation;
+        bool present = width.reach(at) && inside;
+        Floats input = load(row + at * x.strides[3], present);
+#pragma unroll
+        for (int r = 0; r < kRun; ++r) {
+          int tap = i - r * kStride;
+          if (tap < 0 || tap >= kTaps || tap >= taps) continue;
+#pragma unroll
+          for (int j = 0; j < kLanes; ++j) sums[r].items[j] += input.items[j] * weights[tap].items[j];
+        }
+      }
+    }
+  }
+}
+
+// A run as a matrix, indexed (output, lane).
+template <class Element>
+GPURT_INLINE Matrix<Element> outputs_of(const Tensor<Element>& tensor, const Run& run, int dilation) {
+  return {&tensor.at(run.sample, run.d, run.h, run.w, run.filter), dilation * tensor.strides[3], tensor.strides[4]};
+}
+
+// `bias` and `residual` may be null.
+extern "C" __global__ void __launch_bounds__(kThreads)
+conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_BIAS> bias, Tensor<const T> residual,
+       Geometry geometry, Work work) {
+  const Axis& width = geometry.axes[2];
+  for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < work.items; item += u64(gridDim.x) * kThreads) {
+    Run run = find_run(item, work, geometry);
+    u32 channel = run.filter;
+    work.multiplier.divide(channel);
+
+    Floats sums[kRun] = {}, biases = {};
+#pragma unroll 1
+    for (int tap = 0; tap < (GPURT_LONG ? int(width.taps.value) : kTaps); tap += kTaps) {
+      accumulate(sums, x, w, geometry, run, channel, tap);
+    }
+
+    if (bias.data) {
+#pragma unroll
+      for (int j = 0; j < kLanes; ++j) biases.items[j] = convert<float>(bias.at(0, 0, 0, 0, run.filter + j));
+    }
+    Matrix<T> target = outputs_of(out, run, width.dilation);
+    Matrix<const T> addends = outputs_of(residual, run, width.dilation);
+#pragma unroll
+    for (int r = 0; r < kRun; ++r) {
+      if (run.w + u64(r) * width.dilation >= width.outputs.value) break;
+      Floats addend = {};
+      auto result = [&](int j) GPURT_INLINED {
+        return activate<Activation::GPURT_ACTIVATION>(sums[r].items[j] + biases.items[j] + addend.items[j]);
+      };
+#if GPURT_CHUNKED
+      if (residual.data) addend = widen_all(load_chunk(addends, r, 0, kLanes));
+      store_chunk(target, r, 0, make_chunk<T>(result), kLanes);
+#else
+      addend = load(&addends.at(r, 0), residual.data);
+      target.at(r, 0) = narrow_pair<T>(result(0), 0).items[0];
+#endif
+    }
+  }
+}

@@ -1,0 +1,19 @@
+// An operand with any strides. gpurt/ops/conv3d/naive.py packs it.
+#pragma once
+
+#include "gpurt/basics.cuh"
+
+namespace gpurt {
+
+// Indexed (sample or filter, depth, height, width, channel).
+template <class Element>
+struct Tensor {
+  Element* data;
+  i64 strides[5];
+
+  GPURT_INLINE Element& at(i64 first, i64 d, i64 h, i64 w, i64 channel) const {
+    return data[first * strides[0] + d * strides[1] + h * strides[2] + w * strides[3] + channel * strides[4]];
+  }
+};
+
+}  // namespace gpurt
