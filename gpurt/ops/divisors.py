@@ -25,3 +25,7 @@ class Divisor(NamedTuple):
 
     def pack(self) -> bytes:
         return _DIVISOR.pack(*self)
+
+
+def pack(*values: int) -> bytes:
+    return b"".join(Divisor.of(value).pack() for value in values)

@@ -39,6 +39,11 @@ class ArrayOutput(NamedTuple):
     def is_empty(self) -> bool:
         return 0 in self.shape
 
+    @property
+    def spec(self) -> Spec:
+        """If gpurt allocates it."""
+        return Spec.dense(self.shape, self.dtype, self.order)
+
     def check(
         self, op: str, out: Operand, device: Device, inputs: Mapping[str, Array], name: str = "out"
     ) -> list[Array]:

@@ -15,8 +15,8 @@ GPURT_INLINE i64 take_remainder(u64& number, u64 divisor) {
 
 // `bias` and `residual` may be null. `channels` is for one group, and so is `group_filters`.
 extern "C" __global__ void __launch_bounds__(kThreads)
-conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_BIAS> bias, Tensor<const T> residual,
-       Geometry geometry, u64 outputs, int filters, int group_filters, int channels) {
+conv3d(Tensor<GPURT_OUT> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_BIAS> bias,
+       Tensor<const T> residual, Geometry geometry, u64 outputs, int filters, int group_filters, int channels) {
   const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
   for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < outputs; item += u64(gridDim.x) * kThreads) {
     u64 n = item;
@@ -41,6 +41,6 @@ conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_B
     }
     if (bias.data) sum += convert<float>(bias.at(0, 0, 0, 0, k));
     if (residual.data) sum += convert<float>(residual.at(n, od, oh, ow, k));
-    out.at(n, od, oh, ow, k) = convert<T>(activate<Activation::GPURT_ACTIVATION>(sum));
+    out.at(n, od, oh, ow, k) = convert<GPURT_OUT>(activate<Activation::GPURT_ACTIVATION>(sum));
   }
 }

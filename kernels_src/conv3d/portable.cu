@@ -9,7 +9,7 @@ using namespace gpurt;
 
 using In = GPURT_IN;
 using Shape = Tiling<GPURT_TILING>;
-using Product = BlockProduct<In, In, Shape, Major::k, Major::k, GPURT_TF32>;
+using Product = BlockProduct<In, GPURT_OUT, Shape, Major::k, Major::k, GPURT_TF32>;
 
 // The warps may leave some columns unused, which gives widths that the shared tiles cannot have, such as 96.
 constexpr int kFilters = Shape::kColumns / Shape::kWarpColumns * Shape::kWarpColumns;
@@ -207,7 +207,7 @@ GPURT_INLINE void find_windows(RowWindow* windows, const Input& x, const Geometr
 
 // `w` is dense. `filters` is for one group. `bias` has one row. It and `residual` may be null.
 extern "C" __global__ void __launch_bounds__(Shape::kThreads, kBlocks)
-conv3d(Matrix<In> out, Input x, const Words* w, Matrix<const GPURT_BIAS> bias, Matrix<const In> residual,
+conv3d(Matrix<GPURT_OUT> out, Input x, const Words* w, Matrix<const GPURT_BIAS> bias, Matrix<const In> residual,
        Geometry geometry, int pixels, int groups, int filters) {
   Shared& shared = shared_memory<Shared>();
   u32 in_group = ceil_div(filters, kFilters), across = groups * in_group;

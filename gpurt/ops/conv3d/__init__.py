@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpurt.ops.conv3d import hopper, naive, portable, reference
+from gpurt.ops.conv3d import naive, portable, reference
 from gpurt.ops.conv3d.examples import EXAMPLES
 from gpurt.ops.conv3d.geometry import Padding
+from gpurt.ops.conv3d.hopper import forward as hopper
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, describe
 from gpurt.ops.dispatch import Op
 from gpurt.ops.operands import Operand

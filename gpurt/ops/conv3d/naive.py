@@ -26,13 +26,15 @@ def refusal(problem: ConvProblem) -> str | None:
     return None
 
 
-def _variant(dtype: DType, bias: DType, activation: str | None, padding_mode: str) -> Variant:
+def _variant(dtype: DType, out: DType, bias: DType, activation: str | None, padding_mode: str) -> Variant:
     options = {"activation": activation or "none", "replicate": str(int(padding_mode == "replicate"))}
-    return Variant.of("conv3d/naive.cu", "conv3d", type=dtype.in_kernels, bias=bias.in_kernels, **options)
+    return Variant.of(
+        "conv3d/naive.cu", "conv3d", type=dtype.in_kernels, out=out.in_kernels, bias=bias.in_kernels, **options
+    )
 
 
 def default_variants(target: Target) -> list[Variant]:
-    return [_variant(dtypes.BFLOAT16, dtypes.BFLOAT16, None, "zeros")]
+    return [_variant(dtypes.BFLOAT16, dtypes.BFLOAT16, dtypes.BFLOAT16, None, "zeros")]
 
 
 def pack_tensor(array: Array | None) -> bytes:
@@ -50,7 +52,11 @@ class Runner:
     def __init__(self, problem: ConvProblem) -> None:
         self._problem, self._geometry, settings = problem, geometry.pack(problem.geometry), problem.settings
         self._variant = _variant(
-            problem.dtype, (problem.bias or problem.x).dtype, settings.activation, settings.padding_mode
+            problem.dtype,
+            problem.out_type,
+            (problem.bias or problem.x).dtype,
+            settings.activation,
+            settings.padding_mode,
         )
 
     def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:

@@ -7,11 +7,11 @@ import struct
 from collections.abc import Iterator
 
 from gpurt.backends.protocol import Target
-from gpurt.dtypes import DType
+from gpurt.dtypes import FLOAT32, DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, round_up
 from gpurt.ops import matrices, specs, tiling
-from gpurt.ops.conv3d import depthwise, geometry, naive, staging
+from gpurt.ops.conv3d import depthwise, geometry, naive, packing, staging
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.staging import Staged
 from gpurt.ops.divisors import Divisor
@@ -27,7 +27,6 @@ NAME = "portable"
 
 _WINDOW_BYTES = 16
 _MASK_BITS = 31  # one for each tap of each axis
-_THIN_GROUP = 16  # channels times filters; up to here a matrix unit would multiply little but padding
 _INPUT = struct.Struct("Q4I12sI")
 
 
@@ -60,9 +59,9 @@ def _tilings(target: Target, dtype: DType, tf32: bool, filters: int, few_tiles: 
     return [each for each in dict.fromkeys(found) if _shared_bytes(each, dtype) <= target.shared_bytes]
 
 
-def _shared_bytes(shape: Tiling, dtype: DType) -> int:
+def _shared_bytes(shape: Tiling, dtype: DType, keeps_sums: bool = False) -> int:
     stages = shape.stages * (shape.rows + shape.columns) * shape.depth * dtype.itemsize
-    return max(shape.shared_bytes(dtype, dtype), stages + shape.rows * _WINDOW_BYTES)
+    return max(shape.shared_bytes(dtype, FLOAT32 if keeps_sums else dtype), stages + shape.rows * _WINDOW_BYTES)
 
 
 def _variant(
@@ -74,14 +73,16 @@ def _variant(
         "has_bias": int(bool(bias)),
     }
     defines |= {name: int(flags.get(name, False)) for name in ("has_residual", "replicate", "masked", "cached", "tf32")}
-    sizes = {"tiling": shape.define(), "shared_bytes": _shared_bytes(shape, dtype)}
+    keeps_sums = flags.get("keeps_sums", False)
+    defines["out"] = (FLOAT32 if keeps_sums else dtype).in_kernels
+    sizes = {"tiling": shape.define(), "shared_bytes": _shared_bytes(shape, dtype, keeps_sums)}
     return Variant.of("conv3d/portable.cu", "conv3d", **defines | sizes, activation=activation or "none")  # type: ignore[arg-type]
 
 
 def default_variants(target: Target) -> list[Variant]:
     cases = [(dtype, 128) for dtype in FLOATS] + [(FLOATS[0], filters) for filters in (32, 64, 96)]
     own = [_variant(_tilings(target, dtype, False, count, False)[0], dtype, masked=True) for dtype, count in cases]
-    return [*own, *depthwise.default_variants()]
+    return [*own, *depthwise.default_variants(), *packing.default_variants()]
 
 
 class _Runner:
@@ -93,11 +94,12 @@ class _Runner:
             "masked": settings.padding_mode == "zeros" and sum(axis.taps for axis in problem.geometry) <= _MASK_BITS,
             "cached": cached,
             "tf32": problem.tf32,
+            "keeps_sums": problem.keeps_sums,
         }
         self._variant = _variant(
             shape, problem.dtype, problem.bias.dtype if problem.bias else None, settings.activation, **flags
         )
-        usual = staging.stage(problem)
+        usual = staging.stage(problem, None, evenly=True)
         tiles = shape._replace(columns=_width(shape)).describe(problem.device.info, problem.dtype, problem.tf32)
         self.name = shape.define() + " cached" * cached
         self.description = "; ".join(
@@ -106,32 +108,38 @@ class _Runner:
         self.workspace_bytes = usual.workspace_bytes
 
     def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
-        staging.stage(self._problem, Spec.of(out)).run(self._launch, operands, out, stream)
+        staging.stage(self._problem, Spec.of(out), evenly=True).run(self._launch, operands, out, stream)
 
     def _launch(self, staged: Staged, stream: Stream) -> None:
-        x, w, bias, residual, out, axes = staged
+        x, w, bias, _, _, axes = staged
+        residual, out = (
+            None if staged.residual is None else staging.as_matrix(staged.residual),
+            staging.as_matrix(staged.out),
+        )
         shape, device, groups = self._shape, stream.device, self._problem.settings.groups
         sample, *strides = (
             stride // CHUNK_BYTES * (extent > 1) for extent, stride in zip(x.shape[:4], x.strides, strict=False)
         )
         group_chunks = Divisor.of(x.shape[4] // groups * x.itemsize // CHUNK_BYTES)
-        source = _INPUT.pack(x._ptr, *strides, sample, group_chunks.pack(), w.strides[0] // CHUNK_BYTES)
+        source = _INPUT.pack(x._ptr, *strides, sample, group_chunks.pack(), w.nbytes // len(w) // CHUNK_BYTES)
         addends = matrices.pack(None if bias is None else bias[None]), matrices.pack(residual)
         pixels, filters = len(out), len(w) // groups
         values = matrices.pack(out), source, w._ptr, *addends, geometry.pack(axes), pixels, groups, filters
         blocks = elementwise.grid(device, ceil_div(pixels, shape.rows) * groups * ceil_div(filters, _width(shape)))
         reads = [each._buffer for each in staged[:4] if each is not None]
-        threads, shared = shape.threads(device.info), _shared_bytes(shape, x._type)
+        threads, shared = shape.threads(device.info), _shared_bytes(shape, x._type, self._problem.keeps_sums)
         kernels.own(device, self._variant)._submit(stream, blocks, threads, shared, values, reads, [out._buffer])
 
 
 def runners(problem: ConvProblem) -> Iterator[_Runner | depthwise.Runner | naive.Runner]:
     info, groups = problem.device.info, problem.settings.groups
     filters = problem.filters // groups
-    if groups > 1 and problem.group_channels * filters <= _THIN_GROUP:
-        yield depthwise.Runner(problem) if problem.group_channels == 1 else naive.Runner(problem)
+    if problem.has_thin_groups:
+        is_depthwise = problem.group_channels == 1 and not problem.keeps_sums
+        yield depthwise.Runner(problem) if is_depthwise else naive.Runner(problem)
     few_tiles = ceil_div(math.prod(problem.pixels), 128) * groups * ceil_div(filters, 128) < info.multiprocessors
     shapes = _tilings(info, problem.dtype, problem.tf32, filters, few_tiles)
+    shapes = [each for each in shapes if _shared_bytes(each, problem.dtype, problem.keeps_sums) <= info.shared_bytes]
     yield from (_Runner(problem, shape) for shape in shapes)
     if info.async_copies and filters <= 64:  # L2 limits a narrow tile, and neighbouring taps read the same lines
         yield from (_Runner(problem, shape, cached=True) for shape in shapes)

@@ -30,6 +30,7 @@ from gpurt.runtime.arrays import Array
 from gpurt.runtime.devices import Device
 
 _ACTIVATIONS = ("relu", "gelu", "silu")
+_THIN_GROUP = 16  # channels times filters
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)  # from the other order of the axes
 
 
@@ -64,10 +65,15 @@ class ConvProblem(NamedTuple):
     bias: Spec | None
     geometry: Geometry
     settings: Settings
+    keeps_sums: bool = False  # whether the result is float32
 
     @property
     def dtype(self) -> DType:
         return self.x.dtype
+
+    @property
+    def out_type(self) -> DType:
+        return dtypes.FLOAT32 if self.keeps_sums else self.dtype
 
     @property
     def tf32(self) -> bool:
@@ -82,18 +88,28 @@ class ConvProblem(NamedTuple):
         return self.spec(self.w).shape[4]
 
     @property
+    def has_thin_groups(self) -> bool:
+        """Whether a matrix unit would multiply little but padding."""
+        groups = self.settings.groups
+        return groups > 1 and self.group_channels * self.filters // groups <= _THIN_GROUP
+
+    @property
     def pixels(self) -> Ints:
         """Of the result."""
         return self.x.shape[0], *(axis.outputs for axis in self.geometry)
 
     @property
     def output(self) -> ArrayOutput:
-        shape, named_first = (*self.pixels, self.filters), self.settings.layout == "NCDHW"
-        x = self.spec(self.x)
+        shape = (*self.pixels, self.filters)
+        named = _permuted(shape, _CHANNELS_FIRST) if self.settings.layout == "NCDHW" else shape
+        return ArrayOutput(named, self.out_type, self.order_like(self.x), "residual")
+
+    def order_like(self, given: Spec) -> Ints | None:
+        """The memory order that has the channels first if ``given`` has, and otherwise last."""
+        x, named_first = self.spec(given), self.settings.layout == "NCDHW"
         steps = [abs(stride) for extent, stride in zip(x.shape[1:4], x.strides[1:4], strict=True) if extent > 1]
         lies_first = abs(x.strides[4]) > min(steps) if steps and x.shape[4] > 1 else named_first
-        order = None if lies_first == named_first else _CHANNELS_FIRST if lies_first else _CHANNELS_LAST
-        return ArrayOutput(_permuted(shape, _CHANNELS_FIRST) if named_first else shape, self.dtype, order, "residual")
+        return None if lies_first == named_first else _CHANNELS_FIRST if lies_first else _CHANNELS_LAST
 
     def spec(self, given: Spec) -> Spec:
         return _with_channels_last(given, self.settings.layout)

@@ -50,7 +50,7 @@ struct Tile {
 };
 
 struct Problem {
-  Pixels<In> out;
+  Pixels<Out> out;
   Pixels<const In> x, residual;
   const GPURT_BIAS* bias;
   i64 bias_stride;

@@ -8,6 +8,7 @@ using namespace gpurt;
 using namespace gpurt::hopper;
 
 using In = GPURT_IN;
+using Out = GPURT_OUT;
 
 // A stage holds this much of each pixel's channels.
 constexpr int kRowBytes = GPURT_ROW_BYTES, kRowChannels = kRowBytes / sizeof(In), kRowChunks = kRowBytes / kChunkBytes;

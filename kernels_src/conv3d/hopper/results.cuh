@@ -18,7 +18,7 @@ using Exchange = Chunk<u32>[2][kWarpSize];
 
 // Where one of a thread's pixels lies, from the tile's first filter on.
 struct Destination {
-  In* out;
+  Out* out;
   const In* residual;
   int filters;  // none, if there is no such pixel
 };
@@ -39,9 +39,9 @@ GPURT_INLINE void add_residual(float* sums, const Destination (&to)[2]) {
   }
 }
 
-GPURT_INLINE Pair finish_pair(const float* sums) {
+GPURT_INLINE Vector<Out, 2> finish_pair(const float* sums) {
   constexpr Activation kActivation = Activation::GPURT_ACTIVATION;
-  return round_pair<In>(activate<kActivation>(sums[0]), activate<kActivation>(sums[1]));
+  return narrow_pair<Out>(activate<kActivation>(sums[0]), activate<kActivation>(sums[1]));
 }
 
 GPURT_INLINE void store_elements(const float* sums, const Destination (&to)[2]) {
@@ -49,13 +49,14 @@ GPURT_INLINE void store_elements(const float* sums, const Destination (&to)[2]) 
   for (int i = 0; i < kPatchSums; i += 2) {
     const Destination& mine = to[i / 2 % 2];
     int filter = Sums::n(i);
-    Pair pair = finish_pair(sums + i);
+    Vector<Out, 2> pair = finish_pair(sums + i);
     if (filter < mine.filters) mine.out[filter] = pair.items[0];
     if (filter + 1 < mine.filters) mine.out[filter + 1] = pair.items[1];
   }
 }
 
 // The four threads that share a pixel each store one chunk of every 32 filters.
+template <class Word = u32>  // a template, as a wider Out has no such pairs
 GPURT_INLINE void store_chunks(const float* sums, const Destination (&to)[2], Exchange& exchange) {
   u32 lane = lane_index();
   u32 given = lane % 8 * 4 + (lane / 8 ^ lane % 8 / 2), taken = lane ^ lane / 8;  // swizzled against bank conflicts
@@ -67,7 +68,7 @@ GPURT_INLINE void store_chunks(const float* sums, const Destination (&to)[2], Ex
       Chunk<u32> blocks = {};
 #pragma unroll
       for (int i = 0; i < smaller(4, (kFilters - first) / 8); ++i) {
-        blocks.items[i] = bit_cast<u32>(finish_pair(sums + first / 2 + 4 * i + 2 * half));
+        blocks.items[i] = bit_cast<Word>(finish_pair(sums + first / 2 + 4 * i + 2 * half));
       }
       store_blocks<false>(shared_address(&exchange[half][given]), blocks);
     }

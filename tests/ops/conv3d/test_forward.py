@@ -5,7 +5,7 @@ from products import assert_close, sum_error
 from support import BF16, in_torch, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.conv3d import staging
+from gpurt.ops.conv3d import slabs, staging
 
 
 def skip_on_hopper(convolver, refused):
@@ -105,7 +105,7 @@ def test_out_may_be_the_residual_and_a_graph_replays(convolver):
 )
 @pytest.mark.parametrize("padding_mode", ["zeros", "replicate"])
 def test_slabs_meet_without_seams(device, monkeypatch, limit, value, padding_mode):
-    monkeypatch.setattr(staging, limit, value)
+    monkeypatch.setattr(slabs, limit, value)
     monkeypatch.setattr(staging, "stage", staging.stage.__wrapped__)
     options = {"stride": (1, 2, 1), "padding": [(4, 0), (1, 1), (0, 4)], "padding_mode": padding_mode}
     check((device, "portable"), (2, 3, 5, 3, 8), (8, 2, 3, 2, 8), addends=True, first=limit == "SLAB_BYTES", **options)

@@ -7,7 +7,7 @@ from support import BF16, normal
 
 import gpurt as rt
 from gpurt.ops.conv3d import CONV3D
-from gpurt.ops.conv3d.hopper import designs
+from gpurt.ops.conv3d.hopper import forward_designs as designs
 
 
 @pytest.fixture

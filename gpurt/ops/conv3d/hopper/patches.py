@@ -10,10 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from gpurt.backends.cuda.tensor_map import TensorMap
 from gpurt.layout import Ints, ceil_div, round_up
-from gpurt.ops import hopper
+from gpurt.ops import divisors, hopper
 from gpurt.ops.conv3d import geometry
 from gpurt.ops.conv3d.geometry import Axis, Geometry
-from gpurt.ops.divisors import Divisor
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.ops.specs import Spec
@@ -101,7 +100,7 @@ class Squares(NamedTuple):
     def tensor_map(self, x: Spec, layer: Layer, row_bytes: int, count: int) -> TensorMap | None:
         (_, rows, columns), step = self.halo, self.x.stride
         box = row_bytes // ITEMSIZE, (columns - 1) * step + 1, rows
-        (channels, width, *outer), strides = _axes(x)
+        (channels, width, *outer), strides = map_axes(x)
         if self.gathers:
             return None
         if self._takes_lines(row_bytes) and strides[0] == row_bytes and channels * width <= MAX_EXTENT:
@@ -135,7 +134,7 @@ class Runs:
         axes = layer.geometry[::-1]
         corners = tuple(-axis.before for axis in axes), tuple(axis.after - axis.span + 1 for axis in axes)
         box, steps = (row_bytes // ITEMSIZE, count * PATCH), (1, *(axis.stride for axis in axes))
-        return TensorMap(ITEMSIZE, *_axes(x), box, steps, corners)
+        return TensorMap(ITEMSIZE, *map_axes(x), box, steps, corners)
 
     def defines(self) -> dict[str, str | int]:
         return {"kind": "Runs", "reach_y": "1,1,1", "reach_x": "1,1,1", "gathers": 0}
@@ -148,7 +147,7 @@ Patches: TypeAlias = Squares | Runs
 RUNS = Runs()
 
 
-def _axes(x: Spec) -> tuple[Ints, Ints]:
+def map_axes(x: Spec) -> tuple[Ints, Ints]:
     return x.shape[::-1], tuple(map(hopper.checked_stride, x.shape[:4], x.strides[:4]))[::-1]
 
 
@@ -159,24 +158,30 @@ def _squares_in_plane(layer: Layer) -> tuple[int, int]:
 
 def pack(kind: Patches, layer: Layer, sweeps: int) -> bytes:
     """A ``Patching``."""
-    squares = b"".join(Divisor.of(each).pack() for each in (*_squares_in_plane(layer), sweeps))
+    grid = divisors.pack(*_squares_in_plane(layer), sweeps)
     planes = ceil_div(layer.geometry[0].outputs, sweeps)
     return (
-        geometry.pack(layer.geometry)
-        + squares
-        + _PATCHING_TAIL.pack(planes, layer.samples, kind.patches(layer, sweeps))
+        geometry.pack(layer.geometry) + grid + _PATCHING_TAIL.pack(planes, layer.samples, kind.patches(layer, sweeps))
     )
 
 
-def kinds(layer: Layer) -> Iterator[Patches]:
-    """Those that can serve. TMA pads only with zeros."""
+def has_whole_lines(pixels: TensorMap | None, row_bytes: int) -> bool:
+    return bool(pixels and pixels.box[0] * ITEMSIZE > row_bytes)
+
+
+def squares(layer: Layer) -> Squares:
+    """By TMA if it can: it pads only with zeros."""
     y, x = map(Reach.of, layer.geometry[1:])
     _, rows, columns = Squares(y, x, False).halo
     fits_box = x.stride <= LONGEST_STEP and max(rows, columns * x.stride) <= LONGEST_BOX
-    if fits_box and not layer.replicates:
-        yield Squares(y, x, gathers=False)
-    if layer.replicates or not fits_box or layer.groups > 1:
-        yield Squares(y, x, gathers=True)
+    return Squares(y, x, gathers=layer.replicates or not fits_box)
+
+
+def kinds(layer: Layer) -> Iterator[Patches]:
+    """Those that can serve. Gathering also stops at the end of a group."""
+    yield (usual := squares(layer))
+    if layer.groups > 1 and not usual.gathers:
+        yield usual._replace(gathers=True)
     fits_im2col = all(
         axis.stride <= LONGEST_STEP and max(axis.before, axis.after, axis.span - 1) <= FURTHEST_CORNER
         for axis in layer.geometry

@@ -8,29 +8,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpurt.layout import ceil_div, round_up
-from gpurt.ops.conv3d.hopper import patches
+from gpurt.ops.conv3d.hopper import costs, patches
+from gpurt.ops.conv3d.hopper.costs import MOST_SUMS, MOST_TILES, SHARED_BYTES
 from gpurt.ops.conv3d.hopper.patches import ITEMSIZE, LONGEST_BOX, PATCH, Layer, Patches, Squares
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.specs import bucket
 
-SHARED_BYTES = 227 << 10
-
-_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 256)
-_MOST_SUMS = 192  # registers of a thread
 _SPARE_BYTES = 11 << 10  # for barriers, alignment and the epilogue
 _MOST_STAGES, _LARGEST_WEIGHT_STAGE = 8, 24 << 10
 _MOST_SWEEPS = 33
-_MOST_TILES = 2**31 - 1024
-
-# Measured, for one multiprocessor.
-_L2_BYTES_PER_CYCLE, _CYCLES_PER_TMA_ROW = 44, 3.0
-_STAGE_CYCLES, _TILE_CYCLES, _SPLIT_CYCLES = 40, 300, 800
+_TILE_CYCLES, _SPLIT_CYCLES = 300, 800
 _BLOCKS_IN_CLUSTERS = 0.8  # of the multiprocessors, as clusters of more than two do not fill every GPC
-
-
-def overlapped(first: float, second: float) -> float:
-    """The time of two things at once, which overlap less well the closer they are."""
-    return float((first**8 + second**8) ** 0.125)
 
 
 class Design(NamedTuple):
@@ -83,22 +71,17 @@ class Design(NamedTuple):
         return {**sizes, **self.kind.defines(), "shared_bytes": SHARED_BYTES}
 
     def cycles(self, layer: Layer, multiprocessors: int) -> float:
-        """A step takes as long as the slowest of the tensor cores, shared memory, L2 and TMA."""
         count, width, sweeps = 2 * self.patches, self.stack * self.filters, self.sweeps(layer, multiprocessors)
         weight_rows = 0 if self.keeps_weights(layer) else self.pass_terms * width
         wgmmas = count * self.pass_terms * ceil_div(self.term_taps * self.row_bytes, 32)
         nbytes = count * self.kind.pixels * self.row_bytes + weight_rows * self.weight_row_bytes
-        load = max(
-            nbytes / _L2_BYTES_PER_CYCLE,
-            (count * self.kind.rows_of_boxes(self.row_bytes) + weight_rows) * _CYCLES_PER_TMA_ROW,
-        )
-        multiply = max(wgmmas * width / 2, wgmmas * (16 + width / 4) + nbytes / 256)
-        step = overlapped(multiply, load) + _STAGE_CYCLES * self.pass_terms // self.terms
-        step += nbytes / 1000  # traffic costs power, which is what limits large layers
+        rows = count * self.kind.rows_of_boxes(self.row_bytes) + weight_rows
+        step = costs.step(wgmmas, width, nbytes, rows, self.pass_terms // self.terms)
         planes = ceil_div(layer.geometry[0].outputs, sweeps)
         steps = ceil_div((self.kind.passes(layer) + planes - 1) * self.channel_blocks(layer), self.split)
         epilogue = _TILE_CYCLES + self.patches * (60 + 8 * self.filters) + _SPLIT_CYCLES * (self.split - 1)
-        return load + (steps * step + planes * epilogue) * ceil_div(self.tiles(layer, sweeps), multiprocessors)
+        waves = ceil_div(self.tiles(layer, sweeps), multiprocessors)
+        return costs.load(nbytes, rows) + waves * (steps * step + planes * epilogue)
 
     def describe(self) -> str:
         shared = f", each shared by {self.split} blocks" * (self.split > 1)
@@ -113,9 +96,8 @@ def fit(layer: Layer, bare: Design) -> Design | None:
     """With as many stages as shared memory holds."""
     kind, filters, count, row_bytes, *_, split, stack = bare
     patch_bytes, term_bytes = kind.stored_pixels * row_bytes, stack * filters * bare.weight_row_bytes
-    room = (
-        SHARED_BYTES - _SPARE_BYTES - (row_bytes == CHUNK_BYTES) * patch_bytes - (split > 1) * 2 * PATCH * filters * 4
-    )
+    zeros, shares = (row_bytes == CHUNK_BYTES) * patch_bytes, (split > 1) * 2 * PATCH * filters * 4
+    room = SHARED_BYTES - _SPARE_BYTES - zeros - shares
     choices = (bare.pass_terms, kind.taps_across // bare.term_taps)
     terms = next((each for each in choices if each * term_bytes <= _LARGEST_WEIGHT_STAGE and each <= LONGEST_BOX), 1)
     pixel_stage, weight_stage = (round_up(each, 1024) for each in (2 * count * patch_bytes, terms * term_bytes))
@@ -128,12 +110,6 @@ def fit(layer: Layer, bare: Design) -> Design | None:
     if weight_stages < min(2 * per_step, 3):
         return None
     return bare._replace(terms=terms, pixel_stages=pixel_stages, weight_stages=weight_stages)
-
-
-def _widths(filters: int) -> set[int]:
-    """For each number of tiles across the filters, the narrowest that covers them."""
-    shares = (ceil_div(filters, ceil_div(filters, width)) for width in _WIDTHS if width >= min(filters, 32))
-    return {next(width for width in _WIDTHS if width >= share) for share in shares}
 
 
 def _row_sizes(kind: Patches, layer: Layer) -> list[int]:
@@ -149,14 +125,14 @@ def _stacks(kind: Patches, layer: Layer, filters: int) -> list[int]:
     depth = layer.geometry[0]
     sweeps = isinstance(kind, Squares) and depth.stride == depth.dilation == 1 and depth.taps > 1 and filters <= 64
     width = depth.taps * filters
-    return [1, depth.taps] if sweeps and width <= _WIDTHS[-1] and (width % 16 == 0 or width == 24) else [1]
+    return [1, depth.taps] if sweeps and width <= costs.WIDTHS[-1] and (width % 16 == 0 or width == 24) else [1]
 
 
 def _all(layer: Layer, multiprocessors: int) -> Iterator[Design | None]:
     for kind in patches.kinds(layer):
-        for filters, row_bytes in itertools.product(_widths(layer.filters), _row_sizes(kind, layer)):
+        for filters, row_bytes in itertools.product(costs.widths(layer.filters), _row_sizes(kind, layer)):
             for stack, count in itertools.product(_stacks(kind, layer, filters), (1, 2, 3, 4, 6, 8)):
-                if count * stack * filters <= 2 * _MOST_SUMS:
+                if count * stack * filters <= 2 * MOST_SUMS:
                     yield fit(layer, Design(kind, filters, count, row_bytes, stack=stack))
             smallest = Design(kind, filters, 1, row_bytes)
             most = int(multiprocessors * _BLOCKS_IN_CLUSTERS) // smallest.tiles(layer, layer.geometry[0].outputs)
@@ -167,5 +143,5 @@ def _all(layer: Layer, multiprocessors: int) -> Iterator[Design | None]:
 def ranked(layer: Layer, multiprocessors: int) -> list[Design]:
     """The cheapest first."""
     depth = layer.geometry[0].outputs
-    found = (each for each in _all(layer, multiprocessors) if each and each.tiles(layer, depth) <= _MOST_TILES)
+    found = (each for each in _all(layer, multiprocessors) if each and each.tiles(layer, depth) <= MOST_TILES)
     return sorted(found, key=lambda each: each.cycles(layer, multiprocessors))
