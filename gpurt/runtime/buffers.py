@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpurt import dtypes, layout
 from gpurt.errors import OutOfMemoryError, UnsupportedError
-from gpurt.runtime import arrays, frameworks, importing, redzones
+from gpurt.runtime import arrays, frameworks, importing, redzones, spares
 from gpurt.runtime.ordering import Ordered, Usage
 from gpurt.runtime.resource import Resource
 
@@ -97,16 +97,20 @@ class _PinnedMemory(Resource):
 
 class _PoolMemory(Resource):
     def __init__(self, stream: Stream, nbytes: int, usage: Usage) -> None:
-        self._device, self._usage = stream.device, usage
-        self.ptr = stream.device._driver.allocate(nbytes, stream.handle)
+        self._device, self._nbytes, self._usage = stream.device, nbytes, usage
+        self.ptr = stream._spares.take(nbytes) or stream.device._driver.allocate(nbytes, stream.handle)
         self._opened()
 
     def _release(self) -> None:
         users = self._usage.streams()
-        last = users[0] if users and users[0]._is_plain() else self._device._side_stream
+        plain = bool(users) and users[0]._is_plain()
+        last = users[0] if plain else self._device._side_stream
         for user in users:
             last._follow(user)
-        self._device._driver.free(self.ptr, last.handle)
+        if plain and self._nbytes <= spares.MOST_BYTES:
+            last._spares.keep(last, self.ptr, self._nbytes)
+        else:
+            self._device._driver.free(self.ptr, last.handle)
 
 
 def allocate(stream: Stream, nbytes: int, pinned: bool = False, capturing: bool | None = None) -> Buffer:
@@ -146,6 +150,7 @@ def _reclaim(stream: Stream) -> None:
     gc.collect()
     if not stream._is_capturing():
         stream.synchronize()
+    stream.device._give_back_spares()
     stream.device._side_stream.synchronize()
     stream.device._driver.trim()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import os
 import re
 import threading
 import weakref
@@ -16,6 +17,7 @@ from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import BlasLt
 from gpurt.libraries.handle import Handle, MissingLibraryError
 from gpurt.runtime import buffers, frameworks, handles, streams
+from gpurt.runtime.spares import Spares
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
@@ -43,6 +45,9 @@ class Device:
         self._default_stream = streams.Stream(self, 0)
         self._idle_handles: dict[type[Handle], list[Handle]] = {}
         self._retired: collections.deque[tuple[list[Event], Any]] = collections.deque()
+        # While it is held, no other thread closes a stream, or begins or ends a capture. No destructor takes it.
+        self._steady_streams = threading.RLock()
+        os.register_at_fork(after_in_child=self._forked)
 
     def synchronize(self) -> None:
         """Wait for all work on this device, on every stream."""
@@ -83,6 +88,21 @@ class Device:
     def _side_stream(self) -> Stream:
         """For allocations and frees that cannot go on their user's stream."""
         return self.stream()
+
+    def _all_streams(self) -> list[Stream]:
+        # Unlike values(), this takes a copy at once, so other threads may make streams meanwhile.
+        return [self._default_stream, *filter(None, (each() for each in self._streams.valuerefs()))]
+
+    def _give_back_spares(self) -> None:
+        with self._steady_streams:
+            for stream in self._all_streams():
+                stream._spares.give_back(stream)
+
+    def _forked(self) -> None:
+        """The spares are the parent's, and so may be the thread that holds the lock."""
+        self._steady_streams = threading.RLock()
+        for stream in self._all_streams():
+            stream._spares = Spares()
 
     def _retire(self, owner: Any, until: list[Event]) -> None:
         """Keep ``owner`` alive until the events have passed."""

@@ -46,8 +46,9 @@ class Graph(Resource):
             raise UnsupportedError("this event belongs to a capture that has ended")
         if stream.device is not self.device or not stream.handle or stream._is_capturing():
             raise UnsupportedError(f"{stream} cannot join this capture; use an idle one from device.stream()")
-        stream._latest = stream._mark()
-        stream._graph = self
+        with self.device._steady_streams:
+            stream._latest = stream._mark()
+            stream._graph = self
         self._capturing.append(stream)
 
     def _use(self, stream: Stream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
@@ -64,10 +65,11 @@ class Graph(Resource):
             for stream in self._capturing:
                 self._origin._follow(stream)
         finally:
-            for stream in self._capturing:
-                stream._graph = stream._latest = None
-            self._capturing = []
-            self._handle = self.device._driver.end_capture(self._origin.handle)
+            with self.device._steady_streams:
+                for stream in self._capturing:
+                    stream._graph = stream._latest = None
+                self._capturing = []
+                self._handle = self.device._driver.end_capture(self._origin.handle)
         self._reads = [buffer for buffer, usage in self._usages.items() if not usage.writer]
         self._writes = [buffer for buffer, usage in self._usages.items() if usage.writer]
         self._usages = {}

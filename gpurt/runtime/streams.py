@@ -11,6 +11,7 @@ from gpurt.errors import UnsupportedError
 from gpurt.layout import as_int
 from gpurt.runtime import graphs
 from gpurt.runtime.resource import Resource
+from gpurt.runtime.spares import Spares
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
@@ -77,6 +78,7 @@ class Stream(Resource):
         self._graph: Graph | None = None  # being captured
         self._latest: Event | None = None  # stands for this stream while it is transient, capturing or closed
         self._kept: dict[Any, Any] = {}  # its scratch memory and library handles
+        self._spares = Spares()
         self._opened()
 
     @classmethod
@@ -121,7 +123,8 @@ class Stream(Resource):
         """Destroy it. The work that it has been given still runs."""
         self._refuse_capture("close a stream")
         if self._owned:
-            super().close()
+            with self.device._steady_streams:
+                super().close()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -144,6 +147,7 @@ class Stream(Resource):
         if self._kept and (mark := self._mark()):
             self.device._retire(self._kept, [mark])
         self._kept = {}
+        self._spares.close(self)
         if self._owned:
             self.device._streams.pop(self._handle, None)  # the driver reuses handles
             driver.destroy_stream(self._handle)
@@ -170,7 +174,7 @@ class Stream(Resource):
 
     def _is_plain(self) -> bool:
         """Whether work given to it now is sure to run."""
-        return self._process is not None and not self._transient and not self._is_capturing()
+        return self._process is not None and not (self._transient or self._graph or self._is_capturing())
 
     def _mark(self) -> Event | None:
         """An event after all its work so far, if any can be outstanding. Never one inside a capture."""

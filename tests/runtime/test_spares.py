@@ -1,0 +1,181 @@
+"""The small blocks that a stream keeps. The stand-in poisons what is freed, and refuses to free it twice."""
+
+import gc
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import add, fill, kernels, run_python, stall
+
+import gpurt as rt
+from gpurt.runtime import buffers
+from gpurt.runtime.spares import MOST_BLOCKS, MOST_BYTES
+
+
+@pytest.fixture
+def held(device, monkeypatch):
+    """The addresses that the pool has given out during the test, and not had back."""
+    buffers._reclaim(device._default_stream)
+    driver, found = device._driver, set()
+    allocate, free = driver.allocate, driver.free
+
+    def noting_allocate(nbytes, stream):
+        found.add(ptr := allocate(nbytes, stream))
+        return ptr
+
+    def noting_free(ptr, stream):
+        found.discard(ptr)
+        free(ptr, stream)
+
+    monkeypatch.setattr(driver, "allocate", noting_allocate)
+    monkeypatch.setattr(driver, "free", noting_free)
+    return found
+
+
+def drop_one(stream, nbytes=256):
+    return buffers.allocate(stream, nbytes).ptr
+
+
+def run_out_of_memory(device):
+    with pytest.raises(rt.OutOfMemoryError):
+        device.allocate(2**50)
+
+
+def test_a_block_is_reused_only_at_its_size_and_on_its_stream(device, held):
+    stream, other = device.stream(), device.stream()
+    ptr = drop_one(stream)
+    assert held == {ptr}
+    assert ptr not in (drop_one(stream, 255), drop_one(other))
+    first, second = buffers.allocate(stream, 256), buffers.allocate(stream, 256)
+    assert first.ptr == ptr != second.ptr
+
+
+def test_only_the_latest_few_small_blocks_are_kept(device, held):
+    stream = device.stream()
+    dropped = [drop_one(stream, MOST_BYTES - less) for less in range(MOST_BLOCKS + 3)]
+    drop_one(stream, MOST_BYTES + 1)
+    assert held == set(dropped[3:])
+
+
+def test_reuse_waits_for_a_reader_on_another_stream(device):
+    total, home, reader = rt.zeros(64, "float32", device), device.stream(), device.stream()
+    with home:
+        fill(source := rt.empty(64, "float32", device), 3)
+        stall(device, reader)
+        add(total, source, reader)
+        ptr = source.ptr
+        del source
+        fill(again := rt.empty(64, "float32", device), 9)
+    assert again.ptr == ptr
+    assert (again.numpy() == 9).all()
+    assert (total.numpy() == 3).all()
+
+
+@pytest.mark.parametrize("end", ["close", "drop", "cycle", "reclaim", "reclaim in a capture"])
+def test_spares_go_back_after_the_work_that_uses_them(device, held, end):
+    total, stream = rt.zeros(64, "float32", device), device.stream()
+    device.synchronize()
+    with stream:
+        fill(source := rt.empty(64, "float32", device), 3)
+        stall(device, stream)
+        device._driver.copy(total.ptr, source.ptr, total.nbytes, stream.handle)
+    for kernel in kernels(device).values():
+        kernel._loaded[1]._usage.readers.discard(stream)  # code remembers its streams, which keeps them alive
+    ptr, alive, cycle = source.ptr, weakref.ref(stream), [source] if end == "cycle" else []
+    del source
+    assert ptr in held
+    if end == "close":
+        stream.close()
+    elif end == "reclaim":
+        run_out_of_memory(device)
+    elif end == "reclaim in a capture":
+        with stream.capture():
+            run_out_of_memory(device)
+    elif end == "drop":
+        del stream
+        assert alive() is None
+    else:
+        cycle += [stream, cycle]
+        del stream, cycle
+        gc.collect()
+    assert ptr not in held
+    device._side_stream.synchronize()  # nothing else orders the copy before the read
+    assert (total.numpy() == 3).all()
+
+
+def test_running_out_of_memory_empties_every_stream(device, held):
+    streams = [device._default_stream, device.stream(), device.stream()]
+    assert {drop_one(stream) for stream in streams} == held
+    run_out_of_memory(device)
+    assert not held
+
+
+def test_a_capture_neither_takes_nor_leaves_spares(device, held):
+    stream = device.stream()
+    earlier, spare = buffers.allocate(stream, 512), drop_one(stream)
+    with stream.capture():
+        inside = device.allocate(256)
+        earlier.close()
+    assert inside.ptr != spare
+    assert held == {spare, inside.ptr}
+
+
+def test_a_stream_that_may_vanish_keeps_nothing(device, held):
+    handle = device._driver.create_stream(0)
+    drop_one(rt.runtime.streams.borrow(device, handle))
+    device._driver.destroy_stream(handle)
+    assert not held
+
+
+def test_a_block_that_arrives_as_its_stream_closes_goes_back(device, held):
+    stream = device.stream()
+    ptr = device._driver.allocate(256, stream.handle)
+    stream.close()
+    stream._spares.keep(stream, ptr, 256)
+    assert not held
+
+
+def test_threads_and_the_collector_never_share_or_lose_a_block(device, held):
+    stream, owners = device.stream(), {}
+
+    def churn(_):
+        for turn in range(400):
+            cycle = [buffers.allocate(stream, 1 + turn % 24)]
+            assert owners.setdefault(cycle[0].ptr, threading.get_ident()) == threading.get_ident()
+            drop_one(stream, 1 + turn % 3)
+            del owners[cycle[0].ptr]
+            cycle.append(cycle if turn % 2 else None)
+            if turn % 50 == 0:
+                drop_one(other := device.stream())
+                device._give_back_spares()
+                other.close()
+
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    sys.setswitchinterval(1e-6), gc.set_threshold(5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(churn, range(4)))
+    finally:
+        sys.setswitchinterval(interval), gc.set_threshold(*thresholds)
+    gc.collect()
+    stream.close()
+    assert not held
+
+
+def test_a_forked_child_gets_none_of_its_parents_spares(gpu):
+    said = run_python(f"""
+        import os, gpurt as rt
+        device = rt.device("{gpu}")
+        ptr = device.allocate(256).ptr
+        if not os.fork():
+            try:
+                device.allocate(256)
+            except rt.DeviceError:
+                print("refused", flush=True)
+            os._exit(0)
+        os.wait()
+        print(device.allocate(256).ptr == ptr)
+    """)
+    assert said.split() == ["refused", "True"]
