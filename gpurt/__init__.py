@@ -6,6 +6,8 @@ Importing it loads no vendor library and starts no driver.
 from gpurt.errors import CompileError, DeviceError, GpurtError, OutOfMemoryError, RedzoneError, UnsupportedError
 from gpurt.ops import plan, prefer
 from gpurt.ops.conv3d import conv3d
+from gpurt.ops.conv3d.backward_data import conv3d_backward_data
+from gpurt.ops.conv3d.backward_weight import conv3d_backward_weight
 from gpurt.ops.matmul import matmul, preferred_blas_library
 from gpurt.ops.moe import moe
 from gpurt.ops.plans import Plan
@@ -44,6 +46,8 @@ __all__ = [
     "asarray",
     "compile",
     "conv3d",
+    "conv3d_backward_data",
+    "conv3d_backward_weight",
     "device",
     "devices",
     "empty",

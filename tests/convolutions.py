@@ -2,8 +2,10 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
-from products import assert_close, gelu, sum_error
+import pytest
+from products import assert_close, exact, gelu, sum_error
 from support import BF16, normal
 
 import gpurt as rt
@@ -34,6 +36,11 @@ def reference(
     out = np.einsum("ndzhywxgc,gkzyxc->ndhwgk", x, w, optimize=True)
     out = out.reshape(*out.shape[:4], groups * w.shape[1])
     return ACTIVATIONS[activation](out + sum(each.astype(np.float64) for each in (bias, residual) if each is not None))
+
+
+def skip_on_hopper(convolver, refused):
+    if refused and convolver[1] == "hopper":
+        pytest.skip("hopper leaves this to portable")
 
 
 def channels_first_in_memory(values):
@@ -71,3 +78,57 @@ def check(convolver, x_shape, w_shape, dtype=BF16, addends=False, first=False, l
     assert rt.conv3d(**placed, **options, layout=layout, out=out, impl=impl) is out
     expected = expected.transpose(TO_NCDHW) if layout == "NCDHW" else expected
     assert_close(out, expected, 1.2 * sum_error(math.prod(w_shape[1:])))
+
+
+def gradients(x, w, dy, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros"):
+    """Those of x and w, in NDHWC, from the index of the input under every output and tap."""
+    x, w, dy = (each.astype(np.float64) for each in (x, w, dy))
+    options = np.broadcast_to(stride, 3), np.broadcast_to(dilation, 3), np.broadcast_to(padding, (3, 2))
+    picks = []  # for each axis, a matrix [output, tap, input] of ones and zeros
+    for size, taps, outputs, step, gap, (before, _) in zip(
+        x.shape[1:4], w.shape[1:4], dy.shape[1:4], *options, strict=True
+    ):
+        at = step * np.arange(outputs)[:, None] + gap * np.arange(taps) - before
+        picks.append((at.clip(0, size - 1) if padding_mode == "replicate" else at)[..., None] == np.arange(size))
+    depth, height, width = (each.astype(np.float64) for each in picks)
+    shapes, by_group = (x.shape, w.shape), (groups, len(w) // groups)
+    x, dy, w = (
+        x.reshape(*x.shape[:4], groups, w.shape[4]),
+        dy.reshape(*dy.shape[:4], *by_group),
+        w.reshape(*by_group, *w.shape[1:]),
+    )
+
+    def contract(formula, *arrays):
+        return np.einsum(formula, *arrays, optimize=("greedy", 1 << 40))
+
+    dx = contract("nDHWgk,gkzyxc,Dzd,Hyh,Wxw->ndhwgc", dy, w, depth, height, width)
+    dw = contract("nDHWgk,ndhwgc,Dzd,Hyh,Wxw->gkzyxc", dy, x, depth, height, width)
+    return dx.reshape(shapes[0]), dw.reshape(shapes[1])
+
+
+def check_gradients(
+    convolver, x_shape, w_shape, dtype=BF16, bias=False, first=False, layout="NDHWC", seed=0, **options
+):
+    """As ``check``. It also holds <conv(x, w), dy> = <x, dx> = <w, dw>."""
+    device, impl = convolver
+    x, w = normal(x_shape, dtype, seed), normal(w_shape, dtype, seed + 1)
+    y = reference(x, w, **options)
+    dy, addend = normal(y.shape, dtype, seed + 2), normal(x_shape[4:], np.float32, 3) * bias
+    expected_dx, expected_dw = gradients(x, w, dy, **options)
+
+    def place(values):
+        there = rt.asarray(channels_first_in_memory(values) if first else values, device=device)
+        return there.transpose(TO_NCDHW) if layout == "NCDHW" else there
+
+    dx, dw = (place(np.full(shape, np.nan, dtype)) for shape in (x_shape, w_shape))
+    options |= {"layout": layout, "impl": impl}
+    added = {"bias": rt.asarray(addend, device=device)} if bias else {}
+    assert rt.conv3d_backward_data(place(dy), place(w), dx.shape, **added, **options, out=dx) is dx
+    assert rt.conv3d_backward_weight(place(x), place(dy), dw.shape, **options, out=dw) is dw
+    dx, dw = (each.transpose(0, 2, 3, 4, 1) if layout == "NCDHW" else each for each in (dx, dw))
+    replicas = 8 if options.get("padding_mode") == "replicate" else 1
+    assert_close(dx, expected_dx + addend, sum_error(replicas * math.prod(w_shape[:4])))
+    assert_close(dw, expected_dw, 2 * sum_error(math.prod(y.shape[:4])))
+    for operand, gradient, shift in ((x, exact(dx), addend), (w, exact(dw), 0)):
+        rounding = float(ml_dtypes.finfo(dtype).eps) * np.linalg.norm(exact(operand) * gradient)
+        assert abs(np.vdot(exact(operand), gradient - shift) - np.vdot(y, exact(dy))) <= 8 * rounding + 1e-4

@@ -9,7 +9,9 @@ from gpurt import settings
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
 from gpurt.ops import rescaling, trials
-from gpurt.ops.conv3d import CONV3D
+from gpurt.ops.conv3d import CONV3D, bias_gradient
+from gpurt.ops.conv3d.backward_data import BACKWARD_DATA
+from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
 from gpurt.ops.dispatch import Op, Preference
 from gpurt.ops.matmul import MATMUL
 from gpurt.ops.moe import MOE
@@ -18,7 +20,9 @@ from gpurt.ops.quantize import QUANTIZE
 from gpurt.ops.ragged_dot import RAGGED_DOT
 from gpurt.runtime import copy_kernels, redzones
 
-OPS: dict[str, Op[Any, Any]] = {op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, CONV3D)}
+OPS: dict[str, Op[Any, Any]] = {
+    op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, CONV3D, BACKWARD_DATA, BACKWARD_WEIGHT)
+}
 
 
 def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:
@@ -44,7 +48,9 @@ def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
 def default_variants(target: Target) -> list[Variant]:
     """Every kernel that common calls need on this architecture."""
     implementations = [each for op in OPS.values() for each in op.implementations.values()]
-    shared = [variant for module in (copy_kernels, rescaling, trials) for variant in module.default_variants()]
+    shared = [
+        variant for module in (copy_kernels, rescaling, trials, bias_gradient) for variant in module.default_variants()
+    ]
     return [
         *(variant for each in implementations for variant in each.default_variants(target)),
         *shared,

@@ -56,7 +56,7 @@ class Runner(Protocol[A_contra]):
     def __call__(self, operands: A_contra, out: Any, stream: Stream) -> None: ...
 
 
-class Implementation(Protocol[P_contra, A_contra]):
+class Implementation(Hashable, Protocol[P_contra, A_contra]):
     """A module or object that can compute an op."""
 
     NAME: str

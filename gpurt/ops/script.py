@@ -33,6 +33,7 @@ class Script:
         self.notes: dict[str, None] = {}  # for explain(), each once
         self._inputs: list[Array] = []
         self._scratch: list[Array] = []
+        self._reused: dict[str, int] = {}  # places in that list
         self._steps: list[tuple[Callable[..., None], list[_View | None]]] = []
 
     def placeholder(self, spec: Spec) -> Array:
@@ -49,6 +50,16 @@ class Script:
         if zeroed:
             self.do(_zero, self._scratch[-1])
         return self._scratch[-1]
+
+    def reused(self, name: str, shape: Ints, dtype: DType) -> Array:
+        """Scratch in the same memory as all other of this name."""
+        if name not in self._reused:
+            self._reused[name] = len(self._scratch)
+            self.scratch(shape, dtype)
+        slot, spec = self._reused[name], Spec.dense(shape, dtype)
+        array = Array(self._scratch[slot]._buffer, _NOWHERE, shape, spec.strides, dtype)
+        self._scratch[slot] = max(self._scratch[slot], array, key=lambda each: each.nbytes)
+        return array
 
     @property
     def scratch_bytes(self) -> int:

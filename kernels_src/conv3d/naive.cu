@@ -1,25 +1,12 @@
-// conv3d by its definition: a thread for each output, with every index in 64 bits.
-#include "conv3d/geometry.cuh"
-#include "conv3d/tensor.cuh"
-
-using namespace gpurt;
-using T = GPURT_TYPE;
-
-constexpr int kThreads = 256;
-
-GPURT_INLINE i64 take_remainder(u64& number, u64 divisor) {
-  u64 before = number;
-  number /= divisor;
-  return before - number * divisor;
-}
+// conv3d by its definition: a thread for each output.
+#include "conv3d/naive.cuh"
 
 // `bias` and `residual` may be null. `channels` is for one group, and so is `group_filters`.
-extern "C" __global__ void __launch_bounds__(kThreads)
+GPURT_NAIVE
 conv3d(Tensor<GPURT_OUT> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_BIAS> bias,
        Tensor<const T> residual, Geometry geometry, u64 outputs, int filters, int group_filters, int channels) {
   const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
-  for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < outputs; item += u64(gridDim.x) * kThreads) {
-    u64 n = item;
+  for_each_item(outputs, [&](u64 n) {
     int k = take_remainder(n, filters), ow = take_remainder(n, width.outputs.value);
     int oh = take_remainder(n, height.outputs.value), od = take_remainder(n, depth.outputs.value);
     int first_channel = k / group_filters * channels;
@@ -42,5 +29,5 @@ conv3d(Tensor<GPURT_OUT> out, Tensor<const T> x, Tensor<const T> w, Tensor<const
     if (bias.data) sum += convert<float>(bias.at(0, 0, 0, 0, k));
     if (residual.data) sum += convert<float>(residual.at(n, od, oh, ow, k));
     out.at(n, od, oh, ow, k) = convert<GPURT_OUT>(activate<Activation::GPURT_ACTIVATION>(sum));
-  }
+  });
 }

@@ -1,14 +1,8 @@
 // conv3d on any device, as an implicit product: its rows are output pixels, its columns filters, and its k
 // runs over the taps and then the channels. Blocks take the tiles in turn.
 // gpurt/ops/conv3d/portable.py sets the GPURT_ macros, and keeps a launch below 2^31 pixels.
-#include "conv3d/geometry.cuh"
-#include "conv3d/intrinsics.cuh"
-#include "gpurt/tile/main_loop.cuh"
+#include "conv3d/windows.cuh"
 
-using namespace gpurt;
-
-using In = GPURT_IN;
-using Shape = Tiling<GPURT_TILING>;
 using Product = BlockProduct<In, GPURT_OUT, Shape, Major::k, Major::k, GPURT_TF32>;
 
 // The warps may leave some columns unused, which gives widths that the shared tiles cannot have, such as 96.
@@ -17,58 +11,7 @@ constexpr int kStepChunks = Product::TileA::kRowChunks;
 // A small tile in two stages hides latency behind other blocks, so its registers must leave room for them.
 constexpr int kBlocks = kHasAsyncCopies && Shape::kStages == 2 && Shape::kRows * kFilters <= 128 * 32 ? 4 : 1;
 
-using Words = Chunk<u32>;
-
-// Each group's channels are contiguous, and fill whole chunks.
-struct Input {
-  const Words* data;
-  u32 strides[3], sample_stride;  // in chunks
-  Divisor group_chunks;
-  u32 depth;  // the product's k, in chunks
-};
-
-// One chunk of the product's k.
-struct Tap {
-  bool exists;
-  u32 channel, index[3];
-
-  GPURT_INLINE Tap(const Input& x, const Geometry& geometry, u32 chunk) : exists(chunk < x.depth) {
-    channel = x.group_chunks.divide(chunk);
-    index[2] = geometry.axes[2].taps.divide(chunk);
-    index[1] = geometry.axes[1].taps.divide(chunk);
-    index[0] = chunk;
-  }
-};
-
-// The inputs under one output pixel, for any geometry.
-struct alignas(16) Window {
-  int origin[3];
-  u32 sample;
-
-  static GPURT_INLINE Window of(const Input&, const Geometry& geometry, u32 pixel) {
-    Window window;
-#pragma unroll
-    for (int a = 2; a >= 0; --a) window.origin[a] = geometry.axes[a].origin(geometry.axes[a].outputs.divide(pixel));
-    window.sample = pixel;
-    return window;
-  }
-
-  // Sets `from` to the tap's chunk, and says whether that is inside the input.
-  GPURT_INLINE bool locate(const Input& x, const Geometry& geometry, const Tap& tap, const Words*& from) const {
-    u64 offset = u64(sample) * x.sample_stride;
-    bool present = tap.exists;
-#pragma unroll
-    for (int a = 0; a < 3; ++a) {
-      int at = origin[a] + tap.index[a] * geometry.axes[a].dilation;
-      present &= geometry.axes[a].reach(at);
-      offset += u64(u32(at)) * x.strides[a];
-    }
-    from = x.data + tap.channel + offset;
-    return present;
-  }
-};
-
-// The same for padding of zeros and at most 31 taps along the three axes together. All that depends on the tap is
+// A Window for padding of zeros and at most 31 taps along the three axes together. All that depends on the tap is
 // common to a thread's rows, which leaves one addition and one test for each.
 struct alignas(16) MaskedWindow {
   static constexpr u32 kPastTheEnd = 1u << 31;
@@ -117,35 +60,6 @@ union Shared {
   } loop;
 };
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
-
-// Moves a thread's chunks of the first kRows rows of a tile, through registers if the device must.
-template <class Tile, int kRows, bool kCached>
-class ChunkMover {
- public:
-  using Share = ChunkShare<Tile, Shape::kThreads>;
-  static constexpr int kCount = ceil_div(kRows, Share::kRowStep);
-
-  GPURT_INLINE void start(Tile& tile, int i, const Words* from, bool present) {
-    if constexpr (!kHasAsyncCopies) {
-      held_[i] = present ? *from : Words{};
-    } else if constexpr (kCached) {
-      copy_async_cached(&Share::chunk(tile, i), from, present);
-    } else {
-      copy_async(&Share::chunk(tile, i), from, present);
-    }
-  }
-
-  GPURT_INLINE void finish(Tile& tile) {
-    if constexpr (!kHasAsyncCopies) {
-      if (Share::is_idle()) return;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<In>>(held_[i]);
-    }
-  }
-
- private:
-  Words held_[kCount];
-};
 
 // A thread's chunks in one step all belong to one tap, each in another row.
 class PixelLoader : public ChunkMover<Product::TileA, Shape::kRows, GPURT_CACHED> {

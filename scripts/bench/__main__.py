@@ -46,7 +46,7 @@ def main() -> int:
     with track.stream, _torch_on(track.stream):
         for key in arguments.suites or SUITES:
             suite, shapes = SUITES[key], sections[SUITES[key].section]
-            if names := [name for name in shapes if name in (arguments.only or shapes)]:
+            if names := [name for name in shapes if name in (arguments.only or shapes) and name not in suite.omits]:
                 chosen = display.progress(names, len(names), "Racing")
                 everything[key] = {name: _race(track, suite, name, shapes[name], arguments.rounds) for name in chosen}
                 _show(f"{suite.title}, on {device.info.name}", suite, everything[key])

@@ -56,10 +56,14 @@ class _Layer:
         return {"cuDNN": Contestant(lambda: torch.conv2d(x[:, :, 0], w[:, :, 0], **in_plane)[:, :, None], self.error)}
 
 
+def _choices(track: Track) -> dict[str, str | None]:
+    """The one to tune goes by name, so that it has a plan of its own."""
+    return {"gpurt": None, "tuned": "hopper" if track.device.info.arch == "sm_90a" else "portable"}
+
+
 def _forward(track: Track, first: bool = False, **shape: Any) -> dict[str, Contestant]:
     layer = _Layer(track, first, **shape)
-    best = "hopper" if track.device.info.arch == "sm_90a" else "portable"  # by name, so that it has a plan of its own
-    return {"gpurt": layer.ours(None, tuned=False), "tuned": layer.ours(best, tuned=True)} | layer.cudnn()
+    return {name: layer.ours(impl, tuned=bool(impl)) for name, impl in _choices(track).items()} | layer.cudnn()
 
 
 def _portable(track: Track, **shape: Any) -> dict[str, Contestant]:
@@ -80,11 +84,49 @@ def _sustained(track: Track, part: int, **shape: Any) -> dict[str, Contestant]:
     return {"whole": whole, "parts": small._replace(run=in_parts)}
 
 
+def _gradient(track: Track, of_weights: bool, **shape: Any) -> dict[str, Contestant]:
+    layer = _Layer(track, False, **shape)
+    x, w, options = layer.x, layer.w, layer.options | {"layout": "NCDHW"}
+    y = rt.conv3d(x, w, **options)
+    dy = track.normal(y.transpose(_TO_NDHWC).shape, "bfloat16").transpose(_TO_NCDHW)
+    op, operands, like = (
+        (rt.conv3d_backward_weight, (x, dy), w) if of_weights else (rt.conv3d_backward_data, (dy, w), x)
+    )
+    plans = {name: rt.plan(op, *operands, like.shape, **options, impl=impl) for name, impl in _choices(track).items()}
+    plans["tuned"].autotune()
+    runs = {name: functools.partial(plan, *operands) for name, plan in plans.items()}
+    if torch:
+        torch.backends.cudnn.benchmark = True
+        tensors, wanted = map(torch.from_dlpack, (dy, x, w)), [not of_weights, of_weights, False]
+        arguments = *tensors, None, shape["stride"], shape["pad"], [1] * 3, False, [0] * 3, 1, wanted
+        runs["cuDNN"] = lambda: torch.ops.aten.convolution_backward(*arguments)[of_weights]
+
+    # Each channel's gradient depends on no other channel, so `naive` need only compute the last.
+    last, part = np.s_[:, -1:], (w[-1:] if of_weights else x[-1:])[:, -1:].shape
+    expected = op(*((x[last], dy[last]) if of_weights else (dy[-1:], w[last])), part, **options, impl="naive")
+
+    def error(result: Any) -> float:
+        return distance(exact(rt.asarray(result)[-1:, -1:].astype("float32")), exact(expected))
+
+    return {name: Contestant(run, error) for name, run in runs.items()}
+
+
 _RATIOS = [("gpurt", "cuDNN"), ("tuned", "cuDNN")]
 SUITES = {
     "conv3d": Suite("conv3d in bf16", "conv3d", _forward, _RATIOS),
     "conv3d-ncdhw": Suite("conv3d with the channels first", "conv3d", functools.partial(_forward, first=True), _RATIOS),
     "conv3d-portable": Suite("the portable conv3d", "conv3d", _portable, [("portable", "cuDNN")]),
     "conv3d-sustained": Suite("a large batch", "conv3d_in_parts", _sustained, [("whole", "parts")]),
+    **{
+        f"conv3d-{name}": Suite(
+            f"conv3d's {name} gradient",
+            "conv3d",
+            functools.partial(_gradient, of_weights=name == "weight"),
+            _RATIOS,
+            worst_error=8e-3,  # both sides are rounded
+            omits=("big_batch", "big_sample"),
+        )
+        for name in ("data", "weight")
+    },
     "conv2d": Suite("conv3d of depth 1, against conv2d", "conv2d", _forward, _RATIOS),
 }

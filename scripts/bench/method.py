@@ -56,6 +56,7 @@ class Suite(NamedTuple):
     ratios: Sequence[tuple[str, str]]  # how much faster the first is than the second
     derived: Callable[..., dict[str, float]] = lambda times, **shape: {}  # more columns, such as a floor
     worst_error: float = 4e-3  # rounding to bf16 alone gives 1.7e-3
+    omits: Sequence[str] = ()  # workloads of its section
 
 
 def lattice(size: int, samples: int = 24) -> slice:

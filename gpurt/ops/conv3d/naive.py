@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpurt import dtypes
 from gpurt.backends.protocol import Target
@@ -44,6 +44,13 @@ def pack_tensor(array: Array | None) -> bytes:
     return _TENSOR.pack(array._ptr, *[0] * (5 - array.ndim), *[stride // array.itemsize for stride in array.strides])
 
 
+def launch(variant: Variant, items: int, tensors: Sequence[Array | None], stream: Stream, *others: bytes | int) -> None:
+    """Of a kernel built on naive.cuh, which writes its first tensor."""
+    target, *sources = (each._buffer for each in tensors if each is not None)
+    blocks, values = elementwise.grid(stream.device, ceil_div(items, _THREADS)), (*map(pack_tensor, tensors), *others)
+    kernels.own(stream.device, variant)._submit(stream, blocks, _THREADS, 0, values, sources, [target])
+
+
 class Runner:
     name = "direct"
     description = "a thread for each output, on plain multiply-adds"
@@ -63,12 +70,7 @@ class Runner:
         problem, (x, w, bias, residual) = self._problem, operands
         tensors = *map(problem.view, (out, x, w)), bias, None if residual is None else problem.view(residual)
         sizes = out.size, problem.filters, problem.filters // problem.settings.groups, problem.group_channels
-        values, reads = (
-            (*map(pack_tensor, tensors), self._geometry, *sizes),
-            [each._buffer for each in operands.arrays().values()],
-        )
-        blocks = elementwise.grid(problem.device, ceil_div(out.size, _THREADS))
-        kernels.own(problem.device, self._variant)._submit(stream, blocks, _THREADS, 0, values, reads, [out._buffer])
+        launch(self._variant, out.size, tensors, stream, self._geometry, *sizes)
 
 
 def runners(problem: ConvProblem) -> Iterator[Runner]:

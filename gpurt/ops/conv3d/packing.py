@@ -32,15 +32,19 @@ def default_variants() -> list[Variant]:
 
 def pack(array: Array, groups: int, group_channels: int, stream: Stream) -> Array:
     """Dense scratch memory, with each group padded with zeros to ``group_channels``, which fill whole chunks."""
+    packed = arrays.new(stream, (*array.shape[:4], groups * group_channels), array._type, purpose="scratch")
+    pack_into(packed, array, stream, groups)
+    return packed
+
+
+def pack_into(packed: Array, array: Array, stream: Stream, groups: int) -> None:
     *outer, channels = array.shape
-    given, step = channels // groups, array.strides[4]
-    by_group = array._view((*outer, groups, given), (*array.strides[:4], given * step, step))
-    packed = arrays.new(stream, (*outer, groups, group_channels), array._type, purpose="scratch")
-    if given == group_channels:
-        copies.copy(packed, by_group, stream)
+    if packed.shape == array.shape:
+        copies.copy(packed, array, stream)
     elif packed.size:
-        _pad(packed, by_group, stream)
-    return packed.reshape(*outer, groups * group_channels)
+        given, step = channels // groups, array.strides[4]
+        by_group = array._view((*outer, groups, given), (*array.strides[:4], given * step, step))
+        _pad(packed.reshape(*outer, groups, packed.shape[4] // groups), by_group, stream)
 
 
 def _pad(packed: Array, source: Array, stream: Stream) -> None:

@@ -85,6 +85,15 @@ def default_variants(target: Target) -> list[Variant]:
     return [*own, *depthwise.default_variants(), *packing.default_variants()]
 
 
+def pack_input(x: Array, groups: int, filter_size: int) -> bytes:
+    """See kernels_src/conv3d/windows.cuh."""
+    sample, *strides = (
+        stride // CHUNK_BYTES * (extent > 1) for extent, stride in zip(x.shape[:4], x.strides, strict=False)
+    )
+    group_chunks = Divisor.of(x.shape[4] // groups * x.itemsize // CHUNK_BYTES)
+    return _INPUT.pack(x._ptr, *strides, sample, group_chunks.pack(), filter_size * x.itemsize // CHUNK_BYTES)
+
+
 class _Runner:
     def __init__(self, problem: ConvProblem, shape: Tiling, cached: bool = False) -> None:
         self._problem, self._shape, settings = problem, shape, problem.settings
@@ -117,11 +126,7 @@ class _Runner:
             staging.as_matrix(staged.out),
         )
         shape, device, groups = self._shape, stream.device, self._problem.settings.groups
-        sample, *strides = (
-            stride // CHUNK_BYTES * (extent > 1) for extent, stride in zip(x.shape[:4], x.strides, strict=False)
-        )
-        group_chunks = Divisor.of(x.shape[4] // groups * x.itemsize // CHUNK_BYTES)
-        source = _INPUT.pack(x._ptr, *strides, sample, group_chunks.pack(), w.nbytes // len(w) // CHUNK_BYTES)
+        source = pack_input(x, groups, w.size // len(w))
         addends = matrices.pack(None if bias is None else bias[None]), matrices.pack(residual)
         pixels, filters = len(out), len(w) // groups
         values = matrices.pack(out), source, w._ptr, *addends, geometry.pack(axes), pixels, groups, filters

@@ -56,6 +56,11 @@ class Settings(NamedTuple):
     activation: str | None
     precision: str
 
+    @classmethod
+    def of(cls, stride: Any, padding: Any, dilation: Any, *others: Any) -> Settings:
+        """As they are given, but hashable."""
+        return cls(_frozen(stride), _frozen(padding), _frozen(dilation), *others)
+
 
 class ConvProblem(NamedTuple):
     device: Device
@@ -174,17 +179,13 @@ def describe(
         None if bias is None else importing.view(bias, "conv3d: bias"),
         None if residual is None else importing.view(residual, "conv3d: residual"),
     )
-    given = Settings(
-        _frozen(stride), _frozen(padding), _frozen(dilation), groups, padding_mode, layout, activation, precision
-    )
+    given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, activation, precision)
     specs = [None if array is None else Spec.of(array) for array in operands]
-    return _problem(common_device("conv3d", operands.arrays()), *specs, given), operands
+    return checked(common_device("conv3d", operands.arrays()), *specs, given), operands
 
 
 @cached_checks
-def _problem(
-    device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, given: Settings
-) -> ConvProblem:
+def checked(device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, given: Settings) -> ConvProblem:
     dtype = check_type("conv3d: x", x.dtype, FLOATS)
     for name, other in (("w", w), ("residual", residual)):
         if other and other.dtype is not dtype:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from typing import Generic
 
 import numpy as np
 
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
+from gpurt.layout import Ints
 from gpurt.ops import activations
+from gpurt.ops.conv3d.geometry import Axis, Geometry
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops.protocol import A, P
 from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.exporting import host_view
@@ -39,19 +44,30 @@ def prepare(problem: ConvProblem, operands: ConvOperands, out: Array, sums: type
     return compute
 
 
+def pad(problem: ConvProblem, sample: Values) -> Values:
+    padding = [*((axis.before, axis.after) for axis in problem.geometry), (0, 0)]
+    replicates = problem.settings.padding_mode == "replicate" and sample.size
+    return np.pad(sample, padding, "edge") if replicates else np.pad(sample, padding)
+
+
+def windows(axes: Geometry) -> Iterator[tuple[Ints, tuple[slice, ...]]]:
+    """Each tap, and the pixels of a padded sample that it reads."""
+
+    def read(tap: int, axis: Axis) -> slice:
+        return slice(tap * axis.dilation, tap * axis.dilation + axis.outputs * axis.stride, axis.stride)
+
+    for tap in itertools.product(*(range(axis.taps) for axis in axes)):
+        yield tap, tuple(map(read, tap, axes))
+
+
 def _convolve(problem: ConvProblem, x: Values, w: Values) -> Values:
     """One sample, as a product for each tap."""
-    axes, groups, channels = problem.geometry, problem.settings.groups, problem.group_channels
-    padding, pixels = [*((axis.before, axis.after) for axis in axes), (0, 0)], problem.pixels[1:]
-    padded = (
-        np.pad(x, padding, "edge") if problem.settings.padding_mode == "replicate" and x.size else np.pad(x, padding)
-    )
-    total = np.zeros((groups, int(np.prod(pixels)), len(w) // groups), x.dtype)
-    for tap in itertools.product(*(range(axis.taps) for axis in axes)):
-        window = padded[tuple(slice(at * axis.dilation, None, axis.stride) for at, axis in zip(tap, axes, strict=True))]
-        rows = window[tuple(map(slice, pixels))].reshape(total.shape[1], groups, channels)
-        total += rows.swapaxes(0, 1) @ w[:, tap[0], tap[1], tap[2]].reshape(groups, total.shape[2], channels).mT
-    return total.swapaxes(0, 1).reshape(*pixels, len(w))
+    groups, channels, padded = problem.settings.groups, problem.group_channels, pad(problem, x)
+    total = np.zeros((groups, math.prod(problem.pixels[1:]), len(w) // groups), x.dtype)
+    for (z, y, across), window in windows(problem.geometry):
+        rows = padded[window].reshape(total.shape[1], groups, channels)
+        total += rows.swapaxes(0, 1) @ w[:, z, y, across].reshape(groups, total.shape[2], channels).mT
+    return total.swapaxes(0, 1).reshape(*problem.pixels[1:], len(w))
 
 
 def refusal(problem: ConvProblem) -> str | None:
@@ -62,17 +78,19 @@ def default_variants(target: Target) -> list[Variant]:
     return []
 
 
-class _Runner:
+class Runner(Generic[P, A]):
+    """For the gradients too."""
+
     name = ""
     description = "one NumPy product in float32 for each sample and tap"
     workspace_bytes = 0
 
-    def __init__(self, problem: ConvProblem) -> None:
-        self._problem = problem
+    def __init__(self, prepare: Callable[[P, A, Array], Callable[[], None]], problem: P) -> None:
+        self._prepare = functools.partial(prepare, problem)
 
-    def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
-        copies.run_on_host(stream, prepare(self._problem, operands, out), list(operands.arrays().values()), [out])
+    def __call__(self, operands: A, out: Array, stream: Stream) -> None:
+        copies.run_on_host(stream, self._prepare(operands, out), list(operands.arrays().values()), [out])
 
 
-def runners(problem: ConvProblem) -> Iterator[_Runner]:
-    yield _Runner(problem)
+def runners(problem: ConvProblem) -> Iterator[Runner[ConvProblem, ConvOperands]]:
+    yield Runner(prepare, problem)

@@ -1,16 +1,11 @@
 import numpy as np
 import pytest
-from convolutions import TO_NCDHW, channels_first_in_memory, check, random_geometry, reference
+from convolutions import TO_NCDHW, channels_first_in_memory, check, random_geometry, reference, skip_on_hopper
 from products import assert_close, sum_error
 from support import BF16, in_torch, normal, poisoned
 
 import gpurt as rt
 from gpurt.ops.conv3d import slabs, staging
-
-
-def skip_on_hopper(convolver, refused):
-    if refused and convolver[1] == "hopper":
-        pytest.skip("hopper leaves this to portable")
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])

@@ -2,25 +2,30 @@
 
 import numpy as np
 import pytest
-from convolutions import check, random_geometry, reference
+from convolutions import check, check_gradients, random_geometry, reference
 from support import BF16, normal
 
 import gpurt as rt
-from gpurt.ops.conv3d import CONV3D
-from gpurt.ops.conv3d.hopper import forward_designs as designs
+from gpurt.ops.conv3d import CONV3D, geometry
+from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
+from gpurt.ops.conv3d.hopper import forward_designs, gradient_designs, patches
 
 
 @pytest.fixture
 def only(monkeypatch):
-    """Narrows the ranking with a function of it."""
-    ranked = designs.ranked
+    """Narrows a ranking with a function of it."""
+    rankings = {designs: designs.ranked for designs in (forward_designs, gradient_designs)}
 
-    def narrow(choose):
+    def forget():
         CONV3D.choose.cache_clear()
-        monkeypatch.setattr(designs, "ranked", lambda *arguments: choose(ranked(*arguments)))
+        BACKWARD_WEIGHT.choose.cache_clear()
+
+    def narrow(choose, designs=forward_designs):
+        forget()
+        monkeypatch.setattr(designs, "ranked", lambda *arguments: choose(rankings[designs](*arguments)))
 
     yield narrow
-    CONV3D.choose.cache_clear()
+    forget()
 
 
 def having(kind, **fields):
@@ -75,3 +80,40 @@ def test_an_infinity_reaches_only_its_own_windows(on_hopper, channels, groups, s
     options = {"stride": stride, "padding": 1, "groups": groups}
     got = rt.conv3d(*(rt.asarray(each, device=on_hopper[0]) for each in (x, w)), **options, impl="hopper").numpy()
     np.testing.assert_allclose(got.astype(np.float64), reference(x, w, **options), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("row_bytes", [16, 32, 64, 128])
+@pytest.mark.parametrize(
+    ("stride", "padding_mode", "filters"), [(1, "zeros", 96), (2, "zeros", 5), (2, "replicate", 32)]
+)
+def test_the_weight_gradient_at_each_row_size(on_hopper, only, row_bytes, stride, padding_mode, filters):
+    only(lambda found: [each for each in found if each.row_bytes == row_bytes], gradient_designs)
+    channels, options = row_bytes // 2 - 5, {"stride": stride, "padding": 1, "padding_mode": padding_mode}
+    check_gradients(on_hopper, (2, 3, 19, 21, channels), (filters, 3, 3, 3, channels), **options)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_designs_of_the_weight_gradient(on_hopper, only, seed):
+    rng = np.random.default_rng(seed)
+    for turn in range(3):
+        x, w, options = random_geometry(rng, thin=False, room=20)
+        place = rng.integers(1 << 30)
+        only(lambda found, place=place: [found[place % len(found)]], gradient_designs)
+        check_gradients(on_hopper, x, w, (BF16, np.float16)[turn % 2], seed=seed, **options)
+
+
+def test_a_weight_gradient_with_whole_and_shared_tiles(on_hopper, only):
+    def mixed(found):
+        layer = patches.Layer(32, geometry.resolve((1, 8, 8), (1, 3, 3), 1, (0, 1, 1), 1), 1, 512, 512, False)
+        return [each for each in found if all(each.sharing(layer, on_hopper[0].info.multiprocessors))]
+
+    only(mixed, gradient_designs)
+    check_gradients(on_hopper, (32, 1, 8, 8, 512), (512, 1, 3, 3, 512), padding=[(0, 0), (1, 1), (1, 1)])
+
+
+def test_a_long_sum_of_one_sign_does_not_shrink(on_hopper):
+    """The tensor cores truncate, and each block here has several chains of squares."""
+    x = rt.empty((1, 256, 512, 512, 8), BF16, on_hopper[0])
+    x.copy_from(np.array(1.0078125, BF16))
+    dw = rt.conv3d_backward_weight(x, x, (8, 1, 1, 1, 8), out_dtype="float32", impl="hopper")
+    np.testing.assert_allclose(dw.numpy(), 2**26 * 1.0078125**2, rtol=3e-4)

@@ -1,0 +1,53 @@
+"""The weight gradient in NumPy: the cpu device's implementation, and the op's definition."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gpurt.backends.protocol import Target
+from gpurt.jit.build import Variant
+from gpurt.ops.conv3d import reference
+from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
+from gpurt.ops.operands import refusal_off_host
+from gpurt.runtime import copies
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.exporting import host_view
+
+NAME = "numpy"
+
+
+def prepare(
+    problem: GradientProblem, operands: GradientOperands, out: Array, sums: type = np.float32
+) -> Callable[[], None]:
+    """A function that computes ``out`` from the operands' values at the time."""
+    forward, groups = problem.forward, problem.forward.settings.groups
+    dy, x, target = (host_view(forward.view(each)) for each in (operands.dy, operands.factor, out))
+    pixels, channels = math.prod(dy.shape[1:4]), forward.group_channels
+
+    @np.errstate(all="ignore")
+    def compute() -> None:
+        total: np.ndarray = np.zeros(target.shape, sums)
+        for sample in range(len(x)):
+            padded = reference.pad(forward, x[sample].astype(sums))
+            columns = dy[sample].astype(sums).reshape(pixels, groups, len(total) // groups).transpose(1, 2, 0)
+            for (z, y, across), window in reference.windows(forward.geometry):
+                rows = padded[window].reshape(pixels, groups, channels).swapaxes(0, 1)
+                total[:, z, y, across] += (columns @ rows).reshape(len(total), channels)
+        copies.assign(target, total)
+
+    return compute
+
+
+def refusal(problem: GradientProblem) -> str | None:
+    return refusal_off_host(problem.device)
+
+
+def default_variants(target: Target) -> list[Variant]:
+    return []
+
+
+def runners(problem: GradientProblem) -> Iterator[reference.Runner[GradientProblem, GradientOperands]]:
+    yield reference.Runner(prepare, problem)

@@ -1,0 +1,145 @@
+"""Checks the arguments of a convolution's gradient, and describes it by the convolution that it differentiates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gpurt import layout
+from gpurt.dtypes import DType, DTypeLike
+from gpurt.layout import Ints
+from gpurt.ops.conv3d.geometry import Padding
+from gpurt.ops.conv3d.problem import ConvProblem, Settings, checked
+from gpurt.ops.operands import FLOATS, Operand, cached_checks, check_type, common_device, present
+from gpurt.ops.outputs import ArrayOutput
+from gpurt.ops.specs import Spec
+from gpurt.runtime import importing
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.devices import Device
+
+DATA, WEIGHT = "conv3d_backward_data", "conv3d_backward_weight"
+
+
+class GradientOperands(NamedTuple):
+    """As the caller indexes them."""
+
+    dy: Array
+    factor: Array  # w for the gradient of x, and x for that of w
+    bias: Array | None
+    factor_name: str
+
+    def arrays(self) -> dict[str, Array]:
+        return present(("dy", self.factor_name, "bias"), self[:3])
+
+
+class GradientProblem(NamedTuple):
+    forward: ConvProblem  # in which the operand whose gradient this is has only its shape
+    dy: Spec
+    bias: Spec | None
+    of_weights: bool
+    out_type: DType
+
+    @property
+    def device(self) -> Device:
+        return self.forward.device
+
+    @property
+    def factor(self) -> Spec:
+        return self.forward.x if self.of_weights else self.forward.w
+
+    @property
+    def output(self) -> ArrayOutput:
+        forward = self.forward
+        shape, like = (forward.w.shape, forward.x) if self.of_weights else (forward.x.shape, self.dy)
+        return ArrayOutput(shape, self.out_type, forward.order_like(like), has_type_option=self.of_weights)
+
+    def options(self) -> dict[str, Any]:
+        forward, options = self.forward, self.forward.options()
+        del options["activation"]
+        own = (
+            {"w_shape": forward.w.shape, "out_dtype": self.out_type}
+            if self.of_weights
+            else {"x_shape": forward.x.shape}
+        )
+        return options | own
+
+    def fixed(self) -> dict[str, Any]:
+        return self.forward.fixed() | {"bias": self.bias and self.bias.dtype}
+
+    def bucket(self) -> object:
+        return self.forward.bucket(), self.dy.bucket(), bool(self.bias), self.out_type
+
+    def operands(self, make: Callable[[Spec], Array]) -> GradientOperands:
+        bias = make(self.bias) if self.bias else None
+        return GradientOperands(make(self.dy), make(self.factor), bias, "x" if self.of_weights else "w")
+
+    def __str__(self) -> str:
+        return f"of {self.forward}"
+
+
+def describe_data(
+    dy: Operand,
+    w: Operand,
+    x_shape: Sequence[int],
+    *,
+    bias: Operand | None = None,
+    stride: Any = 1,
+    padding: Padding = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "NDHWC",
+    precision: str = "highest",
+) -> tuple[GradientProblem, GradientOperands]:
+    addend = None if bias is None else importing.view(bias, f"{DATA}: bias")
+    operands = GradientOperands(importing.view(dy, f"{DATA}: dy"), importing.view(w, f"{DATA}: w"), addend, "w")
+    given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, None, precision)
+    return _describe(DATA, operands, x_shape, None, given), operands
+
+
+def describe_weight(
+    x: Operand,
+    dy: Operand,
+    w_shape: Sequence[int],
+    *,
+    stride: Any = 1,
+    padding: Padding = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "NDHWC",
+    precision: str = "highest",
+    out_dtype: DTypeLike = None,
+) -> tuple[GradientProblem, GradientOperands]:
+    operands = GradientOperands(importing.view(dy, f"{WEIGHT}: dy"), importing.view(x, f"{WEIGHT}: x"), None, "x")
+    given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, None, precision)
+    return _describe(WEIGHT, operands, w_shape, out_dtype, given), operands
+
+
+def _describe(op: str, operands: GradientOperands, shape: Any, out_dtype: Any, given: Settings) -> GradientProblem:
+    specs = [None if array is None else Spec.of(array) for array in operands[:3]]
+    extents = layout.as_ints(shape, f"{op}: {'w' if op == WEIGHT else 'x'}_shape")
+    return _problem(op, common_device(op, operands.arrays()), *specs, extents, out_dtype, given)
+
+
+@cached_checks
+def _problem(
+    op: str, device: Device, dy: Spec, factor: Spec, bias: Spec | None, shape: Ints, out_dtype: Any, given: Settings
+) -> GradientProblem:
+    of_weights, dtype = op == WEIGHT, check_type(f"{op}: dy", dy.dtype, FLOATS)
+    if factor.dtype is not dtype:
+        name = "x" if of_weights else "w"
+        raise TypeError(f"{op}: dy is {dtype} but {name} is {factor.dtype}; convert one with astype")
+    if len(shape) != 5 or min(shape) < 0:
+        raise ValueError(f"{op}: {'w' if of_weights else 'x'}_shape is {shape}, and must be five sizes")
+    x, w = (factor, Spec.dense(shape, dtype)) if of_weights else (Spec.dense(shape, dtype), factor)
+    forward = checked(device, x, w, None, None, given)
+    if dy.shape != forward.output.shape:
+        gives = f"x {x.shape} and w {w.shape} give {forward.output.shape}"
+        raise ValueError(f"{op}: dy has shape {dy.shape}, but with these options {gives}")
+    if bias:
+        check_type(f"{op}: bias", bias.dtype, FLOATS)
+        if bias.shape != (channels := forward.spec(x).shape[4:]):
+            raise ValueError(f"{op}: bias has shape {bias.shape}, and must be {channels}")
+    out_type = dtype if out_dtype is None else check_type(f"{op}: out_dtype", out_dtype, FLOATS)
+    return GradientProblem(forward, dy, bias, of_weights, out_type)

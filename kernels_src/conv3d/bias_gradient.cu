@@ -1,0 +1,58 @@
+// Sums dy over its pixels. A block's threads lie `across` the channels and down a line of pixels. `splits` blocks
+// take turns at those channels, and each writes its share.
+#include "gpurt/prelude.cuh"
+
+using namespace gpurt;
+using T = GPURT_TYPE;
+
+constexpr int kThreads = 256, kInFlight = 8, kAxes = 4;
+constexpr int kChannels = GPURT_CHANNELS, kPixels = GPURT_PIXELS;  // in one access; at least one of them is 1
+using Access = Vector<T, kChannels * kPixels>;
+
+struct Lines {
+  const T* data;
+  i64 extents[kAxes], strides[kAxes], channel_stride;  // fastest first
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+bias_gradient(float* shares, Lines dy, u64 turns, int channels, int across, int splits) {
+  __shared__ float sums[kChannels][kThreads];
+  int split = blockIdx.x % splits, down = kThreads / across;
+  i64 channel = (i64(blockIdx.x / splits) * across + threadIdx.x % across) * kChannels;
+  u64 turn_pixels = down * kInFlight * kPixels, line_turns = (dy.extents[0] + turn_pixels - 1) / turn_pixels;
+
+  float total[kChannels] = {};
+  for (u64 turn = split; turn < turns && channel < channels; turn += splits) {
+    u64 line = turn / line_turns;
+    i64 pixel = (turn - line * line_turns) * turn_pixels + threadIdx.x / across * kPixels;
+    const T* first = dy.data + channel * dy.channel_stride;
+#pragma unroll
+    for (int a = 1; a < kAxes; ++a) {
+      if (line) first += line % dy.extents[a] * dy.strides[a], line /= dy.extents[a];
+    }
+    Access read[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, pixel += down * kPixels) {
+      if (pixel < dy.extents[0]) read[i] = *reinterpret_cast<const Access*>(first + pixel * dy.strides[0]);
+    }
+    float part[kChannels] = {};  // so that fewer additions round at the total's size
+#pragma unroll
+    for (int i = 0; i < kInFlight * kChannels * kPixels; ++i) {
+      part[i % kChannels] += convert<float>(read[i / (kChannels * kPixels)].items[i % (kChannels * kPixels)]);
+    }
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) total[c] += part[c];
+  }
+
+  for (int half = kThreads / 2; half >= across; half /= 2) {
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) sums[c][threadIdx.x] = total[c];
+    __syncthreads();
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) total[c] += sums[c][threadIdx.x ^ half];
+    __syncthreads();
+  }
+  if (int(threadIdx.x) >= across || channel >= channels) return;
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) shares[i64(split) * channels + channel + c] = total[c];
+}
