@@ -17,7 +17,8 @@ GPURT_INLINE i64 take_remainder(u64& number, u64 divisor) {
 
 template <class Visit>
 GPURT_INLINE void for_each_item(u64 items, Visit visit) {
-  for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < items; item += u64(gridDim.x) * kThreads) visit(item);
+  u64 threads = u64(gridDim.x) * kThreads;
+  for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < items; item += threads) visit(item);
 }
 
 #define GPURT_NAIVE extern "C" __global__ void __launch_bounds__(kThreads)

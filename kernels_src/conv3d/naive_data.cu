@@ -28,6 +28,7 @@ GPURT_NAIVE data_gradient(Tensor<T> dx, Tensor<const T> dy, Tensor<const T> w, T
     for_each_reader(depth, id, [&](int od, int tz) {
       for_each_reader(height, ih, [&](int oh, int ty) {
         for_each_reader(width, iw, [&](int ow, int tx) {
+#pragma unroll 1
           for (int k = group * filters; k < (group + 1) * filters; ++k) {
             sum += convert<float>(dy.at(n, od, oh, ow, k)) * convert<float>(w.at(k, tz, ty, tx, c));
           }

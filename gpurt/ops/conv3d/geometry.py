@@ -42,6 +42,15 @@ class Axis(NamedTuple):
         return slice(start, stop), self._replace(size=stop - start, before=start - low, after=high - stop)
 
 
+class Phasing(NamedTuple):
+    """Where an axis of a data gradient has all its phases at once; see kernels_src/conv3d/hopper/phases.cuh."""
+
+    stride: int
+    first_tap: int
+    taps: int
+    length: int
+
+
 Geometry: TypeAlias = tuple[Axis, ...]
 
 

@@ -12,7 +12,7 @@ from gpurt import dtypes, settings
 from gpurt.dtypes import DType
 from gpurt.layout import Ints, as_int
 from gpurt.ops.conv3d import geometry
-from gpurt.ops.conv3d.geometry import Geometry, Padding
+from gpurt.ops.conv3d.geometry import Geometry, Padding, Phasing
 from gpurt.ops.operands import (
     FLOATS,
     MAX_EXTENT,
@@ -71,6 +71,7 @@ class ConvProblem(NamedTuple):
     geometry: Geometry
     settings: Settings
     keeps_sums: bool = False  # whether the result is float32
+    phasing: tuple[Phasing, ...] = ()  # only hopper takes it, and only on operands that need no copy
 
     @property
     def dtype(self) -> DType:

@@ -8,22 +8,12 @@
 // A wgmma under 64 filters wide is limited by reading its pixels. So few filters are stacked with themselves, once
 // for each plane of the filter, and a tile sweeps through the depth: each input plane is then read once, adds to kStack
 // output planes, and completes the oldest of them.
+#include "conv3d/hopper/forward.cuh"
 #include "conv3d/hopper/results.cuh"
-#include "conv3d/hopper/runs.cuh"
-#include "conv3d/hopper/squares.cuh"
 
-using Patches = GPURT_KIND;
-constexpr int kPatches = GPURT_PATCHES, kTilePatches = kConsumers * kPatches;
-constexpr int kTerms = GPURT_TERMS, kSplit = GPURT_SPLIT, kStack = GPURT_STACK;
 constexpr bool kGathers = GPURT_GATHERS;
-
-// A term is what one row of a stage of weights multiplies. That is one tap, unless pixels are a single chunk: a wgmma
-// is two chunks deep, so it then takes two taps, and a term is a row of the filter.
-constexpr int kTermTaps = kRowChunks == 1 ? Patches::kTapsAcross : 1;
-constexpr int kPassTerms = Patches::kTapsDown * Patches::kTapsAcross / kTermTaps;
 constexpr int kTermBytes = kStack * kFilters * GPURT_WEIGHT_ROW_BYTES;
 using Weights = Window<Major::k, GPURT_WEIGHT_ROW_BYTES>;
-static_assert(kPassTerms % kTerms == 0);
 
 struct TileSums {
   float values[kPatches * kStack * kPatchSums];
@@ -31,7 +21,8 @@ struct TileSums {
   GPURT_INLINE float* of(int patch, int plane = 0) { return values + (patch * kStack + plane) * kPatchSums; }
 };
 
-using PixelRing = Ring<Bytes<kTilePatches * Patches::kPatchBytes>, GPURT_PIXEL_STAGES, 1, kGathers * (kHelperThreads - 1)>;
+using PixelRing =
+    Ring<Bytes<kTilePatches * Patches::kPatchBytes>, GPURT_PIXEL_STAGES, 1, kGathers * (kHelperThreads - 1)>;
 using WeightRing = Ring<Bytes<kTerms * kTermBytes>, GPURT_WEIGHT_STAGES, 1>;
 
 struct Shared {
@@ -43,49 +34,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= GPURT_SHARED_BYTES);
 
-struct Tile {
-  u32 patch;
-  int group, filter;  // the first, within its group
-  Range steps;
-};
-
-struct Problem {
-  Pixels<Out> out;
-  Pixels<const In> x, residual;
-  const GPURT_BIAS* bias;
-  i64 bias_stride;
-  Patching patching;
-  Divisor filter_blocks, groups, channel_blocks;
-  int filters, channels;  // of a group
-  u32 tiles;
-  int weights_stay;  // whether each lap of their ring holds the same
-
-  template <class Visit>
-  GPURT_INLINE void for_each_tile(Visit visit) const {
-#pragma unroll 1
-    for (u32 index = blockIdx.x / kSplit; index < tiles; index += gridDim.x / kSplit) {
-      u32 down = index, filter = filter_blocks.divide(down) * kFilters, group = groups.divide(down);
-      u32 patch = down * kTilePatches;
-      Range passes = kStack > 1 ? Range{0, patching.sweep_planes + kStack - 1}
-                                : Patches::passes(patching, patch, smaller(patch + kTilePatches, patching.patches) - 1);
-      u32 first = passes.begin * channel_blocks.value, count = (passes.end - passes.begin) * channel_blocks.value;
-      u32 rank = blockIdx.x % kSplit;
-      Range steps = {int(first + count * rank / kSplit), int(first + count * (rank + 1) / kSplit)};
-      visit(Tile{patch, int(group), int(filter), steps});
-    }
-  }
-
-  // Calls visit(pass, first channel within the group).
-  template <class Visit>
-  GPURT_INLINE void for_each_step(Tile tile, Visit visit) const {
-#pragma unroll 1
-    for (int step = tile.steps.begin; step < tile.steps.end; ++step) {
-      u32 pass = step, block = channel_blocks.divide(pass);
-      visit(int(pass), int(block * kRowChannels));
-    }
-  }
-};
-
 // The map's axes are the channel, the filter, the pass, and the term within it.
 GPURT_INLINE void load_weights(WeightRing& ring, const Problem& problem, const TensorMap& w) {
   WeightRing::Writer writer{ring};
@@ -94,11 +42,14 @@ GPURT_INLINE void load_weights(WeightRing& ring, const Problem& problem, const T
     problem.for_each_step(tile, [&](int pass, int channel) {
 #pragma unroll 1
       for (int term = 0; term < kPassTerms; term += kTerms) {
+        if (!tile.has_term(term)) continue;
+        int plane = kPhased ? tile.phase.tap(0, pass) : kStack > 1 ? 0 : pass;
+        int tap = kPhased ? tile.phase.tap_in_plane(term / Patches::kTapsAcross, term % Patches::kTapsAcross) : term;
         writer.fill([&](auto& stage, Barrier& full) {
           if (lapped && problem.weights_stay) return full.arrive();
           int filter = tile.group * problem.filters + tile.filter;
           full.arrive_expecting(kTerms * kTermBytes);
-          load_box_5d(&stage, w, {channel, filter, kStack > 1 ? 0 : pass, term, 0}, full);
+          load_box_5d(&stage, w, {channel, filter, plane, tap, 0}, full);
         });
         lapped |= writer.turn.slot == 0;
       }
@@ -168,7 +119,8 @@ GPURT_INLINE void multiply_term(float* sums, u32 pixels, int patch, int first, i
 }
 
 // The last stage's wgmmas stay in flight while the next are issued, so the tensor cores never drain.
-GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing::Reader& weights, u32 zeros, int steps) {
+GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing::Reader& weights, u32 zeros,
+                           const Tile& tile, int steps) {
   if (steps == 0) return;
   int last_pixels = -1, last_weights = -1;
   auto release = [&] {
@@ -184,6 +136,7 @@ GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing
     if constexpr (kGathers) fence_for_async_reads();
 #pragma unroll 1
     for (int first = 0; first < kPassTerms; first += kTerms) {
+      if (!tile.has_term(first)) continue;
       Weights stage = Weights::at_address(shared_address(&weights.stage()));
       weights.wait();
 #pragma unroll
@@ -236,7 +189,8 @@ GPURT_INLINE bool add_shares(TileSums& sums, Shared& shared) {
   return true;
 }
 
-GPURT_INLINE void store(TileSums& sums, const Problem& problem, u32 first_patch, int plane, Tile tile, Exchange& exchange) {
+GPURT_INLINE void store(TileSums& sums, const Problem& problem, u32 first_patch, int plane, Tile tile,
+                        Exchange& exchange) {
   int filter = tile.group * problem.filters + tile.filter, filters = smaller(problem.filters - tile.filter, kFilters);
 #pragma unroll
   for (int patch = 0; patch < kPatches; ++patch) {
@@ -245,15 +199,17 @@ GPURT_INLINE void store(TileSums& sums, const Problem& problem, u32 first_patch,
     for (int half = 0; half < 2; ++half) {
       Pixel pixel = Patches::pixel(problem.patching, first_patch + patch, Sums::m(2 * half));
       pixel.at[0] += plane;
-      to[half] = {problem.out.of(pixel) + filter, problem.residual.of(pixel) + filter,
-                  problem.patching.has(pixel) ? filters : 0};
+      bool exists = problem.patching.has(pixel);
+      if constexpr (kPhased) exists &= tile.phase.spread(pixel);
+      to[half] = {problem.out.of(pixel) + filter, problem.residual.of(pixel) + filter, exists ? filters : 0};
     }
     store_patch(sums.of(patch, kStack - 1), to, exchange);
   }
 }
 
 extern "C" __global__ void __cluster_dims__(kSplit) __launch_bounds__(kBlockThreads, 1)
-conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ Problem problem) {
+conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+       const __grid_constant__ Problem problem) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(w), shared.weights.init();
   if (threadIdx.x == kWarpSize) shared.pixels.init();
@@ -282,7 +238,7 @@ conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
 #pragma unroll 1
       for (int plane = 1 - kStack; plane < (kStack > 1 ? problem.patching.sweep_planes : 1); ++plane) {
         begin_plane(sums, problem, tile);
-        multiply(sums, pixels, weights, shared_address(block.zeros), steps);
+        multiply(sums, pixels, weights, shared_address(block.zeros), tile, steps);
         if (plane >= 0 && (kSplit == 1 || add_shares(sums, block))) {
           store(sums, problem, tile.patch + warpgroup * kPatches, plane, tile, block.exchanges[warp_index() - 4]);
         }

@@ -37,7 +37,8 @@ GPURT_INLINE void for_each_share(const Problem& problem, Visit visit) {
   for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
     int slot = index - problem.whole_tiles;
     u32 split = larger(slot, 0), shared = problem.shared_tiles.divide(split);
-    visit(Share{problem.tile(slot < 0 ? index : problem.whole_tiles + shared), split, slot < 0 ? 1 : problem.splits, slot});
+    Tile tile = problem.tile(slot < 0 ? index : problem.whole_tiles + shared);
+    visit(Share{tile, split, slot < 0 ? 1 : problem.splits, slot});
   }
 }
 
@@ -60,7 +61,8 @@ GPURT_INLINE void load_dy(Stages& ring, const Problem& problem, const TensorMap&
 #pragma unroll
     for (int box = 0; box < kDyBoxes; ++box) {
       int filter = tile.group * problem.padded_filters + tile.filter + box * kDyBoxFilters;
-      load_box_5d(stage.dy.bytes + box * kDyBoxBytes, dy, {filter, pixel.at[2], pixel.at[1], pixel.at[0], pixel.sample}, full);
+      load_box_5d(stage.dy.bytes + box * kDyBoxBytes, dy,
+                  {filter, pixel.at[2], pixel.at[1], pixel.at[0], pixel.sample}, full);
     }
   });
 }
@@ -141,7 +143,9 @@ GPURT_INLINE void store(const TileSums& sums, const Problem& problem, Tile tile,
   for (int unit = 0; unit < kUnits; ++unit) {
     UnitWriter writer(problem, tile, first_unit + unit);
 #pragma unroll
-    for (int strip = 0; strip < kUnitStrips; ++strip) writer.write(strip, sums.values + 4 * (unit * kUnitStrips + strip));
+    for (int strip = 0; strip < kUnitStrips; ++strip) {
+      writer.write(strip, sums.values + 4 * (unit * kUnitStrips + strip));
+    }
   }
 }
 

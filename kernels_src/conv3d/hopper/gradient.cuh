@@ -6,7 +6,7 @@
 
 #include "conv3d/hopper/squares.cuh"
 
-constexpr int kFilters = GPURT_FILTERS, kHalos = GPURT_HALOS;
+constexpr int kHalos = GPURT_HALOS;
 constexpr int kUnits = GPURT_UNITS;  // of each warpgroup
 constexpr int kHaloTaps = Squares::kTapsDown * Squares::kTapsAcross, kUnitAtoms = kWgmmaM / kRowChannels;
 
@@ -28,7 +28,8 @@ struct Unit {
       constexpr u32 kInColumn = ceil_div(kDown, kUnitAtoms);
       int column = index / kInColumn, top = index % kInColumn * kUnitAtoms;
       if (column >= kHalos * kAcross) return {};
-      return {column / kAcross * kHaloTaps + top * kAcross + column % kAcross, kAcross, smaller(kDown - top, kUnitAtoms)};
+      int first = column / kAcross * kHaloTaps + top * kAcross + column % kAcross;
+      return {first, kAcross, smaller(kDown - top, kUnitAtoms)};
     }
   }
 };
@@ -80,7 +81,8 @@ class UnitWriter {
       Pixel tap = problem.tap(pass * kHaloTaps + atom % kHaloTaps);
       tap.sample = tile.group * problem.filters + tile.filter;
       rows_[half] = problem.dw.of(tap) + channel * problem.dw_channel_stride;
-      filters_[half] = row / kRowChannels < unit.count && channel < problem.channels ? problem.filters - tile.filter : 0;
+      bool exists = row / kRowChannels < unit.count && channel < problem.channels;
+      filters_[half] = exists ? problem.filters - tile.filter : 0;
     }
   }
 

@@ -10,6 +10,8 @@ using namespace gpurt::hopper;
 using In = GPURT_IN;
 using Out = GPURT_OUT;
 
+constexpr int kFilters = GPURT_FILTERS;  // of a tile
+
 // A stage holds this much of each pixel's channels.
 constexpr int kRowBytes = GPURT_ROW_BYTES, kRowChannels = kRowBytes / sizeof(In), kRowChunks = kRowBytes / kChunkBytes;
 

@@ -5,7 +5,6 @@
 #include "conv3d/hopper/problem.cuh"
 #include "gpurt/hopper/epilogue.cuh"
 
-constexpr int kFilters = GPURT_FILTERS;  // of a tile
 constexpr int kPatchSums = kFilters / 2;
 
 // Whether every pixel of the output and of the residual starts on a chunk, and has whole chunks.

@@ -43,7 +43,7 @@ def test_phases_multiply_no_zeros_and_adjacent_ones_merge(device):
         plan = rt.plan(
             rt.conv3d_backward_data, rt.empty((1, 4, 4, 4, 16), BF16, device), w, x, stride=2, padding=padding
         )
-        return [each.w.shape for each in by_forward._usual_pieces(plan._problem).problems]
+        return [each.w.shape for each in by_forward._usual_pieces(plan._problem, at_once=False).problems]
 
     assert sum(map(np.prod, pieces(3, 1))) == 16 * 27 * 16
     assert pieces(2, 0) == [(32, 1, 1, 1, 16)]

@@ -49,7 +49,7 @@ def test_blocks_that_share_a_tile(on_hopper, only, split):
 
 @pytest.mark.parametrize("kind", ["squares", "gathered", "runs"])
 def test_blocks_that_take_many_tiles(on_hopper, only, kind):
-    only(having(kind, filters=8, patches=1, split=1, stack=1))
+    only(having(kind, filters=32, patches=1, split=1, stack=1))
     padding_mode = "replicate" if kind == "gathered" else "zeros"
     check(on_hopper, (2, 3, 40, 48, 16), (40, 3, 2, 2, 16), padding=[(4, 2), (1, 1), (0, 1)], padding_mode=padding_mode)
 
@@ -117,3 +117,23 @@ def test_a_long_sum_of_one_sign_does_not_shrink(on_hopper):
     x.copy_from(np.array(1.0078125, BF16))
     dw = rt.conv3d_backward_weight(x, x, (8, 1, 1, 1, 8), out_dtype="float32", impl="hopper")
     np.testing.assert_allclose(dw.numpy(), 2**26 * 1.0078125**2, rtol=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "padding", "groups", "padding_mode"),
+    [
+        (3, 2, 1, 1, "zeros"),
+        (2, 2, 0, 1, "zeros"),
+        (1, 2, 0, 1, "zeros"),
+        (4, (1, 2, 3), 2, 2, "zeros"),
+        (3, 2, 2, 1, "replicate"),
+    ],
+)
+def test_all_phases_at_once(on_hopper, taps, stride, padding, groups, padding_mode):
+    x, w = (2, 7, 21, 36, groups * 24), (groups * 40, taps, taps, taps, 24)
+    options = {"stride": stride, "padding": padding, "groups": groups, "padding_mode": padding_mode}
+    check_gradients(on_hopper, x, w, bias=True, **options)
+    dy, filters = (
+        rt.empty(shape, BF16, on_hopper[0]) for shape in (reference(np.ones(x), np.ones(w), **options).shape, w)
+    )
+    assert "all phases at once" in rt.plan(rt.conv3d_backward_data, dy, filters, x, **options).explain()

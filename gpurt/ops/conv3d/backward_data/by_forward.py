@@ -9,9 +9,12 @@ from collections.abc import Iterator
 
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
+from gpurt.layout import ceil_div
 from gpurt.ops.conv3d import staging
 from gpurt.ops.conv3d.backward_data.pieces import Pieces
 from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
+from gpurt.ops.conv3d.hopper import forward as hopper
+from gpurt.ops.conv3d.hopper import layers
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.protocol import Implementation
 from gpurt.ops.specs import Spec
@@ -20,16 +23,19 @@ from gpurt.runtime.streams import Stream
 
 Forward = Implementation[ConvProblem, ConvOperands]
 
+_MOST_PLACES = 32  # in a plane of the window that phases share
+_FEW_CHANNELS = 16
+
 
 @functools.lru_cache(maxsize=256)
-def _usual_pieces(problem: GradientProblem) -> Pieces:
-    return Pieces(problem, problem.output.spec)
+def _usual_pieces(problem: GradientProblem, at_once: bool) -> Pieces:
+    return Pieces(problem, problem.output.spec, at_once)
 
 
 @functools.lru_cache(maxsize=1024)
-def _pieces(forward: Forward, problem: GradientProblem, out: Spec, rank: int) -> Pieces:
+def _pieces(forward: Forward, problem: GradientProblem, out: Spec, at_once: bool, rank: int) -> Pieces:
     """Each piece runs its candidate of this rank, or its last."""
-    pieces = Pieces(problem, out)
+    pieces = Pieces(problem, out, at_once)
     for piece in pieces.problems:
         *_, pieces.runners[piece] = itertools.islice(forward.runners(piece), rank + 1)
     return pieces
@@ -40,14 +46,19 @@ def _largest(pieces: Pieces) -> ConvProblem:
 
 
 class _Runner:
-    def __init__(self, forward: Forward, problem: GradientProblem, rank: int) -> None:
-        self._pieces_for = functools.partial(_pieces, forward, problem, rank=rank)
+    def __init__(self, forward: Forward, problem: GradientProblem, at_once: bool, rank: int) -> None:
+        self._pieces_for = functools.partial(_pieces, forward, problem, at_once=at_once, rank=rank)
         usual = self._pieces_for(problem.output.spec)
         self.name, self.description, self.workspace_bytes = "", "no convolution", usual.script.scratch_bytes
         if usual.problems:
-            lead, evenly = usual.runners[_largest(usual)], forward.NAME != "hopper"
-            kinds = f"forward convolutions of {len(usual.problems)} shape(s), the largest by {lead.description}"
-            self.name, self.description = lead.name, "; ".join([kinds, *usual.notes])
+            lead, evenly = usual.runners[_largest(usual)], forward.NAME != hopper.NAME
+            how = (
+                "all phases at once,"
+                if at_once
+                else f"forward convolutions of {len(usual.problems)} shape(s), the largest"
+            )
+            self.name = lead.name + " at once" * at_once
+            self.description = "; ".join([f"{how} by {lead.description}", *usual.notes])
             self.workspace_bytes += max(staging.stage(*each, evenly).workspace_bytes for each in usual.problems.items())
 
     def __call__(self, operands: GradientOperands, out: Array, stream: Stream) -> None:
@@ -59,13 +70,30 @@ class ByForward:
         self.NAME, self._forward = forward.NAME, forward
 
     def refusal(self, problem: GradientProblem) -> str | None:
-        problems = _usual_pieces(problem).problems or [problem.forward]
-        return next(filter(None, map(self._forward.refusal, problems)), None)
+        if self.NAME == hopper.NAME and (reason := layers.refusal(problem.forward)):
+            return reason
+        reasons = (self._refusal(problem, at_once) for at_once in self._ways(problem))
+        return functools.reduce(lambda first, second: first and second, reasons)
 
     def runners(self, problem: GradientProblem) -> Iterator[_Runner]:
-        pieces = _usual_pieces(problem)
-        candidates = self._forward.runners(_largest(pieces)) if pieces.problems else [None]
-        return (_Runner(self._forward, problem, rank) for rank, _ in enumerate(candidates))
+        for at_once in self._ways(problem):
+            if not self._refusal(problem, at_once):
+                pieces = _usual_pieces(problem, at_once)
+                candidates = self._forward.runners(_largest(pieces)) if pieces.problems else [None]
+                yield from (_Runner(self._forward, problem, at_once, rank) for rank, _ in enumerate(candidates))
 
     def default_variants(self, target: Target) -> list[Variant]:
         return []
+
+    def _refusal(self, problem: GradientProblem, at_once: bool) -> str | None:
+        return next(filter(None, map(self._forward.refusal, _usual_pieces(problem, at_once).problems)), None)
+
+    def _ways(self, problem: GradientProblem) -> list[bool]:
+        """Whether to take the phases at once, the better guess first. Few channels gain more from a sweep."""
+        depth, *plane = axes = problem.forward.geometry
+        is_plain = all(axis.span == axis.taps for axis in axes) and any(axis.stride > 1 for axis in axes)
+        places = math.prod(ceil_div(axis.taps - 1, axis.stride) + 1 for axis in plane)
+        if self.NAME != hopper.NAME or not is_plain or places > _MOST_PLACES:
+            return [False]
+        sweeps = depth.stride == 1 and depth.taps > 1 and problem.forward.group_channels <= _FEW_CHANNELS
+        return [False, True] if sweeps else [True, False]

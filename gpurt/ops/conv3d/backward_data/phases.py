@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from gpurt.layout import ceil_div
-from gpurt.ops.conv3d.geometry import Axis
+from gpurt.ops.conv3d.geometry import Axis, Phasing
 
 
 class Phase(NamedTuple):
@@ -28,6 +28,16 @@ def phases(axis: Axis, span: slice) -> list[Phase]:
             plain = Axis(axis.outputs, len(taps), 1, axis.dilation // common if len(taps) > 1 else 1, -start, 0)
             found.append(Phase(slice(offset, None, axis.stride), taps, *plain.part(slice(0, count))))
     return found
+
+
+def together(axis: Axis, span: slice, dy: slice) -> tuple[Axis, Phasing]:
+    """The window of ``dy`` that all the phases of ``span`` share. The filter must not be dilated."""
+    first, length = span.start + axis.before, span.stop - span.start
+    start = ceil_div(first - axis.taps + 1, axis.stride)
+    taps, size = (first + axis.stride - 1) // axis.stride - start + 1, dy.stop - dy.start
+    after = ceil_div(length, axis.stride) + taps - 1 - (dy.stop - start)
+    window = Axis(size, taps, 1, 1, dy.start - start, after)
+    return window, Phasing(axis.stride, first - axis.stride * start, axis.taps, length)
 
 
 def cover(found: list[Phase], span: slice) -> bool:

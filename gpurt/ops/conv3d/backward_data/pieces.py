@@ -12,7 +12,7 @@ from gpurt.layout import Ints
 from gpurt.ops.conv3d import packing, shares, slabs, staging
 from gpurt.ops.conv3d.backward_data import phases
 from gpurt.ops.conv3d.backward_data.phases import Phase
-from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.geometry import Geometry, Phasing
 from gpurt.ops.conv3d.gradients import GradientProblem
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.slabs import Box
@@ -38,8 +38,10 @@ def _regions(shape: Ints, geometry: Geometry, replicates: bool) -> Iterator[Box]
 class Pieces:
     """``script`` takes dy, w, any bias and the result. ``runners`` must first hold one for each of ``problems``."""
 
-    def __init__(self, problem: GradientProblem, out: Spec) -> None:
+    def __init__(self, problem: GradientProblem, out: Spec, at_once: bool) -> None:
+        """``at_once`` puts all the phases of a slab in one problem."""
         self.script = script = Script(problem.device)
+        self._at_once = at_once
         self.problems: dict[ConvProblem, Spec] = {}  # with the layout of each one's result
         self.runners: dict[ConvProblem, Runner[ConvOperands]] = {}
         self._forward = forward = problem.forward
@@ -106,17 +108,25 @@ class Pieces:
         return sums
 
     def _convolve(self, box: Box, out: Array, bias: Array | None) -> None:
-        reach, by_axis = self._reach(box), list(map(phases.phases, self._forward.geometry, box[1:]))
-        if not all(map(phases.cover, by_axis, box[1:])):  # no tap reaches some pixels
-            if bias is None:
-                self.script.fill(out, 0)
-            else:
-                self.script.do(copies.copy, out, bias)
+        reach = self._reach(box)
         dy = self._dy[reach]
         if self._packs_dy:
             packed = self.script.reused("dy", (*dy.shape[:4], self._groups * self._padded_filters), dy._type)
             self.script.do(functools.partial(packing.pack_into, groups=self._groups), packed, dy)
             dy = packed
+        if self._at_once:
+            axes, phasing = zip(*map(phases.together, self._forward.geometry, box[1:], reach[1:]), strict=True)
+            self._piece(dy, self._filters_of(tuple(map(range, self._w.shape[1:4])), False), bias, out, axes, phasing)
+        else:
+            self._phase_by_phase(box, reach, dy, bias, out)
+
+    def _phase_by_phase(self, box: Box, reach: Box, dy: Array, bias: Array | None, out: Array) -> None:
+        by_axis = list(map(phases.phases, self._forward.geometry, box[1:]))
+        if not all(map(phases.cover, by_axis, box[1:])):  # no tap reaches some pixels
+            if bias is None:
+                self.script.fill(out, 0)
+            else:
+                self.script.do(copies.copy, out, bias)
         copies_across = 1
         if self._has_adjacent_phases(by_axis[2], out):
             # Then they differ only in their weights, and are one convolution with more filters.
@@ -130,7 +140,8 @@ class Pieces:
                 for each, span in zip(phase, reach[1:], strict=True)
             )
             filters = self._filters_of(tuple(each.taps for each in phase), copies_across > 1)
-            self._phase(phase, dy[:, *parts], filters, bias, out[:, *(each.positions for each in phase)])
+            positions, _, _, axes = zip(*phase, strict=True)
+            self._piece(dy[:, *parts], filters, bias, out[:, *positions], axes)
 
     def _has_adjacent_phases(self, across: Sequence[Phase], out: Array) -> bool:
         """Whether each pixel of dy alone makes a run of the result's pixels, as when the filter equals the stride."""
@@ -160,11 +171,18 @@ class Pieces:
             self._filters[key] = copy.reshape(math.prod(copy.shape[:2]), *copy.shape[2:])
         return self._filters[key]
 
-    def _phase(self, phase: Sequence[Phase], dy: Array, filters: Array, bias: Array | None, out: Array) -> None:
+    def _piece(
+        self,
+        dy: Array,
+        filters: Array,
+        bias: Array | None,
+        out: Array,
+        axes: Geometry,
+        phasing: tuple[Phasing, ...] = (),
+    ) -> None:
         plain = self._forward.settings._replace(stride=1, padding=0, dilation=1, padding_mode="zeros", layout="NDHWC")
         specs = Spec.of(dy), Spec.of(filters), None, None if bias is None else Spec.of(bias)
-        axes = tuple(each.axis for each in phase)
-        problem = ConvProblem(dy.device, *specs, axes, plain, keeps_sums=out._type is not dy._type)
+        problem = ConvProblem(dy.device, *specs, axes, plain, keeps_sums=out._type is not dy._type, phasing=phasing)
         self.problems[problem], runners = Spec.of(out), self.runners
 
         def run(out: Array, x: Array, w: Array, bias: Array | None, stream: Stream) -> None:

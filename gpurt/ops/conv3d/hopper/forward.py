@@ -16,7 +16,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.ops import divisors, hopper, matrices
 from gpurt.ops.conv3d import staging
-from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.geometry import Geometry, Phasing
 from gpurt.ops.conv3d.hopper import costs, forward_designs, layers, patches
 from gpurt.ops.conv3d.hopper.forward_designs import Design
 from gpurt.ops.conv3d.hopper.patches import ITEMSIZE, Layer
@@ -30,6 +30,9 @@ from gpurt.runtime.streams import Stream
 
 NAME = "hopper"
 
+_FLAGS = ("has_residual", "replicate", "chunked", "whole_lines", "phased")
+_NO_PHASING = (Phasing(1, 0, 0, 0),) * 3
+_PHASING_TAIL = struct.Struct("iii")
 _BIAS, _SIZES = struct.Struct("Qq"), struct.Struct("iiIi4x")
 
 
@@ -46,7 +49,7 @@ def _variant(
 ) -> Variant:
     defines = design.defines()
     defines |= {"in": dtype.in_kernels, "out": out.in_kernels, "bias": (bias or dtype).in_kernels}
-    defines |= {name: int(flags.get(name, False)) for name in ("has_residual", "replicate", "chunked", "whole_lines")}
+    defines |= {name: int(flags.get(name, False)) for name in _FLAGS}
     defines |= {"has_bias": int(bool(bias)), "activation": activation or "none"}
     return Variant.of("conv3d/hopper/forward.cu", "conv3d", **defines)
 
@@ -59,8 +62,10 @@ def default_variants(target: Target) -> list[Variant]:
 
 
 def _weights_map(design: Design, layer: Layer) -> TensorMap:
-    term, terms = design.term_taps * layer.channels, design.pass_terms
-    extents = term, layer.groups * layer.filters, design.kind.passes(layer), terms, 1
+    term, passes, terms = design.term_taps * layer.channels, design.kind.passes(layer), design.pass_terms
+    if layer.phasing:
+        passes, terms = layer.phasing[0].taps, layer.phasing[1].taps * layer.phasing[2].taps
+    extents = term, layer.groups * layer.filters, passes, terms, 1
     strides = tuple(ITEMSIZE * term * count for count in (math.prod(extents[2:]), terms, 1, 1))
     box = design.weight_row_bytes // ITEMSIZE, design.filters, design.stack, design.terms
     return TensorMap(ITEMSIZE, extents, strides, box)
@@ -89,6 +94,7 @@ def _prepare(problem: ConvProblem, design: Design, axes: Geometry, x: Spec, *res
         problem.bias.dtype if problem.bias else None,
         problem.settings.activation,
         has_residual=len(results) > 1,
+        phased=bool(layer.phasing),
         replicate=layer.replicates,
         chunked=whole_chunks and all(matrices.is_chunked(each, 4) for each in results),
         whole_lines=patches.has_whole_lines(pixels, design.row_bytes),
@@ -97,10 +103,13 @@ def _prepare(problem: ConvProblem, design: Design, axes: Geometry, x: Spec, *res
     tiles = design.tiles(layer, sweeps)
     sizes = (
         patches.pack(design.kind, layer, sweeps)
+        + b"".join(divisors.pack(stride) + _PHASING_TAIL.pack(*rest) for stride, *rest in layer.phasing or _NO_PHASING)
         + divisors.pack(ceil_div(layer.filters, design.filters), layer.groups, design.channel_blocks(layer))
         + _SIZES.pack(layer.filters, layer.channels, tiles, design.keeps_weights(layer))
     )
-    blocks = tiles * design.split if design.split > 1 else min(tiles, multiprocessors)
+    # Phases differ in cost, so every block must meet them all.
+    most = next(count for count in range(multiprocessors, 0, -1) if math.gcd(count, layer.phases) == 1)
+    blocks = tiles * design.split if design.split > 1 else min(tiles, most)
     return _Launch(variant, blocks, pixels, _weights_map(design, layer), sizes)
 
 
@@ -111,7 +120,10 @@ class Runner:
         self.workspace_bytes = usual.workspace_bytes
 
     def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
-        staging.stage(self._problem, Spec.of(out), evenly=False).run(self._launch, operands, out, stream)
+        if self._problem.phasing:
+            self._launch(Staged(*operands, out, self._problem.geometry), stream)
+        else:
+            staging.stage(self._problem, Spec.of(out), evenly=False).run(self._launch, operands, out, stream)
 
     def _launch(self, staged: Staged, stream: Stream) -> None:
         x, w, bias, residual, out, axes = staged

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -55,13 +56,13 @@ class Design(NamedTuple):
 
     def keeps_weights(self, layer: Layer) -> bool:
         """Whether every lap of their ring holds the same."""
-        alike = self.stack == self.kind.passes(layer) and layer.groups == self.split == 1
+        alike = self.stack == self.kind.passes(layer) and layer.groups == layer.phases == self.split == 1
         period = self.channel_blocks(layer) * self.pass_terms // self.terms
         return alike and layer.filters <= self.filters and self.weight_stages % period == 0
 
     def tiles(self, layer: Layer, sweeps: int) -> int:
         down = ceil_div(self.kind.patches(layer, sweeps), 2 * self.patches)
-        return down * layer.groups * ceil_div(layer.filters, self.filters)
+        return down * layer.phases * layer.groups * ceil_div(layer.filters, self.filters)
 
     def channel_blocks(self, layer: Layer) -> int:
         return ceil_div(layer.channels * ITEMSIZE, self.row_bytes)
@@ -79,9 +80,12 @@ class Design(NamedTuple):
         step = costs.step(wgmmas, width, nbytes, rows, self.pass_terms // self.terms)
         planes = ceil_div(layer.geometry[0].outputs, sweeps)
         steps = ceil_div((self.kind.passes(layer) + planes - 1) * self.channel_blocks(layer), self.split)
+        used = math.prod(
+            each.taps / each.stride / axis.taps for each, axis in zip(layer.phasing, layer.geometry, strict=False)
+        )
         epilogue = _TILE_CYCLES + self.patches * (60 + 8 * self.filters) + _SPLIT_CYCLES * (self.split - 1)
         waves = ceil_div(self.tiles(layer, sweeps), multiprocessors)
-        return costs.load(nbytes, rows) + waves * (steps * step + planes * epilogue)
+        return costs.load(nbytes, rows) + waves * (steps * step * used + planes * epilogue)
 
     def describe(self) -> str:
         shared = f", each shared by {self.split} blocks" * (self.split > 1)
@@ -98,7 +102,7 @@ def fit(layer: Layer, bare: Design) -> Design | None:
     patch_bytes, term_bytes = kind.stored_pixels * row_bytes, stack * filters * bare.weight_row_bytes
     zeros, shares = (row_bytes == CHUNK_BYTES) * patch_bytes, (split > 1) * 2 * PATCH * filters * 4
     room = SHARED_BYTES - _SPARE_BYTES - zeros - shares
-    choices = (bare.pass_terms, kind.taps_across // bare.term_taps)
+    choices = () if layer.phasing else (bare.pass_terms, kind.taps_across // bare.term_taps)
     terms = next((each for each in choices if each * term_bytes <= _LARGEST_WEIGHT_STAGE and each <= LONGEST_BOX), 1)
     pixel_stage, weight_stage = (round_up(each, 1024) for each in (2 * count * patch_bytes, terms * term_bytes))
     per_step = bare.pass_terms // terms
@@ -115,7 +119,7 @@ def fit(layer: Layer, bare: Design) -> Design | None:
 def _row_sizes(kind: Patches, layer: Layer) -> list[int]:
     """A row that ran past the end of a group would meet the next one's NaNs."""
     nbytes = layer.channels * ITEMSIZE
-    if nbytes == CHUNK_BYTES and kind.pairs_taps:
+    if nbytes == CHUNK_BYTES and kind.pairs_taps and not layer.phasing:
         return [nbytes]
     sizes = [size for size in (128, 64, 32) if size < 2 * nbytes or size == 32]
     return [size for size in sizes if nbytes % size == 0 or layer.groups == 1 or kind.gathers]
@@ -125,7 +129,11 @@ def _stacks(kind: Patches, layer: Layer, filters: int) -> list[int]:
     depth = layer.geometry[0]
     sweeps = isinstance(kind, Squares) and depth.stride == depth.dilation == 1 and depth.taps > 1 and filters <= 64
     width = depth.taps * filters
-    return [1, depth.taps] if sweeps and width <= costs.WIDTHS[-1] and (width % 16 == 0 or width == 24) else [1]
+    return (
+        [1, depth.taps]
+        if sweeps and not layer.phasing and width <= costs.WIDTHS[-1] and (width % 16 == 0 or width == 24)
+        else [1]
+    )
 
 
 def _all(layer: Layer, multiprocessors: int) -> Iterator[Design | None]:

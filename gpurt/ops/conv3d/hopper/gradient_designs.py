@@ -92,7 +92,7 @@ class Design(NamedTuple):
         tiles, squares = self.tiles(layer), self.squares(layer)
         is_short = squares <= LONGEST_CHAIN
         shared = tiles % multiprocessors if is_short else tiles
-        ways = [Sharing(tiles, 0, 1) if is_short else Sharing(0, tiles, 1)]
+        ways = [Sharing(tiles, 0, 0) if is_short else Sharing(0, tiles, 1)]
         for waves in range(1, 7) if shared else ():
             splits = min(waves * multiprocessors // shared, squares)
             if splits > 1 and splits * shared * self.tile_bytes <= _MOST_SHARE_BYTES:

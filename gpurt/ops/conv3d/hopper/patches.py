@@ -12,7 +12,7 @@ from gpurt.backends.cuda.tensor_map import TensorMap
 from gpurt.layout import Ints, ceil_div, round_up
 from gpurt.ops import divisors, hopper
 from gpurt.ops.conv3d import geometry
-from gpurt.ops.conv3d.geometry import Axis, Geometry
+from gpurt.ops.conv3d.geometry import Axis, Geometry, Phasing
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.ops.specs import Spec
@@ -32,6 +32,11 @@ class Layer(NamedTuple):
     channels: int  # of a group, padded to whole chunks
     filters: int  # of a group
     replicates: bool
+    phasing: tuple[Phasing, ...] = ()
+
+    @property
+    def phases(self) -> int:
+        return math.prod(axis.stride for axis in self.phasing)
 
 
 class Reach(NamedTuple):
@@ -186,5 +191,5 @@ def kinds(layer: Layer) -> Iterator[Patches]:
         axis.stride <= LONGEST_STEP and max(axis.before, axis.after, axis.span - 1) <= FURTHEST_CORNER
         for axis in layer.geometry
     )
-    if fits_im2col and not layer.replicates:
+    if fits_im2col and not layer.replicates and not layer.phasing:
         yield RUNS

@@ -46,7 +46,9 @@ struct Window {
 
   GPURT_INLINE Window moved(int bytes) const { return {low + bytes / kChunkBytes}; }
 
-  GPURT_INLINE Window slice(int index) const { return moved(index * 2 * (kMajor == Major::k ? kChunkBytes : kGroupBytes)); }
+  GPURT_INLINE Window slice(int index) const {
+    return moved(index * 2 * (kMajor == Major::k ? kChunkBytes : kGroupBytes));
+  }
 
   GPURT_INLINE u64 descriptor() const {
     constexpr u64 kSwizzle = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : kRowBytes == 32 ? 3 : 0;

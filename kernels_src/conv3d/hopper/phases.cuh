@@ -1,0 +1,59 @@
+// The data gradient of a strided convolution, in one launch. Its pixels that lie a stride apart are a phase, and a
+// plain convolution of dy. All phases share one window, and each uses the places where the filter has a tap.
+#pragma once
+
+#include "conv3d/hopper/problem.cuh"
+
+struct Phasing {
+  Divisor stride;
+  int first_tap;     // of the filter, that phase 0 has at the start of the window
+  int taps, length;  // of the filter, and of the result
+};
+
+class Phase {
+ public:
+  // Takes it from the low digits of `index`.
+  GPURT_INLINE Phase(const Phasing* axes, u32& index) : axes_(axes) {
+#pragma unroll
+    for (int a = 2; a >= 0; --a) offsets_[a] = axes[a].stride.divide(index);
+  }
+
+  // The filter's tap at a place in the window.
+  GPURT_INLINE int tap(int a, int place) const {
+    return axes_[a].first_tap + offsets_[a] - place * axes_[a].stride.value;
+  }
+  GPURT_INLINE bool has_tap(int a, int place) const { return u32(tap(a, place)) < u32(axes_[a].taps); }
+  GPURT_INLINE int tap_in_plane(int down, int across) const { return tap(1, down) * axes_[2].taps + tap(2, across); }
+
+  // A bit for each place in a plane of the window that has a tap. The host keeps them to 32.
+  template <int kDown, int kAcross>
+  GPURT_INLINE u32 places() const {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < smaller(kDown * kAcross, 32); ++i) {
+      bits |= u32(has_tap(1, i / kAcross) && has_tap(2, i % kAcross)) << i;
+    }
+    return bits;
+  }
+
+  GPURT_INLINE Range planes(Range window) const {
+    while (window.begin < window.end && !has_tap(0, window.begin)) ++window.begin;
+    while (window.begin < window.end && !has_tap(0, window.end - 1)) --window.end;
+    return window;
+  }
+
+  // Moves one of its pixels to its place in the result, and says whether that is inside.
+  GPURT_INLINE bool spread(Pixel& pixel) const {
+    bool inside = true;
+#pragma unroll
+    for (int a = 0; a < 3; ++a) {
+      pixel.at[a] = u32(pixel.at[a]) * axes_[a].stride.value + offsets_[a];
+      inside &= u32(pixel.at[a]) < u32(axes_[a].length);
+    }
+    return inside;
+  }
+
+ private:
+  const Phasing* axes_;
+  int offsets_[3];
+};
