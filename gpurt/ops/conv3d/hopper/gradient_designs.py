@@ -84,7 +84,7 @@ class Design(NamedTuple):
         step, store = costs.step(8 * self.units, self.filters, nbytes, rows, 1), 30 * self.units * self.filters
         squares, shares = self.squares(layer), way.shared_tiles * way.splits
         whole = ceil_div(way.whole_tiles, multiprocessors) * (squares * step + store)
-        shared = ceil_div(shares, multiprocessors) * (ceil_div(squares, way.splits) * step + store / 4)
+        shared = ceil_div(shares, multiprocessors) * (ceil_div(squares, way.splits or 1) * step + store / 4)
         return whole + shared + shares * self.tile_bytes / _SHARE_BYTES_PER_CYCLE + _SECOND_KERNEL_CYCLES * bool(shares)
 
     def sharing(self, layer: Layer, multiprocessors: int) -> Sharing:

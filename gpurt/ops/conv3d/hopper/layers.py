@@ -13,7 +13,7 @@ from gpurt.ops.conv3d.hopper.patches import Layer
 from gpurt.ops.conv3d.problem import ConvProblem
 from gpurt.runtime.arrays import Array
 
-CANDIDATES = 8  # for the autotuner
+CANDIDATES = 6  # for the autotuner
 TOO_WIDE = "cannot hold the input that this filter, stride and dilation reach"
 
 _PIXELS = struct.Struct("Q4q")
