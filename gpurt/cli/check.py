@@ -61,7 +61,11 @@ def _check(op: str, impl: str, example: Example, device: Device) -> list[str | T
     out = planned._output.complete([], stream)
     trials.poison(arrays_of(out), stream)
     planned(**operands, out=out)
-    values = (out.dequantize("float64") if isinstance(out, Scaled) else out).numpy().astype(example.expected.dtype)
+    values = (
+        (out.dequantize("float64") if isinstance(out, Scaled) else arrays_of(out)[0])
+        .numpy()
+        .astype(example.expected.dtype)
+    )
     error = np.abs(values - example.expected).max() / np.abs(example.expected).max()
     ms = _time(lambda: planned(**operands, out=out), device)
     result = Text("ok", "green") if error <= example.tolerance else _FAILED

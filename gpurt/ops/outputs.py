@@ -102,5 +102,29 @@ class ScaledOutput(NamedTuple):
         return Scaled._unchecked(self.data.complete(given, stream), self._scale.complete(given[1:], stream), self.block)
 
 
-def arrays_of(result: Array | Scaled) -> list[Array]:
+class TupleOutput(NamedTuple):
+    """Several arrays, and ``out`` is a tuple of as many."""
+
+    names: tuple[str, ...]
+    parts: tuple[ArrayOutput, ...]
+
+    @property
+    def is_empty(self) -> bool:
+        return all(part.is_empty for part in self.parts)
+
+    def check(self, op: str, out: Any, device: Device, inputs: Mapping[str, Array]) -> list[Array]:
+        if not isinstance(out, tuple | list) or len(out) != len(self.parts):
+            raise TypeError(f"{op}: out must be a tuple of ({', '.join(self.names)})")
+        found: dict[str, Array] = {}
+        for name, part, given in zip(self.names, self.parts, out, strict=True):
+            (found[f"out's {name}"],) = part.check(op, given, device, {**inputs, **found}, f"out's {name}")
+        return list(found.values())
+
+    def complete(self, given: Sequence[Array], stream: Stream) -> tuple[Array, ...]:
+        return tuple(given or [part.complete((), stream) for part in self.parts])
+
+
+def arrays_of(result: Array | Scaled | tuple[Array, ...]) -> list[Array]:
+    if isinstance(result, tuple):
+        return list(result)
     return [result.data, result.scale] if isinstance(result, Scaled) else [result]
