@@ -90,9 +90,9 @@ class Side {
   // Calls visit(in the array, in the tile) for the elements of the runs that the array's edge cuts.
   template <class Visit>
   GPURT_INLINE void for_cut_runs(SharedTile& tile, Visit visit) const {
-    if (kRun == 1 || (kPacked ? rows_ * kColumns : columns_) % kRun == 0) return;
+    u32 turns = (kPacked ? rows_ * kColumns : columns_) % kRun ? kTurns : 0;
 #pragma unroll 1
-    for (u32 turn = 0; turn < kTurns; ++turn) {
+    for (u32 turn = 0; turn < turns; ++turn) {
       if (inside(turn) >= int(kRun)) continue;
 #pragma unroll 1
       for (int i = 0; i < inside(turn); ++i) visit(first_[offset(own_part(turn)) + i], in(tile, turn, i));

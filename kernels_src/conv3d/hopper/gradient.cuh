@@ -27,9 +27,8 @@ struct Unit {
     } else {
       constexpr u32 kInColumn = ceil_div(kDown, kUnitAtoms);
       int column = index / kInColumn, top = index % kInColumn * kUnitAtoms;
-      if (column >= kHalos * kAcross) return {};
       int first = column / kAcross * kHaloTaps + top * kAcross + column % kAcross;
-      return {first, kAcross, smaller(kDown - top, kUnitAtoms)};
+      return column < kHalos * kAcross ? Unit{first, kAcross, smaller(kDown - top, kUnitAtoms)} : Unit{};
     }
   }
 };

@@ -17,6 +17,7 @@ from gpurt.ops.specs import bucket
 
 _SPARE_BYTES = 11 << 10  # for barriers, alignment and the epilogue
 _MOST_STAGES, _LARGEST_WEIGHT_STAGE = 8, 24 << 10
+_MOST_WEIGHT_STAGES = 64  # whose barriers fit in a kibibyte
 _MOST_SWEEPS = 33
 _TILE_CYCLES, _SPLIT_CYCLES = 300, 800
 _BLOCKS_IN_CLUSTERS = 0.8  # of the multiprocessors, as clusters of more than two do not fill every GPC
@@ -107,10 +108,13 @@ def fit(layer: Layer, bare: Design) -> Design | None:
     pixel_stage, weight_stage = (round_up(each, 1024) for each in (2 * count * patch_bytes, terms * term_bytes))
     per_step = bare.pass_terms // terms
     kept = bare._replace(terms=terms, weight_stages=max(per_step * bare.channel_blocks(layer), 2))
-    if kept.keeps_weights(layer) and (left := (room - kept.weight_stages * weight_stage) // pixel_stage) >= 2:
+    left = (room - kept.weight_stages * weight_stage) // pixel_stage
+    if kept.keeps_weights(layer) and kept.weight_stages <= _MOST_WEIGHT_STAGES and left >= 2:
         return kept._replace(pixel_stages=min(left, _MOST_STAGES))
     pixel_stages = min(max(room // (pixel_stage + per_step * weight_stage), 2), _MOST_STAGES)
-    weight_stages = min((room - pixel_stages * pixel_stage) // weight_stage, _MOST_STAGES * per_step)
+    weight_stages = min(
+        (room - pixel_stages * pixel_stage) // weight_stage, _MOST_STAGES * per_step, _MOST_WEIGHT_STAGES
+    )
     if weight_stages < min(2 * per_step, 3):
         return None
     return bare._replace(terms=terms, pixel_stages=pixel_stages, weight_stages=weight_stages)
