@@ -83,7 +83,9 @@ GPURT_INLINE void begin_plane(TileSums& sums, const Problem& problem, Tile tile)
 #pragma unroll
   for (int i = 0; i < kPatchSums; ++i) {
     int filter = smaller(tile.filter + Sums::n(i), problem.filters - 1);
-    float bias = GPURT_HAS_BIAS && blockIdx.x % kSplit == 0 ? convert<float>(biases[filter * problem.bias_stride]) : 0;
+    float bias = GPURT_HAS_BIAS ? convert<float>(biases[filter * problem.bias_stride]) : 0;
+    // Only one of a tile's blocks adds it. With a branch here, ptxas would serialise the wgmmas.
+    if constexpr (kSplit > 1) bias = bit_cast<float>(bit_cast<u32>(bias) & -u32(blockIdx.x % kSplit == 0));
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
 #pragma unroll
@@ -93,6 +95,7 @@ GPURT_INLINE void begin_plane(TileSums& sums, const Problem& problem, Tile tile)
       }
     }
   }
+  if constexpr (GPURT_HAS_BIAS) pin(sums);
 }
 
 // Starts one patch's wgmmas for one term. `pixels` and `zeros` are shared addresses.

@@ -6,9 +6,11 @@ from convolutions import check, check_gradients, random_geometry, reference
 from support import BF16, normal
 
 import gpurt as rt
+from gpurt.dtypes import BFLOAT16
 from gpurt.ops.conv3d import CONV3D, geometry
+from gpurt.ops.conv3d.backward_data.by_forward import ByForward
 from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
-from gpurt.ops.conv3d.hopper import forward_designs, gradient_designs, patches
+from gpurt.ops.conv3d.hopper import forward, forward_designs, gradient_designs, patches
 
 
 @pytest.fixture
@@ -129,7 +131,8 @@ def test_a_long_sum_of_one_sign_does_not_shrink(on_hopper):
         (3, 2, 2, 1, "replicate"),
     ],
 )
-def test_all_phases_at_once(on_hopper, taps, stride, padding, groups, padding_mode):
+def test_all_phases_at_once(on_hopper, monkeypatch, taps, stride, padding, groups, padding_mode):
+    monkeypatch.setattr(ByForward, "_ways", lambda self, problem: [True])
     x, w = (2, 7, 21, 36, groups * 24), (groups * 40, taps, taps, taps, 24)
     options = {"stride": stride, "padding": padding, "groups": groups, "padding_mode": padding_mode}
     check_gradients(on_hopper, x, w, bias=True, **options)
@@ -137,3 +140,29 @@ def test_all_phases_at_once(on_hopper, taps, stride, padding, groups, padding_mo
         rt.empty(shape, BF16, on_hopper[0]) for shape in (reference(np.ones(x), np.ones(w), **options).shape, w)
     )
     assert "all phases at once" in rt.plan(rt.conv3d_backward_data, dy, filters, x, **options).explain()
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_width_of_one_is_not_taken_for_a_line_of_pixels(on_hopper, only, groups):
+    only(lambda found: [each for each in found if each.row_bytes == 16], gradient_designs)
+    shapes, options = (
+        ((2, 5, 20, 1, 16), (32, 3, 3, 1, 16 // groups)),
+        {"padding": [(1, 1), (1, 1), (0, 0)], "groups": groups},
+    )
+    check(on_hopper, *shapes, **options)
+    check_gradients(on_hopper, *shapes, **options)
+
+
+@pytest.mark.parametrize(
+    ("size", "taps", "channels", "filters", "phasing"),
+    [(8, 3, 320, 320, ()), (128, 3, 96, 96, ()), (32, 4, 64, 3, (geometry.Phasing(2, 5, 7, 64),) * 3)],
+    ids=["split", "192 sums", "many stages"],
+)
+def test_designs_with_a_bias_fit_and_keep_their_wgmmas_in_flight(size, taps, channels, filters, phasing):
+    axes = geometry.resolve((size,) * 3, (taps,) * 3, 1, "same", 1)
+    design = forward_designs.ranked(patches.Layer(2, axes, 1, channels, filters, False, phasing), 132)[0]
+    built = forward._variant(design, BFLOAT16, BFLOAT16, BFLOAT16, chunked=not phasing, phased=bool(phasing)).build(
+        "sm_90a"
+    )
+    assert not built.kernels["conv3d"].resources.spills
+    assert "(C75" not in built.log  # ptxas's remarks on wgmma

@@ -12,6 +12,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.ops.conv3d import staging
 from gpurt.ops.conv3d.backward_data.pieces import Pieces
+from gpurt.ops.conv3d.geometry import Geometry
 from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.hopper import forward as hopper
 from gpurt.ops.conv3d.hopper import layers
@@ -24,7 +25,6 @@ from gpurt.runtime.streams import Stream
 Forward = Implementation[ConvProblem, ConvOperands]
 
 _MOST_PLACES = 32  # in a plane of the window that phases share
-_FEW_CHANNELS = 16
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,6 +43,13 @@ def _pieces(forward: Forward, problem: GradientProblem, out: Spec, at_once: bool
 
 def _largest(pieces: Pieces) -> ConvProblem:
     return max(pieces.problems, key=lambda piece: math.prod((*piece.pixels, *piece.w.shape)))
+
+
+def _suits_one_launch(axes: Geometry) -> bool:
+    """There must be several phases, and a fair share of them must have a tap."""
+    places = math.prod(ceil_div(axis.taps - 1, axis.stride) + 1 for axis in axes[1:])
+    is_plain = all(axis.span == axis.taps and axis.stride <= 2 * axis.taps for axis in axes)
+    return is_plain and any(axis.stride > 1 for axis in axes) and places <= _MOST_PLACES
 
 
 class _Runner:
@@ -72,15 +79,13 @@ class ByForward:
     def refusal(self, problem: GradientProblem) -> str | None:
         if self.NAME == hopper.NAME and (reason := layers.refusal(problem.forward)):
             return reason
-        reasons = (self._refusal(problem, at_once) for at_once in self._ways(problem))
-        return functools.reduce(lambda first, second: first and second, reasons)
+        return None if self._ways(problem) else self._refusal(problem, at_once=False)
 
     def runners(self, problem: GradientProblem) -> Iterator[_Runner]:
         for at_once in self._ways(problem):
-            if not self._refusal(problem, at_once):
-                pieces = _usual_pieces(problem, at_once)
-                candidates = self._forward.runners(_largest(pieces)) if pieces.problems else [None]
-                yield from (_Runner(self._forward, problem, at_once, rank) for rank, _ in enumerate(candidates))
+            pieces = _usual_pieces(problem, at_once)
+            candidates = self._forward.runners(_largest(pieces)) if pieces.problems else [None]
+            yield from (_Runner(self._forward, problem, at_once, rank) for rank, _ in enumerate(candidates))
 
     def default_variants(self, target: Target) -> list[Variant]:
         return []
@@ -89,11 +94,11 @@ class ByForward:
         return next(filter(None, map(self._forward.refusal, _usual_pieces(problem, at_once).problems)), None)
 
     def _ways(self, problem: GradientProblem) -> list[bool]:
-        """Whether to take the phases at once, the better guess first. Few channels gain more from a sweep."""
-        depth, *plane = axes = problem.forward.geometry
-        is_plain = all(axis.span == axis.taps for axis in axes) and any(axis.stride > 1 for axis in axes)
-        places = math.prod(ceil_div(axis.taps - 1, axis.stride) + 1 for axis in plane)
-        if self.NAME != hopper.NAME or not is_plain or places > _MOST_PLACES:
-            return [False]
-        sweeps = depth.stride == 1 and depth.taps > 1 and problem.forward.group_channels <= _FEW_CHANNELS
-        return [False, True] if sweeps else [True, False]
+        """Whether to take the phases at once: each answer that can serve, the faster first."""
+        offered = (
+            (False, True) if self.NAME == hopper.NAME and _suits_one_launch(problem.forward.geometry) else (False,)
+        )
+        ways = [at_once for at_once in offered if not self._refusal(problem, at_once)]
+        if len(ways) > 1:
+            ways.sort(key=lambda at_once: sum(map(hopper.cycles, _usual_pieces(problem, at_once).launches)))
+        return ways

@@ -43,6 +43,7 @@ class Pieces:
         self.script = script = Script(problem.device)
         self._at_once = at_once
         self.problems: dict[ConvProblem, Spec] = {}  # with the layout of each one's result
+        self.launches: list[ConvProblem] = []
         self.runners: dict[ConvProblem, Runner[ConvOperands]] = {}
         self._forward = forward = problem.forward
         given = [script.placeholder(each) for each in (problem.dy, forward.w, problem.bias, out) if each]
@@ -183,6 +184,7 @@ class Pieces:
         plain = self._forward.settings._replace(stride=1, padding=0, dilation=1, padding_mode="zeros", layout="NDHWC")
         specs = Spec.of(dy), Spec.of(filters), None, None if bias is None else Spec.of(bias)
         problem = ConvProblem(dy.device, *specs, axes, plain, keeps_sums=out._type is not dy._type, phasing=phasing)
+        self.launches.append(problem)
         self.problems[problem], runners = Spec.of(out), self.runners
 
         def run(out: Array, x: Array, w: Array, bias: Array | None, stream: Stream) -> None:

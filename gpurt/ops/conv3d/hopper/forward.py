@@ -44,6 +44,14 @@ def refusal(problem: ConvProblem) -> str | None:
     return layers.refusal(problem) or (None if _ranked(problem) else layers.TOO_WIDE)
 
 
+def cycles(problem: ConvProblem) -> float:
+    """An estimate for a problem that it serves, the launch and the memory's time included."""
+    layer, multiprocessors = layers.of(problem), problem.device.info.multiprocessors
+    elements = math.prod(problem.x.shape) + math.prod(problem.pixels) * layer.phases * problem.filters
+    in_memory = ITEMSIZE * elements / costs.MEMORY_BYTES_PER_CYCLE
+    return costs.LAUNCH_CYCLES + max(_ranked(problem)[0].cycles(layer, multiprocessors), in_memory)
+
+
 def _variant(
     design: Design, dtype: DType, out: DType, bias: DType | None = None, activation: str | None = None, **flags: bool
 ) -> Variant:
@@ -58,7 +66,7 @@ def default_variants(target: Target) -> list[Variant]:
     if hopper.refusal(target):
         return []
     best = (forward_designs.ranked(layers.typical(count), costs.MULTIPROCESSORS)[0] for count in (32, 64, 128))
-    return [_variant(design, dtypes.BFLOAT16, dtypes.BFLOAT16, chunked=True) for design in best]
+    return [_variant(design, dtypes.BFLOAT16, dtypes.BFLOAT16, dtypes.BFLOAT16, chunked=True) for design in best]
 
 
 def _weights_map(design: Design, layer: Layer) -> TensorMap:

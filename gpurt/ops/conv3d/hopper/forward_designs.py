@@ -18,6 +18,7 @@ from gpurt.ops.specs import bucket
 _SPARE_BYTES = 11 << 10  # for barriers, alignment and the epilogue
 _MOST_STAGES, _LARGEST_WEIGHT_STAGE = 8, 24 << 10
 _MOST_WEIGHT_STAGES = 64  # whose barriers fit in a kibibyte
+_RESIDUAL_REGISTERS = 32
 _MOST_SWEEPS = 33
 _TILE_CYCLES, _SPLIT_CYCLES = 300, 800
 _BLOCKS_IN_CLUSTERS = 0.8  # of the multiprocessors, as clusters of more than two do not fill every GPC
@@ -142,9 +143,10 @@ def _stacks(kind: Patches, layer: Layer, filters: int) -> list[int]:
 
 def _all(layer: Layer, multiprocessors: int) -> Iterator[Design | None]:
     for kind in patches.kinds(layer):
+        most_sums = MOST_SUMS - _RESIDUAL_REGISTERS * layer.has_residual
         for filters, row_bytes in itertools.product(costs.widths(layer.filters), _row_sizes(kind, layer)):
             for stack, count in itertools.product(_stacks(kind, layer, filters), (1, 2, 3, 4, 6, 8)):
-                if count * stack * filters <= 2 * MOST_SUMS:
+                if count * stack * filters <= 2 * most_sums:
                     yield fit(layer, Design(kind, filters, count, row_bytes, stack=stack))
             smallest = Design(kind, filters, 1, row_bytes)
             most = int(multiprocessors * _BLOCKS_IN_CLUSTERS) // smallest.tiles(layer, layer.geometry[0].outputs)

@@ -17,7 +17,7 @@ LONGEST_CHAIN = 1024  # squares; it costs a sum about 1e-4 of its value
 
 _MOST_UNITS, _MOST_HALOS, _MOST_STAGES = 12, 9, 8
 _MOST_SHARE_BYTES = 256 << 20
-_SHARE_BYTES_PER_CYCLE, _SECOND_KERNEL_CYCLES = 1200, 6000  # for the whole chip
+_SHARE_BYTES_PER_CYCLE = 1200  # for the whole chip
 
 
 class Sharing(NamedTuple):
@@ -85,7 +85,7 @@ class Design(NamedTuple):
         squares, shares = self.squares(layer), way.shared_tiles * way.splits
         whole = ceil_div(way.whole_tiles, multiprocessors) * (squares * step + store)
         shared = ceil_div(shares, multiprocessors) * (ceil_div(squares, way.splits or 1) * step + store / 4)
-        return whole + shared + shares * self.tile_bytes / _SHARE_BYTES_PER_CYCLE + _SECOND_KERNEL_CYCLES * bool(shares)
+        return whole + shared + shares * self.tile_bytes / _SHARE_BYTES_PER_CYCLE + costs.LAUNCH_CYCLES * bool(shares)
 
     def sharing(self, layer: Layer, multiprocessors: int) -> Sharing:
         """The tiles of the last, partial wave are split, unless that costs more than it gains."""

@@ -24,7 +24,16 @@ def of(problem: ConvProblem, samples: int | None = None, axes: Geometry | None =
     settings, axes = problem.settings, axes or problem.geometry
     replicates = settings.padding_mode == "replicate" and any(axis.before > 0 or axis.after > 0 for axis in axes)
     channels, filters = staging.padded(problem.group_channels, problem.dtype), problem.filters // settings.groups
-    return Layer(samples or problem.x.shape[0], axes, settings.groups, channels, filters, replicates, problem.phasing)
+    return Layer(
+        samples or problem.x.shape[0],
+        axes,
+        settings.groups,
+        channels,
+        filters,
+        replicates,
+        problem.phasing,
+        bool(problem.residual),
+    )
 
 
 def typical(channels: int) -> Layer:

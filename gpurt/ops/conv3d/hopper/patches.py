@@ -33,6 +33,7 @@ class Layer(NamedTuple):
     filters: int  # of a group
     replicates: bool
     phasing: tuple[Phasing, ...] = ()
+    has_residual: bool = False
 
     @property
     def phases(self) -> int:
@@ -108,7 +109,8 @@ class Squares(NamedTuple):
         (channels, width, *outer), strides = map_axes(x)
         if self.gathers:
             return None
-        if self._takes_lines(row_bytes) and strides[0] == row_bytes and channels * width <= MAX_EXTENT:
+        is_dense = channels * ITEMSIZE == strides[0] == row_bytes
+        if self._takes_lines(row_bytes) and is_dense and channels * width <= MAX_EXTENT:
             return TensorMap(
                 ITEMSIZE, (channels * width, 1, *outer), strides, (box[0] * box[1], 1, rows), swizzled=False
             )
