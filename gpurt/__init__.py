@@ -5,6 +5,7 @@ Importing it loads no vendor library and starts no driver.
 
 from gpurt.errors import CompileError, DeviceError, GpurtError, OutOfMemoryError, RedzoneError, UnsupportedError
 from gpurt.ops import plan, prefer
+from gpurt.ops.attention import attention, attention_backward
 from gpurt.ops.conv3d import conv3d
 from gpurt.ops.conv3d.backward_data import conv3d_backward_data
 from gpurt.ops.conv3d.backward_weight import conv3d_backward_weight
@@ -44,6 +45,8 @@ __all__ = [
     "UnsupportedError",
     "allocator",
     "asarray",
+    "attention",
+    "attention_backward",
     "compile",
     "conv3d",
     "conv3d_backward_data",

@@ -6,12 +6,15 @@ from typing import ClassVar
 
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
+from gpurt.libraries.tables import Table
 
 _FLOAT32_SUMS = "MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"
 
 
 class Blas(Handle):
     """A cuBLAS or hipBLAS handle, set to its stream."""
+
+    _table: Table
 
     SUFFIX = ""
     SIGNATURES: ClassVar[dict[str, str]] = {

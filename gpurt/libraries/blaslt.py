@@ -14,6 +14,7 @@ from gpurt.backends.protocol import Backend
 from gpurt.dtypes import DType
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
+from gpurt.libraries.tables import Table
 
 MAX_WORKSPACE_BYTES = 32 << 20
 
@@ -30,6 +31,8 @@ class Algorithm(NamedTuple):
 
 class BlasLt(Handle):
     """A cuBLASLt or hipBLASLt handle."""
+
+    _table: Table
 
     SUFFIX = "Lt"
     SIGNATURES: ClassVar[dict[str, str]] = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from gpurt.backends.protocol import Backend, Driver
@@ -27,11 +28,13 @@ class Handle:
 
     SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
     SIGNATURES: ClassVar[dict[str, str]]
+    TABLES: ClassVar[Mapping[str, tables.Naming]] = tables.BY_BACKEND
+    NEEDS: ClassVar[str] = "a GPU"
 
     def __init__(self, backend: Backend, driver: Driver) -> None:
-        if backend.NAME not in tables.BY_BACKEND:
-            raise MissingLibraryError(f"needs a GPU, and this is {backend.NAME}")
-        self._table = table = tables.BY_BACKEND[backend.NAME]
+        if backend.NAME not in self.TABLES:
+            raise MissingLibraryError(f"needs {self.NEEDS}, and this is {backend.NAME}")
+        self._table = table = self.TABLES[backend.NAME]
         self._driver, self._title = driver, table.title + self.SUFFIX
         found = backend.library(table.prefix + self.SUFFIX)
         if found.path is None:
@@ -44,7 +47,8 @@ class Handle:
     @classmethod
     def owns_memory(cls, backend: Backend) -> bool:
         """Whether its kernels use memory in the handle, which a graph must then not share with a stream."""
-        return backend.NAME in tables.BY_BACKEND and tables.BY_BACKEND[backend.NAME].handles_own_memory
+        table = cls.TABLES.get(backend.NAME)
+        return isinstance(table, tables.Table) and table.handles_own_memory
 
     @classmethod
     def breaks_captures(cls, backend: Backend) -> bool:

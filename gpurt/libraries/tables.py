@@ -16,11 +16,17 @@ _EPILOGUES |= {"EPILOGUE_GELU": 32, "EPILOGUE_GELU_BIAS": 36}
 
 
 @dataclass(frozen=True)
-class Table:
+class Naming:
+    """What any library has."""
+
     prefix: str  # of every function
     title: str
-    types: Mapping[str, int]
     statuses: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Table(Naming):
+    types: Mapping[str, int]
     blas: Mapping[str, int]
     lt: Mapping[str, int]
     algorithm_bytes: int

@@ -9,6 +9,7 @@ from gpurt import settings
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
 from gpurt.ops import rescaling, trials
+from gpurt.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from gpurt.ops.conv3d import CONV3D, bias_gradient
 from gpurt.ops.conv3d.backward_data import BACKWARD_DATA
 from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
@@ -21,7 +22,8 @@ from gpurt.ops.ragged_dot import RAGGED_DOT
 from gpurt.runtime import copy_kernels, redzones
 
 OPS: dict[str, Op[Any, Any]] = {
-    op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, CONV3D, BACKWARD_DATA, BACKWARD_WEIGHT)
+    op.name: op
+    for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, CONV3D, BACKWARD_DATA, BACKWARD_WEIGHT, ATTENTION, ATTENTION_BACKWARD)
 }
 
 
@@ -51,11 +53,8 @@ def default_variants(target: Target) -> list[Variant]:
     shared = [
         variant for module in (copy_kernels, rescaling, trials, bias_gradient) for variant in module.default_variants()
     ]
-    return [
-        *(variant for each in implementations for variant in each.default_variants(target)),
-        *shared,
-        redzones.VARIANT,
-    ]
+    own = (variant for each in implementations for variant in each.default_variants(target))
+    return list(dict.fromkeys((*own, *shared, redzones.VARIANT)))
 
 
 def _find(op: Callable[..., Any] | str) -> Op[Any, Any]:

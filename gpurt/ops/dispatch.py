@@ -20,7 +20,11 @@ _KEPT_PREFERENCES = 256
 
 
 class Op(Generic[P, A]):
-    """An operation. ``implementations`` are tried in order, and an alias names several of them."""
+    """An operation. ``implementations`` are tried in order, and an alias names several of them.
+
+    ``reservation(name, problem)`` may say why one that could serve should not run unless it is asked for.
+    An op with a ``leader`` has no preference of its own, and follows that op's.
+    """
 
     def __init__(
         self,
@@ -30,7 +34,10 @@ class Op(Generic[P, A]):
         aliases: Mapping[str, tuple[str, ...]],
         examples: Examples,
         only_on_request: tuple[str, ...] = (),
+        reservation: Callable[[str, P], str | None] = lambda name, problem: None,
+        leader: Op[Any, Any] | None = None,
     ) -> None:
+        self.reservation, self.leader = reservation, leader or self
         self.name, self.describe, self.examples = name, describe, examples
         self.implementations = {each.NAME: each for each in implementations}
         self.automatic = tuple(name for name in self.implementations if name not in only_on_request)
@@ -44,7 +51,7 @@ class Op(Generic[P, A]):
     def plan(self, problem: P, impl: str | None) -> Plan[P, A]:
         if impl is not None:
             return self.choose(problem, settings.one_of(impl, self.choices, f"{self.name}: impl"), True)
-        return self.choose(problem, self.preferred(), False)
+        return self.choose(problem, self.leader.preferred(), False)
 
     def preferred(self) -> str | None:
         stated = self.preferences_in_block.get() or self.preferences.copy()
@@ -57,7 +64,8 @@ class Op(Generic[P, A]):
         first = self.choices[asked] if asked else ()
         refusals = []
         for name in dict.fromkeys(first if strict else (*first, *self.automatic)):
-            if refusal := self.implementations[name].refusal(problem):  # it may load a library, so ask no more
+            reservation = None if name in first else self.reservation(name, problem)
+            if refusal := reservation or self.implementations[name].refusal(problem):  # it may load a library
                 refusals.append(f"{name} {refusal}")
                 continue
             if first and name not in first:
@@ -71,7 +79,7 @@ class Preference:
     """The result of ``gpurt.prefer``. Entering it narrows the preference to the block and thread."""
 
     def __init__(self, op: Op[Any, Any], impl: str | None) -> None:
-        self._op = op
+        self._op = op = op.leader
         self.impl = None if impl is None else settings.one_of(impl, op.choices, f"{op.name}: impl")
         op.preferences.append(self)
 

@@ -42,7 +42,8 @@ class Plan(Generic[P, A]):
         lines = [f"runs {self.impl}: {self._chosen.runner.description}", *(self._tuning or ())]
         for name, implementation in self._op.implementations.items():
             if name != self.impl:
-                lines.append(f"{name} {implementation.refusal(self._problem) or self._passed_over(name)}")
+                reason = self._op.reservation(name, self._problem) or implementation.refusal(self._problem)
+                lines.append(f"{name} {reason or self._passed_over(name)}")
         return "\n  ".join([f"{self._op.name}: {self._problem}", *lines])
 
     def autotune(self) -> Self:
@@ -91,7 +92,10 @@ class Plan(Generic[P, A]):
     def _eligible(self) -> tuple[str, ...]:
         if self._problem.device._is_host:  # where kernels are only emulated
             return (self.impl,)
-        return self._op.choices[self._asked] if self._asked else self._op.automatic
+        return self._op.choices[self._asked] if self._asked else self._unreserved()
+
+    def _unreserved(self) -> tuple[str, ...]:
+        return tuple([name for name in self._op.automatic if not self._op.reservation(name, self._problem)])
 
     def _key(self) -> str:
         return winners.key(self._problem.device, self._op.name, self._eligible(), self._problem.bucket())
@@ -110,7 +114,7 @@ class Plan(Generic[P, A]):
         if self._output.is_empty:
             self._tuning = []
             return
-        outcome = tuning.tune(self._problem, self._op.implementations, self._eligible(), self._op.automatic)
+        outcome = tuning.tune(self._problem, self._op.implementations, self._eligible(), self._unreserved())
         winners.store(
             self._key(), self._problem.device, winners.Winner(outcome.winner.impl, outcome.winner.runner.name)
         )

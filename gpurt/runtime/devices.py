@@ -15,6 +15,7 @@ from gpurt.backends.protocol import Backend, DeviceInfo
 from gpurt.errors import DeviceError, UnsupportedError
 from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import BlasLt
+from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.handle import Handle, MissingLibraryError
 from gpurt.runtime import buffers, frameworks, handles, streams
 from gpurt.runtime.spares import Spares
@@ -71,6 +72,10 @@ class Device:
     def blaslt(self, stream: StreamLike = None) -> BlasLt:
         """That stream's cuBLASLt or hipBLASLt handle."""
         return self._handle(BlasLt, stream)
+
+    def cudnn(self, stream: StreamLike = None) -> Cudnn:
+        """That stream's cuDNN handle, already set to it."""
+        return self._handle(Cudnn, stream)
 
     def _handle(self, kind: type[H], stream: StreamLike) -> H:
         try:

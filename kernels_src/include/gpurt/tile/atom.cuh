@@ -3,6 +3,9 @@
 //   load_a, load_b       a lane's part of an operand, from an OperandTile
 //   multiply             sums += a * b
 //   row, column          where a lane's i-th sum lies; sums 2j and 2j + 1 are neighbours in a row
+//   kOwnRows, own_row    how many rows a lane's sums lie in, and in which of those the i-th does
+//   kRowLanes, kRowStep  how many lanes share a row, and how far apart they are
+//   kKeepsLayout         whether sums can become an A without leaving their lanes, through `as_a`
 //
 // Atom<T, kReduced> is the fastest that the device has for T. kReduced permits TF32 for float.
 #pragma once
@@ -15,6 +18,8 @@ namespace gpurt {
 template <class T>
 struct PlainAtom {
   static constexpr int kDepth = 2, kSums = 256 / kWarpSize, kWidth = kSums / 2;
+  static constexpr int kOwnRows = 2, kRowLanes = 16 / kWidth, kRowStep = 1;
+  static constexpr bool kKeepsLayout = false;
 
   template <int kCount>
   struct Fragment {
@@ -23,6 +28,7 @@ struct PlainAtom {
   using A = Fragment<2>;
   using B = Fragment<kWidth>;
 
+  static GPURT_CONSTEXPR int own_row(int i) { return i / kWidth; }
   static GPURT_INLINE int row(int i) { return lane_index() / (16 / kWidth) + i / kWidth * 8; }
   static GPURT_INLINE int column(int i) { return lane_index() % (16 / kWidth) * kWidth + i % kWidth; }
 

@@ -1,0 +1,187 @@
+"""Builds a cuDNN operation graph, and the plan that runs it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpurt import dtypes, layout
+from gpurt.dtypes import BOOL, FLOAT32, INT32, DType
+from gpurt.errors import GpurtError, UnsupportedError
+from gpurt.layout import Ints
+from gpurt.libraries.cudnn import Cudnn, Descriptor
+
+ALIGNMENT = 16
+
+_DATA_TYPES = {
+    FLOAT32: "FLOAT",
+    dtypes.FLOAT16: "HALF",
+    dtypes.BFLOAT16: "BFLOAT16",
+    INT32: "INT32",
+    dtypes.INT64: "INT64",
+    BOOL: "BOOLEAN",
+}
+_ONE = (1, 1, 1, 1)
+_ENGINES = 8  # the most to try
+
+
+class Form(NamedTuple):
+    shape: Ints
+    strides: Ints  # in elements
+    dtype: DType
+
+    @classmethod
+    def dense(cls, shape: Ints, dtype: DType = FLOAT32) -> Form:
+        return cls(shape, layout.dense_strides(shape, 1), dtype)
+
+    def transposed(self) -> Form:
+        shape, strides = ((*each[:2], each[3], each[2]) for each in self[:2])
+        return Form(shape, strides, self.dtype)
+
+
+class Tensor(NamedTuple):
+    form: Form
+    descriptor: Descriptor
+
+    @property
+    def address(self) -> int:
+        return self.descriptor.address
+
+
+def _data_type(dtype: DType) -> str:
+    return f"DATA_{_DATA_TYPES[dtype]}"
+
+
+class Graph:
+    """Tensors have four axes. An operation's result is virtual, unless it is given a tensor to write ``into``."""
+
+    def __init__(self, library: Cudnn) -> None:
+        self._library, self._count = library, 0
+        self._operations: list[Descriptor] = []
+        self._memory: dict[str, int] = {}  # the ids of those that each run gives an address
+        self._scalars: dict[str | tuple[int, float], tuple[int, DType]] = {}  # or a value, unless it is constant
+
+    def memory(self, name: str, form: Form) -> Tensor:
+        tensor = self._tensor(form)
+        self._memory[name] = self._count
+        return tensor
+
+    def scalar(self, value: str | float, dtype: DType = FLOAT32) -> Tensor:
+        """A constant, or the name of a value that each run gives."""
+        tensor = self._tensor(Form.dense(_ONE, dtype), by_value=True)
+        self._scalars[value if isinstance(value, str) else (self._count, value)] = self._count, dtype
+        return tensor
+
+    def virtual(self, form: Form) -> Tensor:
+        return self._tensor(form, virtual=True)
+
+    def apply(self, mode: str, *inputs: Tensor, dtype: DType = FLOAT32, into: Tensor | None = None) -> Tensor:
+        """Element by element, and computed in ``dtype``. The other inputs broadcast to the first."""
+        return self._pointwise(mode, inputs, dtype, into or self.virtual(Form.dense(inputs[0].form.shape, dtype)))
+
+    def index(self, like: Tensor, axis: int, dtype: DType = INT32, computed_in: DType = FLOAT32) -> Tensor:
+        return self._pointwise(
+            "GEN_INDEX", (like,), computed_in, self.virtual(Form.dense(like.form.shape, dtype)), axis
+        )
+
+    def matmul(self, a: Tensor, b: Tensor, into: Tensor | None = None, **sizes: Tensor | None) -> Tensor:
+        """``sizes`` may give each batch element its own m, n or k."""
+        result = into or self.virtual(Form.dense((*a.form.shape[:3], b.form.shape[3])))
+        overrides = {f"gemm_{name}_override_desc": size for name, size in sizes.items()}
+        product = Descriptor(self._library, "MATMUL", comp_type=_data_type(FLOAT32))
+        self._add("OPERATION_MATMUL", adesc=a, bdesc=b, cdesc=result, desc=product, **overrides)
+        return result
+
+    def reduce(self, operator: str, x: Tensor, into: Tensor | None = None) -> Tensor:
+        """Along the last axis, or down to the shape of ``into``."""
+        result = into or self.virtual(Form.dense((*x.form.shape[:3], 1)))
+        reduction = Descriptor(
+            self._library, "REDUCTION", operator=f"REDUCE_TENSOR_{operator}", comp_type=_data_type(FLOAT32)
+        )
+        self._add("OPERATION_REDUCTION", xdesc=x, ydesc=result, desc=reduction)
+        return result
+
+    def transpose(self, x: Tensor, dtype: DType) -> Tensor:
+        result = self.virtual(x.form.transposed()._replace(dtype=dtype))
+        self._add("OPERATION_RESHAPE", xdesc=x, ydesc=result)
+        return result
+
+    def bernoulli(self, shape: Ints, probability: float, seed: Tensor, offset: Tensor) -> Tensor:
+        result = self.virtual(Form.dense(shape))
+        rng = Descriptor(
+            self._library, "RNG", distribution="RNG_DISTRIBUTION_BERNOULLI", bernoulli_dist_probability=probability
+        )
+        self._add("OPERATION_RNG", ydesc=result, desc=rng, seed=seed, offset_desc=offset)
+        return result
+
+    def plan(self) -> ExecutionPlan:
+        """On the first engine that cuDNN suggests and then accepts."""
+        library = self._library
+        graph = Descriptor(library, "OPERATIONGRAPH", ops=self._operations, handle=library.handle)
+        advice = Descriptor(library, "ENGINEHEUR", operation_graph=graph, mode="HEUR_MODE_A")
+        refusals: list[GpurtError] = []
+        for engine in advice.read("results", [Descriptor(library, "ENGINECFG") for _ in range(_ENGINES)]):
+            try:
+                plan = Descriptor(library, "EXECUTION_PLAN", handle=library.handle, engine_config=engine)
+                return ExecutionPlan(plan, advice, self._memory, self._scalars)
+            except UnsupportedError as refusal:
+                refusals.append(refusal)
+        raise UnsupportedError(str(refusals[0]) if refusals else "it suggests no engine")
+
+    def _tensor(self, form: Form, virtual: bool = False, by_value: bool = False) -> Tensor:
+        self._count += 1
+        descriptor = Descriptor(
+            self._library,
+            "TENSOR",
+            data_type=_data_type(form.dtype),
+            dimensions=form.shape,
+            strides=form.strides,
+            unique_id=self._count,
+            byte_alignment=ALIGNMENT,
+            is_virtual=virtual,
+            is_by_value=by_value,
+        )
+        return Tensor(form, descriptor)
+
+    def _pointwise(
+        self, mode: str, inputs: tuple[Tensor, ...], dtype: DType, result: Tensor, axis: int | None = None
+    ) -> Tensor:
+        function = Descriptor(
+            self._library, "POINTWISE", mode=f"POINTWISE_{mode}", math_prec=_data_type(dtype), axis=axis
+        )
+        operands = dict(zip(("xdesc", "bdesc", "tdesc"), inputs, strict=False))
+        self._add("OPERATION_POINTWISE", pw_descriptor=function, ydesc=result, **operands)
+        return result
+
+    def _add(self, kind: str, **attributes: Tensor | Descriptor | None) -> None:
+        linked = {name: each.descriptor if isinstance(each, Tensor) else each for name, each in attributes.items()}
+        self._operations.append(Descriptor(self._library, kind, **linked))
+
+
+class ExecutionPlan:
+    def __init__(
+        self,
+        plan: Descriptor,
+        origin: Descriptor,
+        memory: Mapping[str, int],
+        scalars: Mapping[str | tuple[int, float], tuple[int, DType]],
+    ) -> None:
+        self._plan, self._origin, self._memory, self._scalars = plan, origin, memory, scalars
+        self._ids = [*memory.values(), *(identity for identity, _ in scalars.values())]
+        self._running = threading.Lock()  # cuDNN keeps a run's arguments in the plan
+        (self.workspace_bytes,) = plan.read("workspace_size", [0])
+
+    def run(self, library: Cudnn, addresses: Mapping[str, int], values: Mapping[str, float], workspace: int) -> None:
+        """On the handle's stream."""
+        held = [
+            (ctypes.c_float if dtype is FLOAT32 else ctypes.c_int32)(values[key] if isinstance(key, str) else key[1])  # type: ignore[arg-type]
+            for key, (_, dtype) in self._scalars.items()
+        ]
+        pointers = [*(addresses[name] for name in self._memory), *map(ctypes.addressof, held)]
+        arguments = Descriptor(
+            library, "VARIANT_PACK", unique_ids=self._ids, data_pointers=pointers, workspace=workspace
+        )
+        with self._running, library._lock:
+            library._call("BackendExecute", library.handle, self._plan.address, arguments.address)

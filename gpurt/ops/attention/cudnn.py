@@ -1,0 +1,142 @@
+"""Attention and its backward pass on cuDNN's backend API."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpurt import dtypes
+from gpurt.backends.protocol import Target
+from gpurt.errors import UnsupportedError
+from gpurt.jit.build import Variant
+from gpurt.libraries.cudnn import Cudnn
+from gpurt.libraries.cudnn_graph import ExecutionPlan
+from gpurt.libraries.handle import MissingLibraryError
+from gpurt.ops.attention import cudnn_graphs, cudnn_staging, packing
+from gpurt.ops.attention.cudnn_graphs import Layouts
+from gpurt.ops.attention.cudnn_staging import Staging
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
+from gpurt.ops.outputs import TupleOutput, arrays_of
+from gpurt.ops.specs import Spec
+from gpurt.runtime import buffers, handles
+from gpurt.runtime.buffers import Buffer, Loan
+from gpurt.runtime.devices import Device
+from gpurt.runtime.ordering import Ordered, Usage
+from gpurt.runtime.streams import Stream
+
+NAME = "cudnn"
+
+_OLDEST, _FAULTY = (9, 12), (9, 14, 0)  # that one gets long windows wrong
+_LAST_TO_NEED_LENGTHS, _KEY_TILE = (9, 15, 0), 128  # its backward pass overflows on the keys that pad a tile
+_LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # it compares some positions in float32
+_SMALL_MASK_BYTES = 64 << 20
+
+
+class _Built(NamedTuple):
+    plan: ExecutionPlan
+    keeper: Buffer  # listed among a run's reads, it keeps the plan for as long as the device or a graph may need it
+
+
+@functools.lru_cache(maxsize=256)
+def _build(device: Device, layouts: Layouts) -> _Built | str:
+    try:
+        plan = cudnn_graphs.build(handles.for_planning(device, Cudnn), layouts)
+    except UnsupportedError as error:
+        return f"has no engine for this problem: {error}"
+    usage = Usage()
+    return _Built(plan, Buffer(device, 0, 0, Loan(device, plan, usage), usage))
+
+
+def _result_names(problem: AttentionProblem) -> tuple[str, ...]:
+    return problem.output.names if isinstance(problem.output, TupleOutput) else ("result",)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stage(problem: AttentionProblem, *results: Spec) -> Staging:
+    """Without ``results``, for those that gpurt allocates."""
+    output, release = problem.output, handles.for_planning(problem.device, Cudnn).release
+    specs = results or [each.spec for each in (output.parts if isinstance(output, TupleOutput) else (output,))]
+    pads = problem.is_backward and release <= _LAST_TO_NEED_LENGTHS and problem.k.shape[2] % _KEY_TILE > 0
+    return Staging(problem, dict(zip(_result_names(problem), specs, strict=True)), problem.has_lengths or pads)
+
+
+def _backward_of(problem: AttentionProblem) -> AttentionProblem:
+    out, stats = Spec.dense(problem.out_shape, problem.dtype), Spec.dense(problem.q.shape[:3], dtypes.FLOAT32)
+    return problem._replace(dout=out, result=out, stats=stats, returns_stats=False)
+
+
+def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
+    (*_, queries, keys), sizes = problem.scores_shape, (problem.q.shape[3], problem.v.shape[3])
+    if library.release < _OLDEST or library.release == _FAULTY:
+        return f"needs cuDNN 9.12 or later, other than 9.14.0, and this is {library.version}"
+    if not problem.device.info.matrix_types:
+        return f"needs sm_80 or later, and this is {problem.device.info.arch}"
+    if problem.dtype is dtypes.FLOAT32:
+        return "needs bfloat16 or float16"
+    if 0 in (*problem.scores_shape, *sizes) or queries == keys == 1 or max(queries, keys) > _EXACT_INDICES // 4:
+        return f"needs more than one score, and at most {_EXACT_INDICES // 4:,} queries or keys"
+    if any(size % 8 or size > _LARGEST_HEAD for size in sizes):
+        return f"needs head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
+    if problem.mask and cudnn_staging.mask_bytes(problem) > max(4 * math.prod(problem.mask.shape), _SMALL_MASK_BYTES):
+        return "would need this mask spread over all the queries and keys"
+    return None
+
+
+def refusal(problem: AttentionProblem) -> str | None:
+    try:
+        library = handles.for_planning(problem.device, Cudnn)
+    except MissingLibraryError as error:
+        return str(error)
+    if reason := _known_limit(problem, library):
+        return reason
+    directions = [problem]
+    if problem.settings.dropout:  # only one implementation can drop the same weights twice
+        directions.append(
+            problem._replace(dout=None, result=None, stats=None, returns_stats=True)
+            if problem.is_backward
+            else _backward_of(problem)
+        )
+    return next(
+        (built for each in directions if isinstance(built := _build(problem.device, _stage(each).layouts), str)), None
+    )
+
+
+def default_variants(target: Target) -> list[Variant]:
+    return cudnn_staging.default_variants() if target.async_copies and target.matrix_types else []
+
+
+class _Runner:
+    name = ""
+
+    def __init__(self, problem: AttentionProblem) -> None:
+        self._problem, self._names, usual = problem, _result_names(problem), _stage(problem)
+        self.description = "cuDNN's flash attention" + f"; copied to suit it: {', '.join(usual.copied)}" * bool(
+            usual.copied
+        )
+        self.workspace_bytes = usual.workspace_bytes + self._built(usual).plan.workspace_bytes
+
+    def _built(self, staging: Staging) -> _Built:
+        if isinstance(built := _build(self._problem.device, staging.layouts), str):
+            raise UnsupportedError(f"attention: {NAME} {built}")
+        return built
+
+    def __call__(self, operands: AttentionOperands, out: Any, stream: Stream) -> None:
+        results, operands = dict(zip(self._names, arrays_of(out), strict=True)), packing.on_device(operands, stream)
+        staging = _stage(self._problem, *map(Spec.of, results.values()))
+        plan, keeper = self._built(staging)
+        found = staging.before(operands, results, stream)
+        workspace, address = buffers.obtain(stream, plan.workspace_bytes + 2 * buffers.ALIGNMENT**2, "workspace")
+        written = {*results, "delta", "dq_sums", *["stats"] * (not self._problem.is_backward)}
+        reads, writes = (
+            [each._buffer for name, each in found.items() if (name in written) == side] for side in (False, True)
+        )
+        library, addresses = handles.of(stream, Cudnn), {name: array._ptr for name, array in found.items()}
+        with Ordered(stream, [*reads, keeper], [*writes, workspace]):
+            plan.run(library, addresses, {"scale": self._problem.settings.scale}, address + -address % 256)
+        staging.after(operands, results, found, stream)
+
+
+def runners(problem: AttentionProblem) -> Iterator[_Runner]:
+    yield _Runner(problem)

@@ -1,0 +1,214 @@
+"""Puts attention's operands in the form that cuDNN needs, and makes good what it leaves undefined.
+
+cuDNN multiplies the rows past a length by zero, so a NaN there would spread. It need not write the results' rows there.
+Nor can its backward pass subtract the stat of a row that attends to nothing, which is minus infinity.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from gpurt import dtypes
+from gpurt.dtypes import DType
+from gpurt.jit.build import Variant
+from gpurt.layout import ceil_div
+from gpurt.libraries.cudnn_graph import Form
+from gpurt.ops import divisors, matrices
+from gpurt.ops.attention import packing
+from gpurt.ops.attention.cudnn_graphs import Layouts
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, Lengths
+from gpurt.ops.specs import Spec
+from gpurt.runtime import arrays, copies, elementwise, kernels
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.streams import Stream
+
+_THREADS, _ROWS = 256, 32  # as in tidy.cu
+_OF_KEYS = ("k", "v", "dk", "dv")
+
+
+@functools.cache
+def _variant(kernel: str, dtype: DType) -> Variant:
+    return Variant.of(f"attention/{kernel}.cu", kernel, type=dtype.in_kernels)
+
+
+def default_variants() -> list[Variant]:
+    return [_variant("tidy", dtypes.BFLOAT16), elementwise.specialise(_variant("to_bias", dtypes.BFLOAT16), 8)]
+
+
+def _four_axes(array: Array) -> Array:
+    return array[..., None] if array.ndim == 3 else array
+
+
+def _tidy(
+    to: Array,
+    source: Array,
+    stats: Array | None,
+    lengths: Lengths,
+    stream: Stream,
+    filler: float = 0,
+    clipped: Array | None = None,
+) -> None:
+    batch, heads, longest, features = to.shape
+    tensors, tiles = map(packing.heads, (to, source, stats)), ceil_div(longest, _ROWS)
+    address = 0 if clipped is None else clipped._ptr
+    values = (
+        *tensors,
+        packing.lengths(lengths, longest),
+        address,
+        filler,
+        features,
+        divisors.pack(tiles),
+        divisors.pack(heads),
+    )
+    reads, writes = (
+        [each._buffer for each in side if isinstance(each, Array)] for side in ((source, stats, lengths), (to, clipped))
+    )
+    kernels.own(stream.device, _variant("tidy", to._type))._submit(
+        stream, batch * heads * tiles, _THREADS, 0, values, reads, writes
+    )
+
+
+def _as_form(spec: Spec) -> Form:
+    """An axis of one element gets its dense stride, so that like arrays share a plan."""
+    dense = Form.dense(spec.shape, spec.dtype)
+    axes = zip(spec.shape, spec.strides, dense.strides, strict=True)
+    return dense._replace(
+        strides=tuple([stride // spec.dtype.itemsize if extent > 1 else usual for extent, stride, usual in axes])
+    )
+
+
+def _suits(spec: Spec) -> bool:
+    return matrices.is_chunked(spec, 3) and not matrices.repeats(spec)
+
+
+def _is_dense(spec: Spec) -> bool:
+    return spec.misalignment == 0 and _as_form(spec) == Form.dense(spec.shape, spec.dtype)
+
+
+def _mask_spec(problem: AttentionProblem, mask: Spec) -> Spec:
+    """cuDNN broadcasts only the batch and the heads."""
+    shape, strides = (1,) * (4 - len(mask.shape)) + mask.shape, (0,) * (4 - len(mask.shape)) + mask.strides
+    outer = tuple([extent if stride else 1 for extent, stride in zip(shape[:2], strides, strict=False)])
+    inner = tuple([stride * (extent > 1) for extent, stride in zip(shape[2:], strides[2:], strict=True)])
+    return mask._replace(shape=(*outer, *problem.scores_shape[2:]), strides=(*strides[:2], *inner))
+
+
+def mask_bytes(problem: AttentionProblem) -> int:
+    """Of the copy, if there is one."""
+    if not problem.mask:
+        return 0
+    spec = _mask_spec(problem, problem.mask)
+    return 0 if spec.dtype is not dtypes.BOOL and _suits(spec) else math.prod(spec.shape) * _mask_type(problem).itemsize
+
+
+def _mask_type(problem: AttentionProblem) -> DType:
+    return problem.mask.dtype if problem.mask and problem.mask.dtype is not dtypes.BOOL else problem.dtype
+
+
+class Staging:
+    """``results`` are the layouts of the op's own, by cuDNN's names for them."""
+
+    def __init__(self, problem: AttentionProblem, results: dict[str, Spec], needs_lengths: bool) -> None:
+        self._problem, self._has_lengths, settings = problem, needs_lengths, problem.settings
+        left, right = settings.band
+        queries, keys = problem.scores_shape[2:]
+        left, right = (None if side is None or side >= queries + keys else side for side in (left, right))
+        self._may_be_empty = bool(
+            needs_lengths or problem.mask or (queries > keys and (left is not None or settings.from_end))
+        )
+
+        given = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, "output": problem.result}
+        specs = {name: spec for name, spec in (given | {"stats": problem.stats} | results).items() if spec}
+        if stats := specs.get("stats"):
+            specs["stats"] = stats._replace(shape=(*stats.shape, 1), strides=(*stats.strides, 4))
+        self._copied = {
+            name for name, spec in specs.items() if not (_is_dense(spec) if name == "stats" else _suits(spec))
+        }
+        if needs_lengths:
+            self._copied |= specs.keys() - results.keys()
+        if self._may_be_empty and problem.is_backward:
+            self._copied.add("stats")
+        self._own = (
+            {"stats": Form.dense((*problem.q.shape[:3], 1))} if self._may_be_empty and "stats" not in specs else {}
+        )
+        if problem.is_backward:
+            self._own = {"delta": Form.dense((*problem.q.shape[:3], 1)), "dq_sums": Form.dense(problem.q.shape)}
+
+        forms = {
+            name: Form.dense(spec.shape, spec.dtype) if name in self._copied else _as_form(spec)
+            for name, spec in specs.items()
+        }
+        if problem.mask:
+            mask = _mask_spec(problem, problem.mask)
+            forms["mask"] = Form.dense(mask.shape, _mask_type(problem)) if mask_bytes(problem) else _as_form(mask)
+        self.layouts = Layouts(
+            tuple((forms | self._own).items()), needs_lengths, left, right, settings.from_end, settings.dropout
+        )
+        scratch = [*(forms[name] for name in self._copied), *self._own.values()]
+        self.workspace_bytes = mask_bytes(problem) + sum(
+            math.prod(each.shape) * each.dtype.itemsize for each in scratch
+        )
+        self.copied = sorted(self._copied) + ["mask"] * bool(mask_bytes(problem))
+
+    def before(self, operands: AttentionOperands, results: dict[str, Array], stream: Stream) -> dict[str, Array]:
+        """Every array that the graph names."""
+        inputs = {
+            name: _four_axes(array)
+            for name in ("q", "k", "v", "dout", "output", "stats")
+            if (array := getattr(operands, name)) is not None
+        }
+        found = inputs | {name: _four_axes(array) for name, array in results.items()}
+        found |= {name: self._scratch(found[name].shape, found[name]._type, stream) for name in self._copied}
+        found |= {name: self._scratch(form.shape, form.dtype, stream) for name, form in self._own.items()}
+        if self._has_lengths:
+            found |= {
+                name: self._scratch((len(operands.q),), dtypes.INT32, stream) for name in ("q_lengths", "kv_lengths")
+            }
+        for name in self._copied & inputs.keys():
+            lengths = operands.kv_lengths if name in _OF_KEYS else operands.q_lengths
+            clipped = found.get({"q": "q_lengths", "k": "kv_lengths"}.get(name, ""))
+            stats, filler = (inputs[name], math.inf) if name == "stats" else (None, 0)
+            _tidy(found[name], inputs[name], stats, lengths, stream, filler, clipped)
+        if operands.mask is not None:
+            found["mask"] = self._mask(operands.mask, stream)
+        return found | self._seed(operands.seed, stream)
+
+    def after(
+        self, operands: AttentionOperands, results: dict[str, Array], found: dict[str, Array], stream: Stream
+    ) -> None:
+        for name, result in results.items():
+            if name in self._copied or (self._may_be_empty if name == "result" else self._has_lengths):
+                lengths = operands.kv_lengths if name in _OF_KEYS else operands.q_lengths
+                stats = found.get("stats") if name == "result" else None
+                _tidy(_four_axes(result), found[name], stats, lengths, stream, -math.inf if name == "stats" else 0)
+
+    @staticmethod
+    def _scratch(shape: tuple[int, ...], dtype: DType, stream: Stream) -> Array:
+        return arrays.new(stream, shape, dtype, purpose="scratch")
+
+    def _mask(self, mask: Array, stream: Stream) -> Array:
+        spec = _mask_spec(self._problem, Spec.of(mask))
+        view = mask._view(spec.shape, spec.strides)
+        if not mask_bytes(self._problem):
+            return view
+        copy = self._scratch(spec.shape, _mask_type(self._problem), stream)
+        if mask._type is dtypes.BOOL:
+            elementwise.launch(_variant("to_bias", copy._type), [copy, view], stream)
+        else:
+            copies.copy(copy, view, stream)
+        return copy
+
+    @staticmethod
+    def _seed(seed: Array | int | None, stream: Stream) -> dict[str, Array]:
+        """Each must be aligned."""
+        if seed is None:
+            return {}
+        words = copies.from_small_host_array(
+            np.array([0 if isinstance(seed, Array) else seed, 0, 0], np.uint64).view(np.int64), stream
+        )
+        if isinstance(seed, Array):
+            copies.copy(words[:1], seed.reshape(1), stream)
+        return {"seed": words[:1], "offset": words[2:]}

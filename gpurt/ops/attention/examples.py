@@ -1,0 +1,67 @@
+"""Attention that reaches each kernel and each kind of edge."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from gpurt import dtypes
+from gpurt.dtypes import DType
+from gpurt.ops.attention import reference
+from gpurt.ops.attention.options import Options
+from gpurt.ops.attention.problem import AttentionProblem, describe, describe_backward
+from gpurt.ops.example import Example, Examples, normal, tolerance
+from gpurt.ops.operands import FLOATS, Values
+from gpurt.ops.outputs import TupleOutput
+from gpurt.ops.specs import Spec
+from gpurt.runtime import importing
+from gpurt.runtime.devices import Device
+
+
+def _solve(described: Any) -> list[Values]:
+    problem, operands = described
+    assert isinstance(problem.output, TupleOutput)
+    results = [np.empty(part.shape) for part in problem.output.parts]
+    reference.prepare(problem, operands, [importing.view(each, "expected") for each in results], np.float64)()
+    return results
+
+
+def _example(label: str, backward: bool, dtype: DType, queries: int, keys: int, **options: Any) -> Example:
+    k = normal(dtype, 1, 2, keys, 64)
+    arrays: dict[str, Any] = {"q": normal(dtype, 1, 4, queries, 64), "k": k, "v": k[:, ::-1].copy()}
+    expected, stats = _solve(describe(**arrays, **options, return_stats=True))
+    if backward:
+        arrays |= {
+            "dout": arrays["q"][..., ::-1].copy(),
+            "output": expected.astype(k.dtype),
+            "stats": stats.astype(np.float32),
+        }
+        expected, _, _ = _solve(describe_backward(**arrays, **options))
+    flops = (10 if backward else 4) * math.prod(expected.shape) * keys
+    return Example(
+        f"{label}, {dtype}", arrays, expected, 3 * tolerance(dtype), flops, options
+    )  # the weights are rounded too
+
+
+def _to_check(small: bool, backward: bool) -> list[Example]:
+    length = 40 if small else 1000
+    return [
+        _example("causal", backward, dtypes.BFLOAT16, length, length, causal=True),
+        _example("decoding", backward, dtypes.FLOAT16, 1, 8 * length),
+    ]
+
+
+def _typical(device: Device, backward: bool) -> dict[str, AttentionProblem]:
+    def problem(dtype: DType) -> AttentionProblem:
+        x, stats = Spec.dense((1, 8, 1024, 128), dtype), Spec.dense((1, 8, 1024), dtypes.FLOAT32)
+        forward = AttentionProblem(device, x, x, x, None, None, None, None, False, Options(True, 0.1, None, 0.0), False)
+        return forward._replace(dout=x, result=x, stats=stats) if backward else forward
+
+    return {dtype.name: problem(dtype) for dtype in FLOATS}
+
+
+def of(backward: bool) -> Examples:
+    return Examples(functools.partial(_to_check, backward=backward), functools.partial(_typical, backward=backward))

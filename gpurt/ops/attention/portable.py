@@ -1,0 +1,173 @@
+"""Flash attention and its backward pass on any device, through kernels_src/attention/."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gpurt import dtypes
+from gpurt.backends.protocol import Target
+from gpurt.dtypes import DType
+from gpurt.jit.build import Variant
+from gpurt.layout import ceil_div
+from gpurt.ops import divisors, tiling
+from gpurt.ops.attention import packing, tiles
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
+from gpurt.ops.attention.tiles import Heads, Tiles
+from gpurt.ops.operands import MAX_EXTENT
+from gpurt.ops.outputs import arrays_of
+from gpurt.runtime import arrays, buffers, kernels
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.buffers import Buffer
+from gpurt.runtime.streams import Stream
+
+NAME = "portable"
+
+SHORTEST_SPLIT = 256  # keys
+_FEW_ROWS, _MOST_SPLITS, _MOST_RESIDENT_BLOCKS = 32, 64, 8
+_COMBINE_THREADS, _FACTS_THREADS, _FACTS_ROWS, _FACTS_BYTES = 128, 256, 32, 16
+_SYMBOLS = {tiles.FORWARD: "attention", tiles.QUERIES: "query_gradient", tiles.KEYS: "key_gradients"}
+_FEATURES, _JOBS = struct.Struct("ii"), struct.Struct("I")
+
+
+def refusal(problem: AttentionProblem) -> str | None:
+    rows = max(math.prod(problem.q.shape[:3]), math.prod(problem.k.shape[:3]))
+    parts = ceil_div(max(problem.q.shape[3], problem.v.shape[3], 1), 64)
+    return f"takes at most {MAX_EXTENT:,} rows of 64 features in an operand" if rows * parts > MAX_EXTENT else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _variant(target: Target, heads: Heads, shape: Tiles, mask: DType | None, drops: bool, splits: bool) -> Variant:
+    defines: dict[str, str | int] = {name: int(value) for name, value in shape._asdict().items()}
+    defines |= {"type": heads.dtype.in_kernels, "out": "float" if splits else heads.dtype.in_kernels}
+    defines |= {"head": heads.head, "value": heads.value, "shared_bytes": shape.shared_bytes(target, heads)}
+    defines |= {"mask": (mask or dtypes.BOOL).in_kernels, "has_mask": int(bool(mask)), "drops": int(drops)}
+    return Variant.of(f"attention/{heads.kernel}.cu", _SYMBOLS[heads.kernel], **defines)
+
+
+@functools.cache
+def _helper(file: str, kernel: str, dtype: DType) -> Variant:
+    return Variant.of(f"attention/{file}.cu", kernel, type=dtype.in_kernels)
+
+
+def default_variants(target: Target) -> list[Variant]:
+    found = [_helper("combine", "combine", dtypes.BFLOAT16), _helper("facts", "find_facts", dtypes.BFLOAT16)]
+    for kernel, decodes in [*((each, False) for each in _SYMBOLS), (tiles.FORWARD, True)]:
+        heads = Heads.of(target, kernel, dtypes.BFLOAT16, 128, 128)
+        found.append(_variant(target, heads, tiles.choices(target, heads, decodes)[0], None, False, decodes))
+    return found
+
+
+def _choices(problem: AttentionProblem, kernel: str) -> tuple[Heads, list[Tiles]]:
+    info, is_busy = problem.device.info, bool(problem.mask or problem.settings.dropout)
+    heads = Heads.of(info, kernel, problem.dtype, problem.q.shape[3], problem.v.shape[3], is_busy)
+    few_rows = kernel == tiles.FORWARD and problem.q.shape[2] * problem.group <= _FEW_ROWS
+    return heads, tiles.choices(info, heads, few_rows)
+
+
+class _Pass:
+    """One flash kernel's launch."""
+
+    def __init__(self, problem: AttentionProblem, kernel: str, rank: int) -> None:
+        info, (heads, shapes) = problem.device.info, _choices(problem, kernel)
+        self.shape = shape = shapes[min(rank, len(shapes) - 1)]
+        self._threads, self._shared = shape.warps * info.warp_size, shape.shared_bytes(info, heads)
+        rows = problem.k.shape[2] if kernel == tiles.KEYS else problem.q.shape[2] * problem.group
+        down = ceil_div(rows, shape.rows)
+        jobs = math.prod(problem.k.shape[:2]) * down * ceil_div(max(heads.results), shape.out_features)
+
+        self.splits = 1
+        if kernel == tiles.FORWARD and problem.v.shape[3]:
+            room = info.multiprocessors * min(info.shared_bytes // self._shared, _MOST_RESIDENT_BLOCKS // shape.warps)
+            self.splits = max(min(room // jobs, problem.k.shape[2] // SHORTEST_SPLIT, _MOST_SPLITS), 1) if jobs else 1
+        self._jobs = jobs * self.splits
+        self._grid = divisors.pack(self.splits, down or 1) + _JOBS.pack(self._jobs)
+        mask = problem.mask.dtype if problem.mask else None
+        self._variant = _variant(info, heads, shape, mask, bool(problem.settings.dropout), self.splits > 1)
+
+    def __call__(self, stream: Stream, values: Sequence[Any], reads: Sequence[Buffer], writes: Sequence[Array]) -> None:
+        if self._jobs:
+            kernel, written = kernels.own(stream.device, self._variant), [each._buffer for each in writes]
+            kernel._submit(stream, self._jobs, self._threads, self._shared, (*values, self._grid), reads, written)
+
+
+class _Runner:
+    def __init__(self, problem: AttentionProblem, rank: int) -> None:
+        self._problem, backward = problem, problem.is_backward
+        self._passes = [
+            _Pass(problem, each, rank) for each in ((tiles.QUERIES, tiles.KEYS) if backward else (tiles.FORWARD,))
+        ]
+        inputs = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout}
+        self._copied = {name: spec for name, spec in inputs.items() if spec and not packing.is_chunked(spec)}
+
+        splits, rows = self._passes[0].splits, math.prod(problem.q.shape[:3])
+        own_bytes = rows * (_FACTS_BYTES if backward else 4 * (problem.v.shape[3] + 1) * splits * (splits > 1))
+        self.workspace_bytes = own_bytes + sum(map(packing.chunked_bytes, self._copied.values()))
+        self.name = " and ".join(str(each.shape) for each in self._passes)
+        unit = (
+            "the matrix unit"
+            if tiling.uses_matrix_unit(problem.device.info, problem.dtype, False)
+            else "plain multiply-adds"
+        )
+        self.description = f"flash attention on {unit}, in tiles of {self.name}" + f"; {splits} splits of the keys" * (
+            splits > 1
+        )
+        self.description += f"; copied to whole, contiguous chunks: {', '.join(self._copied)}" * bool(self._copied)
+
+    def __call__(self, operands: AttentionOperands, out: Any, stream: Stream) -> None:
+        problem, ready = self._problem, packing.on_device(operands, stream)
+        if self._copied:
+            ready = ready._replace(**{name: packing.chunked(getattr(ready, name), stream) for name in self._copied})
+        mask = None if ready.mask is None else ready.mask._broadcast(problem.scores_shape)
+        inputs = b"".join(map(packing.heads, (ready.q, ready.k, ready.v, ready.dout, mask)))
+        common = inputs + _FEATURES.pack(ready.q.shape[3], ready.v.shape[3]), packing.problem(problem, ready)
+        reads = [each._buffer for each in ready.arrays().values()]
+        if problem.is_backward:
+            self._backward(ready, common, reads, out, stream)
+        else:
+            self._forward(common, reads, arrays_of(out), stream)
+
+    def _forward(self, common: Sequence[bytes], reads: list[Buffer], results: list[Array], stream: Stream) -> None:
+        (flash,), (batch, heads, queries, features) = self._passes, self._problem.out_shape
+        targets = [packing.heads(each) for each in (*results, None)[:2]]
+        if flash.splits == 1:
+            flash(stream, (*targets, features, *common), reads, results)
+            return
+        shape = batch * flash.splits, heads, queries
+        shares = [arrays.new(stream, each, dtypes.FLOAT32, purpose="scratch") for each in ((*shape, features), shape)]
+        packed = [packing.heads(each) for each in shares]
+        flash(stream, (*packed, features, *common), reads, shares)
+        count = batch * heads * queries * features
+        values = *targets, *packed, *map(divisors.pack, (features, queries, heads)), count, flash.splits
+        kernel = kernels.own(stream.device, _helper("combine", "combine", self._problem.dtype))
+        sources, written = ([each._buffer for each in side] for side in (shares, results))
+        kernel._submit(stream, ceil_div(count, _COMBINE_THREADS), _COMBINE_THREADS, 0, values, sources, written)
+
+    def _backward(
+        self,
+        operands: AttentionOperands,
+        common: Sequence[bytes],
+        reads: list[Buffer],
+        out: Sequence[Array],
+        stream: Stream,
+    ) -> None:
+        problem, (queries, keys), (dq, dk, dv) = self._problem, self._passes, out
+        facts, address = buffers.obtain(stream, _FACTS_BYTES * math.prod(problem.q.shape[:3]), "scratch")
+        if down := ceil_div(problem.q.shape[2] * problem.group, _FACTS_ROWS):
+            known = map(packing.heads, (operands.dout, operands.output, operands.stats))
+            values = address, *known, dv.shape[3], common[1], divisors.pack(down)
+            kernel = kernels.own(stream.device, _helper("facts", "find_facts", problem.dtype))
+            kernel._submit(stream, down * math.prod(dk.shape[:2]), _FACTS_THREADS, 0, values, reads, [facts])
+        reads = [*reads, facts]
+        queries(stream, (packing.heads(dq), dq.shape[3], address, *common), reads, [dq])
+        keys(
+            stream, (packing.heads(dk), dk.shape[3], packing.heads(dv), dv.shape[3], address, *common), reads, [dk, dv]
+        )
+
+
+def runners(problem: AttentionProblem) -> Iterator[_Runner]:
+    _, shapes = _choices(problem, tiles.QUERIES if problem.is_backward else tiles.FORWARD)
+    return (_Runner(problem, rank) for rank in range(len(shapes)))

@@ -1,0 +1,148 @@
+"""Attention in NumPy: the cpu device's implementation, and the op's definition."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gpurt.backends.protocol import Target
+from gpurt.jit.build import Variant
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
+from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops.outputs import arrays_of
+from gpurt.runtime import copies
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.exporting import host_view
+from gpurt.runtime.streams import Stream
+
+NAME = "numpy"
+
+_SCORES_AT_ONCE = 1 << 22
+
+
+def drop_threshold(dropout: float) -> int:
+    return min(round(dropout * 2**32), 2**32 - 1)
+
+
+def kept(seed: int, rows: Values, keys: int, dropout: float) -> Values:
+    """As kernels_src/attention/problem.cuh has it. ``rows`` count through the batch, heads and queries."""
+    noise = np.full(rows.shape, (seed + 1) * 0x9E3779B97F4A7C15 % 2**64, np.uint64)
+    for salt in (np.uint64(0), rows.astype(np.uint64), np.uint64(0)):
+        noise = (noise ^ noise >> np.uint64(29) ^ salt) * np.uint64(0xD6E8FEB86659FD93)
+    bits = (noise >> np.uint64(32)).astype(np.uint32)[:, None] ^ np.arange(keys, dtype=np.uint32) * np.uint32(
+        0x9E3779B9
+    )
+    for _ in range(2):
+        bits = (bits ^ bits >> np.uint32(16)) * np.uint32(0x45D9F3B)
+    return np.asarray(bits ^ bits >> np.uint32(16) >= drop_threshold(dropout))
+
+
+class _Blocks:
+    """The scores, a few queries at a time, so that memory stays linear."""
+
+    def __init__(self, problem: AttentionProblem, views: dict[str, Any], sums: type) -> None:
+        self._problem, self._views, self._sums = problem, views, sums
+
+    def __iter__(self) -> Iterator[tuple[Any, Any, Values, Values | int]]:
+        """Where its queries lie, where its keys do, the scores, and what dropout multiplies their weights by."""
+        problem, (batch, heads, longest, most_keys) = self._problem, self._problem.scores_shape
+        for sample, head in itertools.product(range(batch), range(heads)):
+            queries, keys = self._length("q_lengths", sample, longest), self._length("kv_lengths", sample, most_keys)
+            diagonal, step = (keys - queries) * problem.settings.from_end, max(_SCORES_AT_ONCE // max(keys, 1), 1)
+            for first in range(0, queries if keys else 0, step):
+                rows = np.arange(first, min(first + step, queries))
+                mine, theirs = np.s_[sample, head, first : rows[-1] + 1], np.s_[sample, head // problem.group, :keys]
+                distances = np.arange(keys) - rows[:, None] - diagonal
+                gains = self._gains((sample * heads + head) * longest + rows, keys)
+                yield mine, theirs, self._scores(mine, theirs, distances), gains
+
+    def read(self, name: str, key: Any) -> Values:
+        return np.asarray(self._views[name][key], self._sums)
+
+    def _length(self, name: str, sample: int, longest: int) -> int:
+        return longest if self._views[name] is None else min(max(int(self._views[name][sample]), 0), longest)
+
+    def _scores(self, mine: Any, theirs: Any, distances: Values) -> Values:
+        settings, mask = self._problem.settings, self._views["mask"]
+        scores = self.read("q", mine) @ self.read("k", theirs).T * settings.scale
+        if mask is not None:
+            mask = np.broadcast_to(mask, self._problem.scores_shape)[mine][:, : scores.shape[1]]
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(self._sums)
+        left, right = (np.inf if side is None else side for side in settings.band)
+        return np.where((distances >= -left) & (distances <= right), scores, -np.inf)
+
+    def _gains(self, rows: Values, keys: int) -> Values | int:
+        if not (dropout := self._problem.settings.dropout):
+            return 1
+        seed = int(np.asarray(self._views["seed"]).item()) % 2**64
+        return np.asarray(kept(seed, rows, keys, dropout) / (1 - dropout), self._sums)
+
+
+def _forward(problem: AttentionProblem, blocks: _Blocks, sums: type) -> list[Values]:
+    out: Values = np.zeros(problem.out_shape, sums)
+    stats: Values = np.full(problem.q.shape[:3], -np.inf, sums)
+    for mine, theirs, scores, gains in blocks:
+        largest = scores.max(1, keepdims=True)
+        weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
+        total = weights.sum(1, keepdims=True)
+        out[mine] = np.where(total == 0, 0, weights * gains @ blocks.read("v", theirs) / total)
+        stats[mine] = (largest + np.log(total))[:, 0]
+    return [out, stats]
+
+
+def _backward(problem: AttentionProblem, blocks: _Blocks, sums: type) -> list[Values]:
+    gradients: list[Values] = [np.zeros(each.shape, sums) for each in (problem.q, problem.k, problem.v)]
+    dq, dk, dv = gradients
+    for mine, theirs, scores, gains in blocks:
+        stats, dout = blocks.read("stats", mine)[:, None], blocks.read("dout", mine)
+        weights = np.exp(scores - np.where(stats == -np.inf, np.inf, stats))
+        delta = (dout * blocks.read("output", mine)).sum(1, keepdims=True)
+        slopes = weights * (dout @ blocks.read("v", theirs).T * gains - delta) * problem.settings.scale
+        dq[mine] = slopes @ blocks.read("k", theirs)
+        dk[theirs] += slopes.T @ blocks.read("q", mine)
+        dv[theirs] += (weights * gains).T @ dout
+    return gradients
+
+
+def prepare(
+    problem: AttentionProblem, operands: AttentionOperands, results: list[Array], sums: type = np.float32
+) -> Callable[[], None]:
+    """A function that computes ``results`` from the operands' values at the time."""
+    views = operands._asdict() | {name: host_view(array) for name, array in operands.arrays().items()}
+    targets = list(map(host_view, results))
+
+    @np.errstate(all="ignore")
+    def compute() -> None:
+        found = (_backward if problem.is_backward else _forward)(problem, _Blocks(problem, views, sums), sums)
+        for target, values in zip(targets, found, strict=False):
+            copies.assign(target, values)
+
+    return compute
+
+
+def refusal(problem: AttentionProblem) -> str | None:
+    return refusal_off_host(problem.device)
+
+
+def default_variants(target: Target) -> list[Variant]:
+    return []
+
+
+class _Runner:
+    name = ""
+    description = "NumPy products in float32, for each head and block of queries"
+    workspace_bytes = 0
+
+    def __init__(self, problem: AttentionProblem) -> None:
+        self._problem = problem
+
+    def __call__(self, operands: AttentionOperands, out: Any, stream: Stream) -> None:
+        results = arrays_of(out)
+        copies.run_on_host(stream, prepare(self._problem, operands, results), list(operands.arrays().values()), results)
+
+
+def runners(problem: AttentionProblem) -> Iterator[_Runner]:
+    yield _Runner(problem)

@@ -1,0 +1,99 @@
+"""Tile shapes for the flash kernels; see kernels_src/attention/sweep.cuh."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpurt.backends.protocol import Target
+from gpurt.dtypes import DType
+from gpurt.layout import round_up
+from gpurt.ops import tiling
+
+FORWARD, QUERIES, KEYS = "forward", "backward_queries", "backward_keys"
+
+_PANEL_BYTES, _FACTS_BYTES, _ALIGNMENT_BYTES = 128, 16, 64
+
+
+class Heads(NamedTuple):
+    """What shapes a kernel."""
+
+    kernel: str
+    dtype: DType
+    head: int  # in whole atoms
+    value: int
+    is_busy: bool = False  # with a mask or dropout, which take registers
+
+    @classmethod
+    def of(cls, target: Target, kernel: str, dtype: DType, head: int, value: int, is_busy: bool = False) -> Heads:
+        unit = target.warp_size // 2
+        return cls(kernel, dtype, round_up(head or 1, unit), round_up(value or 1, unit), is_busy)
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return {FORWARD: (self.value,), QUERIES: (self.head,), KEYS: (self.head, self.value)}[self.kernel]
+
+
+class Tiles(NamedTuple):
+    warps: int
+    down: int  # atoms of 16 rows, for each warp
+    step: int
+    stages: int
+    out_features: int
+    sliced: bool
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.down * 16
+
+    def sums(self, target: Target, heads: Heads) -> int:
+        """In each lane."""
+        totals = sum(min(features, self.out_features) for features in heads.results)
+        return 16 * self.down * (totals + self.step * (1 if heads.kernel == FORWARD else 2)) // target.warp_size
+
+    def shared_bytes(self, target: Target, heads: Heads) -> int:
+        size = heads.dtype.itemsize
+        first, second = (
+            round_up((self.out_features if self.sliced else each) * size, _PANEL_BYTES) for each in heads[2:4]
+        )
+        stage = self.step * (first + second) + _FACTS_BYTES * (self.step if heads.kernel == KEYS else 1)
+        handover = 0 if _keeps_layout(target, heads.dtype) else self.rows * self.step * size
+        return (
+            self.rows * (first + second * (heads.kernel != FORWARD)) + self.stages * stage + handover + _ALIGNMENT_BYTES
+        )
+
+    def __str__(self) -> str:
+        return f"{self.rows} x {self.step} in {self.warps} warps and {self.stages} stages" + ", sliced" * self.sliced
+
+
+def _keeps_layout(target: Target, dtype: DType) -> bool:
+    """Whether scores become an operand in registers."""
+    return tiling.uses_matrix_unit(target, dtype, False) and target.warp_size == 32
+
+
+def _all(target: Target, heads: Heads, few_rows: bool) -> Iterator[Tiles]:
+    """The faster first: a head in one piece, results in one piece, loads that run ahead, and then large tiles."""
+    shapes = (
+        [(1, 1, 32), (1, 1, 64), (1, 1, 16)]
+        if few_rows
+        else [(4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
+    )
+    depths = ((3, 2, 1) if few_rows else (2, 1)) if target.async_copies else (1,)
+    for sliced, out_features in itertools.product((False, True), (256, 128, 64)):
+        for stages, shape in itertools.product((1,) if sliced else depths, shapes):
+            if shape[2] >= target.warp_size // 2:
+                yield Tiles(*shape, stages, out_features, sliced)
+
+
+@functools.lru_cache(maxsize=1024)
+def choices(target: Target, heads: Heads, few_rows: bool) -> list[Tiles]:
+    """The best guess, and what else the autotuner may try."""
+    most_sums = (160 if heads.is_busy else 192) if _keeps_layout(target, heads.dtype) else 96
+    found = [
+        each
+        for each in _all(target, heads, few_rows)
+        if each.sums(target, heads) <= most_sums and each.shared_bytes(target, heads) <= target.shared_bytes
+    ]
+    return [each for each in found if each[4:] == found[0][4:]][:4]

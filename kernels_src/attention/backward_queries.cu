@@ -1,0 +1,41 @@
+// dq: a block takes some queries through their keys.
+#include "attention/backward.cuh"
+
+constexpr int kRows = Scores::kOwnRows;
+
+GPURT_FLASH query_gradient(Heads<T> dq, int features, const RowFacts* facts, Operands in, Problem problem, Grid grid) {
+  grid.for_each_job<kHead>(true, [&](Job job) GPURT_INLINED {
+    Sequence sequence(problem, job.sequence);
+    Range rows = {job.row, smaller(job.row + kOwn, problem.rows())};
+    Query queries[kRows];
+    RowFacts known[kRows];
+#pragma unroll
+    for (int own = 0; own < kRows; ++own) {
+      int row = job.row + Scores::row(own);
+      queries[own] = sequence.query(row);
+      known[own] = facts[u64(job.sequence) * problem.rows() + smaller(row, rows.end - 1)];
+    }
+
+    Sums<smaller(kHead, kOut)> totals;
+    Sweep<true, true> sweep(in, sequence, job.row);
+    sweep.run(sequence.keys_seen_by(rows), [&](int key) GPURT_INLINED {
+      Scores scores = sweep.compare_first(), gradients = sweep.compare_second();
+      with_checks(!sequence.sees_all(rows, {key, key + kStep}), [&](bool checks) GPURT_INLINED {
+        auto visit = [&](int own, int column, float& score, float& gradient) {
+          score = score_of(score, in, sequence, queries[own], key + column, checks);
+          differentiate(score, gradient, known[own], problem.dropout, key + column);
+        };
+        scores.for_each(visit, gradients);
+      });
+      sweep.mix_first(totals, gradients, job.feature);
+    });
+
+#pragma unroll
+    for (int own = 0; own < kRows; ++own) {
+      Query query = sequence.query(job.row + Scores::row(own));
+      if (query.position >= problem.queries.longest) continue;
+      totals.store_row(own, sequence.row_of(dq, query) + job.feature * dq.strides[3], dq.strides[3],
+                       features - job.feature, problem.scale);
+    }
+  });
+}
