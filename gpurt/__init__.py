@@ -15,6 +15,7 @@ from gpurt.ops.plans import Plan
 from gpurt.ops.quantize import quantize
 from gpurt.ops.ragged_dot import ragged_dot
 from gpurt.ops.scaled import Scaled
+from gpurt.ops.top_k import top_k
 from gpurt.report import Report, probe
 from gpurt.runtime.arrays import Array, asarray, empty, zeros
 from gpurt.runtime.buffers import Buffer, allocator
@@ -63,5 +64,6 @@ __all__ = [
     "quantize",
     "ragged_dot",
     "redzones",
+    "top_k",
     "zeros",
 ]

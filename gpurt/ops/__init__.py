@@ -19,11 +19,12 @@ from gpurt.ops.moe import MOE
 from gpurt.ops.plans import Plan
 from gpurt.ops.quantize import QUANTIZE
 from gpurt.ops.ragged_dot import RAGGED_DOT
+from gpurt.ops.top_k import TOP_K
 from gpurt.runtime import copy_kernels, redzones
 
+_CONVOLUTIONS = CONV3D, BACKWARD_DATA, BACKWARD_WEIGHT
 OPS: dict[str, Op[Any, Any]] = {
-    op.name: op
-    for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, CONV3D, BACKWARD_DATA, BACKWARD_WEIGHT, ATTENTION, ATTENTION_BACKWARD)
+    op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, *_CONVOLUTIONS, ATTENTION, ATTENTION_BACKWARD, TOP_K)
 }
 
 

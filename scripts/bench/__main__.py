@@ -13,16 +13,18 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
+import attention
 import conv3d
 import matmul
 import moe
 import ragged
+import top_k
 from method import ROUNDS, Suite, Track, torch
 
 import gpurt as rt
 from gpurt.cli import display
 
-SUITES = {**ragged.SUITES, **moe.SUITES, **matmul.SUITES, **conv3d.SUITES}
+SUITES = {**ragged.SUITES, **moe.SUITES, **matmul.SUITES, **conv3d.SUITES, **attention.SUITES, **top_k.SUITES}
 
 Results = dict[str, dict[str, float]]  # milliseconds, by workload and contestant
 
