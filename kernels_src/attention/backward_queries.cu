@@ -7,12 +7,10 @@ GPURT_FLASH query_gradient(Heads<T> dq, int features, const RowFacts* facts, Ope
   grid.for_each_job<kHead>(true, [&](Job job) GPURT_INLINED {
     Sequence sequence(problem, job.sequence);
     Range rows = {job.row, smaller(job.row + kOwn, problem.rows())};
-    Query queries[kRows];
     RowFacts known[kRows];
 #pragma unroll
     for (int own = 0; own < kRows; ++own) {
       int row = job.row + Scores::row(own);
-      queries[own] = sequence.query(row);
       known[own] = facts[u64(job.sequence) * problem.rows() + smaller(row, rows.end - 1)];
     }
 
@@ -22,7 +20,8 @@ GPURT_FLASH query_gradient(Heads<T> dq, int features, const RowFacts* facts, Ope
       Scores scores = sweep.compare_first(), gradients = sweep.compare_second();
       with_checks(!sequence.sees_all(rows, {key, key + kStep}), [&](bool checks) GPURT_INLINED {
         auto visit = [&](int own, int column, float& score, float& gradient) {
-          score = score_of(score, in, sequence, queries[own], key + column, checks);
+          Query query = sequence.query(job.row + Scores::row(own));
+          score = score_of(score, in, sequence, query, key + column, checks);
           differentiate(score, gradient, known[own], problem.dropout, key + column);
         };
         scores.for_each(visit, gradients);

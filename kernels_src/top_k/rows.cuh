@@ -21,7 +21,7 @@ struct Rows {
     if (is_aligned) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        runs[i] = *reinterpret_cast<const Vector<T, kRun>*>(from + smaller(starts[i], (length - 1) & -kRun));
+        runs[i] = *reinterpret_cast<const Vector<T, kRun>*>(from + smaller(starts[i], (length - 1) & ~u32(kRun - 1)));
       }
     } else {
 #pragma unroll

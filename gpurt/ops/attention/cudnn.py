@@ -29,8 +29,8 @@ from gpurt.runtime.streams import Stream
 NAME = "cudnn"
 
 _OLDEST, _FAULTY = (9, 12), (9, 14, 0)  # that one gets long windows wrong
-_LAST_TO_NEED_LENGTHS, _KEY_TILE = (9, 15, 0), 128  # its backward pass overflows on the keys that pad a tile
 _LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # it compares some positions in float32
+_SMALLEST_SCALE = 1e-30
 _SMALL_MASK_BYTES = 64 << 20
 
 
@@ -56,10 +56,9 @@ def _result_names(problem: AttentionProblem) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def _stage(problem: AttentionProblem, *results: Spec) -> Staging:
     """Without ``results``, for those that gpurt allocates."""
-    output, release = problem.output, handles.for_planning(problem.device, Cudnn).release
+    output = problem.output
     specs = results or [each.spec for each in (output.parts if isinstance(output, TupleOutput) else (output,))]
-    pads = problem.is_backward and release <= _LAST_TO_NEED_LENGTHS and problem.k.shape[2] % _KEY_TILE > 0
-    return Staging(problem, dict(zip(_result_names(problem), specs, strict=True)), problem.has_lengths or pads)
+    return Staging(problem, dict(zip(_result_names(problem), specs, strict=True)))
 
 
 def _backward_of(problem: AttentionProblem) -> AttentionProblem:
@@ -77,6 +76,8 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
         return "needs bfloat16 or float16"
     if 0 in (*problem.scores_shape, *sizes) or queries == keys == 1 or max(queries, keys) > _EXACT_INDICES // 4:
         return f"needs more than one score, and at most {_EXACT_INDICES // 4:,} queries or keys"
+    if problem.settings.scale < _SMALLEST_SCALE:
+        return "needs a positive scale, since it finds the largest score before it scales"
     if any(size % 8 or size > _LARGEST_HEAD for size in sizes):
         return f"needs head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
     if problem.mask and cudnn_staging.mask_bytes(problem) > max(4 * math.prod(problem.mask.shape), _SMALL_MASK_BYTES):

@@ -45,8 +45,7 @@ class _Attention:
         largest = graph.reduce("MAX", scores)
         weights = graph.apply("EXP", graph.apply("SUB", scores, largest))
         total = graph.reduce("ADD", weights)
-        if "stats" in self._forms:
-            graph.apply("ADD", largest, graph.apply("LOG", total), into=self._memory("stats"))
+        graph.apply("ADD", largest, graph.apply("LOG", total), into=self._memory("stats"))
         rounded = graph.virtual(Form.dense(self._shape, self._dtype))
         if dropout := self._layouts.dropout:
             kept = graph.apply("MUL", graph.apply("DIV", weights, total), self._kept())

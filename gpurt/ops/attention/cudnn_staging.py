@@ -2,6 +2,7 @@
 
 cuDNN multiplies the rows past a length by zero, so a NaN there would spread. It need not write the results' rows there.
 Nor can its backward pass subtract the stat of a row that attends to nothing, which is minus infinity.
+It has no engine that leaves the stats out.
 """
 
 from __future__ import annotations
@@ -19,13 +20,14 @@ from gpurt.libraries.cudnn_graph import Form
 from gpurt.ops import divisors, matrices
 from gpurt.ops.attention import packing
 from gpurt.ops.attention.cudnn_graphs import Layouts
-from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, Lengths
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
 from gpurt.ops.specs import Spec
 from gpurt.runtime import arrays, copies, elementwise, kernels
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
 _THREADS, _ROWS = 256, 32  # as in tidy.cu
+_KEY_TILE = 128  # unless it has lengths, its backward pass can overflow on the keys that pad a tile
 _OF_KEYS = ("k", "v", "dk", "dv")
 
 
@@ -43,32 +45,33 @@ def _four_axes(array: Array) -> Array:
 
 
 def _tidy(
+    name: str,
     to: Array,
     source: Array,
-    stats: Array | None,
-    lengths: Lengths,
+    operands: AttentionOperands,
     stream: Stream,
+    stats: Array | None = None,
     filler: float = 0,
     clipped: Array | None = None,
 ) -> None:
+    sides = [(operands.q_lengths, operands.q.shape[2]), (operands.kv_lengths, operands.k.shape[2])]
+    lengths = [packing.lengths(*side) for side in (sides[::-1] if name in _OF_KEYS else sides)]
     batch, heads, longest, features = to.shape
-    tensors, tiles = map(packing.heads, (to, source, stats)), ceil_div(longest, _ROWS)
-    address = 0 if clipped is None else clipped._ptr
+    tiles, address = ceil_div(longest, _ROWS), 0 if clipped is None else clipped._ptr
     values = (
-        *tensors,
-        packing.lengths(lengths, longest),
+        *map(packing.heads, (to, source, stats)),
+        *lengths,
         address,
         filler,
         features,
-        divisors.pack(tiles),
-        divisors.pack(heads),
+        *map(divisors.pack, (tiles, heads)),
     )
-    reads, writes = (
-        [each._buffer for each in side if isinstance(each, Array)] for side in ((source, stats, lengths), (to, clipped))
-    )
-    kernels.own(stream.device, _variant("tidy", to._type))._submit(
-        stream, batch * heads * tiles, _THREADS, 0, values, reads, writes
-    )
+    reads = [
+        each._buffer for each in (source, stats, operands.q_lengths, operands.kv_lengths) if isinstance(each, Array)
+    ]
+    writes = [each._buffer for each in (to, clipped) if each is not None]
+    kernel = kernels.own(stream.device, _variant("tidy", to._type))
+    kernel._submit(stream, batch * heads * tiles, _THREADS, 0, values, reads, writes)
 
 
 def _as_form(spec: Spec) -> Form:
@@ -111,13 +114,14 @@ def _mask_type(problem: AttentionProblem) -> DType:
 class Staging:
     """``results`` are the layouts of the op's own, by cuDNN's names for them."""
 
-    def __init__(self, problem: AttentionProblem, results: dict[str, Spec], needs_lengths: bool) -> None:
-        self._problem, self._has_lengths, settings = problem, needs_lengths, problem.settings
+    def __init__(self, problem: AttentionProblem, results: dict[str, Spec]) -> None:
+        self._problem, settings = problem, problem.settings
         left, right = settings.band
         queries, keys = problem.scores_shape[2:]
         left, right = (None if side is None or side >= queries + keys else side for side in (left, right))
+        self._pads = problem.is_backward and keys % _KEY_TILE > 0 and not problem.has_lengths
         self._may_be_empty = bool(
-            needs_lengths or problem.mask or (queries > keys and (left is not None or settings.from_end))
+            problem.has_lengths or problem.mask or (queries > keys and (left is not None or settings.from_end))
         )
 
         given = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, "output": problem.result}
@@ -127,13 +131,11 @@ class Staging:
         self._copied = {
             name for name, spec in specs.items() if not (_is_dense(spec) if name == "stats" else _suits(spec))
         }
-        if needs_lengths:
+        if problem.has_lengths:
             self._copied |= specs.keys() - results.keys()
         if self._may_be_empty and problem.is_backward:
             self._copied.add("stats")
-        self._own = (
-            {"stats": Form.dense((*problem.q.shape[:3], 1))} if self._may_be_empty and "stats" not in specs else {}
-        )
+        self._own = {"stats": Form.dense((*problem.q.shape[:3], 1))} if "stats" not in specs else {}
         if problem.is_backward:
             self._own = {"delta": Form.dense((*problem.q.shape[:3], 1)), "dq_sums": Form.dense(problem.q.shape)}
 
@@ -145,7 +147,12 @@ class Staging:
             mask = _mask_spec(problem, problem.mask)
             forms["mask"] = Form.dense(mask.shape, _mask_type(problem)) if mask_bytes(problem) else _as_form(mask)
         self.layouts = Layouts(
-            tuple((forms | self._own).items()), needs_lengths, left, right, settings.from_end, settings.dropout
+            tuple((forms | self._own).items()),
+            problem.has_lengths or self._pads,
+            left,
+            right,
+            settings.from_end,
+            settings.dropout,
         )
         scratch = [*(forms[name] for name in self._copied), *self._own.values()]
         self.workspace_bytes = mask_bytes(problem) + sum(
@@ -163,15 +170,18 @@ class Staging:
         found = inputs | {name: _four_axes(array) for name, array in results.items()}
         found |= {name: self._scratch(found[name].shape, found[name]._type, stream) for name in self._copied}
         found |= {name: self._scratch(form.shape, form.dtype, stream) for name, form in self._own.items()}
-        if self._has_lengths:
+        if self._problem.has_lengths:
             found |= {
                 name: self._scratch((len(operands.q),), dtypes.INT32, stream) for name in ("q_lengths", "kv_lengths")
             }
         for name in self._copied & inputs.keys():
-            lengths = operands.kv_lengths if name in _OF_KEYS else operands.q_lengths
             clipped = found.get({"q": "q_lengths", "k": "kv_lengths"}.get(name, ""))
             stats, filler = (inputs[name], math.inf) if name == "stats" else (None, 0)
-            _tidy(found[name], inputs[name], stats, lengths, stream, filler, clipped)
+            _tidy(name, found[name], inputs[name], operands, stream, stats, filler, clipped)
+        for name, longest in (
+            zip(("q_lengths", "kv_lengths"), self._problem.scores_shape[2:], strict=True) if self._pads else ()
+        ):
+            found[name] = copies.from_small_host_array(np.full(len(operands.q), longest, np.int32), stream)
         if operands.mask is not None:
             found["mask"] = self._mask(operands.mask, stream)
         return found | self._seed(operands.seed, stream)
@@ -180,10 +190,11 @@ class Staging:
         self, operands: AttentionOperands, results: dict[str, Array], found: dict[str, Array], stream: Stream
     ) -> None:
         for name, result in results.items():
-            if name in self._copied or (self._may_be_empty if name == "result" else self._has_lengths):
-                lengths = operands.kv_lengths if name in _OF_KEYS else operands.q_lengths
+            if name in self._copied or (self._may_be_empty if name == "result" else self._problem.has_lengths):
                 stats = found.get("stats") if name == "result" else None
-                _tidy(_four_axes(result), found[name], stats, lengths, stream, -math.inf if name == "stats" else 0)
+                _tidy(
+                    name, _four_axes(result), found[name], operands, stream, stats, -math.inf if name == "stats" else 0
+                )
 
     @staticmethod
     def _scratch(shape: tuple[int, ...], dtype: DType, stream: Stream) -> Array:

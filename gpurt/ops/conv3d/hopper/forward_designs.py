@@ -20,7 +20,7 @@ _MOST_STAGES, _LARGEST_WEIGHT_STAGE = 8, 24 << 10
 _MOST_WEIGHT_STAGES = 64  # whose barriers fit in a kibibyte
 _RESIDUAL_REGISTERS = 32
 _MOST_SWEEPS = 33
-_TILE_CYCLES, _SPLIT_CYCLES = 300, 800
+_TILE_CYCLES, _SPLIT_CYCLES = 700, 800
 _BLOCKS_IN_CLUSTERS = 0.8  # of the multiprocessors, as clusters of more than two do not fill every GPC
 
 
