@@ -7,14 +7,15 @@ from gpurt.ops import default_variants
 
 
 def cases(architectures, quick):
-    """Without --full, only each file's first variant for the architecture ``quick``."""
+    """All for the architecture ``quick``, and each file's first for the others. Without --full, only what is both."""
     found = []
     for arch in architectures:
         seen = set()
         for variant in default_variants(backends.for_arch(arch)[1]):
             marks = [] if arch == quick and variant.path not in seen else [pytest.mark.full]
+            if arch == quick or variant.path not in seen:
+                found.append(pytest.param(arch, variant, id=f"{arch} {variant}", marks=marks))
             seen.add(variant.path)
-            found.append(pytest.param(arch, variant, id=f"{arch} {variant}", marks=marks))
     return found
 
 

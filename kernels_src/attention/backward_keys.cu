@@ -14,7 +14,8 @@ GPURT_FLASH key_gradients(Heads<T> dk, int key_features, Heads<T> dv, int value_
       with_checks(!sequence.sees_all({row, row + kStep}, keys), [&](bool checks) GPURT_INLINED {
         auto visit = [&](int own, int column, float& score, float& gradient) {
           const RowFacts& known = sweep.facts(column);
-          int key = job.row + Scores::row(own), position = row + column < sequence.rows() ? known.position : sequence.queries;
+          int key = job.row + Scores::row(own);
+          int position = row + column < sequence.rows() ? known.position : sequence.queries;
           int head = (sequence.kv_head - position) * int(problem.group.value) + row + column;
           score = score_of(score, in, sequence, {head, position}, key, checks);
           differentiate(score, gradient, known, problem.dropout, key);

@@ -66,7 +66,9 @@ GPURT_FLASH attention(Heads<Out> out, Heads<float> stats, int features, Operands
       });
       softmax.advance(scores, totals);
       if constexpr (kDrops) {
-        scores.for_each([&](int own, int column, float& weight) { weight *= problem.dropout.keeps(noise[own], key + column); });
+        scores.for_each([&](int own, int column, float& weight) {
+          weight *= problem.dropout.keeps(noise[own], key + column);
+        });
       }
       sweep.mix_second(totals, scores, job.feature);
     });

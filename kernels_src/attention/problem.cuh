@@ -134,7 +134,8 @@ struct Sequence {
   GPURT_INLINE Range rows_that_see(Range some_keys) const {
     if (some_keys.begin >= keys) return {};
     i64 first = i64(some_keys.begin) - high, end = i64(smaller(some_keys.end, keys)) - low;
-    return {int(clamp<i64>(first, 0, queries) * problem.group.value), int(clamp<i64>(end, 0, queries) * problem.group.value)};
+    int group = problem.group.value;
+    return {int(clamp<i64>(first, 0, queries)) * group, int(clamp<i64>(end, 0, queries)) * group};
   }
 };
 

@@ -28,7 +28,16 @@ struct Source {
   }
 };
 
+// A lone warp decodes, and reads each key once. So its lines should leave L2 first, and displace nothing.
 GPURT_INLINE void start_copy(void* to, const void* from, bool present) {
+#if __CUDA_ARCH__ >= 800
+  if (kWarps == 1) {
+    asm volatile("{ .reg .pred absent; .reg .b64 policy; setp.eq.u32 absent, %2, 0;\n"
+                 "createpolicy.fractional.L2::evict_first.b64 policy;\n"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, absent, policy; }"
+                 :: "r"(shared_address(to)), "l"(from), "r"(u32(present)) : "memory");
+  } else
+#endif
   if constexpr (kHasAsyncCopies) {
     copy_async(to, from, present);
   } else {
@@ -88,7 +97,8 @@ struct Sums {
 #pragma unroll
       for (int at = 0; at < kDown * Unit::kSums; ++at) {
         int down = at / Unit::kSums, i = at % Unit::kSums;
-        visit(down * Unit::kOwnRows + Unit::own_row(i), j * 16 + Unit::column(i), values[down][j][i], others.values[down][j][i]...);
+        visit(down * Unit::kOwnRows + Unit::own_row(i), j * 16 + Unit::column(i), values[down][j][i],
+              others.values[down][j][i]...);
       }
     }
   }
@@ -151,10 +161,13 @@ using Handover = OperandTile<T, Unit::kKeepsLayout ? 1 : kOwn, Unit::kKeepsLayou
 
 // totals += weights * some features of others, from `first` on. Every warp of the block takes part.
 template <int kColumns, int kFeatures, class AnyUnit = Unit>
-GPURT_INLINE void mix(Sums<kColumns>& totals, Scores& weights, Rows<kStep, kFeatures>& others, int first, Handover& handover) {
+GPURT_INLINE void mix(Sums<kColumns>& totals, Scores& weights, Rows<kStep, kFeatures>& others, int first,
+                      Handover& handover) {
   if constexpr (!AnyUnit::kKeepsLayout) {
     __syncthreads();
-    weights.for_each([&](int own, int column, float weight) { handover.at(Scores::row(own), column) = convert<T>(weight); });
+    weights.for_each([&](int own, int column, float weight) {
+      handover.at(Scores::row(own), column) = convert<T>(weight);
+    });
     __syncthreads();
   }
 #pragma unroll kUnrolledDepths

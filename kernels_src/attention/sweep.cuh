@@ -1,8 +1,9 @@
 // What the three flash kernels share. A block keeps kOwn rows of one side (queries or keys), and sweeps through the
-// other's kStep at a time. Each side has two operands: q and dout, or k and v. gpurt/ops/attention/tiles.py sets the sizes.
+// other's kStep at a time. Each side has two operands: q and dout, or k and v.
+// gpurt/ops/attention/tiles.py sets the sizes.
 //
-// A block makes at most kOut features of a result. A head that is too wide for shared memory is also sliced: kOut of its
-// features are loaded at a time, when they are needed.
+// A block makes at most kOut features of a result. A head that is too wide for shared memory is also sliced: kOut of
+// its features are loaded at a time, when they are needed.
 #pragma once
 
 #include "attention/rows.cuh"
@@ -27,7 +28,8 @@ struct Operands {
 };
 
 // Turns a product into a score. `checks` may be false where the lengths and the window hide nothing.
-GPURT_INLINE float score_of(float product, const Operands& in, const Sequence& sequence, Query query, int key, bool checks) {
+GPURT_INLINE float score_of(float product, const Operands& in, const Sequence& sequence, Query query, int key,
+                            bool checks) {
   float score = product * (sequence.problem.scale * kToScore);
   if (checks && !sequence.sees(query.position, key)) return -infinity();
   if constexpr (kHasMask) {

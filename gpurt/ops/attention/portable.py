@@ -27,7 +27,7 @@ from gpurt.runtime.streams import Stream
 NAME = "portable"
 
 SHORTEST_SPLIT = 256  # keys
-_FEW_ROWS, _MOST_SPLITS, _MOST_RESIDENT_BLOCKS = 32, 64, 8
+_FEW_ROWS, _MOST_SPLITS, _MOST_RESIDENT_BLOCKS = 32, 64, 4
 _COMBINE_THREADS, _FACTS_THREADS, _FACTS_ROWS, _FACTS_BYTES = 128, 256, 32, 16
 _SYMBOLS = {tiles.FORWARD: "attention", tiles.QUERIES: "query_gradient", tiles.KEYS: "key_gradients"}
 _FEATURES, _JOBS = struct.Struct("ii"), struct.Struct("I")
@@ -81,7 +81,7 @@ class _Pass:
 
         self.splits = 1
         if kernel == tiles.FORWARD and problem.v.shape[3]:
-            room = info.multiprocessors * min(info.shared_bytes // self._shared, _MOST_RESIDENT_BLOCKS // shape.warps)
+            room = info.multiprocessors * min(info.shared_bytes // self._shared, _MOST_RESIDENT_BLOCKS)
             self.splits = max(min(room // jobs, problem.k.shape[2] // SHORTEST_SPLIT, _MOST_SPLITS), 1) if jobs else 1
         self._jobs = jobs * self.splits
         self._grid = divisors.pack(self.splits, down or 1) + _JOBS.pack(self._jobs)

@@ -80,7 +80,7 @@ def _all(target: Target, heads: Heads, few_rows: bool) -> Iterator[Tiles]:
         if few_rows
         else [(4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
     )
-    depths = ((3, 2, 1) if few_rows else (2, 1)) if target.async_copies else (1,)
+    depths = (2, 1) if target.async_copies else (1,)
     for sliced, out_features in itertools.product((False, True), (256, 128, 64)):
         for stages, shape in itertools.product((1,) if sliced else depths, shapes):
             if shape[2] >= target.warp_size // 2:

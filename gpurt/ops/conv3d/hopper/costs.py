@@ -28,4 +28,4 @@ def step(wgmmas: int, width: int, nbytes: int, rows: int, stages: int) -> float:
     """The cycles that it takes to load some boxes' rows and multiply them."""
     multiply = max(wgmmas * width / 2, wgmmas * (16 + width / 4) + nbytes / 256)  # tensor cores, or shared memory
     both = float((multiply**8 + load(nbytes, rows) ** 8) ** 0.125)  # they overlap less well the closer they are
-    return both + stages * _STAGE_CYCLES + nbytes / 1000  # traffic costs power, which is what limits large layers
+    return both + stages * _STAGE_CYCLES + nbytes / 400  # traffic costs power, which is what limits large layers
