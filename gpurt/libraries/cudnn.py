@@ -7,11 +7,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from gpurt.errors import DeviceError, GpurtError, UnsupportedError
+from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError, UnsupportedError
 from gpurt.libraries.cudnn_constants import ATTRIBUTES, DESCRIPTORS, NAMING, TYPES, VALUES
 from gpurt.libraries.handle import Handle
 from gpurt.libraries.tables import Naming
 
+_OUT_OF_MEMORY = 4003, 4004  # on the host, and on the device
 _ELEMENTS: dict[str, Any] = {"BOOLEAN": ctypes.c_bool, "INT64": ctypes.c_int64, "DOUBLE": ctypes.c_double}
 _ELEMENTS |= dict.fromkeys(("HANDLE", "VOID_PTR", "BACKEND_DESCRIPTOR"), ctypes.c_void_p)  # the rest are enumerations
 
@@ -42,11 +43,12 @@ class Cudnn(Handle):
         self._call("SetStream", self.handle, stream)
 
     def _error(self, name: str, status: int) -> GpurtError:
-        """A status is its family's number, plus a detail."""
+        """A status is its family's number, plus a detail. A graph that cannot be built can fail in any family."""
         text = ctypes.create_string_buffer(1024)
         self._functions["GetLastErrorString"](text, len(text))
         family = super()._error(name, status // 1000 * 1000)
-        kind = UnsupportedError if isinstance(family, UnsupportedError) else DeviceError
+        declines = isinstance(family, UnsupportedError) or name in ("BackendFinalize", "BackendGetAttribute")
+        kind = OutOfMemoryError if status in _OUT_OF_MEMORY else UnsupportedError if declines else DeviceError
         return kind(f"{family} ({status}): {' '.join(text.value.decode(errors='replace').split())}")
 
 

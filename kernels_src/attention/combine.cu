@@ -10,15 +10,15 @@ combine(Heads<GPURT_TYPE> out, Heads<float> stats, Heads<const float> shares, He
   u32 batch = blockIdx.x * kThreads + threadIdx.x;
   if (batch >= count) return;
   int feature = features.divide(batch), position = queries.divide(batch), head = heads.divide(batch);
-  auto stat = [&](int split) { return *share_stats.row(batch * splits + split, head, position); };
+  auto stat = [&](int split) { return share_stats.row(batch * splits + split, head, position); };
 
   float largest = -infinity(), sum = 0, total = 0;
 #pragma unroll 8
-  for (int split = 0; split < splits; ++split) largest = greatest(largest, stat(split));
+  for (int split = 0; split < splits; ++split) largest = greatest(largest, stat(split)[0]);
   if (largest == -infinity()) largest = 0;
 #pragma unroll 8
   for (int split = 0; split < splits; ++split) {
-    float weight = two_to_the((stat(split) - largest) * kLog2E);
+    float weight = two_to_the((stat(split)[0] - largest) * kLog2E) * stat(split)[1];
     sum += weight, total += weight * shares.row(batch * splits + split, head, position)[feature];
   }
   out.row(batch, head, position)[feature * out.strides[3]] = convert<GPURT_TYPE>(sum == 0 ? 0 : total / sum);

@@ -4,16 +4,18 @@
 #include "attention/problem.cuh"
 #include "gpurt/tile/atom.cuh"
 
-using T = GPURT_TYPE;
+using T = GPURT_IN;
 using Unit = Atom<T, false>;
 
 constexpr int kWarps = GPURT_WARPS, kThreads = kWarps * kWarpSize;
 constexpr int kDown = GPURT_DOWN;  // a warp's atoms, down its block's own rows
-constexpr int kOwn = kWarps * kDown * 16, kStep = GPURT_STEP;
+constexpr int kTeam = GPURT_TEAM;  // the warps that have the same rows, and each a part of every step
+constexpr int kOwn = kWarps / kTeam * kDown * 16, kStep = GPURT_STEP, kPart = kStep / kTeam;
 constexpr int kPanelChunks = 8, kPanel = kPanelChunks * kPerChunk<T>;
 constexpr int kUnrolledDepths = Unit::kDepth < 8 ? 1 : 32;  // plain steps are long
 
-GPURT_INLINE int first_own_row() { return warp_index() * kDown * 16; }
+GPURT_INLINE int first_own_row() { return warp_index() / kTeam * kDown * 16; }
+GPURT_INLINE int first_of_part() { return warp_index() % kTeam * kPart; }
 
 // The rows of one sequence of an operand. Each is contiguous, and fills whole chunks.
 template <bool kOfQueries>
@@ -28,16 +30,7 @@ struct Source {
   }
 };
 
-// A lone warp decodes, and reads each key once. So its lines should leave L2 first, and displace nothing.
 GPURT_INLINE void start_copy(void* to, const void* from, bool present) {
-#if __CUDA_ARCH__ >= 800
-  if (kWarps == 1) {
-    asm volatile("{ .reg .pred absent; .reg .b64 policy; setp.eq.u32 absent, %2, 0;\n"
-                 "createpolicy.fractional.L2::evict_first.b64 policy;\n"
-                 "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, absent, policy; }"
-                 :: "r"(shared_address(to)), "l"(from), "r"(u32(present)) : "memory");
-  } else
-#endif
   if constexpr (kHasAsyncCopies) {
     copy_async(to, from, present);
   } else {
@@ -62,7 +55,8 @@ struct Rows {
     using Share = ChunkShare<ByFeature, kThreads>;
     if (Share::is_idle()) return;
     int feature = first_feature + Share::column();
-#pragma unroll
+    constexpr int kUnrolled = kHasAsyncCopies ? Share::kCount : 2;  // other loads wait in registers
+#pragma unroll kUnrolled
     for (int i = 0; i < Share::kCount; ++i) {
       int row = first_row + Share::row() + i * Share::kRowStep;
       const T* from = source.row(row) + feature;
@@ -127,7 +121,7 @@ struct Sums {
   }
 };
 
-using Scores = Sums<kStep>;
+using Scores = Sums<kPart>;
 
 // Combines the values of the lanes that share a row.
 template <class Combine>
@@ -149,12 +143,14 @@ GPURT_INLINE void compare(Scores& scores, Rows<kOwn, kFeatures>& own, Rows<kStep
     for (int i = 0; i < kDown; ++i) a[i] = Unit::load_a(own.panels[k / kPanel], first_own_row() + i * 16, k % kPanel);
 #pragma unroll
     for (int j = 0; j < Scores::kAcross; ++j) {
-      typename Unit::B b = Unit::load_b(others.panels[k / kPanel], j * 16, k % kPanel);
+      typename Unit::B b = Unit::load_b(others.panels[k / kPanel], first_of_part() + j * 16, k % kPanel);
 #pragma unroll
       for (int i = 0; i < kDown; ++i) Unit::multiply(scores.values[i][j], a[i], b);
     }
   }
 }
+
+static_assert(kTeam == 1 || Unit::kKeepsLayout);
 
 // Where scores change lanes to become an operand, if they must.
 using Handover = OperandTile<T, Unit::kKeepsLayout ? 1 : kOwn, Unit::kKeepsLayout ? kPerChunk<T> : kStep, Major::k>;
@@ -171,7 +167,7 @@ GPURT_INLINE void mix(Sums<kColumns>& totals, Scores& weights, Rows<kStep, kFeat
     __syncthreads();
   }
 #pragma unroll kUnrolledDepths
-  for (int k = 0; k < kStep; k += Unit::kDepth) {
+  for (int k = 0; k < kPart; k += Unit::kDepth) {
     typename Unit::A a[kDown];
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
@@ -184,7 +180,8 @@ GPURT_INLINE void mix(Sums<kColumns>& totals, Scores& weights, Rows<kStep, kFeat
 #pragma unroll
     for (int j = 0; j < kColumns / 16; ++j) {
       if (kFeatures % kColumns && first + j * 16 >= kFeatures) break;
-      typename Unit::B b = Unit::load_b(others.by_row(first / kPanel + j * 16 / kPanel), j * 16 % kPanel, k);
+      auto& panel = others.by_row(first / kPanel + j * 16 / kPanel);
+      typename Unit::B b = Unit::load_b(panel, j * 16 % kPanel, first_of_part() + k);
 #pragma unroll
       for (int i = 0; i < kDown; ++i) Unit::multiply(totals.values[i][j], a[i], b);
     }

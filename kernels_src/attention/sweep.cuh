@@ -34,7 +34,7 @@ GPURT_INLINE float score_of(float product, const Operands& in, const Sequence& s
   if (checks && !sequence.sees(query.position, key)) return -infinity();
   if constexpr (kHasMask) {
     Mask entry = sequence.row_of(in.mask, query)[key * in.mask.strides[3]];
-    return kAddsMask ? score + convert<float>(entry) : convert<float>(entry) ? score : -infinity();
+    return kAddsMask ? score + convert<float>(entry) : convert<float>(entry) > 0 ? score : -infinity();
   } else {
     return score;
   }

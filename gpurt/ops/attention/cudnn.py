@@ -14,6 +14,7 @@ from gpurt.jit.build import Variant
 from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ExecutionPlan
 from gpurt.libraries.handle import MissingLibraryError
+from gpurt.ops import hopper
 from gpurt.ops.attention import cudnn_graphs, cudnn_staging, packing
 from gpurt.ops.attention.cudnn_graphs import Layouts
 from gpurt.ops.attention.cudnn_staging import Staging
@@ -30,7 +31,7 @@ NAME = "cudnn"
 
 _OLDEST, _FAULTY = (9, 12), (9, 14, 0)  # that one gets long windows wrong
 _LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # it compares some positions in float32
-_SMALLEST_SCALE = 1e-30
+_SMALLEST_SCALE, _LARGEST_GRID = 1e-30, 65535
 _SMALL_MASK_BYTES = 64 << 20
 
 
@@ -61,9 +62,15 @@ def _stage(problem: AttentionProblem, *results: Spec) -> Staging:
     return Staging(problem, dict(zip(_result_names(problem), specs, strict=True)))
 
 
-def _backward_of(problem: AttentionProblem) -> AttentionProblem:
+def _both_directions(problem: AttentionProblem) -> list[AttentionProblem]:
+    """The same two, whichever of them is given."""
     out, stats = Spec.dense(problem.out_shape, problem.dtype), Spec.dense(problem.q.shape[:3], dtypes.FLOAT32)
-    return problem._replace(dout=out, result=out, stats=stats, returns_stats=False)
+    forward = problem._replace(dout=None, result=None, stats=None, returns_stats=True)
+    return [forward, problem._replace(dout=out, result=out, stats=stats, returns_stats=False)]
+
+
+def _distinct(spec: Spec) -> int:
+    return math.prod(extent for extent, stride in zip(spec.shape, spec.strides, strict=True) if stride)
 
 
 def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
@@ -74,13 +81,18 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
         return f"needs sm_80 or later, and this is {problem.device.info.arch}"
     if problem.dtype is dtypes.FLOAT32:
         return "needs bfloat16 or float16"
-    if 0 in (*problem.scores_shape, *sizes) or queries == keys == 1 or max(queries, keys) > _EXACT_INDICES // 4:
-        return f"needs more than one score, and at most {_EXACT_INDICES // 4:,} queries or keys"
+    if 0 in (*problem.scores_shape, *sizes) or keys == 1 or max(queries, keys) > _EXACT_INDICES // 4:
+        return f"needs more than one key, and at most {_EXACT_INDICES // 4:,} queries or keys"
+    if max(problem.q.shape[:2]) > _LARGEST_GRID:
+        return f"takes a batch, and heads, of at most {_LARGEST_GRID:,}"
+    dropout = problem.settings.dropout
+    if dropout and (queries == 1 or (dropout * 16 % 1 and problem.device.info.arch != hopper.ARCH)):
+        return "needs several queries for dropout and, except on Hopper, a rate that is a multiple of 1/16"
     if problem.settings.scale < _SMALLEST_SCALE:
         return "needs a positive scale, since it finds the largest score before it scales"
     if any(size % 8 or size > _LARGEST_HEAD for size in sizes):
         return f"needs head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
-    if problem.mask and cudnn_staging.mask_bytes(problem) > max(4 * math.prod(problem.mask.shape), _SMALL_MASK_BYTES):
+    if problem.mask and cudnn_staging.mask_bytes(problem) > max(4 * _distinct(problem.mask), _SMALL_MASK_BYTES):
         return "would need this mask spread over all the queries and keys"
     return None
 
@@ -92,13 +104,8 @@ def refusal(problem: AttentionProblem) -> str | None:
         return str(error)
     if reason := _known_limit(problem, library):
         return reason
-    directions = [problem]
-    if problem.settings.dropout:  # only one implementation can drop the same weights twice
-        directions.append(
-            problem._replace(dout=None, result=None, stats=None, returns_stats=True)
-            if problem.is_backward
-            else _backward_of(problem)
-        )
+    # Only one implementation can drop the same weights twice.
+    directions = _both_directions(problem) if problem.settings.dropout else [problem]
     return next(
         (built for each in directions if isinstance(built := _build(problem.device, _stage(each).layouts), str)), None
     )

@@ -78,7 +78,7 @@ def problem(described: AttentionProblem, operands: AttentionOperands) -> bytes:
             lengths(operands.q_lengths, described.q.shape[2]),
             lengths(operands.kv_lengths, described.k.shape[2]),
             _DROPOUT.pack(*seeds, reference.drop_threshold(settings.dropout), 1 / (1 - settings.dropout)),
-            divisors.pack(described.group or 1, described.k.shape[1]),
+            divisors.pack(described.group, described.k.shape[1]),
             _BAND.pack(*sides, settings.from_end, settings.scale),
         ]
     )

@@ -42,7 +42,7 @@ def refusal(problem: AttentionProblem) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _variant(target: Target, heads: Heads, shape: Tiles, mask: DType | None, drops: bool, splits: bool) -> Variant:
     defines: dict[str, str | int] = {name: int(value) for name, value in shape._asdict().items()}
-    defines |= {"type": heads.dtype.in_kernels, "out": "float" if splits else heads.dtype.in_kernels}
+    defines |= {"in": heads.dtype.in_kernels, "out": "float" if splits else heads.dtype.in_kernels}
     defines |= {"head": heads.head, "value": heads.value, "shared_bytes": shape.shared_bytes(target, heads)}
     defines |= {"mask": (mask or dtypes.BOOL).in_kernels, "has_mask": int(bool(mask)), "drops": int(drops)}
     return Variant.of(f"attention/{heads.kernel}.cu", _SYMBOLS[heads.kernel], **defines)
@@ -104,7 +104,7 @@ class _Runner:
         self._copied = {name: spec for name, spec in inputs.items() if spec and not packing.is_chunked(spec)}
 
         splits, rows = self._passes[0].splits, math.prod(problem.q.shape[:3])
-        own_bytes = rows * (_FACTS_BYTES if backward else 4 * (problem.v.shape[3] + 1) * splits * (splits > 1))
+        own_bytes = rows * (_FACTS_BYTES if backward else 4 * (problem.v.shape[3] + 2) * splits * (splits > 1))
         self.workspace_bytes = own_bytes + sum(map(packing.chunked_bytes, self._copied.values()))
         self.name = " and ".join(str(each.shape) for each in self._passes)
         unit = (
@@ -137,7 +137,9 @@ class _Runner:
             flash(stream, (*targets, features, *common), reads, results)
             return
         shape = batch * flash.splits, heads, queries
-        shares = [arrays.new(stream, each, dtypes.FLOAT32, purpose="scratch") for each in ((*shape, features), shape)]
+        shares = [
+            arrays.new(stream, each, dtypes.FLOAT32, purpose="scratch") for each in ((*shape, features), (*shape, 2))
+        ]
         packed = [packing.heads(each) for each in shares]
         flash(stream, (*packed, features, *common), reads, shares)
         count = batch * heads * queries * features

@@ -173,8 +173,8 @@ def _problem(op: str, device: Device, q: Spec, k: Spec, v: Spec, *others: Any) -
         raise ValueError(f"{shapes}, but each must be [batch, heads, seq, dim]")
     if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
         raise ValueError(f"{shapes}, but all must share the batch, q and k the dim, and k and v the heads and seq")
-    if not k.shape[1] or q.shape[1] % k.shape[1]:
-        raise ValueError(f"{shapes}, but k's heads must be a positive divisor of q's")
+    if not k.shape[1] or not q.shape[1] or q.shape[1] % k.shape[1]:
+        raise ValueError(f"{shapes}, but each needs a head, and k's heads must divide q's")
     if max(q.shape[0] * q.shape[1], q.shape[2] * problem.group, *k.shape[2:], v.shape[3]) > MAX_EXTENT:
         raise ValueError(f"{shapes}, but no axis, nor batch x heads, nor a group's queries may pass {MAX_EXTENT:,}")
     if mask := problem.mask:

@@ -14,6 +14,7 @@ from gpurt.ops import tiling
 
 FORWARD, QUERIES, KEYS = "forward", "backward_queries", "backward_keys"
 
+_TEAM_STEPS = (128, 2), (128, 3), (64, 3), (64, 2)  # with their stages
 _PANEL_BYTES, _FACTS_BYTES, _ALIGNMENT_BYTES = 128, 16, 64
 
 
@@ -43,15 +44,21 @@ class Tiles(NamedTuple):
     stages: int
     out_features: int
     sliced: bool
+    team: int = 1  # the warps that have the same rows
 
     @property
     def rows(self) -> int:
-        return self.warps * self.down * 16
+        return self.warps // self.team * self.down * 16
 
     def sums(self, target: Target, heads: Heads) -> int:
         """In each lane."""
         totals = sum(min(features, self.out_features) for features in heads.results)
-        return 16 * self.down * (totals + self.step * (1 if heads.kernel == FORWARD else 2)) // target.warp_size
+        return (
+            16
+            * self.down
+            * (totals + self.step // self.team * (1 if heads.kernel == FORWARD else 2))
+            // target.warp_size
+        )
 
     def shared_bytes(self, target: Target, heads: Heads) -> int:
         size = heads.dtype.itemsize
@@ -81,6 +88,8 @@ def _all(target: Target, heads: Heads, few_rows: bool) -> Iterator[Tiles]:
         else [(4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
     )
     depths = (2, 1) if target.async_copies else (1,)
+    if few_rows and _keeps_layout(target, heads.dtype):
+        yield from (Tiles(4, 1, step, stages, 256, False, team=4) for step, stages in _TEAM_STEPS)
     for sliced, out_features in itertools.product((False, True), (256, 128, 64)):
         for stages, shape in itertools.product((1,) if sliced else depths, shapes):
             if shape[2] >= target.warp_size // 2:
@@ -96,4 +105,4 @@ def choices(target: Target, heads: Heads, few_rows: bool) -> list[Tiles]:
         for each in _all(target, heads, few_rows)
         if each.sums(target, heads) <= most_sums and each.shared_bytes(target, heads) <= target.shared_bytes
     ]
-    return [each for each in found if each[4:] == found[0][4:]][:4]
+    return [each for each in found if each[4:6] == found[0][4:6]][:4]

@@ -133,15 +133,27 @@ def test_dropout_drops_the_same_weights_both_ways(attender, limits):
     assert_matches(run(attender, values, **options, **limits), *reference(*values, gains=gains, **limits))
 
 
-def test_dropout_is_fair_and_follows_its_seed(attender):
+def test_dropout_follows_its_seed(attender):
     on_device = rt.asarray(np.array([9, 1]), device=attender[0])[1]
     first, again, other = (
         dropout_gains(attender, (2, 4, 70, 32), dropout=0.25, seed=seed) > 0 for seed in (1, on_device, 2)
     )
     assert (first == again).all()
-    assert abs(first.mean() - 0.75) < 0.015
     for unrelated in (other, *(np.roll(first, 1, axis) for axis in range(4))):
         assert abs((first == unrelated).mean() - 0.625) < 0.02
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.1, 0.25])
+def test_dropout_drops_at_its_rate(attender, rate):
+    shape = (2, 4, 70 if attender[0]._is_small else 7000, 32)
+    dropped = dropout_gains(attender, shape, dropout=rate, seed=3) == 0
+    assert abs(dropped.mean() - rate) < 4 * np.sqrt(rate / dropped.size)
+
+
+def test_splits_count_by_their_keys_under_a_huge_mask(attender):
+    values = operands(batch=1, heads=1, kv_heads=1, queries=4, keys=1032)
+    results = run(attender, values, backward=False, mask=np.full((4, 1032), -1e30, BF16))
+    np.testing.assert_allclose(exact(results[0])[0, 0, 0], exact(values[2]).mean(2)[0, 0], rtol=2**-7, atol=1e-4)
 
 
 def test_lengths_on_the_device_are_clipped(attender):

@@ -71,3 +71,12 @@ def test_its_handle(nvidia):
 def test_without_an_nvidia_gpu():
     with pytest.raises(rt.UnsupportedError, match="cudnn needs an NVIDIA GPU"):
         rt.attention(*operands()[:3], impl="cudnn")
+
+
+def test_an_expanded_mask_takes_no_quadratic_scratch(nvidia):
+    q, mask = rt.empty((2, 2, 32768, 64), BF16, nvidia), rt.empty((2, 1, 1, 32768), bool, nvidia)
+    assert rt.plan(rt.attention, q, q, q, mask=mask._broadcast((2, 2, 32768, 32768))).workspace_bytes < 1 << 26
+
+
+def test_a_batch_past_its_grid(nvidia):
+    check((nvidia, None), operands(batch=66000, heads=1, kv_heads=1, queries=17, keys=2, head=8))
