@@ -85,7 +85,7 @@ def _all(target: Target, heads: Heads, few_rows: bool) -> Iterator[Tiles]:
     shapes = (
         [(1, 1, 32), (1, 1, 64), (1, 1, 16)]
         if few_rows
-        else [(4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
+        else [(4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (4, 1, 16), (2, 1, 32)]
     )
     depths = (2, 1) if target.async_copies else (1,)
     if few_rows and _keeps_layout(target, heads.dtype):
@@ -100,6 +100,8 @@ def _all(target: Target, heads: Heads, few_rows: bool) -> Iterator[Tiles]:
 def choices(target: Target, heads: Heads, few_rows: bool) -> list[Tiles]:
     """The best guess, and what else the autotuner may try."""
     most_sums = (160 if heads.is_busy else 192) if _keeps_layout(target, heads.dtype) else 96
+    if not target.matrix_types and not target.async_copies:  # there, loads and plain operands take the registers
+        most_sums = 80 if heads.kernel == KEYS else 56
     found = [
         each
         for each in _all(target, heads, few_rows)
