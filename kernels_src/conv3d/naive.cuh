@@ -21,4 +21,4 @@ GPURT_INLINE void for_each_item(u64 items, Visit visit) {
   for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < items; item += threads) visit(item);
 }
 
-#define GPURT_NAIVE extern "C" __global__ void __launch_bounds__(kThreads)
+#define GPURT_NAIVE extern "C" __global__ void __launch_bounds__(kThreads, 1)
