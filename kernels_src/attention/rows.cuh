@@ -34,7 +34,13 @@ GPURT_INLINE void start_copy(void* to, const void* from, bool present) {
   if constexpr (kHasAsyncCopies) {
     copy_async(to, from, present);
   } else {
-    *static_cast<Chunk<u32>*>(to) = present ? *static_cast<const Chunk<u32>*>(from) : Chunk<u32>{};
+    u32 words[4] = {};  // one by one, or clang would copy the chunk through scratch memory
+    if (present) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[i] = static_cast<const Chunk<u32>*>(from)->items[i];
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) static_cast<Chunk<u32>*>(to)->items[i] = words[i];
   }
 }
 

@@ -25,7 +25,12 @@ __device__ inline void __syncthreads() {
 #define expf __builtin_expf
 #define __expf __builtin_expf
 #define __fdividef(a, b) ((a) / (b))
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
+#define __clz(x) ((x) ? __builtin_clz(x) : 32)
 __device__ double exp(double);  // for ROCm's device library to supply; only its callers are compiled here
 
+template <class T>
+__device__ T atomicAdd(T* word, T value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
 template <class T>
 __device__ T atomicMax(T* word, T value) { return __atomic_fetch_max(word, value, __ATOMIC_RELAXED); }

@@ -99,7 +99,7 @@ def _all(target: Target, heads: Heads, few_rows: bool) -> Iterator[Tiles]:
 @functools.lru_cache(maxsize=1024)
 def choices(target: Target, heads: Heads, few_rows: bool) -> list[Tiles]:
     """The best guess, and what else the autotuner may try."""
-    has_room = target.arch == hopper.ARCH and heads.kernel != QUERIES and not heads.is_busy  # the others would spill
+    has_room = target.arch == hopper.ARCH and not heads.is_busy  # the others would spill
     most_sums = (192 if has_room else 160) if _keeps_layout(target, heads.dtype) else 96
     if not target.matrix_types and not target.async_copies:  # there, loads and plain operands take the registers
         most_sums = 80 if heads.kernel == KEYS else 56
