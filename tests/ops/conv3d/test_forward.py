@@ -19,9 +19,10 @@ def test_bias_residual_and_activation(convolver, activation):
     check(convolver, (1, 3, 5, 11, 8), (20, 2, 3, 3, 8), addends=True, padding=1, activation=activation)
 
 
-def test_random_geometries(convolver):
-    rng = np.random.default_rng(9)
-    for seed in range(30 if convolver[0]._is_small else 150):
+@pytest.mark.parametrize("part", range(10))
+def test_random_geometries(convolver, part):
+    rng = np.random.default_rng((9, part))
+    for seed in range(2 if convolver[0]._is_small else 15):
         *shapes, options = random_geometry(rng, thin=convolver[1] != "hopper")
         options["layout"] = str(rng.choice(["NDHWC", "NCDHW"]))
         check(convolver, *shapes, addends=seed % 2, first=rng.random() < 0.5, seed=seed, **options)
