@@ -9,10 +9,9 @@ from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.ops import matrices
+from gpurt.ops import divisors, matrices
 from gpurt.ops.conv3d import geometry, naive
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
-from gpurt.ops.divisors import Divisor
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import FLOATS
 from gpurt.runtime import arrays, copies, elementwise, kernels
@@ -68,8 +67,8 @@ class Runner:
         phases = min(width.dilation, width.outputs)
         runs = phases * ceil_div(width.outputs, length * width.dilation)
         items = math.prod(problem.pixels[:3]) * runs * (problem.filters // lanes)
-        divisors = max(problem.filters // lanes, 1), runs, phases, multiplier
-        self._work = _WORK.pack(items, b"".join(Divisor.of(each).pack() for each in divisors))
+        counts = max(problem.filters // lanes, 1), runs, phases, multiplier
+        self._work = _WORK.pack(items, divisors.pack(*counts))
         self._blocks = elementwise.grid(problem.device, ceil_div(items, _THREADS))
 
         self.description = f"a depthwise kernel, with {length} outputs of {lanes} filter(s) in each thread"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gpurt import layout, settings
 from gpurt.layout import Ints, ceil_div
-from gpurt.ops.divisors import Divisor
+from gpurt.ops import divisors
 from gpurt.ops.operands import MAX_EXTENT
 
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -56,9 +56,7 @@ Geometry: TypeAlias = tuple[Axis, ...]
 
 def pack(geometry: Geometry) -> bytes:
     return b"".join(
-        Divisor.of(axis.outputs).pack()
-        + Divisor.of(axis.taps).pack()
-        + _AXIS_TAIL.pack(axis.size, axis.stride, axis.dilation, axis.before)
+        divisors.pack(axis.outputs, axis.taps) + _AXIS_TAIL.pack(axis.size, axis.stride, axis.dilation, axis.before)
         for axis in geometry
     )
 

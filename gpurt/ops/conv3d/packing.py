@@ -8,7 +8,7 @@ import struct
 from gpurt import layout
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.ops.divisors import Divisor
+from gpurt.ops import divisors
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.runtime import arrays, copies, elementwise, kernels
@@ -59,9 +59,9 @@ def _pad(packed: Array, source: Array, stream: Stream) -> None:
 
     axes = layout.merge_axes(source.shape[:5], source.strides[:5])[::-1] or [(1, 0)]
     extents, strides = zip(*axes, *[(1, 0)] * (_MAX_AXES - len(axes)), strict=True)
-    divisors = b"".join(Divisor.of(each).pack() for each in (packed.shape[5] * size // CHUNK_BYTES, *extents[:-1]))
+    counts = divisors.pack(packed.shape[5] * size // CHUNK_BYTES, *extents[:-1])
     steps = [stride // size for stride in (source.strides[5], *strides)]
-    values = packed._ptr, source._ptr, _WALK.pack(*steps, divisors, len(axes), source.shape[5]), chunks
+    values = packed._ptr, source._ptr, _WALK.pack(*steps, counts, len(axes), source.shape[5]), chunks
     blocks = elementwise.grid(stream.device, ceil_div(chunks, _THREADS * _IN_FLIGHT))
     kernel = kernels.own(stream.device, _variant(size))
     kernel._submit(stream, blocks, _THREADS, 0, values, [source._buffer], [packed._buffer])

@@ -10,11 +10,10 @@ from gpurt.backends.protocol import Target
 from gpurt.dtypes import FLOAT32, DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, round_up
-from gpurt.ops import matrices, specs, tiling
+from gpurt.ops import divisors, matrices, specs, tiling
 from gpurt.ops.conv3d import depthwise, geometry, naive, packing, staging
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.staging import Staged
-from gpurt.ops.divisors import Divisor
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import FLOATS
 from gpurt.ops.specs import Spec
@@ -90,8 +89,8 @@ def pack_input(x: Array, groups: int, filter_size: int) -> bytes:
     sample, *strides = (
         stride // CHUNK_BYTES * (extent > 1) for extent, stride in zip(x.shape[:4], x.strides, strict=False)
     )
-    group_chunks = Divisor.of(x.shape[4] // groups * x.itemsize // CHUNK_BYTES)
-    return _INPUT.pack(x._ptr, *strides, sample, group_chunks.pack(), filter_size * x.itemsize // CHUNK_BYTES)
+    group_chunks = divisors.pack(x.shape[4] // groups * x.itemsize // CHUNK_BYTES)
+    return _INPUT.pack(x._ptr, *strides, sample, group_chunks, filter_size * x.itemsize // CHUNK_BYTES)
 
 
 class _Runner:
