@@ -4,7 +4,7 @@ import pytest
 from support import ROOT, run_python
 
 LAYERS = [
-    {"version", "errors", "settings", "dtypes", "layout"},
+    {"version", "errors", "settings", "dtypes", "layout", "bounded"},
     {"backends"},
     {"libraries"},
     {"jit"},

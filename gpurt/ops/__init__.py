@@ -45,7 +45,7 @@ def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
 
     A plain call holds for the whole process. In a ``with`` statement it holds for that block and thread.
     """
-    return Preference(_find(op), impl)
+    return Preference(_find(op), impl)._state()
 
 
 def default_variants(target: Target) -> list[Variant]:

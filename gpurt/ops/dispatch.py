@@ -7,7 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 from gpurt import settings
 from gpurt.errors import UnsupportedError
@@ -81,10 +81,14 @@ class Preference:
     def __init__(self, op: Op[Any, Any], impl: str | None) -> None:
         self._op = op = op.leader
         self.impl = None if impl is None else settings.one_of(impl, op.choices, f"{op.name}: impl")
-        op.preferences.append(self)
+
+    def _state(self) -> Self:
+        """For the whole process, unless it is entered."""
+        self._op.preferences.append(self)
+        return self
 
     def __enter__(self) -> None:
-        with contextlib.suppress(ValueError):  # it has been entered before
+        with contextlib.suppress(ValueError):  # it is not stated, or has been entered before
             self._op.preferences.remove(self)
         self._op.preferences_in_block.set((*self._op.preferences_in_block.get(), self))
 

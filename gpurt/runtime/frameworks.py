@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, Protocol
 
-from gpurt.runtime import streams
+from gpurt import backends
+from gpurt.runtime import devices, streams
 
 if TYPE_CHECKING:
+    from gpurt.runtime.arrays import Array
     from gpurt.runtime.buffers import Allocator
     from gpurt.runtime.devices import Device
     from gpurt.runtime.streams import Stream
@@ -21,6 +23,9 @@ class Framework(Protocol):
 
 
 class _Torch:
+    def __init__(self) -> None:
+        self._devices: dict[Any, Device] = {}
+
     def is_running(self) -> bool:
         return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
 
@@ -36,8 +41,21 @@ class _Torch:
         return getattr(x, "requires_grad", False) and bool(sys.modules["torch"].is_grad_enabled())
 
     def allocate(self, nbytes: int, stream: Stream) -> Any:
-        torch = sys.modules["torch"]
-        return torch.empty(nbytes, dtype=torch.uint8, device=stream.device.index)
+        torch, device = sys.modules["torch"], stream.device
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu" if device._is_host else device.index)
+
+    def device(self, theirs: Any) -> Device:
+        if theirs not in self._devices:
+            if theirs.type not in ("cpu", "cuda"):
+                raise TypeError(f"gpurt has no back end for PyTorch's {theirs.type} device")
+            name = "cpu" if theirs.type == "cpu" else "hip" if sys.modules["torch"].version.hip else "cuda"
+            self._devices[theirs] = devices.at(backends.BY_NAME[name], theirs.index or 0)
+        return self._devices[theirs]
+
+    def source_of(self, array: Array) -> Any:
+        """The tensor that an Array views, or None."""
+        owner = array._buffer._owner
+        return owner[0] if isinstance(owner, tuple) else None
 
 
 class _CuPy:

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from gpurt.runtime.devices import Device
     from gpurt.runtime.frameworks import Framework
 
-_torch_devices: dict[Any, Device] = {}
-
 
 def is_array(x: Any) -> bool:
     return hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
@@ -62,12 +60,9 @@ def _from_torch(tensor: Any) -> Array:
         raise TypeError("this tensor is a lazy view; call resolve_conj() and resolve_neg() on it")
     try:
         ptr, steps, storage = tensor.data_ptr(), tensor.stride(), tensor.untyped_storage()
-        device = _torch_devices.get(tensor.device)
-        if device is None:
-            device = _torch_devices[tensor.device] = _dlpack_device(*tensor.__dlpack_device__())
     except (RuntimeError, ValueError) as error:
         raise TypeError(f"this tensor has no strided memory that gpurt can reach ({error})") from None
-    dtype = dtypes.resolve(tensor.dtype)
+    device, dtype = frameworks.TORCH.device(tensor.device), dtypes.resolve(tensor.dtype)
     memory = Strided(ptr, tuple(tensor.shape), tuple([step * dtype.itemsize for step in steps]), dtype, True)
     # The storage as well, because `tensor.data = ...` swaps it for another.
     array = _wrap(device, memory, (tensor, storage), Usage(), None if device._is_host else frameworks.TORCH)

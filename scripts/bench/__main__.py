@@ -16,15 +16,17 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 import attention
 import conv3d
 import matmul
+import models
 import moe
 import ragged
 import top_k
-from method import ROUNDS, Suite, Track, torch
+from method import ROUNDS, Suite, Track, peak_mebibytes, torch
 
 import gpurt as rt
 from gpurt.cli import display
 
-SUITES = {**ragged.SUITES, **moe.SUITES, **matmul.SUITES, **conv3d.SUITES, **attention.SUITES, **top_k.SUITES}
+_MODULES = ragged, moe, matmul, conv3d, attention, top_k, models
+SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 
 Results = dict[str, dict[str, float]]  # milliseconds, by workload and contestant
 
@@ -69,14 +71,18 @@ def _race(track: Track, suite: Suite, name: str, shape: dict[str, Any], rounds: 
     for who, (run, error) in contestants.items():
         if not (found := error(run())) < suite.worst_error:
             raise SystemExit(f"{who} is wrong on {name}: its relative error is {found:.2g}")
-    times = track.race({who: contestant.run for who, contestant in contestants.items()}, rounds)
-    return times | suite.derived(times, **shape)
+    times = track.race({who: contestant.run for who, contestant in contestants.items()}, rounds, suite.counts_host)
+    peaks = {f"{who} MiB": peak_mebibytes(run) for who, (run, _) in contestants.items() if suite.weighs}
+    return times | peaks | suite.derived(times, **shape)
 
 
 def _show(title: str, suite: Suite, results: Results) -> None:
     timed = list(dict.fromkeys(name for times in results.values() for name in times))
     ratios = [pair for pair in suite.ratios if set(pair) <= set(timed)]
-    columns = [*(f">{name} ms" for name in timed), *(f">{mine} vs {other}" for mine, other in ratios)]
+    columns = [
+        *(f">{name}" + " ms" * (not name.endswith("MiB")) for name in timed),
+        *(f">{mine} vs {other}" for mine, other in ratios),
+    ]
 
     def cells(times: dict[str, float]) -> list[str]:
         shares = [f"{times[other] / times[mine]:.2f}" if {mine, other} <= set(times) else "" for mine, other in ratios]

@@ -72,9 +72,9 @@ def _portable(track: Track, **shape: Any) -> dict[str, Contestant]:
 
 
 def _sustained(track: Track, part: int, **shape: Any) -> dict[str, Contestant]:
-    """One large batch, against as much work in small ones back to back."""
-    whole = _Layer(track, False, **shape).ours(None, tuned=False)
-    small = _Layer(track, False, **shape | {"n": part}).ours(None, tuned=False)
+    """One large batch, against as much work in small ones back to back. Neither allocates its result."""
+    whole, small = (_Layer(track, False, **shape | {"n": n}).ours(None, tuned=False) for n in (shape["n"], part))
+    whole, small = (each._replace(run=functools.partial(each.run, out=each.run())) for each in (whole, small))
 
     def in_parts() -> Any:
         for _ in range(shape["n"] // part - 1):

@@ -57,6 +57,8 @@ class Suite(NamedTuple):
     derived: Callable[..., dict[str, float]] = lambda times, **shape: {}  # more columns, such as a floor
     worst_error: float = 4e-3  # rounding to bf16 alone gives 1.7e-3
     omits: Sequence[str] = ()  # workloads of its section
+    counts_host: bool = False  # whether the host gets no head start
+    weighs: bool = False  # whether to report the most that a call takes from PyTorch's allocator
 
 
 def lattice(size: int, samples: int = 24) -> slice:
@@ -80,6 +82,13 @@ def exact(operand: rt.Array | rt.Scaled, *key: int | slice) -> Any:
 
 def distance(got: Any, expected: Any) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+
+
+def peak_mebibytes(run: Callable[[], object]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def floor_ms(flops: float, nbytes: float) -> float:
@@ -113,13 +122,13 @@ class Track:
         self._kernels["normal"].launch(self._blocks, 256, values, values.size, next(self._seeds), sigma)
         return values.astype(dtype)
 
-    def race(self, contestants: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+    def race(self, contestants: Mapping[str, Callable[[], object]], rounds: int, counts_host: bool) -> dict[str, float]:
         """Each one's median in milliseconds."""
         paces = {name: self._pace(run) for name, run in contestants.items()}
         times: dict[str, list[float]] = {name: [] for name in contestants}
         for order in itertools.islice(_orders(list(contestants)), rounds):
             for name in order:
-                times[name] += self._time(contestants[name], *paces[name])
+                times[name] += self._time(contestants[name], paces[name][0], 0 if counts_host else paces[name][1])
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def _pace(self, run: Callable[[], object]) -> tuple[int, float]:

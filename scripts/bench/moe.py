@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from method import Contestant, Suite, Track, distance, exact, lattice, torch
 import gpurt as rt
 
 
-def _error(x: Any, w_up: Any, w_down: Any, ids: Any, weights: Any, result: Any) -> float:
+def error(x: Any, w_up: Any, w_down: Any, ids: Any, weights: Any, result: Any) -> float:
     errors, columns = [], lattice(x.shape[1])
     for token in (0, len(x) - 1):
         expected = 0
@@ -24,16 +23,16 @@ def _error(x: Any, w_up: Any, w_down: Any, ids: Any, weights: Any, result: Any) 
     return max(errors)
 
 
-def _stock(x: Any, w_up: Any, w_down: Any, ids: Any, weights: Any) -> Callable[[], Any]:
+def in_transformers(implementation: str, w_up: Any, w_down: Any) -> Any:
     from transformers.models.qwen3_moe import Qwen3MoeConfig, modeling_qwen3_moe
 
     experts, width, hidden = w_down.shape
     config = Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=experts)
-    config._experts_implementation = "grouped_mm"
+    config._experts_implementation = implementation
     with torch.device("meta"):
         module = modeling_qwen3_moe.Qwen3MoeExperts(config)
     module.gate_up_proj, module.down_proj = (torch.nn.Parameter(torch.from_dlpack(w.mT), False) for w in (w_up, w_down))
-    return functools.partial(module, *map(torch.from_dlpack, (x, ids, weights)))
+    return module
 
 
 def layer(
@@ -55,8 +54,10 @@ def _forward(track: Track, **shape: Any) -> dict[str, Contestant]:
     operands = layer(track, **shape)
     runs = {"gpurt": functools.partial(rt.moe, *operands)}
     if torch and importlib.util.find_spec("transformers"):
-        runs["transformers"] = _stock(*operands)
-    return {name: Contestant(run, functools.partial(_error, *operands)) for name, run in runs.items()}
+        x, w_up, w_down, *routing = operands
+        stock = in_transformers("grouped_mm", w_up, w_down)
+        runs["transformers"] = functools.partial(stock, *map(torch.from_dlpack, (x, *routing)))
+    return {name: Contestant(run, functools.partial(error, *operands)) for name, run in runs.items()}
 
 
 SUITES = {"moe": Suite("moe in bf16", "moe", _forward, [("gpurt", "transformers")], worst_error=1e-2)}

@@ -13,10 +13,11 @@ from gpurt.ops import matrices, specs
 from gpurt.ops.conv3d import shares
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import FLOATS, Operand, check_type
+from gpurt.ops.outputs import ArrayOutput
 from gpurt.ops.specs import Spec
 from gpurt.runtime import arrays, importing, kernels, streams
 from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
+from gpurt.runtime.streams import Stream, StreamLike
 
 _THREADS, _IN_FLIGHT, _AXES = 256, 8, 4  # as in bias_gradient.cu
 _BLOCKS_PER_MULTIPROCESSOR = 3
@@ -35,7 +36,7 @@ def default_variants() -> list[Variant]:
 
 
 def bias_gradient(
-    dy: Operand, *, layout: str = "NDHWC", out_dtype: DTypeLike = None, stream: StreamLike = None
+    dy: Operand, *, layout: str = "NDHWC", out_dtype: DTypeLike = None, out: Operand = None, stream: StreamLike = None
 ) -> Array:
     """The sum of ``dy`` over all but its channels, in float32 and in a fixed order."""
     dy = importing.view(dy, "conv3d: dy")
@@ -46,10 +47,15 @@ def bias_gradient(
     if settings.one_of(layout, ("ndhwc", "ncdhw"), "conv3d: layout") == "ncdhw":
         dy = dy.transpose((0, 2, 3, 4, 1))
     device, chosen = dy.device, streams.resolve(stream, dy.device, [dy._buffer])
-    out = arrays.new(chosen, dy.shape[4:], out_type, purpose="a result")
-    if not out.size:
-        return out
+    output = ArrayOutput(dy.shape[4:], out_type)
+    result = output.complete([] if out is None else output.check("conv3d", out, device, {"dy": dy}), chosen)
+    if result.size:
+        _sum(result, dy, chosen)
+    return result
 
+
+def _sum(out: Array, dy: Array, stream: Stream) -> None:
+    device, dtype = dy.device, dy._type
     axes = merge_axes(dy.shape[:4], dy.strides[:4])[::-1]
     extents, strides = zip(*axes, *[(1, 0)] * (_AXES - len(axes)), strict=True)
     merged, count = (
@@ -67,10 +73,9 @@ def bias_gradient(
     strips = ceil_div(columns, across)
     splits = max(min(device.info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // strips, turns), 1)
 
-    partial = arrays.new(chosen, (splits, len(out)), dtypes.FLOAT32, purpose="scratch")
+    partial = arrays.new(stream, (splits, len(out)), dtypes.FLOAT32, purpose="scratch")
     lines = _LINES.pack(dy._ptr, *extents, *(stride // dtype.itemsize for stride in merged.strides))
     values = partial._ptr, lines, turns, len(out), across, splits
     kernel = kernels.own(device, _variant(dtype, along_channels, along_pixels))
-    kernel._submit(chosen, strips * splits, _THREADS, 0, values, [dy._buffer], [partial._buffer])
-    shares.add(out, partial, None, chosen)
-    return out
+    kernel._submit(stream, strips * splits, _THREADS, 0, values, [dy._buffer], [partial._buffer])
+    shares.add(out, partial, None, stream)

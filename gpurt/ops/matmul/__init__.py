@@ -67,5 +67,5 @@ def preferred_blas_library(name: str | None = None) -> str:
     ``name`` is "blas" or "blaslt", under either vendor's spelling, or "default".
     """
     if name is not None:
-        Preference(MATMUL, None if isinstance(name, str) and name.strip().lower() == "default" else name)
+        Preference(MATMUL, None if isinstance(name, str) and name.strip().lower() == "default" else name)._state()
     return MATMUL.choices[MATMUL.preferred() or libraries.BLASLT.NAME][0]

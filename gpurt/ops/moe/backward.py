@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gpurt import dtypes, layout, settings
@@ -12,8 +12,8 @@ from gpurt.ops.factors import Factor
 from gpurt.ops.moe import MOE, reference, routing, rows
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem, describe
 from gpurt.ops.operands import FLOATS, Operand, check_type, common_device
+from gpurt.ops.outputs import ArrayOutput
 from gpurt.ops.ragged_dot import RAGGED_DOT
-from gpurt.ops.ragged_dot.bias_gradient import weighted_sums
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
 from gpurt.ops.specs import Spec
 from gpurt.runtime import arrays, copies, importing, streams
@@ -27,14 +27,14 @@ _DIFFERENTIABLE = ("x", "w_up", "w_down", "weights", "bias_up", "bias_down")
 def moe_backward(
     d_out: Operand,
     *operands: Any,
-    wanted: Collection[str] | None = None,
+    out: Mapping[str, Operand] | None = None,
     stream: StreamLike = None,
     impl: str | None = None,
     **options: Any,
 ) -> dict[str, Array]:
     """The gradients of ``moe(*operands, **options)`` by name, each with its operand's type and memory order.
 
-    By default they are those of every operand that can have one, which fp8 weights cannot.
+    They are those that ``out`` names, or else those of every operand that can have one, which fp8 weights cannot.
     """
     problem, described = describe(*operands, **options)
     d_out, inputs = importing.view(d_out, "moe: d_out"), described.arrays()
@@ -44,12 +44,14 @@ def moe_backward(
     if d_out.shape != problem.output.shape:
         raise ValueError(f"moe: d_out has shape {d_out.shape}, but the result has shape {problem.output.shape}")
     possible = [name for name in _DIFFERENTIABLE if name in inputs and inputs[name]._type not in dtypes.FP8]
-    wanted = possible if wanted is None else [wanted] if isinstance(wanted, str) else wanted
-    names = [settings.one_of(name, possible, "moe: a wanted gradient") for name in wanted]
+    given = {}
+    for name, target in (out or {}).items():
+        like = inputs[settings.one_of(name, possible, "moe: a wanted gradient")]
+        (given[name],) = ArrayOutput(like.shape, like._type).check("moe", target, problem.device, inputs)
 
     family = MOE.plan(problem, impl).impl
     chosen = streams.resolve(stream, problem.device, [array._buffer for array in (d_out, *inputs.values())])
-    gradients = {name: _like(inputs[name], chosen) for name in names}
+    gradients = {name: _like(inputs[name], chosen) for name in possible} if out is None else given
     if family == reference.NAME:
         layer, views = (
             reference.HostLayer(described, problem.activation),
@@ -90,7 +92,7 @@ class _Pass:
                 self._weight_gradient(left, right, gradients[name])
         for name, weights, right in (("bias_down", slot_weights, incoming.data), ("bias_up", None, d_inputs)):
             if name in gradients:
-                weighted_sums(right, route.sizes, weights, gradients[name], stream, self._impl)
+                self._bias_gradient(weights, right, gradients[name])
         del tokens, incoming, weighted_hidden, in_place, left, right  # the last product can have their memory
         if "x" in gradients:
             rows.combine(gradients["x"], self._product(Factor(d_inputs), operands.w_up.mT), None, route, stream)
@@ -99,6 +101,14 @@ class _Pass:
         if out.strides[1] < out.strides[2]:
             left, right, out = right, left, out.mT
         self._product(Factor(left.T), Factor(right), out=out)
+
+    def _bias_gradient(self, weights: Array | None, rows: Array, out: Array) -> None:
+        """The weight gradient of a single input: a column of ``weights``, or else of ones."""
+        if weights is None:
+            weights = matrices.padded(self._stream, (len(rows), 1), rows._type)
+            copies.assign_number(weights, 1, self._stream)
+        each_a_matrix = out._view((len(out), 1, out.shape[1]), (out.strides[0], *out.strides))
+        self._product(Factor(weights.T), Factor(rows), out=each_a_matrix)
 
     def _product(self, lhs: Factor, rhs: Factor, bias: Array | None = None, out: Array | None = None) -> Array:
         layer = self._problem

@@ -35,12 +35,12 @@ def view(given: Sizes) -> Array | Values:
     return sizes
 
 
-def checked(sizes: Values, total: int, units: str, operand: str = "lhs") -> Values:
+def checked(sizes: Values, total: int, units: str) -> Values:
     values = list(map(int, sizes.tolist()))
     if min(values, default=0) < 0:
         raise ValueError(f"ragged_dot: group_sizes[{values.index(min(values))}] is {min(values)}; none may be negative")
     if sum(values) > total:
-        raise ValueError(f"ragged_dot: group_sizes add up to {sum(values)}, but {operand} has only {total} {units}")
+        raise ValueError(f"ragged_dot: group_sizes add up to {sum(values)}, but lhs has only {total} {units}")
     return sizes.astype(np.int32)
 
 

@@ -60,14 +60,11 @@ def test_fp8_weights_pass_gradients_on_but_have_none(device):
     d_out, gradients = backward(arguments)
     wide = {name: each.astype("f4") if name in NAMES else each for name, each in values(arguments).items()}
     assert list(gradients) == ["x", "weights"]
-    for name, expected in moe_backward(d_out.astype("f4"), **wide, wanted=gradients).items():
+    out = {name: np.full(gradient.shape, np.nan, "f4") for name, gradient in gradients.items()}
+    for name, expected in moe_backward(d_out.astype("f4"), **wide, out=out).items():
         assert_near(gradients[name], exact(expected), TOLERANCE["bfloat16"])
     with pytest.raises(ValueError, match="use one of x, weights"):
-        backward(arguments, wanted=["w_up"])
-
-
-def test_one_name_is_not_taken_letter_by_letter():
-    assert list(backward(layer("cpu", 4, 2, 3, 8, 8), wanted="w_up")[1]) == ["w_up"]
+        backward(arguments, out={"w_up": None})
 
 
 def test_a_graph_follows_the_routing(gpu):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import gpurt as rt
-from gpurt.ops.ragged_dot.bias_gradient import bias_gradient
 
 
 def ones(*shape, dtype=np.float32):
@@ -55,15 +54,6 @@ SQUARE = ones(8, 8)
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=f"ragged_dot: .*{message}"):
         rt.ragged_dot(**{"lhs": ones(8, 4), "rhs": ones(2, 4, 6), "group_sizes": [3, 5], **changes})
-
-
-@pytest.mark.parametrize(
-    ("sizes", "message"),
-    [([3, 3], "but d_out has only 4 rows"), ([-1], "is -1"), (rt.zeros(2, "int32", "cpu:1"), "d_out is on cpu but")],
-)
-def test_the_bias_gradient_names_its_own_operands_before_it_starts(sizes, message):
-    with rt.allocator(lambda nbytes, stream: pytest.fail("it allocated")), pytest.raises(ValueError, match=message):
-        bias_gradient(ones(4, 3), sizes)
 
 
 def test_out_may_interleave_with_an_input():

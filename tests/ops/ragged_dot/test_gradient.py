@@ -6,7 +6,6 @@ from ragged import assert_matches, gradient_reference, unless_hopper
 from support import BF16, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.ragged_dot.bias_gradient import bias_gradient
 
 
 def check(runner, sizes, m, k, n, *, dtype=BF16, out_dtype=None, lay_out=(np.asfortranarray, np.asarray), seed=0):
@@ -114,12 +113,3 @@ def test_it_is_bit_identical_from_run_to_run_and_in_a_graph(runner):
 
 def test_expand(device):
     check((device, "expand"), [9, 0, 70], 67, 83, 43)
-
-
-@pytest.mark.parametrize("out_dtype", [None, np.float32])
-def test_the_bias_gradient(runner, out_dtype):
-    device, impl = runner
-    rows, sizes = normal((400, 140), BF16), [300, 0, 77]
-    got = bias_gradient(rt.asarray(rows, device=device), sizes, out_dtype=out_dtype, impl=impl).numpy()
-    assert got.dtype == (out_dtype or BF16)
-    assert_matches(got, gradient_reference(np.ones((1, 400)), rows, sizes)[:, 0], 300)

@@ -1,0 +1,131 @@
+"""attention on tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gpurt
+from gpurt.ops.attention import ATTENTION
+from gpurt.ops.dispatch import Preference
+from gpurt.torch import calls
+
+_TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_lengths, Tensor? kv_lengths, Tensor? seed"
+_OPTIONS = "str? causal, float? scale, int? left, int? right, float dropout, str? impl"
+_NO_PREFERENCE = Preference(ATTENTION, None)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool | str = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    window: Sequence[int | None] | None = None,
+    lengths: Sequence[Any] | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_stats: bool = False,
+    impl: str | None = None,
+) -> Any:
+    """``gpurt.attention``, with gradients for ``q``, ``k`` and ``v``, through the result and the stats.
+
+    Without a ``seed``, dropout draws one from PyTorch's generator.
+    """
+    q, k, v = calls.autocast(q, "attention: q"), calls.autocast(k, "attention: k"), calls.autocast(v, "attention: v")
+    for name, pair in (("window", window), ("lengths", lengths)):
+        if pair is not None and not (isinstance(pair, (tuple, list)) and len(pair) == 2):
+            raise TypeError(f"attention: {name} must be a pair, or None")
+    counts = [_lengths(given, operand) for given, operand in zip(lengths or (None, None), (q, k), strict=True)]
+    diagonal = causal if isinstance(causal, str) else "top_left" if causal else None
+    options = diagonal, scale, *(window or (None, None)), dropout, impl
+    out, stats = _op(q, k, v, mask, *counts, _seed(seed, q) if dropout else None, *options)
+    return (out, stats) if return_stats else out
+
+
+def _lengths(given: Any, operand: Tensor) -> Tensor | None:
+    if given is None or isinstance(given, Tensor):
+        return given
+    if not all(0 <= length <= operand.shape[-2] for length in given):
+        raise ValueError(f"attention: lengths has {list(given)}, but each must lie from 0 to {operand.shape[-2]}")
+    return torch.as_tensor(given, device=operand.device)
+
+
+def _seed(given: int | Tensor | None, beside: Tensor) -> Tensor:
+    if given is None:
+        return torch.randint(2**62, (), device=beside.device)
+    if isinstance(given, Tensor):
+        return given
+    return torch.full((), (given + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=beside.device)
+
+
+def _run(op: Callable[..., Any], operands: Sequence[Tensor], others: Sequence[Any], **more: Any) -> Any:
+    mask, *lengths, seed, causal, scale, left, right, dropout, impl = others
+    window = None if left is None and right is None else (left, right)
+    options = {"causal": causal or False, "scale": scale, "window": window, "dropout": dropout, "seed": seed}
+    # Both passes must drop the same weights, and autograd's thread would not see the forward pass's preference.
+    with _NO_PREFERENCE if dropout else contextlib.nullcontext():
+        return calls.run(op, operands[0].device, *operands, mask=mask, lengths=lengths, impl=impl, **options, **more)
+
+
+@torch.library.custom_op("gpurt::attention", mutates_args=(), schema=f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)")
+def _op(*inputs: Any) -> Any:
+    return _run(gpurt.attention, inputs[:3], inputs[3:], return_stats=True, out=_results(*inputs))
+
+
+@_op.register_fake
+def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return _like(q, (*q.shape[:3], *v.shape[3:])), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _like(operand: Tensor, shape: Sequence[int]) -> Tensor:
+    """Models keep a token's heads together, and then so does the result."""
+    if operand.ndim == len(shape) == 4 and operand.stride(1) < operand.stride(2):
+        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=operand.dtype, device=operand.device)
+    return operand.new_empty(shape)
+
+
+@torch.library.custom_op(
+    "gpurt::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor dout, Tensor output, Tensor stats, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
+def _backward_op(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> Any:
+    out = _gradients(dout, output, stats, *inputs)
+    return _run(gpurt.attention_backward, (dout, *inputs[:3], output, stats), inputs[3:], out=out)
+
+
+@_backward_op.register_fake
+def _gradients(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    return tuple(_like(each, each.shape) for each in inputs[:3])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    calls.refuse_gradient(inputs[3], "attention: mask")
+    ctx.options = inputs[7:]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *inputs[:7])
+
+
+def _backward(ctx: Any, dout: Tensor | None, d_stats: Tensor | None) -> tuple[Tensor | None, ...]:
+    output, stats, q, k, v, *others = ctx.saved_tensors
+    dq = dk = dv = None
+    if dout is not None:
+        dq, dk, dv = _backward_op(dout, output, stats, q, k, v, *others, *ctx.options)
+    if d_stats is not None:
+        # A score's gradient is its weight times (dout . v - dout . output). With these, that factor is d_stats.
+        unit = torch.zeros_like(output)
+        unit[..., 0] = 1
+        shifted = unit * -d_stats.to(unit.dtype)[..., None]
+        more = _backward_op(unit, shifted, stats, q, k, torch.zeros_like(v), *others, *ctx.options)
+        dq, dk = more[:2] if dout is None else (dq + more[0], dk + more[1])
+    return dq, dk, dv, *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+_op.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,61 @@
+"""What every custom op shares.
+
+An op has three parts: a function that allocates its results, which is also its fake; the kernel, which fills them
+through ``out=``; and its derivative. The first must not stumble on bad shapes, so that gpurt's own check reports them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gpurt import dtypes
+from gpurt.dtypes import DTypeLike
+from gpurt.runtime import buffers, frameworks
+
+T = TypeVar("T")
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def run(op: Callable[..., object], where: torch.device, *operands: Any, out: T, **options: Any) -> T:
+    """Call one of gpurt's ops on PyTorch's current stream, with scratch from PyTorch's allocator."""
+    device = frameworks.TORCH.device(where)
+    stream = None if device._is_host else frameworks.TORCH.current_stream(device)
+    with buffers.allocating_with(frameworks.TORCH.allocate):
+        op(*operands, out=out, stream=stream, **options)
+    return out
+
+
+def tensor(value: object, what: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{what} is a {type(value).__name__}; pass a torch.Tensor")
+    return value
+
+
+def autocast_type(value: Tensor) -> torch.dtype:
+    kind = value.device.type
+    casts = value.dtype in FLOATS and kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casts else value.dtype
+
+
+def autocast(value: object, what: str) -> Tensor:
+    given = tensor(value, what)
+    dtype = autocast_type(given)
+    return given if dtype == given.dtype else given.to(dtype)
+
+
+def as_dtype(dtype: DTypeLike) -> torch.dtype | None:
+    """Its own types pass straight through, so that torch.compile has nothing to trace."""
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return dtype
+    found: torch.dtype = getattr(torch, dtype if dtype in dtypes.BY_NAME else dtypes.resolve(dtype).name)
+    return found
+
+
+def refuse_gradient(value: Tensor | None, what: str) -> None:
+    if value is not None and value.requires_grad:
+        raise ValueError(f"{what} requires a gradient, which gpurt does not compute; detach it")

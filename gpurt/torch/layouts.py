@@ -1,0 +1,48 @@
+"""Whether a tensor that is indexed NCDHW has its channels first or last in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gpurt
+from gpurt.runtime.streams import StreamLike
+from gpurt.torch import calls
+
+
+def has_channels_last(tensor: Tensor) -> bool:
+    return bool(tensor.stride(1) == 1 and tensor.stride(2) > 1)
+
+
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    order = torch.channels_last_3d if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=order)
+
+
+@torch.library.custom_op("gpurt::relayout", mutates_args=())
+def relayout(x: Tensor, channels_last: bool) -> Tensor:
+    """A copy in that layout, through a transposing kernel that PyTorch lacks. Its gradient is in the other."""
+    return calls.run(_copy, x.device, x, out=_result(x, channels_last))
+
+
+def _copy(x: Tensor, out: Tensor, stream: StreamLike) -> None:
+    gpurt.asarray(out).copy_from(x, stream)
+
+
+@relayout.register_fake
+def _result(x: Tensor, channels_last: bool) -> Tensor:
+    return empty(x, x.shape, channels_last)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+    ctx.channels_last = inputs[1]
+
+
+def _backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+    return relayout(incoming, not ctx.channels_last), None
+
+
+relayout.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,142 @@
+"""matmul on tensors. Its derivatives are matmuls too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+import gpurt
+from gpurt.dtypes import DTypeLike
+from gpurt.ops.scaled import Scaled
+from gpurt.torch import calls, factors
+from gpurt.torch.factors import Factor, FactorLike
+
+
+def matmul(
+    a: FactorLike,
+    b: FactorLike,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    c: Tensor | None = None,
+    alpha: complex = 1,
+    beta: complex = 0,
+    out_dtype: DTypeLike = None,
+    out_scale: Tensor | float | None = None,
+    precision: str = "highest",
+    impl: str | None = None,
+) -> Any:
+    """``gpurt.matmul``, with gradients for ``a``, ``b``, ``bias`` and ``c``.
+
+    With an fp8 ``out_dtype`` the result is (data, scale), and nothing may need a gradient.
+    """
+    left, right = factors.as_factor(a, "matmul: a"), factors.as_factor(b, "matmul: b")
+    dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
+    if out_scale is not None and not isinstance(out_scale, Tensor):
+        out_scale = left.data.new_full((), out_scale, dtype=torch.float32)
+    data, scale = _op(*left, *right, bias, c, out_scale, activation, alpha, beta, dtype, precision, impl)
+    return (data, scale) if factors.is_fp8(data) else data
+
+
+@torch.library.custom_op("gpurt::matmul", mutates_args=())
+def _op(
+    a: Tensor,
+    a_scale: Tensor | None,
+    a_block: Sequence[int] | None,
+    b: Tensor,
+    b_scale: Tensor | None,
+    b_block: Sequence[int] | None,
+    bias: Tensor | None,
+    c: Tensor | None,
+    out_scale: Tensor | None,
+    activation: str | None,
+    alpha: Number,
+    beta: Number,
+    out_dtype: torch.dtype,
+    precision: str,
+    impl: str | None,
+) -> tuple[Tensor, Tensor]:
+    data, scale = _allocate(a, b, out_dtype)
+    operands = Factor(a, a_scale, a_block).operand(), Factor(b, b_scale, b_block).operand()
+    options = {"activation": activation, "alpha": alpha, "beta": beta, "out_dtype": out_dtype, "precision": precision}
+    out = Scaled(data, scale) if factors.is_fp8(data) else data
+    calls.run(gpurt.matmul, a.device, *operands, bias=bias, c=c, out_scale=out_scale, out=out, impl=impl, **options)
+    return data, scale
+
+
+def _allocate(a: Tensor, b: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The result, and its scale, which is empty unless the result is fp8."""
+    rank = max(a.ndim, b.ndim)
+    batches = ((1,) * (rank - max(each.ndim, 2)) + each.shape[:-2] for each in (a, b))
+    batch = [second if first == 1 else first for first, second in zip(*batches, strict=True)]
+    data = a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=dtype)
+    return data, a.new_empty(() if factors.is_fp8(data) else 0, dtype=torch.float32)
+
+
+@_op.register_fake
+def _result(*inputs: Any) -> tuple[Tensor, Tensor]:
+    return _allocate(inputs[0], inputs[3], inputs[12])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    a, b, (bias, c, _, *ctx.options) = Factor(*inputs[:3]), Factor(*inputs[3:6]), inputs[6:]
+    if factors.is_fp8(output[0]):
+        raise ValueError("matmul: an operand requires a gradient, which an fp8 result cannot pass on; detach it")
+    a.check_gradient("matmul: a")
+    b.check_gradient("matmul: b")
+    ctx.blocks = a.block, b.block
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*a[:2], *b[:2], bias, c)
+
+
+def _backward(ctx: Any, d_out: Tensor, d_scale: Tensor) -> tuple[Tensor | None, ...]:
+    *saved, bias, c = ctx.saved_tensors
+    a, b = Factor(saved[0], saved[1], ctx.blocks[0]), Factor(saved[2], saved[3], ctx.blocks[1])
+    activation, alpha, beta, _, *choices = ctx.options
+    if activation:  # its input is computed again, and not kept
+        before = _op(*a, *b, bias, c, None, None, alpha, beta, d_out.dtype, *choices)[0]
+        is_relu = activation.strip().lower() == "relu"
+        aten = torch.ops.aten
+        d_out = d_out.where(before > 0, 0) if is_relu else aten.gelu_backward(d_out, before, approximate="tanh")
+
+    incoming = d_out.to(factors.product_type(a.data, b.data))
+    if b.data.ndim == 1:
+        b, incoming = _as_row(b).mT, incoming.unsqueeze(-1)
+    if a.data.ndim == 1:
+        a, incoming = _as_row(a), incoming.unsqueeze(-2)
+
+    def product(left: Factor, right: Factor) -> Tensor:
+        return _op(*left, *right, None, None, None, None, _conjugate(alpha), 0, incoming.dtype, *choices)[0]
+
+    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if ctx.needs_input_grad[0]:
+        gradients[0] = product(Factor(incoming), _adjoint(b)).sum_to_size(a.data.shape).view_as(saved[0])
+    if ctx.needs_input_grad[3]:
+        if b.data.ndim == 2 and a.scale is None:  # one product, and not one for each matrix of the batch
+            a, incoming = Factor(a.data.flatten(0, -2)), incoming.flatten(0, -2)
+        gradients[3] = product(_adjoint(a), Factor(incoming)).sum_to_size(b.data.shape).view_as(saved[2])
+    if ctx.needs_input_grad[6]:
+        gradients[6] = d_out.sum_to_size(bias.shape)
+    if ctx.needs_input_grad[7]:
+        gradients[7] = d_out.sum_to_size(c.shape) * _conjugate(beta)
+    return tuple(gradients)
+
+
+def _as_row(vector: Factor) -> Factor:
+    scale = vector.scale if vector.scale is None or vector.block is None else vector.scale[None]
+    return Factor(vector.data[None], scale, vector.block and [1, *vector.block])
+
+
+def _conjugate(number: complex) -> complex:
+    return number.conjugate() if isinstance(number, complex) else number  # it may be symbolic
+
+
+def _adjoint(factor: Factor) -> Factor:
+    return (Factor(factor.data.conj_physical()) if factor.data.is_complex() else factor).mT
+
+
+_op.register_autograd(_backward, setup_context=_save)

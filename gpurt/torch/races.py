@@ -1,0 +1,96 @@
+"""Decides, for each shape that a switched layer meets, whether gpurt's kernels or PyTorch's run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from gpurt import settings
+from gpurt.bounded import Bounded
+from gpurt.torch import calls, convolution_ops
+
+Layer: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of x, the weight and the bias
+
+_ROUNDS, _ROUND_MS, _MOST_CALLS = 2, 2.0, 8
+_LEAD = 0.95  # PyTorch's result may be in a layout that costs the next layer a copy, so it must win by this
+
+_verdicts: Bounded[tuple[Any, ...], bool] = Bounded(4096)
+
+
+def run(ours: Layer, theirs: Layer, operands: tuple[Tensor, Tensor, Tensor | None], options: tuple[Any, ...]) -> Tensor:
+    """``options`` are all else that the layers depend on."""
+    x, w, _ = operands
+    dtype = calls.autocast_type(x)
+    if dtype not in calls.FLOATS or x.device.type not in ("cpu", "cuda"):
+        return theirs(*operands)
+    if not x.is_cuda:
+        return ours(*operands)
+    if torch.compiler.is_compiling() or type(x) is not Tensor or torch.are_deterministic_algorithms_enabled():
+        return (ours if _is_likely_faster(x, w) else theirs)(*operands)
+
+    trains = torch.is_grad_enabled() and (x.requires_grad, w.requires_grad)
+    modes = dtype is torch.float32 and convolution_ops.allows_tf32(), torch.backends.cudnn.benchmark
+    key = x.device, dtype, x.shape, x.stride(), w.shape, w.stride(), options, trains, modes
+    if (verdict := _verdicts.get(key)) is None:
+        verdict = _is_likely_faster(x, w)
+        if not (torch.cuda.is_current_stream_capturing() or is_in_torch_dispatch_mode()):
+            verdict = _verdicts[key] = _race(ours, theirs, operands, verdict)
+    return (ours if verdict else theirs)(*operands)
+
+
+def _is_likely_faster(x: Tensor, w: Tensor) -> bool:
+    """For when nothing may be timed: whether the tuned kernels serve."""
+    on_hopper = not torch.version.hip and torch.cuda.get_device_properties(x.device).major == 9
+    return on_hopper and calls.autocast_type(x) is not torch.float32 and w.shape[1] > 1
+
+
+def _race(ours: Layer, theirs: Layer, operands: Sequence[Tensor | None], guess: bool) -> bool:
+    """Calls are back to back, so a layer too small to hide its host time loses by that."""
+    steps = [_step(layer, operands) for layer in (ours, theirs)]
+    try:
+        with torch.cuda.device_of(operands[0]):
+            for step in steps:
+                step()  # compiles and plans
+            count = min(math.ceil(_ROUND_MS / max(_time(step, 1) for step in steps)), _MOST_CALLS)
+            times = [[_time(step, count) for step in steps] for _ in range(_ROUNDS)]
+    except torch.OutOfMemoryError:
+        settings.warn_once("accelerate: there is not enough memory to time a layer, so its kernel is chosen by rule")
+        return guess
+    our_ms, their_ms = map(min, zip(*times, strict=True))
+    settings.log().info("accelerate: %.3f ms against PyTorch's %.3f, on %s", our_ms, their_ms, _shapes(operands))
+    return their_ms > _LEAD * our_ms
+
+
+def _shapes(operands: Sequence[Tensor | None]) -> str:
+    return " and ".join(str(list(each.shape)) for each in operands[:2] if each is not None)
+
+
+def _step(layer: Callable[..., Tensor], operands: Sequence[Tensor | None]) -> Callable[[], None]:
+    """The layer, and its backward pass if it will have one, apart from the caller's graph."""
+    leaves = [None if each is None else each.detach().requires_grad_(each.requires_grad) for each in operands]
+
+    def step() -> None:
+        # An enclosing checkpoint must not count these among its saved tensors.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            y = layer(*leaves)
+        if y.requires_grad:
+            torch.autograd.grad(y, [each for each in leaves if each is not None and each.requires_grad], y.detach())
+
+    return step
+
+
+def _time(step: Callable[[], None], count: int) -> float:
+    stream = torch.cuda.current_stream()
+    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    stream.synchronize()
+    start.record()
+    for _ in range(count):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / count

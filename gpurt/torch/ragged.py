@@ -1,0 +1,92 @@
+"""ragged_dot on tensors. Its derivatives are ragged dots too."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gpurt
+from gpurt.dtypes import DTypeLike
+from gpurt.torch import calls, factors
+from gpurt.torch.factors import Factor, FactorLike
+
+
+def ragged_dot(
+    lhs: FactorLike,
+    rhs: FactorLike,
+    group_sizes: Tensor | Sequence[int],
+    *,
+    bias: Tensor | None = None,
+    out_dtype: DTypeLike = None,
+    precision: str = "highest",
+    impl: str | None = None,
+) -> Tensor:
+    """``gpurt.ragged_dot``, with gradients for ``lhs``, ``rhs`` and ``bias``."""
+    left, right = factors.as_factor(lhs, "ragged_dot: lhs"), factors.as_factor(rhs, "ragged_dot: rhs")
+    sizes = (group_sizes, None) if isinstance(group_sizes, Tensor) else (None, list(map(operator.index, group_sizes)))
+    dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
+    return _op(*left, *right, *sizes, bias, dtype, precision, impl)
+
+
+@torch.library.custom_op("gpurt::ragged_dot", mutates_args=())
+def _op(
+    lhs: Tensor,
+    lhs_scale: Tensor | None,
+    lhs_block: Sequence[int] | None,
+    rhs: Tensor,
+    rhs_scale: Tensor | None,
+    rhs_block: Sequence[int] | None,
+    sizes: Tensor | None,
+    listed_sizes: Sequence[int] | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    precision: str,
+    impl: str | None,
+) -> Tensor:
+    out = _result(lhs, lhs_scale, lhs_block, rhs, rhs_scale, rhs_block, sizes, listed_sizes, bias, out_dtype)
+    operands = Factor(lhs, lhs_scale, lhs_block).operand(), Factor(rhs, rhs_scale, rhs_block).operand()
+    options = {"bias": bias, "out_dtype": out_dtype, "precision": precision, "impl": impl}
+    either = (listed_sizes or []) if sizes is None else sizes
+    return calls.run(gpurt.ragged_dot, lhs.device, *operands, either, out=out, **options)
+
+
+@_op.register_fake
+def _result(*inputs: Any) -> Tensor:
+    lhs: Tensor = inputs[0]
+    rhs, (sizes, listed_sizes, _, out_dtype) = inputs[3], inputs[6:10]
+    groups = (len(listed_sizes or ()),) if sizes is None else sizes.shape[:1]
+    return lhs.new_empty((*(groups if rhs.ndim == 2 else ()), *lhs.shape[:1], *rhs.shape[-1:]), dtype=out_dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    lhs, rhs, (sizes, ctx.listed_sizes, bias, _, *ctx.options) = Factor(*inputs[:3]), Factor(*inputs[3:6]), inputs[6:]
+    lhs.check_gradient("ragged_dot: lhs")
+    rhs.check_gradient("ragged_dot: rhs")
+    ctx.blocks, ctx.bias_type = (lhs.block, rhs.block), None if bias is None else bias.dtype
+    ctx.save_for_backward(*lhs[:2], *rhs[:2], sizes)
+
+
+def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    *saved, sizes = ctx.saved_tensors
+    lhs, rhs = Factor(saved[0], saved[1], ctx.blocks[0]), Factor(saved[2], saved[3], ctx.blocks[1])
+    incoming, splits_k = Factor(d_out.to(factors.product_type(lhs.data, rhs.data))), rhs.data.ndim == 2
+
+    def product(left: Factor, right: Factor, dtype: torch.dtype = incoming.data.dtype) -> Tensor:
+        return _op(*left, *right, sizes, ctx.listed_sizes, None, dtype, *ctx.options)
+
+    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if ctx.needs_input_grad[0]:
+        gradients[0] = product(rhs, incoming.mT).T if splits_k else product(incoming, rhs.mT)
+    if ctx.needs_input_grad[3]:
+        stored_transposed = not splits_k and rhs.data.stride(1) == 1  # a gradient in another order would be copied
+        gradients[3] = product(incoming.mT, lhs).mT if stored_transposed else product(lhs.mT, incoming)
+    if ctx.needs_input_grad[8]:  # the weight gradient of an input that is always one
+        gradients[8] = product(Factor(incoming.data.new_ones(1, d_out.shape[0])), incoming, ctx.bias_type)[:, 0]
+    return tuple(gradients)
+
+
+_op.register_autograd(_backward, setup_context=_save)

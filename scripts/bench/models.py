@@ -1,0 +1,129 @@
+"""Whole training steps through gpurt.torch, with the host's time in them."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import moe
+from method import Contestant, Suite, Track, torch
+
+if torch:
+    import gpurt.torch
+
+
+def unet(norm: str, widths: list[int], channels: int, classes: int) -> Any:
+    """nnU-Net's: two convolutions a level, strided going down and transposed coming up."""
+    nn = torch.nn
+    normalise = {"instance": functools.partial(nn.InstanceNorm3d, affine=True), "batch": nn.BatchNorm3d}[norm]
+
+    def level(given: int, width: int, stride: int = 1) -> Any:
+        convolutions = nn.Conv3d(given, width, 3, stride, 1), nn.Conv3d(width, width, 3, 1, 1)
+        return nn.Sequential(
+            *(part for each in convolutions for part in (each, normalise(width), nn.LeakyReLU(inplace=True)))
+        )
+
+    class UNet(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            steps = list(itertools.pairwise(widths))
+            self.down = nn.ModuleList([level(channels, widths[0]), *(level(*step, 2) for step in steps)])
+            self.up = nn.ModuleList(nn.ConvTranspose3d(wide, narrow, 2, 2) for narrow, wide in reversed(steps))
+            self.merge = nn.ModuleList(level(2 * narrow, narrow) for narrow, _ in reversed(steps))
+            self.head = nn.Conv3d(widths[0], classes, 1)
+
+        def forward(self, x: Any) -> Any:
+            skips = []
+            for down in self.down:
+                skips.append(x := down(x))
+            skips.pop()
+            for up, merge in zip(self.up, self.merge, strict=True):
+                x = merge(torch.cat([up(x), skips.pop()], 1))
+            return self.head(x)
+
+    return UNet()
+
+
+def build(model: str, input: list[int], **options: Any) -> Any:
+    if model == "unet":
+        return unet(channels=input[1], **options)
+    return getattr(importlib.import_module("torchvision.models.video"), model)()
+
+
+def _training_step(model: Any, x: Any, labels: Any) -> Callable[[], Any]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
+
+    def step() -> Any:
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = model(x)
+            loss = torch.nn.functional.cross_entropy(logits, labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return logits.detach()
+
+    return step
+
+
+def _distance(expected: Any, got: Any) -> float:
+    return float((got.float() - expected).norm() / expected.norm())
+
+
+def _networks(track: Track, **workload: Any) -> dict[str, Contestant]:
+    stock = build(**workload).to("cuda", memory_format=torch.channels_last_3d)
+    x = torch.randn(workload["input"], device="cuda").contiguous(memory_format=torch.channels_last_3d)
+    torch.backends.cudnn.benchmark = False
+    with torch.no_grad():
+        expected = stock(x)  # in float32
+    torch.backends.cudnn.benchmark = True
+    gpurt.torch.accelerate(ours := copy.deepcopy(stock))
+    labels, error = (
+        torch.randint_like(expected[:, 0], expected.shape[1], dtype=torch.int64),
+        functools.partial(_distance, expected),
+    )
+    return {
+        name: Contestant(_training_step(model, x, labels), error)
+        for name, model in {"PyTorch": stock, "gpurt": ours}.items()
+    }
+
+
+def _experts(track: Track, trains: bool, **shape: Any) -> dict[str, Contestant]:
+    gpurt.torch.register_transformers()
+    operands = moe.layer(track, **shape)
+    x, _, _, ids, weights = map(torch.from_dlpack, operands)
+    x, weights = x.requires_grad_(trains), weights.requires_grad_(trains)
+
+    def step(module: Any) -> Any:
+        y = module(x, ids, weights)
+        if trains:
+            torch.autograd.grad(y, [x, weights, *module.parameters()], y.detach())
+        return y.detach()
+
+    modules = {
+        name: moe.in_transformers(name, *operands[1:3]).requires_grad_(trains) for name in ("gpurt", "grouped_mm")
+    }
+    error = functools.partial(moe.error, *operands)
+    return {name: Contestant(functools.partial(step, module), error) for name, module in modules.items()}
+
+
+_WHOLE = {"counts_host": True, "weighs": True}
+SUITES = {}
+if torch and importlib.util.find_spec("transformers"):
+    for _key, _passes in (("experts", "forward"), ("experts-training", "forward and backward")):
+        _contestants = functools.partial(_experts, trains=_key != "experts")
+        SUITES[_key] = Suite(
+            f"transformers' experts, {_passes}",
+            "moe",
+            _contestants,
+            [("gpurt", "grouped_mm")],
+            worst_error=1e-2,
+            **_WHOLE,
+        )
+if torch and importlib.util.find_spec("torchvision"):
+    SUITES["training"] = Suite(
+        "a training step under autocast", "networks", _networks, [("gpurt", "PyTorch")], worst_error=6e-2, **_WHOLE
+    )

@@ -1,0 +1,131 @@
+"""The ops within PyTorch's machinery: opcheck, compile, autocast, streams, graphs and its allocator."""
+
+import pytest
+from tensors import assert_near, leaf, names, recorded_ops, torch
+
+import gpurt.torch as ops
+from gpurt.runtime import buffers
+from gpurt.torch import layouts
+
+BF16 = torch.bfloat16
+
+
+def ids(x):
+    return torch.arange(2 * x.shape[0], device=x.device).view(-1, 2) % 3
+
+
+# Each is a function and its operands' shapes. The first extent of the first operand is free.
+CASES = {
+    "ragged_dot": (lambda x, w, b: ops.ragged_dot(x, w, ids(x)[0] + 5, bias=b), [(24, 16), (2, 16, 8), (2, 8)]),
+    "matmul": (lambda x, w, b: ops.matmul(x, w, bias=b, activation="gelu"), [(24, 16), (16, 8), (8,)]),
+    "moe": (lambda x, up, down: ops.moe(x, up, down, ids(x), x[:, :2]), [(24, 16), (3, 16, 16), (3, 8, 16)]),
+    "attention": (lambda q, k: ops.attention(q, k[:1].expand_as(q), q, causal=True), [(2, 2, 24, 16), (2, 2, 24, 16)]),
+    "top_k": (lambda x: ops.top_k(x, 3)[0], [(5, 20)]),
+    "conv3d": (lambda x, w, b: ops.conv3d(x, w, b, padding=1), [(2, 8, 4, 4, 4), (8, 8, 3, 3, 3), (8,)]),
+    "conv_transpose3d": (lambda x, w: ops.conv_transpose3d(x, w, stride=2), [(2, 8, 3, 3, 3), (8, 8, 2, 2, 2)]),
+    "relayout": (lambda x: layouts.relayout(x, True), [(2, 8, 3, 3, 3)]),
+}
+every_op = pytest.mark.parametrize("name", CASES)
+
+
+def operands(name, device, dtype=BF16, more=0):
+    (first, *rest), *others = CASES[name][1]
+    return [leaf(device, *shape, dtype=dtype, scale=0.5) for shape in ((first + more, *rest), *others)]
+
+
+def both_passes(function, leaves):
+    y = function(*leaves)
+    return y.detach(), *torch.autograd.grad(y, leaves, y.detach())
+
+
+def assert_same(got, expected):
+    for pair in zip(got, expected, strict=True):
+        assert_near(*pair, 1e-2)
+
+
+def test_the_cases_reach_every_registered_op():
+    with recorded_ops() as calls:
+        for name, (function, _) in CASES.items():
+            both_passes(function, operands(name, "cpu"))
+    everything = torch._C._dispatch_get_all_op_names()
+    assert names(calls) == {name.removeprefix("gpurt::") for name in everything if name.startswith("gpurt::")}
+
+
+@every_op
+def test_opcheck(torch_device, name):
+    with recorded_ops() as calls:
+        both_passes(CASES[name][0], operands(name, torch_device, torch.float32))
+    for op, (arguments, *_) in calls.items():
+        has_derivative = op._opname not in ("moe_backward", "attention_backward")
+
+        def fresh(each, has_derivative=has_derivative):
+            is_tensor = isinstance(each, torch.Tensor)
+            return each.detach().requires_grad_(has_derivative and each.is_floating_point()) if is_tensor else each
+
+        assert set(torch.library.opcheck(op, tuple(map(fresh, arguments))).values()) == {"SUCCESS"}
+
+
+@every_op
+def test_it_compiles_whole_and_once_for_every_size(torch_device, name):
+    function = CASES[name][0]
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for more in (5, 9):
+        leaves = operands(name, torch_device, more=more)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert_same(both_passes(compiled, leaves), both_passes(function, leaves))
+
+
+@pytest.mark.full
+def test_inductor_takes_them_all(torch_device):
+    every = {name: operands(name, torch_device, torch.float32) for name in CASES}
+
+    def together(*leaves):
+        return torch.cat([function(*(x + 1 for x in every[name])).flatten() for name, (function, _) in CASES.items()])
+
+    leaves = [each for some in every.values() for each in some]
+    assert_same(both_passes(torch.compile(together, fullgraph=True), leaves), both_passes(together, leaves))
+
+
+@every_op
+def test_meta_tensors_get_shapes(name):
+    real, meta = (both_passes(CASES[name][0], operands(name, device)) for device in ("cpu", "meta"))
+    assert [(each.shape, each.dtype) for each in meta] == [(each.shape, each.dtype) for each in real]
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"top_k", "relayout"}))
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_autocast(torch_device, name, dtype):
+    function, leaves = CASES[name][0], operands(name, torch_device, torch.float32)
+    got = both_passes(torch.autocast(torch_device.type, dtype)(function), leaves)
+    assert [each.dtype for each in got] == [dtype, *[torch.float32] * len(leaves)]
+    for pair in zip(got, both_passes(function, leaves), strict=True):
+        assert_near(*pair, 3e-2)
+
+
+@every_op
+def test_a_cuda_graph_of_both_passes(torch_gpu, name):
+    function, stream, graph = CASES[name][0], torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        leaves = operands(name, torch_gpu)
+        for _ in range(3):
+            both_passes(function, leaves)
+        with torch.cuda.graph(graph, stream=stream):
+            results = both_passes(function, leaves)
+        for each in leaves:
+            each.detach().normal_(std=0.5)
+        graph.replay()
+        assert_same(results, both_passes(function, leaves))
+
+
+@every_op
+def test_it_runs_on_the_current_stream_in_pytorch_s_memory(torch_gpu, name, monkeypatch):
+    function, leaves, own = CASES[name][0], operands(name, torch_gpu), []
+    expected, allocate = both_passes(function, leaves), buffers.allocate
+    monkeypatch.setattr(buffers, "allocate", lambda *given: own.append(given[1]) or allocate(*given))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late = [torch.full_like(each, torch.nan) for each in leaves]
+        torch.cuda._sleep(50_000_000)
+        late = [target.copy_(each.detach()).requires_grad_() for target, each in zip(late, leaves, strict=True)]
+        assert_same(both_passes(function, late), expected)
+    assert sum(own) <= 64  # a stream's counters
