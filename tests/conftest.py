@@ -12,6 +12,7 @@ import stand_in as stand_in_rocm
 from support import in_torch
 
 import gpurt as rt
+from gpurt.runtime import devices
 
 # Workers inherit the environment, and so share the stand-in and their kernels.
 for name in [name for name in os.environ if name.startswith("GPURT_") and name != "GPURT_CACHE_DIR"]:
@@ -36,6 +37,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "full" in item.keywords and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
+
+
+@pytest.fixture(autouse=True)
+def _no_tapes():
+    """A test that patches a limit must not be served by the launches that another test left."""
+    for each in devices._opened.values():
+        each._forget_tapes()
 
 
 @pytest.fixture(params=["cpu", *GPUS])

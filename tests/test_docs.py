@@ -15,7 +15,7 @@ def examples(page, raw=False):
 
 
 def check(code, device):
-    printed = run_python(code, GPURT_DEVICE=device).splitlines()
+    printed = run_python(code, GPURT_DEVICE=device, XLA_PYTHON_CLIENT_PREALLOCATE="false").splitlines()
     for promised in re.findall(r"print\(.*\)  # (.*)", code):
         assert promised in printed
     return printed
@@ -26,6 +26,10 @@ def test_examples(page, device, request):
     code = examples(page)
     if "import torch" in code:
         request.getfixturevalue("torch_device")
+    if "import jax" in code:
+        pytest.importorskip("jax.numpy", reason="needs JAX, which --full installs")
+    if "import transformers" in code or "from transformers" in code:
+        pytest.importorskip("transformers", reason="needs transformers, which --full installs")
     if ".autotune(" in code:  # a stored winner would change other tests' plans
         request.getfixturevalue("cache_dir")
     check(code, device)

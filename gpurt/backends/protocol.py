@@ -8,6 +8,10 @@ from typing import Any, Protocol, TypeAlias
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+Launch: TypeAlias = Callable[[], None]
+# Given a stream and packed arguments, a function that submits the work. Each call reads the arguments anew.
+Work: TypeAlias = Callable[[int, bytearray], Launch]
+
 POOL_SHARE = 8  # a pool keeps up to an eighth of the memory idle, and leaves the rest to others
 
 
@@ -74,7 +78,8 @@ class Function(Protocol):
 
     max_threads: int
 
-    def launch(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytes) -> None: ...
+    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
+        """Given its first three arguments, this is Work."""
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         """How many blocks one multiprocessor runs at once."""
@@ -88,7 +93,10 @@ class Driver(Hashable, Protocol):
     def synchronize(self) -> None: ...
 
     def call_library(self, function: Callable[..., int], *args: Any) -> int:
-        """Call into a vendor's library with this device current."""
+        """Call into a vendor's library with this device current, in a way that aborts no capture."""
+
+    def on_device(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The same but quicker, for a call that only launches kernels."""
 
     def allocate(self, nbytes: int, stream: int) -> int: ...
     def free(self, address: int, stream: int) -> None: ...
@@ -124,8 +132,8 @@ class Driver(Hashable, Protocol):
 
     def load_module(self, binary: bytes) -> int: ...
     def unload_module(self, module: int) -> None: ...
-    def function(self, module: int, symbol: str, offsets: Sequence[int], nbytes: int) -> Function:
-        """``offsets`` locate each argument among the ``nbytes`` that a launch passes."""
+    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> Function:
+        """``offsets`` locate each argument among the bytes that a launch passes."""
 
 
 class Backend(Protocol):

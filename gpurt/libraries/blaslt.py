@@ -10,7 +10,7 @@ import weakref
 from typing import ClassVar, NamedTuple
 
 from gpurt import dtypes
-from gpurt.backends.protocol import Backend
+from gpurt.backends.protocol import Backend, Launch, Work
 from gpurt.dtypes import DType
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
@@ -107,20 +107,42 @@ class Product:
                 self._algorithms[most] = self._ask(most)
             return self._algorithms[most]
 
-    def run(self, handle: BlasLt, algorithm: Algorithm, arguments: Arguments, workspace: int, stream: int) -> None:
-        gemm, (first, second, addend, result) = self._gemm, self._layouts
-        alpha: bytes | int = gemm.scalar(arguments.alpha)
-        beta: bytes | int = gemm.scalar(arguments.beta)
-        if gemm.scalars_on_device:
-            alpha, beta = arguments.scalars, arguments.scalars + 16
-        with self._lock, handle._lock:
-            self._point_at((arguments.bias, arguments.b_scale, arguments.a_scale, arguments.d_scale))
-            handle._call(
-                "Matmul",
-                *(handle.handle, self._operation, alpha, arguments.b, first, arguments.a, second),
-                *(beta, arguments.c or (0 if gemm.scales_result else arguments.d), addend, arguments.d, result),
-                *(algorithm.opaque, workspace, algorithm.workspace_bytes, stream),
-            )
+    def work(self, handle: BlasLt, algorithm: Algorithm, given: Arguments, workspace: int) -> tuple[Work, bytes]:
+        """One call, and its packed arguments."""
+        gemm = self._gemm
+        c = given.c or (0 if gemm.scales_result else given.d)
+        addresses = given.b, given.a, c, given.d, workspace, given.scalars, given.scalars + 16
+        described = given.bias, given.b_scale, given.a_scale, given.d_scale
+        scalars = None if gemm.scalars_on_device else (gemm.scalar(given.alpha), gemm.scalar(given.beta))
+        return functools.partial(self._bind, handle, algorithm, scalars), struct.pack("11Q", *addresses, *described)
+
+    def _bind(
+        self, handle: BlasLt, algorithm: Algorithm, scalars: tuple[bytes, bytes] | None, stream: int, memory: bytearray
+    ) -> Launch:
+        pointer, driver, function = ctypes.c_void_p, handle._driver, handle._unchecked("Matmul")
+        first, second, c, d, workspace, *on_device = (pointer.from_buffer(memory, 8 * word) for word in range(7))
+        described, (alpha, beta), layouts = (
+            memoryview(memory).cast("Q")[7:],
+            scalars or on_device,
+            [*map(pointer, self._layouts)],
+        )
+        arguments = (
+            *(pointer(handle.handle), pointer(self._operation), alpha, first, layouts[0], second, layouts[1]),
+            *(beta, c, layouts[2], d, layouts[3], algorithm.opaque),
+            *(workspace, ctypes.c_size_t(algorithm.workspace_bytes), pointer(stream)),
+        )
+        call, points = driver.call_library, any(described)
+
+        def launch() -> None:
+            nonlocal call
+            with self._lock, handle._lock:
+                if points:
+                    self._point_at(tuple(described))
+                if status := call(function, *arguments):
+                    raise handle._error("Matmul", status)
+            call = driver.on_device  # it has loaded its kernels now
+
+        return launch
 
     def _ask(self, most: int) -> list[Algorithm]:
         library, table = self._library, self._library._table

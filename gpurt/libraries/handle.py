@@ -73,6 +73,10 @@ class Handle:
                 found[name].argtypes = [_PARAMETERS[letter] for letter in signature]
         return found
 
+    def _unchecked(self, name: str) -> Any:
+        """For arguments that are all ctypes objects or bytes, which it passes in half the time."""
+        return self.lib[self._functions[name].__name__]
+
     def _try(self, name: str, *args: Any) -> int:
         return int(self._driver.call_library(self._functions[name], *args))
 

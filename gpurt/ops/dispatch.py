@@ -11,9 +11,12 @@ from typing import Any, Generic, Self
 
 from gpurt import settings
 from gpurt.errors import UnsupportedError
+from gpurt.ops import repeats
 from gpurt.ops.example import Examples
+from gpurt.ops.outputs import Output
 from gpurt.ops.plans import Plan
 from gpurt.ops.protocol import A, Implementation, P
+from gpurt.runtime.streams import StreamLike
 
 _CACHED_PLANS = 4096
 _KEPT_PREFERENCES = 256
@@ -48,13 +51,29 @@ class Op(Generic[P, A]):
         self._variable = f"GPURT_{name.upper()}"
         self.choose = functools.lru_cache(maxsize=_CACHED_PLANS)(self._choose)
 
+    def call(
+        self, operands: dict[str, Any], options: dict[str, Any], out: Any, stream: StreamLike, impl: str | None
+    ) -> Any:
+        """Check, plan and run. The operands are the arguments that may be arrays."""
+        options["impl"] = impl
+        return repeats.call(self._call, (self, impl or self.leader.preferred()), operands, options, out, stream)
+
+    def _call(
+        self, operands: dict[str, Any], options: dict[str, Any], out: Any, stream: StreamLike
+    ) -> tuple[Any, Output]:
+        arguments = operands | options
+        impl = arguments.pop("impl")
+        problem, described = self.describe(**arguments)
+        plan = self.plan(problem, impl)
+        return plan._run(described, out, stream), plan._output
+
     def plan(self, problem: P, impl: str | None) -> Plan[P, A]:
         if impl is not None:
             return self.choose(problem, settings.one_of(impl, self.choices, f"{self.name}: impl"), True)
         return self.choose(problem, self.leader.preferred(), False)
 
     def preferred(self) -> str | None:
-        stated = self.preferences_in_block.get() or self.preferences.copy()
+        stated = self.preferences_in_block.get() or (self.preferences and self.preferences.copy())
         if stated and stated[-1].impl:
             return stated[-1].impl
         variable = settings.read(self._variable)

@@ -37,6 +37,13 @@ def cached_checks(check: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
+def frozen(value: Any) -> Any:
+    """An option with tuples for its lists, so that it can be a key."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
 def present(names: Iterable[str], arrays: Iterable[Any]) -> dict[str, Array]:
     return {name: array for name, array in zip(names, arrays, strict=True) if type(array) is Array}
 

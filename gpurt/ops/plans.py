@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 
 from gpurt import settings
 from gpurt.errors import OutOfMemoryError, UnsupportedError
-from gpurt.ops import tuning, winners
+from gpurt.ops import repeats, tuning, winners
+from gpurt.ops.outputs import Output
 from gpurt.ops.protocol import A, P
 from gpurt.ops.tuning import Candidate
 from gpurt.runtime import streams
@@ -56,20 +57,28 @@ class Plan(Generic[P, A]):
             raise UnsupportedError("cannot autotune while a graph is being captured; call autotune() before it")
         if self._tuning is None and not self._recall():
             self._tune()
+        self._problem.device._forget_tapes()  # they hold the launches of the last choice
         return self
 
     def __call__(self, *operands: Any, out: Any = None, stream: StreamLike = None, **named: Any) -> Any:
         """Run it on array operands like those that it was planned for. Run-time sizes and strides may differ."""
-        options = self._problem.options()
+        return repeats.call(
+            self._call, (self, len(operands), *named), dict(enumerate(operands)) | named, {}, out, stream
+        )
+
+    def _call(self, given: dict[Any, Any], _: dict[str, Any], out: Any, stream: StreamLike) -> tuple[Any, Output]:
+        named, options = {key: each for key, each in given.items() if isinstance(key, str)}, self._problem.options()
         if named and (repeated := named.keys() & options):
             raise TypeError(f"{self._op.name}: {min(repeated)} is fixed by the plan; pass it to gpurt.plan instead")
-        problem, described = self._op.describe(*operands, **named, **options)
-        if problem == self._problem:
-            return self._run(described, out, stream)
+        problem, described = self._op.describe(*(given[i] for i in range(len(given) - len(named))), **named, **options)
+        plan = self if problem == self._problem else self._resized(problem)
+        return plan._run(described, out, stream), plan._output
+
+    def _resized(self, problem: P) -> Plan[P, A]:
         for (what, planned), given in zip(self._problem.fixed().items(), problem.fixed().values(), strict=True):
             if given != planned:
                 raise ValueError(f"{self._op.name}: {what} is {given}, but this plan was made for {planned}")
-        return self._op.choose(problem, self._asked, self._strict)._run(described, out, stream)
+        return self._op.choose(problem, self._asked, self._strict)
 
     def _run(self, operands: A, out: Any, stream: StreamLike) -> Any:
         device, output, inputs = self._problem.device, self._output, operands.arrays()

@@ -9,9 +9,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpurt import dtypes, layout
+from gpurt.backends.protocol import Launch
 from gpurt.errors import OutOfMemoryError, UnsupportedError
 from gpurt.runtime import arrays, frameworks, importing, redzones, spares
-from gpurt.runtime.ordering import Ordered, Usage
+from gpurt.runtime.ordering import Usage
 from gpurt.runtime.resource import Resource
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ Allocator: TypeAlias = "Callable[[int, Stream], Any]"
 ALIGNMENT = 16  # what kernels need of outputs and scratch
 
 _allocator: ContextVar[Allocator | None] = ContextVar("gpurt_allocator", default=None)
+current_allocator = _allocator.get
 
 
 class Buffer:
@@ -192,6 +194,8 @@ def allocate_for_user(stream: Stream, nbytes: int, pinned: bool) -> Buffer:
 
 def obtain(stream: Stream, nbytes: int, purpose: str) -> tuple[Buffer, int]:
     """Memory for an output or for scratch, and its address."""
+    if provided := stream._scratch(nbytes):
+        return provided, provided._ptr
     margin = redzones.margin()
     buffer, address = _obtain(stream, nbytes + 2 * margin)
     return redzones.guard(stream, buffer, address, nbytes, purpose) if margin else buffer, address + margin
@@ -219,5 +223,9 @@ def _obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
 
 
 def fill(stream: Stream, buffer: Buffer, address: int, nbytes: int, byte: int = 0) -> None:
-    with Ordered(stream, writes=[buffer]):
-        stream.device._driver.fill(address, byte, nbytes, stream.handle)
+    driver = stream.device._driver
+
+    def work(handle: int, arguments: bytearray) -> Launch:
+        return lambda: driver.fill(int.from_bytes(arguments, "little"), byte, nbytes, handle)
+
+    stream._submit(work, address.to_bytes(8, "little"), [], [buffer])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from gpurt import layout
 from gpurt.backends.cpu.driver import CpuDriver
+from gpurt.backends.protocol import Launch
 from gpurt.dtypes import DType
 from gpurt.errors import UnsupportedError
 from gpurt.runtime import arrays, copy_kernels, exporting, importing
@@ -94,8 +96,13 @@ def _is_plain_copy(target: Array, source: Array) -> bool:
 
 def _move_bytes(target: Array, source: Array, stream: Stream) -> None:
     reads, writes = ([array._buffer] if array.device is stream.device else [] for array in (source, target))
-    with Ordered(stream, reads, writes):
-        stream.device._driver.copy(target.ptr, source.ptr, target.nbytes, stream.handle)
+    driver, nbytes = stream.device._driver, target.nbytes
+
+    def work(handle: int, arguments: bytearray) -> Launch:
+        addresses = memoryview(arguments).cast("Q")
+        return lambda: driver.copy(addresses[0], addresses[1], nbytes, handle)
+
+    stream._submit(work, struct.pack("QQ", target.ptr, source.ptr), reads, writes)
 
 
 def _on_gpu(target: Array, source: Array, stream: Stream) -> None:

@@ -104,10 +104,15 @@ class Device:
                 stream._spares.give_back(stream)
 
     def _forked(self) -> None:
-        """The spares are the parent's, and so may be the thread that holds the lock."""
+        """The spares and tapes are the parent's, and so may be the thread that holds the lock."""
         self._steady_streams = threading.RLock()
         for stream in self._all_streams():
             stream._spares = Spares()
+        self._forget_tapes()
+
+    def _forget_tapes(self) -> None:
+        for stream in self._all_streams():
+            stream._tapes.clear()
 
     def _retire(self, owner: Any, until: list[Event]) -> None:
         """Keep ``owner`` alive until the events have passed."""

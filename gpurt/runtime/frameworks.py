@@ -25,6 +25,7 @@ class Framework(Protocol):
 class _Torch:
     def __init__(self) -> None:
         self._devices: dict[Any, Device] = {}
+        self.tensor_types: set[type] = set()  # the plain ones, once a tensor has been seen
 
     def is_running(self) -> bool:
         return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
@@ -45,12 +46,14 @@ class _Torch:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu" if device._is_host else device.index)
 
     def device(self, theirs: Any) -> Device:
-        if theirs not in self._devices:
+        if (found := self._devices.get(theirs)) is None:
             if theirs.type not in ("cpu", "cuda"):
-                raise TypeError(f"gpurt has no back end for PyTorch's {theirs.type} device")
-            name = "cpu" if theirs.type == "cpu" else "hip" if sys.modules["torch"].version.hip else "cuda"
-            self._devices[theirs] = devices.at(backends.BY_NAME[name], theirs.index or 0)
-        return self._devices[theirs]
+                raise TypeError(f"this tensor is on PyTorch's {theirs.type} device, for which gpurt has no back end")
+            torch = sys.modules["torch"]
+            self.tensor_types.update((torch.Tensor, torch.nn.Parameter))
+            name = "cpu" if theirs.type == "cpu" else "hip" if torch.version.hip else "cuda"
+            found = self._devices[theirs] = devices.at(backends.BY_NAME[name], theirs.index or 0)
+        return found
 
     def source_of(self, array: Array) -> Any:
         """The tensor that an Array views, or None."""

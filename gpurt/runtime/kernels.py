@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpurt import backends, layout
-from gpurt.backends.protocol import Dim3, Function, Resources
+from gpurt.backends.protocol import Dim3, Function, Launch, Resources
+from gpurt.bounded import Bounded
 from gpurt.errors import UnsupportedError
 from gpurt.jit import build
 from gpurt.jit.build import Build, Defines, KernelInfo, Variant
 from gpurt.runtime import buffers, devices, parameters, streams
-from gpurt.runtime.ordering import Ordered, Usage
+from gpurt.runtime.ordering import Ordered, Usage, is_settled
 from gpurt.runtime.resource import Resource
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
     from gpurt.runtime.devices import Device, DeviceLike
     from gpurt.runtime.streams import Stream, StreamLike
+
+_KEPT_LAUNCHES = 256  # of a kernel, each with its own grid, block and stream
 
 
 class _Loaded(Resource):
@@ -54,11 +59,13 @@ class Kernel:
         self.resources: Resources = info.resources
         self._info, self._code = info, code
         self._packer, self._offsets = parameters.packer(info.parameters)
+        self._binder = parameters.Binder(name, info.parameters)
+        self._ready: Bounded[Any, tuple[Launch, bytearray, threading.Lock, Buffer]] = Bounded(_KEPT_LAUNCHES)
 
     @functools.cached_property
     def _loaded(self) -> tuple[Function, Buffer]:
         code = self._code.buffer
-        return code.device._driver.function(code.ptr, self._info.symbol, self._offsets, self._packer.size), code
+        return code.device._driver.function(code.ptr, self._info.symbol, self._offsets), code
 
     def launch(
         self,
@@ -76,18 +83,37 @@ class Kernel:
         device = self._code.device
         if device is None:
             raise UnsupportedError(f"{self.name} was compiled with arch= and no device; pass device= to launch it")
+        values, reads, writes = self._binder.bind(args, device)
+        chosen = streams.resolve(stream, device, reads + writes)
+        try:
+            launch, memory, lock, code = self._ready[grid, block, shared, chosen._handle]
+        except (KeyError, TypeError):
+            launch, memory, lock, code = self._prepare(grid, block, shared, chosen)
+        reads.append(code)
+        with lock:  # a launch releases the GIL
+            self._packer.pack_into(memory, 0, *values)
+            if is_settled(chosen, reads, writes):
+                launch()
+            else:
+                with Ordered(chosen, reads, writes):
+                    launch()
+
+    def _prepare(
+        self, grid: Any, block: Any, shared: int, stream: Stream
+    ) -> tuple[Launch, bytearray, threading.Lock, Buffer]:
+        device = stream.device
         blocks = _dim3(grid, device.info.max_grid, f"{self.name}: grid")
         threads = _dim3(block, device.info.max_block, f"{self.name}: block")
-        values, reads, writes = parameters.bind(self.name, self._info.parameters, args, device)
         function, code = self._loaded
         if math.prod(threads) > function.max_threads:
             raise ValueError(f"{self.name}: block {threads} has more than the {function.max_threads} threads it allows")
         room = device.info.shared_bytes - self.resources.shared_bytes
         if not 0 <= (shared := layout.as_int(shared, "shared")) <= room:
             raise ValueError(f"{self.name}: shared is {shared}, and {device} has room for 0 to {room} bytes")
-        chosen = streams.resolve(stream, device, (*reads, *writes))
-        with Ordered(chosen, (*reads, code), writes):
-            function.launch(blocks, threads, shared, chosen.handle, self._packer.pack(*values))
+        memory = bytearray(self._packer.size)
+        ready = function.bind(blocks, threads, shared, stream.handle, memory), memory, threading.Lock(), code
+        self._ready[_as_given(blocks, grid), _as_given(threads, block), shared, stream.handle] = ready
+        return ready
 
     def _submit(
         self,
@@ -100,8 +126,8 @@ class Kernel:
         writes: Sequence[Buffer],
     ) -> None:
         """A launch by gpurt itself, of values that need no checking."""
-        with Ordered(stream, reads, writes):
-            self._loaded[0].launch((blocks, 1, 1), (threads, 1, 1), shared, stream.handle, self._packer.pack(*values))
+        work = functools.partial(self._loaded[0].bind, (blocks, 1, 1), (threads, 1, 1), shared)
+        stream._submit(work, self._packer.pack(*values), reads, writes)
 
     def __repr__(self) -> str:
         return f"Kernel({self.name}({', '.join(map(str, self._info.parameters))}))"
@@ -113,6 +139,11 @@ def _dim3(value: int | Sequence[int], limits: Dim3, what: str) -> Dim3:
         raise ValueError(f"{what} is {value}; use one to three sizes, from 1 up to {limits}")
     x, y, z, *_ = (*given, 1, 1)
     return x, y, z
+
+
+def _as_given(sizes: Dim3, given: Any) -> int | tuple[int, ...]:
+    """Equal to ``given`` if that is an integer or a tuple, and never something that can change."""
+    return sizes[0] if isinstance(given, numbers.Integral) else sizes[: len(layout.as_ints(given, "a size"))]
 
 
 class Module(Mapping[str, Kernel]):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpurt.runtime.streams import Event, Stream
 
 _MANY_READERS = 32
+_NONE: frozenset[Stream] = frozenset()
 
 
 class Usage:
@@ -22,7 +23,7 @@ class Usage:
     def __init__(self, writer: Stream | None = None) -> None:
         self.writer = writer
         self.readers: set[Stream] = set()  # since the last write, and all ordered after it
-        self.guests: frozenset[Stream] = frozenset()  # where a framework may use it without telling us
+        self.guests: frozenset[Stream] = _NONE  # where a framework may use it without telling us
 
     def read_on(self, stream: Stream) -> None:
         if stream is self.writer or stream in self.readers:
@@ -55,6 +56,19 @@ class Usage:
 def _is_idle(stream: Stream) -> bool:
     mark = stream._mark()
     return mark is None or mark.query()
+
+
+def is_settled(stream: Stream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> bool:
+    """Whether ``Ordered`` would have nothing to do, as when a stream goes on with the same memory."""
+    for buffer in reads:
+        usage = buffer._usage
+        if buffer._framework or usage.guests or not (usage.writer is stream or stream in usage.readers):
+            return False
+    for buffer in writes:
+        usage = buffer._usage
+        if buffer._framework or usage.guests or usage.writer is not stream or usage.readers:
+            return False
+    return not (stream._graph or stream._transient)
 
 
 class Ordered:

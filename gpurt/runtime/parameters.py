@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.jit.signature import Parameter, Passing
-from gpurt.runtime import buffers, importing
+from gpurt.runtime import arrays, buffers, importing
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _CODES = {"b": {1: "?"}, "i": {1: "b", 2: "h", 4: "i", 8: "q"}, "u": {1: "B", 2: "H", 4: "I", 8: "Q"}}
 _CODES["f"] = {4: "f", 8: "d"}
 _LOWEST_ADDRESS = 1 << 16  # a smaller number is a size in the wrong place
+_LARGEST_FLOAT = 3.4e38
 
 
 def packer(parameters: Sequence[Parameter]) -> tuple[struct.Struct, list[int]]:
@@ -37,28 +39,57 @@ def packer(parameters: Sequence[Parameter]) -> tuple[struct.Struct, list[int]]:
     return struct.Struct(f"={''.join(codes)}"), offsets
 
 
-def bind(
-    kernel: str, parameters: Sequence[Parameter], args: Sequence[Any], device: Device
-) -> tuple[list[Any], list[Buffer], list[Buffer]]:
-    """The values to pack, the buffers that the kernel reads, and those that it may write."""
-    if len(args) != len(parameters):
-        declared = ", ".join(map(str, parameters))
-        raise TypeError(f"{kernel} takes {len(parameters)} arguments ({declared}), but got {len(args)}")
-    values = []
-    reads: list[Buffer] = []
-    writes: list[Buffer] = []
-    for position, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
+class Binder:
+    def __init__(self, kernel: str, parameters: Sequence[Parameter]) -> None:
+        self._kernel, self._parameters = kernel, parameters
+        self._usual = [(position, *_usual(parameter)) for position, parameter in enumerate(parameters)]
+
+    def bind(self, args: Sequence[Any], device: Device) -> tuple[list[Any], list[Buffer], list[Buffer]]:
+        """The values to pack, the buffers that the kernel reads, and those that it may write."""
+        if len(args) != len(self._usual):
+            declared = ", ".join(map(str, self._parameters))
+            raise TypeError(f"{self._kernel} takes {len(self._usual)} arguments ({declared}), but got {len(args)}")
+        values = list(args)
+        reads: list[Buffer] = []
+        writes: list[Buffer] = []
+        for position, kind, first, second in self._usual:
+            arg = args[position]
+            if type(arg) is kind:
+                if kind is not arrays.Array:
+                    if first <= arg <= second:
+                        continue
+                elif arg._type in first and arg.device is device and arg._writable and arg._buffer._owner is not None:
+                    values[position] = arg._ptr
+                    (writes if second else reads).append(arg._buffer)
+                    continue
+            values[position] = self._convert(position, arg, device, reads, writes)
+        return values, reads, writes
+
+    def _convert(self, position: int, arg: Any, device: Device, reads: list[Buffer], writes: list[Buffer]) -> Any:
+        parameter = self._parameters[position]
         try:
             if parameter.passing == Passing.BY_VALUE:
-                values.append(_value(parameter, arg))
-            else:
-                values.append(
-                    _address(parameter, arg, device, writes if parameter.passing == Passing.POINTER else reads)
-                )
+                return _value(parameter, arg)
+            return _address(parameter, arg, device, writes if parameter.passing == Passing.POINTER else reads)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{kernel}: argument {position} is a {parameter}, but {error}") from None
-    return values, reads, writes
+            raise kind(f"{self._kernel}: argument {position} is a {parameter}, but {error}") from None
+
+
+def _usual(parameter: Parameter) -> tuple[Any, Any, Any]:
+    """What needs no converting: a number and its range, or an Array, its types and whether it is written."""
+    if parameter.passing != Passing.BY_VALUE:
+        types = {dtype for dtype in dtypes.ALL if _can_point_at(parameter, dtype)}
+        return arrays.Array, types, parameter.passing == Passing.POINTER
+    if parameter.kind == "f":
+        return float, -_LARGEST_FLOAT, _LARGEST_FLOAT
+    return (None, 0, 0) if parameter.kind == "V" else (int, *_range(parameter))
+
+
+def _range(integer: Parameter) -> tuple[int, int]:
+    count = 2 if integer.kind == "b" else 256**integer.size
+    lowest = -count // 2 if integer.kind == "i" else 0
+    return lowest, lowest + count - 1
 
 
 def _value(parameter: Parameter, arg: Any) -> Any:
@@ -72,9 +103,8 @@ def _value(parameter: Parameter, arg: Any) -> Any:
         return ctypes.c_float(float(arg)).value if parameter.size == 4 else float(arg)
     if not isinstance(arg, numbers.Integral | np.bool_):
         raise TypeError(f"got {_describe(arg)}; pass an integer")
-    count = 2 if parameter.kind == "b" else 256**parameter.size
-    lowest = -count // 2 if parameter.kind == "i" else 0
-    if not lowest <= int(arg) < lowest + count:
+    lowest, highest = _range(parameter)
+    if not lowest <= int(arg) <= highest:
         raise ValueError(f"{arg} is outside its range")
     return int(arg)
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+from gpurt.backends.protocol import Work
+from gpurt.bounded import Bounded
 from gpurt.errors import UnsupportedError
 from gpurt.layout import as_int
 from gpurt.runtime import graphs
+from gpurt.runtime.ordering import Ordered
 from gpurt.runtime.resource import Resource
 from gpurt.runtime.spares import Spares
 
@@ -21,8 +24,9 @@ if TYPE_CHECKING:
 StreamLike: TypeAlias = Any  # a Stream, a framework's stream, a raw handle or None
 
 _LEGACY_HANDLE, _PER_THREAD_HANDLE = 1, 2
+_MOST_TAPES = 2048
 
-_entered: ContextVar[tuple[Stream, ...]] = ContextVar("gpurt_streams", default=())
+_entered: ContextVar[tuple[Stream, ...]] = ContextVar("gpurt_streams", default=())  # the innermost first
 
 
 class Event(Resource):
@@ -79,6 +83,7 @@ class Stream(Resource):
         self._latest: Event | None = None  # stands for this stream while it is transient, capturing or closed
         self._kept: dict[Any, Any] = {}  # its scratch memory and library handles
         self._spares = Spares()
+        self._tapes: Bounded[Any, Any] = Bounded(_MOST_TAPES)  # see ops/repeats.py
         self._opened()
 
     @classmethod
@@ -128,11 +133,11 @@ class Stream(Resource):
 
     def __enter__(self) -> Self:
         self._check_open()
-        _entered.set((*_entered.get(), self))
+        _entered.set((self, *_entered.get()))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _entered.set(_entered.get()[:-1])
+        _entered.set(_entered.get()[1:])
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -147,10 +152,20 @@ class Stream(Resource):
         if self._kept and (mark := self._mark()):
             self.device._retire(self._kept, [mark])
         self._kept = {}
+        self._tapes.clear()
         self._spares.close(self)
         if self._owned:
             self.device._streams.pop(self._handle, None)  # the driver reuses handles
             driver.destroy_stream(self._handle)
+
+    def _submit(self, work: Work, arguments: bytes, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        """The way for gpurt's own work to reach the device, since a Tape can repeat it."""
+        with Ordered(self, reads, writes):
+            work(self.handle, bytearray(arguments))()
+
+    def _scratch(self, nbytes: int) -> Buffer | None:
+        """Memory that the stream provides itself. Only a Rehearsal does."""
+        return None
 
     def _vouch(self, lender: Any) -> None:
         """``lender`` keeps this borrowed stream alive."""
@@ -174,7 +189,9 @@ class Stream(Resource):
 
     def _is_plain(self) -> bool:
         """Whether work given to it now is sure to run."""
-        return self._process is not None and not (self._transient or self._graph or self._is_capturing())
+        if self._process is None or self._transient or self._graph:
+            return False
+        return not (self._handle and self.device._driver.is_capturing(self._handle))
 
     def _mark(self) -> Event | None:
         """An event after all its work so far, if any can be outstanding. Never one inside a capture."""
@@ -215,7 +232,7 @@ def borrow(device: Device, handle: int) -> Stream:
 
 
 def enclosing(device: Device) -> Stream | None:
-    for entered in reversed(_entered.get()):
+    for entered in _entered.get():
         if entered.device is device:
             return entered
     return None
@@ -230,7 +247,8 @@ def resolve(stream: StreamLike, device: Device, operands: Iterable[Buffer] = ())
         return stream
     if stream is not None:
         return borrow(device, _foreign_handle(stream))
-    if entered := enclosing(device):
+    if _entered.get() and (entered := enclosing(device)):
+        entered._check_open()
         return entered
     for buffer in operands:
         if buffer._framework:

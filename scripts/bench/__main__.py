@@ -15,6 +15,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
 import attention
 import conv3d
+import host
 import matmul
 import models
 import moe
@@ -25,7 +26,7 @@ from method import ROUNDS, Suite, Track, peak_mebibytes, torch
 import gpurt as rt
 from gpurt.cli import display
 
-_MODULES = ragged, moe, matmul, conv3d, attention, top_k, models
+_MODULES = ragged, moe, matmul, conv3d, attention, top_k, models, host
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 
 Results = dict[str, dict[str, float]]  # milliseconds, by workload and contestant
@@ -71,7 +72,10 @@ def _race(track: Track, suite: Suite, name: str, shape: dict[str, Any], rounds: 
     for who, (run, error) in contestants.items():
         if not (found := error(run())) < suite.worst_error:
             raise SystemExit(f"{who} is wrong on {name}: its relative error is {found:.2g}")
-    times = track.race({who: contestant.run for who, contestant in contestants.items()}, rounds, suite.counts_host)
+    runs = {who: contestant.run for who, contestant in contestants.items()}
+    times = (
+        track.race_on_host(runs, rounds) if suite.clock == "host" else track.race(runs, rounds, suite.clock == "both")
+    )
     peaks = {f"{who} MiB": peak_mebibytes(run) for who, (run, _) in contestants.items() if suite.weighs}
     return times | peaks | suite.derived(times, **shape)
 

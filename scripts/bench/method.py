@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torc
 PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
 ROUNDS, ROUND_MS = 12, 12.0
 _MOST_CALLS, _CYCLES_PER_MS = 40, 2e6
+_BURST = 100
 _FLUSH_BYTES = 256 << 20  # several times any L2
 
 _KERNELS = """
@@ -57,7 +59,7 @@ class Suite(NamedTuple):
     derived: Callable[..., dict[str, float]] = lambda times, **shape: {}  # more columns, such as a floor
     worst_error: float = 4e-3  # rounding to bf16 alone gives 1.7e-3
     omits: Sequence[str] = ()  # workloads of its section
-    counts_host: bool = False  # whether the host gets no head start
+    clock: str = "device"  # or "host", or "both": the device's, with no head start for the host
     weighs: bool = False  # whether to report the most that a call takes from PyTorch's allocator
 
 
@@ -129,6 +131,15 @@ class Track:
         for order in itertools.islice(_orders(list(contestants)), rounds):
             for name in order:
                 times[name] += self._time(contestants[name], paces[name][0], 0 if counts_host else paces[name][1])
+        return {name: statistics.median(samples) for name, samples in times.items()}
+
+    def race_on_host(self, contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+        """Each one's median in milliseconds, over bursts that are too short to fill the launch queue."""
+        times: dict[str, list[float]] = {name: [] for name in contestants}
+        for order in itertools.islice(_orders(list(contestants)), 10 * rounds):
+            for name in order:
+                self.device.synchronize()
+                times[name].append(1e3 * timeit.timeit(contestants[name], number=_BURST) / _BURST)
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def _pace(self, run: Callable[[], object]) -> tuple[int, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import mmap
 import os
@@ -13,8 +14,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
-from gpurt.backends.arguments import ArgumentBlock
-from gpurt.backends.protocol import DeviceInfo, Dim3, Target
+from gpurt.backends.arguments import pointers_into
+from gpurt.backends.protocol import DeviceInfo, Dim3, Launch, Target
 from gpurt.errors import DeviceError, OutOfMemoryError
 
 Work: TypeAlias = Callable[[], object]
@@ -61,8 +62,10 @@ class CpuDriver:
     def synchronize(self) -> None:
         pass
 
-    def call_library(self, function: Callable[..., int], *args: Any) -> int:
+    def on_device(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
+
+    call_library = on_device
 
     def allocate(self, nbytes: int, stream: int) -> int:
         return self.allocate_pinned(nbytes)
@@ -164,27 +167,27 @@ class CpuDriver:
         if not _libc.dlopen(f"/proc/self/fd/{module}".encode(), os.RTLD_NOLOAD | os.RTLD_LAZY):
             os.close(module)
 
-    def function(self, module: int, symbol: str, offsets: Sequence[int], nbytes: int) -> CpuFunction:
-        return CpuFunction(self, self._modules[module], symbol, ArgumentBlock(offsets, nbytes))
+    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> CpuFunction:
+        return CpuFunction(self, self._modules[module], symbol, offsets)
 
 
 class CpuFunction:
     max_threads = _MAX_THREADS
 
-    def __init__(self, driver: CpuDriver, library: ctypes.CDLL, symbol: str, block: ArgumentBlock) -> None:
-        self._driver, self._symbol, self._arguments = driver, symbol, block
+    def __init__(self, driver: CpuDriver, library: ctypes.CDLL, symbol: str, offsets: Sequence[int]) -> None:
+        self._driver, self._symbol, self._offsets = driver, symbol, offsets
         self._entry = library[f"gpurt_launch_{symbol}"]
         self._entry.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
         self._entry.restype = ctypes.c_char_p
 
-    def launch(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytes) -> None:
-        def run() -> None:
+    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
+        def run(values: bytearray) -> None:
             with _one_launch:
-                failure = self._entry((ctypes.c_uint * 7)(*grid, *block, shared), self._arguments.fill(arguments))
+                failure = self._entry((ctypes.c_uint * 7)(*grid, *block, shared), pointers_into(values, self._offsets))
             if failure:
                 raise DeviceError(f"kernel {self._symbol} failed: {failure.decode()}")
 
-        self._driver.submit(stream, run)
+        return lambda: self._driver.submit(stream, functools.partial(run, arguments.copy()))
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         return 1

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from gpurt.backends.arguments import ArgumentBlock
+from gpurt.backends.arguments import pointers_into
 from gpurt.backends.cuda import loading, targets
 from gpurt.backends.cuda.loading import check
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3
+from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Launch
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _DISABLE_TIMING = 2
 _NOT_READY = 600
 _PER_THREAD_STREAM = 2
+_LAUNCH_CONFIG = struct.Struct("7IQ16x")  # CUlaunchConfig, with no attributes
 
 
 class CudaDriver:
     def __init__(self, index: int) -> None:
         self.api = api = loading.driver_api()
+        self.raw = loading.driver_library()  # for launches, whose arguments the bindings would convert every time
         self._device = check(api.cuDeviceGet(index))
         self._context = check(api.cuDevicePrimaryCtxRetain(self._device))
         self._context_handle = int(self._context)
@@ -32,11 +36,11 @@ class CudaDriver:
 
     def call(self, function: Any, *args: Any) -> Any:
         """Call the driver with this device's context current."""
-        return check(self._in_context(function, *args))
+        return check(self.on_device(function, *args))
 
-    def _in_context(self, function: Any, *args: Any) -> Any:
+    def on_device(self, function: Any, *args: Any) -> Any:
         api = self.api
-        if int(check(api.cuCtxGetCurrent())) == self._context_handle:
+        if int(api.cuCtxGetCurrent()[1] or 0) == self._context_handle:
             return function(*args)
         check(api.cuCtxPushCurrent(self._context))
         try:
@@ -48,7 +52,7 @@ class CudaDriver:
         """Make a call that would otherwise abort any capture that PyTorch has under way."""
         mode = check(self.api.cuThreadExchangeStreamCaptureMode(self._relaxed))
         try:
-            return self._in_context(function, *args)
+            return self.on_device(function, *args)
         finally:
             self.api.cuThreadExchangeStreamCaptureMode(mode)
 
@@ -177,14 +181,15 @@ class CudaDriver:
     def unload_module(self, module: int) -> None:
         check(self._beside_captures(self.api.cuModuleUnload, module))
 
-    def function(self, module: int, symbol: str, offsets: Sequence[int], nbytes: int) -> CudaFunction:
+    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> CudaFunction:
         handle = check(self._beside_captures(self.api.cuModuleGetFunction, module, symbol.encode()))
-        return CudaFunction(self, handle, ArgumentBlock(offsets, nbytes))
+        return CudaFunction(self, handle, offsets)
 
 
 class CudaFunction:
-    def __init__(self, driver: CudaDriver, handle: Any, arguments: ArgumentBlock) -> None:
-        self._driver, self._handle, self._arguments = driver, handle, arguments
+    def __init__(self, driver: CudaDriver, handle: Any, offsets: Sequence[int]) -> None:
+        self._driver, self._handle, self._offsets = driver, handle, offsets
+        self._address = ctypes.c_void_p(int(handle))
         api, names = driver.api, driver.api.CUfunction_attribute
         self.max_threads = int(
             driver.call(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
@@ -194,11 +199,18 @@ class CudaFunction:
         dynamic = driver.info.shared_bytes - static
         driver.call(api.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
 
-    def launch(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytes) -> None:
-        driver = self._driver
-        driver.call(
-            driver.api.cuLaunchKernel, self._handle, *grid, *block, shared, stream, self._arguments.fill(arguments), 0
-        )
+    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
+        driver, function, submit = self._driver, self._address, self._driver.raw.cuLaunchKernelEx
+        config, pointers = _LAUNCH_CONFIG.pack(*grid, *block, shared, stream), pointers_into(arguments, self._offsets)
+
+        def launch() -> None:
+            # With another context current it fails and does no harm, which is quicker than asking first.
+            if submit(config, function, pointers, None) and (
+                status := driver.on_device(submit, config, function, pointers, None)
+            ):
+                check((driver.api.CUresult(status),))
+
+        return launch
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         driver = self._driver

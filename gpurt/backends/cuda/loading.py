@@ -77,7 +77,7 @@ def _error(status: Any) -> GpurtError:
     return DeviceError(message)
 
 
-def _driver_library() -> ctypes.CDLL:
+def driver_library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -86,7 +86,7 @@ def _driver_library() -> ctypes.CDLL:
 
 def _driver_version() -> int:
     version = ctypes.c_int()
-    _driver_library().cuDriverGetVersion(ctypes.byref(version))
+    driver_library().cuDriverGetVersion(ctypes.byref(version))
     return version.value
 
 

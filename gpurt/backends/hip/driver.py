@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from gpurt.backends.arguments import ArgumentBlock
+from gpurt.backends.arguments import pointers_into
 from gpurt.backends.hip import loading, targets
 from gpurt.backends.hip.loading import check
 from gpurt.backends.hip.relays import Relays
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3
+from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Launch
 from gpurt.errors import DeviceError
 
 _NOT_READY = 600
@@ -36,9 +36,9 @@ class HipDriver:
 
     def call(self, function: Any, *args: Any) -> Any:
         """Call the runtime with this device current."""
-        return check(self._on_device(function, *args))
+        return check(self.on_device(function, *args))
 
-    def _on_device(self, function: Any, *args: Any) -> Any:
+    def on_device(self, function: Any, *args: Any) -> Any:
         api = self.api
         if (previous := check(api.hipGetDevice())) == self._index:
             return function(*args)
@@ -53,7 +53,7 @@ class HipDriver:
         mode = ctypes.c_int(self._relaxed)
         self._exchange_capture_mode(ctypes.byref(mode))
         try:
-            return self._on_device(function, *args)
+            return self.on_device(function, *args)
         finally:
             self._exchange_capture_mode(ctypes.byref(mode))
 
@@ -197,22 +197,24 @@ class HipDriver:
         check(self._beside_captures(self.api.hipModuleUnload, module))
         del image
 
-    def function(self, module: int, symbol: str, offsets: Sequence[int], nbytes: int) -> HipFunction:
+    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> HipFunction:
         handle = check(self._beside_captures(self.api.hipModuleGetFunction, module, symbol.encode()))
-        return HipFunction(self, handle, ArgumentBlock(offsets, nbytes))
+        return HipFunction(self, handle, offsets)
 
 
 class HipFunction:
-    def __init__(self, driver: HipDriver, handle: Any, arguments: ArgumentBlock) -> None:
-        self._driver, self._handle, self._arguments = driver, handle, arguments
+    def __init__(self, driver: HipDriver, handle: Any, offsets: Sequence[int]) -> None:
+        self._driver, self._handle, self._offsets = driver, handle, offsets
         most = driver.api.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         self.max_threads = int(driver.call(driver.api.hipFuncGetAttribute, most, handle))
 
-    def launch(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytes) -> None:
+    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
         if max(blocks * threads for blocks, threads in zip(grid, block, strict=True)) >= 2**32:
             raise ValueError(f"grid {grid} of block {block} has 2^32 threads or more along one axis, which HIP forbids")
-        driver, values = self._driver, self._arguments.fill(arguments)
-        driver.call(driver.api.hipModuleLaunchKernel, self._handle, *grid, *block, shared, stream, values, None)
+        driver, shape, pointers = self._driver, (*grid, *block, shared), pointers_into(arguments, self._offsets)
+        return lambda: driver.call(
+            driver.api.hipModuleLaunchKernel, self._handle, *shape, stream, ctypes.addressof(pointers), None
+        )
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         occupancy = self._driver.api.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor

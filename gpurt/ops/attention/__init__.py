@@ -66,20 +66,9 @@ def attention(
 
     With ``return_stats`` the result is (out, stats), where stats is each query's log-sum-exp in float32.
     """
-    problem, operands = describe(
-        q,
-        k,
-        v,
-        causal=causal,
-        scale=scale,
-        mask=mask,
-        window=window,
-        lengths=lengths,
-        dropout=dropout,
-        seed=seed,
-        return_stats=return_stats,
-    )
-    return ATTENTION.plan(problem, impl)._run(operands, out, stream)
+    operands = {"q": q, "k": k, "v": v, "mask": mask, "lengths": lengths, "seed": seed}
+    options = {"causal": causal, "scale": scale, "window": window, "dropout": dropout, "return_stats": return_stats}
+    return ATTENTION.call(operands, options, out, stream, impl)
 
 
 def attention_backward(
@@ -105,20 +94,17 @@ def attention_backward(
 
     With dropout, it also needs the same seed and the same ``impl``.
     """
-    problem, operands = describe_backward(
-        dout,
-        q,
-        k,
-        v,
-        output,
-        stats,
-        causal=causal,
-        scale=scale,
-        mask=mask,
-        window=window,
-        lengths=lengths,
-        dropout=dropout,
-        seed=seed,
-    )
-    gradients: tuple[Array, Array, Array] = ATTENTION_BACKWARD.plan(problem, impl)._run(operands, out, stream)
-    return gradients
+    operands = {
+        "dout": dout,
+        "q": q,
+        "k": k,
+        "v": v,
+        "output": output,
+        "stats": stats,
+        "mask": mask,
+        "lengths": lengths,
+        "seed": seed,
+    }
+    options = {"causal": causal, "scale": scale, "window": window, "dropout": dropout}
+    result: tuple[Array, Array, Array] = ATTENTION_BACKWARD.call(operands, options, out, stream, impl)
+    return result

@@ -43,19 +43,16 @@ def conv3d(
     [K, C / groups, Z, Y, X]. The result follows ``x``'s memory order. ``padding`` is an integer, three integers
     or (before, after) pairs, "same" or "valid", and ``padding_mode`` is "zeros" or "replicate".
     """
-    problem, operands = describe(
-        x,
-        w,
-        bias,
-        residual,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        padding_mode=padding_mode,
-        layout=layout,
-        activation=activation,
-        precision=precision,
-    )
-    result: Array = CONV3D.plan(problem, impl)._run(operands, out, stream)
+    operands = {"x": x, "w": w, "bias": bias, "residual": residual}
+    options = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "layout": layout,
+        "precision": precision,
+        "activation": activation,
+    }
+    result: Array = CONV3D.call(operands, options, out, stream, impl)
     return result

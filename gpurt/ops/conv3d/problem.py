@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpurt import dtypes, settings
 from gpurt.dtypes import DType
 from gpurt.layout import Ints, as_int
@@ -20,6 +18,7 @@ from gpurt.ops.operands import (
     cached_checks,
     check_type,
     common_device,
+    frozen,
     permits_tf32,
     present,
 )
@@ -59,7 +58,7 @@ class Settings(NamedTuple):
     @classmethod
     def of(cls, stride: Any, padding: Any, dilation: Any, *others: Any) -> Settings:
         """As they are given, but hashable."""
-        return cls(_frozen(stride), _frozen(padding), _frozen(dilation), *others)
+        return cls(frozen(stride), frozen(padding), frozen(dilation), *others)
 
 
 class ConvProblem(NamedTuple):
@@ -151,12 +150,6 @@ def _with_channels_last(spec: Spec, layout: str) -> Spec:
     if layout == "NDHWC":
         return spec
     return spec._replace(shape=_permuted(spec.shape, _CHANNELS_LAST), strides=_permuted(spec.strides, _CHANNELS_LAST))
-
-
-def _frozen(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def describe(

@@ -46,19 +46,9 @@ def matmul(
 
     Sums are kept in float32 or better. ``precision="tf32"`` permits TF32 for float32 operands.
     """
-    problem, operands = describe(
-        a,
-        b,
-        bias,
-        c,
-        out_scale,
-        activation=activation,
-        alpha=alpha,
-        beta=beta,
-        out_dtype=out_dtype,
-        precision=precision,
-    )
-    return MATMUL.plan(problem, impl)._run(operands, out, stream)
+    operands = {"a": a, "b": b, "bias": bias, "c": c, "out_scale": out_scale}
+    options = {"activation": activation, "alpha": alpha, "beta": beta, "out_dtype": out_dtype, "precision": precision}
+    return MATMUL.call(operands, options, out, stream, impl)
 
 
 def preferred_blas_library(name: str | None = None) -> str:

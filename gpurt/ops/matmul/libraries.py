@@ -49,8 +49,7 @@ def _run_lt(
 ) -> None:
     handle = handles.of(stream, BlasLt)
     workspace, owned = scratch.workspace(stream, algorithm.workspace_bytes, MAX_WORKSPACE_BYTES)
-    with Ordered(stream, reads, [out, *owned]):
-        product.run(handle, algorithm, arguments, workspace, stream.handle)
+    stream._submit(*product.work(handle, algorithm, arguments, workspace), reads, [out, *owned])
 
 
 class _Blas(Engine):

@@ -39,8 +39,15 @@ def moe(
     "swiglu" and "geglu" take their gates from the first half of a row, and "gpt_oss" from its even columns.
     "gelu" and "relu" have no gate, so for them ``w_up`` is [e, h, i].
     """
-    problem, operands = describe(
-        x, w_up, w_down, expert_ids, weights, bias_up, bias_down, activation=activation, precision=precision
-    )
-    result: Array = MOE.plan(problem, impl)._run(operands, out, stream)
+    operands = {
+        "x": x,
+        "w_up": w_up,
+        "w_down": w_down,
+        "expert_ids": expert_ids,
+        "weights": weights,
+        "bias_up": bias_up,
+        "bias_down": bias_down,
+    }
+    options = {"activation": activation, "precision": precision}
+    result: Array = MOE.call(operands, options, out, stream, impl)
     return result

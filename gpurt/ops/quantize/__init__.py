@@ -31,6 +31,7 @@ def quantize(
     ``block`` has one extent for each axis, -1 meaning the whole of it; None gives one scale. ``scale``
     defaults to each block's largest magnitude over the type's maximum, and to 1 where that is 0.
     """
-    problem, operands = describe(x, dtype=dtype, block=block, scale=scale)
-    result: Scaled = QUANTIZE.plan(problem, impl)._run(operands, out, stream)
+    operands = {"x": x, "scale": scale}
+    options = {"dtype": dtype, "block": block}
+    result: Scaled = QUANTIZE.call(operands, options, out, stream, impl)
     return result

@@ -45,6 +45,7 @@ def ragged_dot(
 
     Sums are kept in float32. ``precision="tf32"`` permits TF32 for float32 operands.
     """
-    problem, operands = describe(lhs, rhs, group_sizes, bias, out_dtype=out_dtype, precision=precision)
-    result: Array = RAGGED_DOT.plan(problem, impl)._run(operands, out, stream)
+    operands = {"lhs": lhs, "rhs": rhs, "group_sizes": group_sizes, "bias": bias}
+    options = {"out_dtype": out_dtype, "precision": precision}
+    result: Array = RAGGED_DOT.call(operands, options, out, stream, impl)
     return result

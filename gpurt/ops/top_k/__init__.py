@@ -27,6 +27,7 @@ def top_k(
 
     It equals the start of a stable sort: NaN ranks above every number, -0 equals +0, and the lower index wins a tie.
     """
-    problem, operands = describe(x, k, axis=axis, largest=largest)
-    result: tuple[Array, Array] = TOP_K.plan(problem, impl)._run(operands, out, stream)
+    operands = {"x": x}
+    options = {"k": k, "axis": axis, "largest": largest}
+    result: tuple[Array, Array] = TOP_K.call(operands, options, out, stream, impl)
     return result

@@ -46,18 +46,16 @@ def conv3d_backward_data(
 
     This is also the transposed convolution of ``dy``, so it adds a ``bias``, with an entry for each of x's channels.
     """
-    problem, operands = gradients.describe_data(
-        dy,
-        w,
-        x_shape,
-        bias=bias,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        padding_mode=padding_mode,
-        layout=layout,
-        precision=precision,
-    )
-    result: Array = BACKWARD_DATA.plan(problem, impl)._run(operands, out, stream)
+    operands = {"dy": dy, "w": w, "bias": bias}
+    options = {
+        "x_shape": x_shape,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "layout": layout,
+        "precision": precision,
+    }
+    result: Array = BACKWARD_DATA.call(operands, options, out, stream, impl)
     return result

@@ -46,18 +46,17 @@ def conv3d_backward_weight(
 
     It is summed in float32 and in a fixed order, so the same plan gives the same bits every time.
     """
-    problem, operands = gradients.describe_weight(
-        x,
-        dy,
-        w_shape,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        padding_mode=padding_mode,
-        layout=layout,
-        precision=precision,
-        out_dtype=out_dtype,
-    )
-    result: Array = BACKWARD_WEIGHT.plan(problem, impl)._run(operands, out, stream)
+    operands = {"x": x, "dy": dy}
+    options = {
+        "w_shape": w_shape,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": padding_mode,
+        "layout": layout,
+        "precision": precision,
+        "out_dtype": out_dtype,
+    }
+    result: Array = BACKWARD_WEIGHT.call(operands, options, out, stream, impl)
     return result

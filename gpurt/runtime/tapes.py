@@ -1,0 +1,137 @@
+"""The launches of one call, prepared once and then played on other addresses.
+
+Host code may depend on an address only through its alignment. So a call is rehearsed twice, on placeholders at
+different addresses, and the words of its launches' arguments that moved with them are the ones to patch.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from gpurt import layout
+from gpurt.backends.protocol import Work
+from gpurt.errors import GpurtError
+from gpurt.runtime.arrays import Array
+from gpurt.runtime.buffers import ALIGNMENT, Buffer
+from gpurt.runtime.ordering import Usage
+from gpurt.runtime.streams import Stream
+
+_MOST_STEPS = 64
+_MOST_SCRATCH_BYTES = 64 << 20  # none of it is reused, and a call that needs more hides its host time anyway
+
+# Each array gets a slot that is larger than any memory, with its address in the middle. Scratch gets the last.
+_SLOT_BYTES, _SLOTS = 1 << 40, 32
+_SHIFT = _SLOT_BYTES * _SLOTS  # from one rehearsal to the next, which changes only one byte of an address
+_SHIFTED_BYTE = (_SHIFT.bit_length() - 1) // 8
+_SCRATCH_ALIGNMENT = 256
+
+
+class UnrecordableError(GpurtError):
+    pass
+
+
+class _Untouchable(Usage):
+    def read_on(self, stream: Stream) -> NoReturn:
+        raise UnrecordableError("it reaches its operands other than by launches")
+
+    write_on = read_on
+
+
+class Rehearsal(Stream):
+    """Stands in for a stream, and notes its work. It has no handle, so nothing can run on it."""
+
+    def __init__(self, real: Stream, number: int) -> None:
+        super().__init__(real.device, real._handle)
+        self._kept, self._base, self._transient = real._kept, number * _SHIFT, True
+        self.steps: list[tuple[Work, bytes]] = []
+        self.addresses: list[int] = []  # of the placeholders
+        self.scratch_bytes = 0
+
+    @property
+    def handle(self) -> NoReturn:
+        raise UnrecordableError("it uses the stream other than by launches")
+
+    def placeholder(self, like: Array) -> Array:
+        """For the next of the addresses that the tape will be played on."""
+        address = self._address(len(self.addresses)) + like._ptr % ALIGNMENT
+        low, high = layout.span(like.shape, like.strides, like.itemsize)
+        self.addresses.append(address)
+        if len(self.addresses) == _SLOTS or 2 * max(-low, high) >= _SLOT_BYTES:
+            raise UnrecordableError("its operands are too many or too large")
+        return Array(
+            self._memory(address + low, high - low), address, like.shape, like.strides, like._type, like._writable
+        )
+
+    def _scratch(self, nbytes: int) -> Buffer:
+        start = layout.round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
+        self.scratch_bytes = start + max(nbytes, 1)
+        if self.scratch_bytes > _MOST_SCRATCH_BYTES:
+            raise UnrecordableError("it needs too much scratch")
+        return self._memory(self._address(_SLOTS - 1) + start, nbytes)
+
+    def _submit(self, work: Work, arguments: bytes, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+        if not all(type(buffer._usage) is _Untouchable for buffer in (*reads, *writes)):
+            raise UnrecordableError("it uses memory other than its operands and its scratch")
+        if len(self.steps) == _MOST_STEPS:
+            raise UnrecordableError("it has too many launches")
+        self.steps.append((work, arguments))
+
+    def _address(self, slot: int) -> int:
+        return self._base + slot * _SLOT_BYTES + _SLOT_BYTES // 2
+
+    def _memory(self, address: int, nbytes: int) -> Buffer:
+        return Buffer(self.device, address, nbytes, True, _Untouchable())
+
+    def _is_capturing(self) -> bool:
+        return False
+
+    def _release(self) -> None:
+        """What it keeps is the real stream's."""
+
+
+class Tape:
+    """``call`` makes its placeholders, and does its work, on the Rehearsal that it is given."""
+
+    def __init__(self, stream: Stream, call: Callable[[Rehearsal], object]) -> None:
+        first, second = Rehearsal(stream, 1), Rehearsal(stream, 2)
+        call(first)
+        call(second)
+        if [len(step[1]) for step in first.steps] != [len(step[1]) for step in second.steps]:
+            raise UnrecordableError("its launches differ from call to call")
+        self.scratch_bytes = first.scratch_bytes and first.scratch_bytes + _SCRATCH_ALIGNMENT - ALIGNMENT
+        self._lock = threading.Lock()
+        self._launches = []
+        self._patches: list[tuple[memoryview, int, int]] = []  # a word, the address it follows, and its offset
+        bases = [*first.addresses, first._address(_SLOTS - 1)]
+        for (work, arguments), (_, shifted) in zip(first.steps, second.steps, strict=True):
+            memory = bytearray(arguments)
+            self._launches.append(work(stream.handle, memory))
+            for start in _moved_words(arguments, shifted):
+                word = memoryview(memory)[start : start + 8].cast("Q")
+                slot = min((word[0] - _SHIFT) // _SLOT_BYTES, len(first.addresses))
+                self._patches.append((word, slot, word[0] - bases[slot]))
+
+    def play(self, addresses: list[int], scratch: int) -> None:
+        """The addresses have the placeholders' alignments. ``scratch`` is the address of ``scratch_bytes``."""
+        if scratch:
+            addresses.append(layout.round_up(scratch, _SCRATCH_ALIGNMENT))
+        with self._lock:
+            for word, slot, offset in self._patches:
+                word[0] = addresses[slot] + offset
+            for launch in self._launches:
+                launch()
+
+
+def _moved_words(first: bytes, second: bytes) -> list[int]:
+    """Where the addresses start. Any other difference, such as a count of calls, cannot be played."""
+    starts, changes = [], int.from_bytes(first, "little") ^ int.from_bytes(second, "little")
+    while changes:
+        start = (changes.bit_length() - 1) // 8 - _SHIFTED_BYTE
+        before, after = (int.from_bytes(each[start : start + 8], "little") for each in (first, second))
+        if start < 0 or after - before != _SHIFT or before // _SHIFT != 1:
+            raise UnrecordableError("its arguments differ from call to call")
+        starts.append(start)
+        changes &= (1 << 8 * start) - 1
+    return starts
