@@ -16,12 +16,12 @@ _LOG_LEVELS = {
     "0": logging.ERROR,
 }
 # Every call reads two variables, and os.environ takes a microsecond to find that one is unset.
-_VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
+VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
 
 
 def read(variable: str) -> str | None:
     """The variable's value without letter case or outer spaces, or None if it is unset or blank."""
-    if variable.encode() not in _VARIABLES:
+    if variable.encode() not in VARIABLES:
         return None
     return os.environ.get(variable, "").strip().lower() or None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -11,8 +12,13 @@ Dim3: TypeAlias = tuple[int, int, int]
 Launch: TypeAlias = Callable[[], None]
 # Given a stream and packed arguments, a function that submits the work. Each call reads the arguments anew.
 Work: TypeAlias = Callable[[int, bytearray], Launch]
+Step: TypeAlias = tuple[Work, bytes]
 
 POOL_SHARE = 8  # a pool keeps up to an eighth of the memory idle, and leaves the rest to others
+
+
+class LibraryWork(functools.partial[Launch]):
+    """Work that calls a library. A driver that can see what it launches has a method ``kernel_within``."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import weakref
 from typing import ClassVar, NamedTuple
 
 from gpurt import dtypes
-from gpurt.backends.protocol import Backend, Launch, Work
+from gpurt.backends.protocol import Backend, Launch, LibraryWork, Step
 from gpurt.dtypes import DType
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
@@ -107,14 +107,14 @@ class Product:
                 self._algorithms[most] = self._ask(most)
             return self._algorithms[most]
 
-    def work(self, handle: BlasLt, algorithm: Algorithm, given: Arguments, workspace: int) -> tuple[Work, bytes]:
+    def work(self, handle: BlasLt, algorithm: Algorithm, given: Arguments, workspace: int) -> Step:
         """One call, and its packed arguments."""
         gemm = self._gemm
         c = given.c or (0 if gemm.scales_result else given.d)
         addresses = given.b, given.a, c, given.d, workspace, given.scalars, given.scalars + 16
         described = given.bias, given.b_scale, given.a_scale, given.d_scale
         scalars = None if gemm.scalars_on_device else (gemm.scalar(given.alpha), gemm.scalar(given.beta))
-        return functools.partial(self._bind, handle, algorithm, scalars), struct.pack("11Q", *addresses, *described)
+        return LibraryWork(self._bind, handle, algorithm, scalars), struct.pack("11Q", *addresses, *described)
 
     def _bind(
         self, handle: BlasLt, algorithm: Algorithm, scalars: tuple[bytes, bytes] | None, stream: int, memory: bytearray

@@ -49,6 +49,7 @@ class Op(Generic[P, A]):
         self.preferences: collections.deque[Preference] = collections.deque(maxlen=_KEPT_PREFERENCES)
         self.preferences_in_block: ContextVar[tuple[Preference, ...]] = ContextVar(f"gpurt_{name}", default=())
         self._variable = f"GPURT_{name.upper()}"
+        self._raw_variable = self._variable.encode()
         self.choose = functools.lru_cache(maxsize=_CACHED_PLANS)(self._choose)
 
     def call(
@@ -56,7 +57,12 @@ class Op(Generic[P, A]):
     ) -> Any:
         """Check, plan and run. The operands are the arguments that may be arrays."""
         options["impl"] = impl
-        return repeats.call(self._call, (self, impl or self.leader.preferred()), operands, options, out, stream)
+        leader = self.leader
+        may_prefer = (
+            leader.preferences or leader.preferences_in_block.get() or leader._raw_variable in settings.VARIABLES
+        )
+        context = (self, impl or leader.preferred()) if may_prefer else self
+        return repeats.call(self._call, context, operands, options, out, stream)
 
     def _call(
         self, operands: dict[str, Any], options: dict[str, Any], out: Any, stream: StreamLike

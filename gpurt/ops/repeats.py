@@ -1,13 +1,15 @@
 """The quick way through a call that has been made before.
 
 A call's outline is all that it says but its addresses. Once an outline has passed every check and run twice on a
-stream, that stream keeps a Tape for it, and later calls skip to that.
+stream, that stream keeps a Tape for it, and later calls skip to that. Each line of ``call`` and of ``_Repeat.play``
+costs a measurable share of such a call.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,29 +17,26 @@ from gpurt import layout, settings
 from gpurt.dtypes import DType
 from gpurt.errors import GpurtError
 from gpurt.ops.operands import frozen
-from gpurt.ops.outputs import Output, arrays_of
+from gpurt.ops.outputs import Output, TupleOutput, arrays_of
 from gpurt.ops.scaled import Scaled
-from gpurt.runtime import buffers, importing, ordering, redzones, streams
+from gpurt.ops.specs import Spec
+from gpurt.runtime import buffers, importing, streams
 from gpurt.runtime.arrays import Array
-from gpurt.runtime.buffers import ALIGNMENT, Buffer
-from gpurt.runtime.frameworks import TORCH
-from gpurt.runtime.streams import Stream, StreamLike
-from gpurt.runtime.tapes import Rehearsal, Tape, UnrecordableError
+from gpurt.runtime.buffers import ALLOCATOR
+from gpurt.runtime.frameworks import LOWEST_ADDRESS, TORCH
+from gpurt.runtime.ordering import Ordered, is_settled
+from gpurt.runtime.redzones import _zones
+from gpurt.runtime.streams import Stream, StreamLike, entered_streams
+from gpurt.runtime.tapes import ALIGNMENT, Rehearsal, Tape, UnrecordableError
+from gpurt.settings import VARIABLES
 
 # The whole call, with every check: given the operands, the options, out and the stream, its result and its Output.
 Thorough: TypeAlias = Callable[[dict[Any, Any], dict[str, Any], Any, StreamLike], tuple[Any, Output]]
 
 _CALLS_BEFORE_TAPING = 2
-_LOWEST_ADDRESS = 1 << 32  # a tensor below it is empty, or has lost its storage
+_MOST_ALIKE = 8  # calls that only ``_Repeat.matches`` tells apart
 _CONSTANTS = (type(None), int, float, complex, str, type, DType, np.dtype, np.number, np.bool_)
-
-
-class _Repeat(NamedTuple):
-    tape: Tape
-    output: Output
-    given: list[tuple[Any, ...]]  # for each array in out, what an Array of it needs besides its memory
-    allocates: bool  # whether the result has more arrays than those
-    overlaps: list[tuple[int, int, int, int]]  # two arrays, and the distances between which they would overlap
+_TENSOR_TYPES = TORCH.tensor_types
 
 
 def call(
@@ -49,151 +48,196 @@ def call(
     stream: StreamLike,
 ) -> Any:
     """``context`` tells this kind of call from others, and holds all else that its launches depend on."""
-    outline = [context, *options.values(), buffers.current_allocator() is None, settings.read("GPURT_AUTOTUNE")]
-    leaves: list[Any] = []
+    outline = [context, not ALLOCATOR.get(), VARIABLES.get(b"GPURT_AUTOTUNE"), *options.values()]
     addresses: list[int] = []
+    tensors: list[Any] = []
+    arrays: list[Array] = []
     try:
-        chosen = _stream(stream, _sketch((*operands.values(), out), outline, leaves, addresses), leaves)
-        found = chosen._tapes.get(key := tuple(outline), 0)
+        _sketch((*operands.values(), out), outline, addresses, tensors, arrays)
+        if not tensors:
+            chosen = streams.resolve(stream, arrays[0].device, [array._buffer for array in arrays])
+        else:
+            outline += tensors[0].shape, tensors[len(tensors) > 1].shape  # enough to tell most calls apart
+            chosen = TORCH.stream_of(tensors[0])
+            if (stream is not None or entered_streams()) and streams.resolve(stream, chosen.device) is not chosen:
+                raise ValueError  # the tensors would need ordering
+        if _zones.get() is not None or not chosen._is_plain() or chosen.device._is_host:
+            raise ValueError
+        alike = chosen._tapes.get(key := tuple(outline), ())
     except (TypeError, ValueError, LookupError, RuntimeError):  # it is unusual, or the checks have more to say
+        key = None
+    if key is None:
         if list in map(type, options.values()):
             return call(
                 thorough, context, operands, {name: frozen(each) for name, each in options.items()}, out, stream
             )
-        found = None
+        return thorough(operands, options, out, stream)[0]
 
-    if type(found) is _Repeat and (result := _play(found, leaves, addresses, chosen)) is not None:
-        return result
+    for repeat in alike:
+        if repeat.matches(*tensors):
+            if repeat.tape and (result := repeat.play(addresses, tensors, arrays, chosen)) is not None:
+                return result
+            break
+    else:
+        repeat = None
     result, output = thorough(operands, options, out, stream)
-    if type(found) is int and _is_constant(tuple(options.values())):
-        ready = found + 1 >= _CALLS_BEFORE_TAPING
-        chosen._tapes[key] = _record(thorough, operands, options, out, result, output, chosen) if ready else found + 1
+    if not repeat and _is_constant(tuple(options.values())):
+        repeat = _Repeat(tensors)
+        chosen._tapes[key] = (repeat, *alike[: _MOST_ALIKE - 1])
+    if repeat and next(repeat.calls) == _CALLS_BEFORE_TAPING:
+        repeat.record(thorough, operands, options, out, result, output, chosen)
     return result
 
 
-def _sketch(values: Iterable[Any], outline: list[Any], leaves: list[Any], addresses: list[int]) -> Any:
-    """Adds to the three lists. Returns PyTorch's name for the device, if there are tensors."""
-    device = None
+def call_into(
+    function: Callable[..., object],
+    context: Hashable,
+    operands: dict[str, Any],
+    options: dict[str, Any],
+    out: tuple[Any, ...],
+    stream: StreamLike,
+) -> None:
+    """The same for a function that is no Op, and fills a tuple of arrays."""
+
+    def thorough(operands: dict[str, Any], options: dict[str, Any], out: Any, stream: StreamLike) -> tuple[Any, Output]:
+        views = tuple([importing.view(each, "out") for each in out])
+        function(**operands, **options, out=views, stream=stream)
+        return views, TupleOutput((), ())
+
+    if out:
+        call(thorough, (function, context), operands, options, out, stream)
+
+
+def _sketch(
+    values: Iterable[Any], outline: list[Any], addresses: list[int], tensors: list[Any], arrays: list[Array]
+) -> None:
+    """Adds to the lists. A tensor is left to ``_Repeat.matches``, which reads it faster."""
     for value in values:
-        kind = type(value)
         if value is None:
             outline.append(None)
-        elif kind in TORCH.tensor_types:
-            address, device = value.data_ptr(), value.device
-            if address < _LOWEST_ADDRESS:
+        elif (kind := type(value)) in _TENSOR_TYPES:
+            if (address := value.data_ptr()) < LOWEST_ADDRESS:
                 raise ValueError
-            outline += device, value.dtype, value.shape, value.stride(), value.is_neg(), address % ALIGNMENT
-            leaves.append(value)
+            outline.append(address % ALIGNMENT)
             addresses.append(address)
+            tensors.append(value)
         elif kind is Array:
             address = value.ptr
-            outline += value.device, value._type, value.shape, value.strides, value._writable, address % ALIGNMENT
-            leaves.append(value)
+            outline += value._type, value.device, value.shape, value.strides, value._writable, address % ALIGNMENT
             addresses.append(address)
+            arrays.append(value)
         elif kind is Scaled:
             outline += Scaled, value.block
-            _sketch((value.data, value.scale), outline, leaves, addresses)
+            _sketch((value.data, value.scale), outline, addresses, tensors, arrays)
         elif kind is tuple or kind is list:
             outline += kind, len(value)
-            device = _sketch(value, outline, leaves, addresses) or device
+            _sketch(value, outline, addresses, tensors, arrays)
         else:
             raise TypeError
-    return device
 
 
-def _stream(given: StreamLike, tensor_device: Any, leaves: Sequence[Any]) -> Stream:
-    """The call's stream, if it is one on which a Tape will do."""
-    if tensor_device is None:
-        chosen = streams.resolve(given, leaves[0].device, [leaf._buffer for leaf in leaves])
-    else:  # on any other than their own, tensors would need ordering
-        chosen = TORCH.current_stream(device := TORCH.device(tensor_device))
-        if (streams.enclosing(device) or chosen if given is None else streams.resolve(given, device)) is not chosen:
-            raise ValueError
-    if chosen.device._is_host or not chosen._is_plain() or redzones.margin():
-        raise ValueError
-    return chosen
+class _Repeat:
+    """One outline: how often it has been seen, and then how to play it."""
 
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self.matches, self.calls = TORCH.matcher(tensors), itertools.count(1)
+        self.tape: Tape | None = None
 
-def _play(repeat: _Repeat, leaves: list[Any], addresses: list[int], stream: Stream) -> Any:
-    """The result, or None if these very operands need the thorough call."""
-    tape, output, templates, allocates, overlaps = repeat
-    for first, second, low, high in overlaps:
-        if low < addresses[first] - addresses[second] < high:
-            return None
-    place, given = len(leaves) - len(templates), []
-    reads: list[Buffer] = []
-    writes: list[Buffer] = []
-    for leaf in leaves[:place]:
-        if type(leaf) is Array:
-            reads.append(leaf._buffer)
-    for template in templates:
-        if type(leaf := leaves[place]) is Array:
-            writes.append(leaf._buffer)
-        elif leaf.requires_grad:
-            return None
+    def play(self, addresses: list[int], tensors: list[Any], arrays: list[Array], stream: Stream) -> Any:
+        """The result, or None if these very addresses need the thorough call."""
+        for first, second, low, high in self._overlaps:
+            if low < addresses[first] - addresses[second] < high:
+                return None
+        tape, given, writes = self.tape, [], []
+        assert tape
+        for index, place, known in self._given:
+            if known:
+                given.append(importing.view_tensor_again(tensors[index], stream, addresses[place], known))
+            else:
+                given.append(arrays[index])
+                writes.append(arrays[index]._buffer)
+        result = self._complete(given, stream)
+        if self._allocates:
+            for array in arrays_of(result)[len(given) :]:
+                if array._ptr % ALIGNMENT:
+                    return None
+                addresses.append(array._ptr)
+                writes.append(array._buffer)
+        if tape.scratch_bytes:
+            memory, address = buffers.obtain(stream, tape.scratch_bytes, "scratch")
+            addresses.append(layout.round_up(address, ALIGNMENT))
+            writes.append(memory)
+        if (arrays or writes) and not is_settled(
+            stream, reads := [each._buffer for each in arrays[: self._reads]], writes
+        ):
+            with Ordered(stream, reads, writes):
+                tape.play(addresses)
         else:
-            leaf = importing.view_tensor_again(leaf, stream, addresses[place], template)
-        given.append(leaf)
-        place += 1
-    result, scratch = output.complete(given, stream), 0
-    if allocates:
-        for array in arrays_of(result)[len(given) :]:
-            addresses.append(array._ptr)
-            writes.append(array._buffer)
-    if tape.scratch_bytes:
-        memory, scratch = buffers.obtain(stream, tape.scratch_bytes, "scratch")
-        writes.append(memory)
-    if ordering.is_settled(stream, reads, writes):
-        tape.play(addresses, scratch)
-    else:
-        with ordering.Ordered(stream, reads, writes):
-            tape.play(addresses, scratch)
-    return result
+            tape.play(addresses)
+        return result
+
+    def record(
+        self,
+        thorough: Thorough,
+        operands: dict[Any, Any],
+        options: dict[str, Any],
+        out: Any,
+        result: Any,
+        output: Output,
+        stream: Stream,
+    ) -> None:
+        """Of a call that has just given ``result``."""
+        inputs, given, results = list(_leaves(operands.values())), list(_leaves([out])), arrays_of(result)
+        leaves = inputs + given
+        views = [importing.view(leaf, "an operand") for leaf in leaves]
+
+        def rehearse(rehearsal: Rehearsal) -> None:
+            stand_ins = _replaced(operands.values(), map(rehearsal.placeholder, views))
+            target = output.complete(list(map(rehearsal.placeholder, results)), rehearsal)
+            thorough(dict(zip(operands, stand_ins, strict=True)), options, target, rehearsal)
+
+        try:
+            if any(getattr(leaf, "requires_grad", False) for leaf in given):
+                raise UnrecordableError("whether out may be written depends on autograd's mode")
+            if any(array._ptr % ALIGNMENT for array in results[len(given) :]):
+                raise UnrecordableError("the allocator's alignment varies")
+            tape = Tape(stream, rehearse)
+        except GpurtError as error:
+            settings.log().debug("a call on %s is not taped: %s", views, error)
+            return
+        spans = [layout.span(view.shape, view.strides, view.itemsize) for view in views]
+        written, is_array = range(len(inputs), len(leaves)), [type(leaf) is Array for leaf in leaves]
+        # Two arrays, and the distances between which they would overlap.
+        self._overlaps = [
+            (a, b, spans[b][0] - spans[a][1], spans[b][1] - spans[a][0]) for a in written for b in range(a)
+        ]
+        # Each array of out: its index among its kind, its place among all, and for a tensor what a view of it needs.
+        self._given = [
+            (is_array[:i].count(is_array[i]), i, () if is_array[i] else (*Spec.of(views[i])[:3], spans[i][1]))
+            for i in written
+        ]
+        self._reads, self._allocates = sum(is_array[: len(inputs)]), len(results) > len(given)
+        self._complete, self.tape = output.complete, tape
 
 
-def _record(
-    thorough: Thorough,
-    operands: dict[Any, Any],
-    options: dict[str, Any],
-    out: Any,
-    result: Any,
-    output: Output,
-    stream: Stream,
-) -> _Repeat | None:
-    """Of a call that has just given ``result``."""
-    leaves: list[Any] = []
-    _sketch(operands.values(), [], leaves, [])
-    inputs, results = len(leaves), arrays_of(result)
-    _sketch([out], [], leaves, [])
-    views = [importing.view(leaf, "an operand") for leaf in leaves]
-
-    def rehearse(rehearsal: Rehearsal) -> None:
-        stand_ins = dict(zip(operands, _replaced(operands.values(), map(rehearsal.placeholder, views)), strict=True))
-        thorough(stand_ins, options, output.complete(list(map(rehearsal.placeholder, results)), rehearsal), rehearsal)
-
-    try:
-        if any(view._type.kind == "c" for view in views):
-            raise UnrecordableError("its outline does not show a lazy conjugate")
-        tape = Tape(stream, rehearse)
-    except GpurtError as error:
-        settings.log().debug("a call on %s is not taped: %s", views, error)
-        return None
-    spans = [layout.span(view.shape, view.strides, view.itemsize) for view in views]
-    pairs = ((written, other) for written in range(inputs, len(views)) for other in range(written))
-    overlaps = [(a, b, spans[b][0] - spans[a][1], spans[b][1] - spans[a][0]) for a, b in pairs]
-    given = [(view.shape, view.strides, view._type, spans[i][1]) for i, view in enumerate(views) if i >= inputs]
-    return _Repeat(tape, output, given, len(results) > len(given), overlaps)
+def _leaves(values: Iterable[Any]) -> Iterator[Any]:
+    """The arrays and tensors, in the order in which ``_sketch`` finds them."""
+    for value in values:
+        if isinstance(value, Scaled):
+            yield from (value.data, value.scale)
+        elif isinstance(value, tuple | list):
+            yield from _leaves(value)
+        elif value is not None:
+            yield value
 
 
-def _replaced(values: Iterable[Any], arrays: Iterator[Array]) -> list[Any]:
-    """With these arrays for their own, in the order in which ``_sketch`` finds them."""
-
+def _replaced(values: Iterable[Any], leaves: Iterator[Array]) -> list[Any]:
     def replace(value: Any) -> Any:
         if isinstance(value, Scaled):
-            return Scaled._unchecked(next(arrays), next(arrays), value.block)
+            return Scaled._unchecked(next(leaves), next(leaves), value.block)
         if isinstance(value, tuple | list):
-            return tuple(_replaced(value, arrays))
-        return None if value is None else next(arrays)
+            return tuple(_replaced(value, leaves))
+        return None if value is None else next(leaves)
 
     return list(map(replace, values))
 
@@ -202,4 +246,4 @@ def _is_constant(value: Any) -> bool:
     """A tensor can pass for an integer, and then change."""
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
-    return isinstance(value, _CONSTANTS) or str(type(value)) == "<class 'torch.dtype'>"
+    return isinstance(value, _CONSTANTS) or repr(type(value)) == "<class 'torch.dtype'>"

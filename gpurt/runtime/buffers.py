@@ -25,8 +25,7 @@ Allocator: TypeAlias = "Callable[[int, Stream], Any]"
 
 ALIGNMENT = 16  # what kernels need of outputs and scratch
 
-_allocator: ContextVar[Allocator | None] = ContextVar("gpurt_allocator", default=None)
-current_allocator = _allocator.get
+ALLOCATOR: ContextVar[Allocator | None] = ContextVar("gpurt_allocator", default=None)
 
 
 class Buffer:
@@ -172,16 +171,16 @@ def allocator(fn: Allocator) -> Iterator[None]:
 
 @contextlib.contextmanager
 def allocating_with(fn: Allocator | None) -> Iterator[None]:
-    token = _allocator.set(fn)
+    token = ALLOCATOR.set(fn)
     try:
         yield
     finally:
-        _allocator.reset(token)
+        ALLOCATOR.reset(token)
 
 
 def is_intercepted() -> bool:
     """Whether an allocator or redzones want to see every allocation."""
-    return _allocator.get() is not None or redzones.margin() > 0
+    return ALLOCATOR.get() is not None or redzones.margin() > 0
 
 
 def allocate_for_user(stream: Stream, nbytes: int, pinned: bool) -> Buffer:
@@ -202,7 +201,7 @@ def obtain(stream: Stream, nbytes: int, purpose: str) -> tuple[Buffer, int]:
 
 
 def _obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
-    fn, capturing = _allocator.get(), stream._is_capturing()
+    fn, capturing = ALLOCATOR.get(), stream._is_capturing()
     if fn is None and capturing and not stream._graph:
         fn = frameworks.capture_allocator(stream)
         if fn is None:
@@ -210,6 +209,10 @@ def _obtain(stream: Stream, nbytes: int) -> tuple[Buffer, int]:
     if fn is None or not nbytes:
         buffer = allocate(stream, nbytes, False, capturing)
         return buffer, buffer._ptr
+    if fn == frameworks.TORCH.allocate:  # whose results need no checking
+        tensor = fn(nbytes, stream)
+        framework = None if stream.device._is_host else frameworks.TORCH
+        return Buffer(stream.device, tensor.data_ptr(), nbytes, tensor, Usage(), framework), tensor.data_ptr()
     with allocating_with(None), redzones.unguarded():  # fn may itself call gpurt
         given = fn(nbytes, stream)
     array = given.view(given.nbytes, "uint8") if isinstance(given, Buffer) else importing.view(given, "the allocation")

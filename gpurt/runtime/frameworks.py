@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpurt import backends
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from gpurt.runtime.buffers import Allocator
     from gpurt.runtime.devices import Device
     from gpurt.runtime.streams import Stream
+
+LOWEST_ADDRESS = 1 << 32  # a tensor below it is empty, or has lost its storage
 
 
 class Framework(Protocol):
@@ -25,6 +28,7 @@ class Framework(Protocol):
 class _Torch:
     def __init__(self) -> None:
         self._devices: dict[Any, Device] = {}
+        self._gpus: dict[int, Device] = {}
         self.tensor_types: set[type] = set()  # the plain ones, once a tensor has been seen
 
     def is_running(self) -> bool:
@@ -37,6 +41,21 @@ class _Torch:
         if stream._transient and torch.cuda.current_stream(device.index).stream_id != stream.handle:
             stream._vouch(torch)
         return stream
+
+    def stream_of(self, tensor: Any) -> Stream:
+        """The current one of its GPU. It raises KeyError unless ``device`` has been asked for that GPU."""
+        device = self._gpus[index := tensor.get_device()]
+        return self.current_stream(device) if self._raw_stream(index) else device._default_stream
+
+    def matcher(self, tensors: Sequence[Any]) -> Callable[..., bool]:
+        """Says whether as many other tensors, all distinct, differ from these only in their memory."""
+        if not tensors:
+            return lambda: True
+        guards = sys.modules["torch"]._C._dynamo.guards  # torch.compile's own, which are in C++
+        check: Callable[..., bool] = guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        return check
 
     def tracks_gradient(self, x: Any) -> bool:
         return getattr(x, "requires_grad", False) and bool(sys.modules["torch"].is_grad_enabled())
@@ -53,6 +72,9 @@ class _Torch:
             self.tensor_types.update((torch.Tensor, torch.nn.Parameter))
             name = "cpu" if theirs.type == "cpu" else "hip" if torch.version.hip else "cuda"
             found = self._devices[theirs] = devices.at(backends.BY_NAME[name], theirs.index or 0)
+            if name != "cpu":
+                self._raw_stream = torch._C._cuda_getCurrentRawStream
+                self._gpus[found.index] = found
         return found
 
     def source_of(self, array: Array) -> Any:
@@ -75,6 +97,20 @@ class _CuPy:
 
 
 TORCH, CUPY = _Torch(), _CuPy()
+
+
+def address_on(x: Any, stream: Stream) -> int:
+    """That of a plain array whose framework is using ``stream`` itself, so that it needs no ordering. Otherwise 0."""
+    if type(x) in TORCH.tensor_types:
+        is_plain = x.is_cuda and TORCH.stream_of(x) is stream and not (x.is_neg() or x.is_conj())
+        return address if is_plain and (address := x.data_ptr()) >= LOWEST_ADDRESS else 0
+    if (cupy := sys.modules.get("cupy")) and type(x) is cupy.ndarray and not stream.device._is_host:
+        return (
+            x.data.ptr
+            if x.data.device_id == stream.device.index and CUPY.current_stream(stream.device) is stream
+            else 0
+        )
+    return 0
 
 
 def current_streams(device: Device) -> list[Stream]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import numbers
+import struct
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpurt import backends, layout
 from gpurt.backends.protocol import Dim3, Function, Launch, Resources
@@ -16,8 +17,9 @@ from gpurt.errors import UnsupportedError
 from gpurt.jit import build
 from gpurt.jit.build import Build, Defines, KernelInfo, Variant
 from gpurt.runtime import buffers, devices, parameters, streams
-from gpurt.runtime.ordering import Ordered, Usage, is_settled
+from gpurt.runtime.ordering import Ordered, Usage
 from gpurt.runtime.resource import Resource
+from gpurt.runtime.streams import entered_streams
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
     from gpurt.runtime.streams import Stream, StreamLike
 
 _KEPT_LAUNCHES = 256  # of a kernel, each with its own grid, block and stream
+
+# A launch, what packs its arguments, their lock, and the streams that are known to use the code.
+_Ready: TypeAlias = "tuple[Launch, Callable[..., None], threading.Lock, set[Stream]]"
 
 
 class _Loaded(Resource):
@@ -59,8 +64,8 @@ class Kernel:
         self.resources: Resources = info.resources
         self._info, self._code = info, code
         self._packer, self._offsets = parameters.packer(info.parameters)
-        self._binder = parameters.Binder(name, info.parameters)
-        self._ready: Bounded[Any, tuple[Launch, bytearray, threading.Lock, Buffer]] = Bounded(_KEPT_LAUNCHES)
+        self._usual_values = parameters.UsualArguments(info.parameters).values
+        self._ready: Bounded[Any, _Ready] = Bounded(_KEPT_LAUNCHES)
 
     @functools.cached_property
     def _loaded(self) -> tuple[Function, Buffer]:
@@ -83,24 +88,27 @@ class Kernel:
         device = self._code.device
         if device is None:
             raise UnsupportedError(f"{self.name} was compiled with arch= and no device; pass device= to launch it")
-        values, reads, writes = self._binder.bind(args, device)
-        chosen = streams.resolve(stream, device, reads + writes)
         try:
-            launch, memory, lock, code = self._ready[grid, block, shared, chosen._handle]
-        except (KeyError, TypeError):
-            launch, memory, lock, code = self._prepare(grid, block, shared, chosen)
-        reads.append(code)
-        with lock:  # a launch releases the GIL
-            self._packer.pack_into(memory, 0, *values)
-            if is_settled(chosen, reads, writes):
-                launch()
-            else:
-                with Ordered(chosen, reads, writes):
-                    launch()
+            chosen = (
+                device._default_stream if stream is None and not entered_streams() else streams.resolve(stream, device)
+            )
+            launch, pack, lock, users = self._ready[grid, block, shared, chosen._handle]
+            values = self._usual_values(args, chosen)
+            if values is not None and chosen in users and not (chosen._graph or chosen._transient):
+                with lock:  # a launch releases the GIL
+                    pack(*values)
+                    return launch()
+        except (LookupError, TypeError, OverflowError, struct.error):  # it is new, or the checks have more to say
+            pass
 
-    def _prepare(
-        self, grid: Any, block: Any, shared: int, stream: Stream
-    ) -> tuple[Launch, bytearray, threading.Lock, Buffer]:
+        values, reads, writes = parameters.bind(self.name, self._info.parameters, args, device)
+        chosen = streams.resolve(stream, device, reads + writes)
+        launch, pack, lock, _ = self._prepare(grid, block, shared, chosen)
+        with Ordered(chosen, [*reads, self._loaded[1]], writes), lock:
+            pack(*values)
+            return launch()
+
+    def _prepare(self, grid: Any, block: Any, shared: int, stream: Stream) -> _Ready:
         device = stream.device
         blocks = _dim3(grid, device.info.max_grid, f"{self.name}: grid")
         threads = _dim3(block, device.info.max_block, f"{self.name}: block")
@@ -110,9 +118,14 @@ class Kernel:
         room = device.info.shared_bytes - self.resources.shared_bytes
         if not 0 <= (shared := layout.as_int(shared, "shared")) <= room:
             raise ValueError(f"{self.name}: shared is {shared}, and {device} has room for 0 to {room} bytes")
-        memory = bytearray(self._packer.size)
-        ready = function.bind(blocks, threads, shared, stream.handle, memory), memory, threading.Lock(), code
-        self._ready[_as_given(blocks, grid), _as_given(threads, block), shared, stream.handle] = ready
+        key = _as_given(blocks, grid), _as_given(threads, block), shared, stream.handle
+        if not (ready := self._ready.get(key)):
+            memory = bytearray(self._packer.size)
+            launch, pack = (
+                function.bind(blocks, threads, shared, stream.handle, memory),
+                functools.partial(self._packer.pack_into, memory, 0),
+            )
+            ready = self._ready[key] = launch, pack, threading.Lock(), code._usage.readers
         return ready
 
     def _submit(

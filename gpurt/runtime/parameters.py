@@ -14,16 +14,17 @@ import numpy as np
 from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.jit.signature import Parameter, Passing
-from gpurt.runtime import arrays, buffers, importing
+from gpurt.runtime import arrays, buffers, frameworks, importing
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
     from gpurt.runtime.devices import Device
+    from gpurt.runtime.streams import Stream
 
 _CODES = {"b": {1: "?"}, "i": {1: "b", 2: "h", 4: "i", 8: "q"}, "u": {1: "B", 2: "H", 4: "I", 8: "Q"}}
 _CODES["f"] = {4: "f", 8: "d"}
 _LOWEST_ADDRESS = 1 << 16  # a smaller number is a size in the wrong place
-_LARGEST_FLOAT = 3.4e38
+_NUMBERS = frozenset((int, float, np.int32, np.int64, np.uint32, np.uint64, np.float32, np.float64))
 
 
 def packer(parameters: Sequence[Parameter]) -> tuple[struct.Struct, list[int]]:
@@ -39,57 +40,67 @@ def packer(parameters: Sequence[Parameter]) -> tuple[struct.Struct, list[int]]:
     return struct.Struct(f"={''.join(codes)}"), offsets
 
 
-class Binder:
-    def __init__(self, kernel: str, parameters: Sequence[Parameter]) -> None:
-        self._kernel, self._parameters = kernel, parameters
-        self._usual = [(position, *_usual(parameter)) for position, parameter in enumerate(parameters)]
-
-    def bind(self, args: Sequence[Any], device: Device) -> tuple[list[Any], list[Buffer], list[Buffer]]:
-        """The values to pack, the buffers that the kernel reads, and those that it may write."""
-        if len(args) != len(self._usual):
-            declared = ", ".join(map(str, self._parameters))
-            raise TypeError(f"{self._kernel} takes {len(self._usual)} arguments ({declared}), but got {len(args)}")
-        values = list(args)
-        reads: list[Buffer] = []
-        writes: list[Buffer] = []
-        for position, kind, first, second in self._usual:
-            arg = args[position]
-            if type(arg) is kind:
-                if kind is not arrays.Array:
-                    if first <= arg <= second:
-                        continue
-                elif arg._type in first and arg.device is device and arg._writable and arg._buffer._owner is not None:
-                    values[position] = arg._ptr
-                    (writes if second else reads).append(arg._buffer)
-                    continue
-            values[position] = self._convert(position, arg, device, reads, writes)
-        return values, reads, writes
-
-    def _convert(self, position: int, arg: Any, device: Device, reads: list[Buffer], writes: list[Buffer]) -> Any:
-        parameter = self._parameters[position]
+def bind(
+    kernel: str, parameters: Sequence[Parameter], args: Sequence[Any], device: Device
+) -> tuple[list[Any], list[Buffer], list[Buffer]]:
+    """The values to pack, the buffers that the kernel reads, and those that it may write."""
+    if len(args) != len(parameters):
+        declared = ", ".join(map(str, parameters))
+        raise TypeError(f"{kernel} takes {len(parameters)} arguments ({declared}), but got {len(args)}")
+    values = []
+    reads: list[Buffer] = []
+    writes: list[Buffer] = []
+    for position, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
         try:
             if parameter.passing == Passing.BY_VALUE:
-                return _value(parameter, arg)
-            return _address(parameter, arg, device, writes if parameter.passing == Passing.POINTER else reads)
+                values.append(_value(parameter, arg))
+            else:
+                values.append(
+                    _address(parameter, arg, device, writes if parameter.passing == Passing.POINTER else reads)
+                )
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{self._kernel}: argument {position} is a {parameter}, but {error}") from None
+            raise kind(f"{kernel}: argument {position} is a {parameter}, but {error}") from None
+    return values, reads, writes
 
 
-def _usual(parameter: Parameter) -> tuple[Any, Any, Any]:
-    """What needs no converting: a number and its range, or an Array, its types and whether it is written."""
-    if parameter.passing != Passing.BY_VALUE:
-        types = {dtype for dtype in dtypes.ALL if _can_point_at(parameter, dtype)}
-        return arrays.Array, types, parameter.passing == Passing.POINTER
-    if parameter.kind == "f":
-        return float, -_LARGEST_FLOAT, _LARGEST_FLOAT
-    return (None, 0, 0) if parameter.kind == "V" else (int, *_range(parameter))
+class UsualArguments:
+    """A quick ``bind``, for numbers and for arrays that need no ordering on the stream."""
 
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._numbers: list[tuple[int, frozenset[type]]] = []  # packing checks their range
+        self._pointers: list[tuple[int, set[DType], bool]] = []
+        for position, parameter in enumerate(parameters):
+            if parameter.passing == Passing.BY_VALUE:
+                self._numbers.append((position, _NUMBERS if parameter.kind in "iuf" else frozenset()))
+            else:
+                types = {dtype for dtype in dtypes.ALL if _can_point_at(parameter, dtype)}
+                self._pointers.append((position, types, parameter.passing == Passing.POINTER))
 
-def _range(integer: Parameter) -> tuple[int, int]:
-    count = 2 if integer.kind == "b" else 256**integer.size
-    lowest = -count // 2 if integer.kind == "i" else 0
-    return lowest, lowest + count - 1
+    def values(self, args: Sequence[Any], stream: Stream) -> list[Any] | None:
+        for position, kinds in self._numbers:
+            if type(args[position]) not in kinds:
+                return None
+        values = [*args]
+        for position, types, is_written in self._pointers:
+            if type(arg := args[position]) is arrays.Array:
+                buffer = arg._buffer
+                usage = buffer._usage
+                if (
+                    arg._type not in types
+                    or buffer._owner is None
+                    or buffer._framework
+                    or usage.guests
+                    or (usage.writer is not stream and (is_written or stream not in usage.readers))
+                    or (is_written and (usage.readers or not arg._writable))
+                ):
+                    return None
+                values[position] = arg._ptr
+            elif (address := frameworks.address_on(arg, stream)) and dtypes.resolve(arg.dtype) in types:
+                values[position] = address
+            else:
+                return None
+        return values
 
 
 def _value(parameter: Parameter, arg: Any) -> Any:
@@ -103,8 +114,9 @@ def _value(parameter: Parameter, arg: Any) -> Any:
         return ctypes.c_float(float(arg)).value if parameter.size == 4 else float(arg)
     if not isinstance(arg, numbers.Integral | np.bool_):
         raise TypeError(f"got {_describe(arg)}; pass an integer")
-    lowest, highest = _range(parameter)
-    if not lowest <= int(arg) <= highest:
+    count = 2 if parameter.kind == "b" else 256**parameter.size
+    lowest = -count // 2 if parameter.kind == "i" else 0
+    if not lowest <= int(arg) < lowest + count:
         raise ValueError(f"{arg} is outside its range")
     return int(arg)
 

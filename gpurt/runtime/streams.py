@@ -27,6 +27,7 @@ _LEGACY_HANDLE, _PER_THREAD_HANDLE = 1, 2
 _MOST_TAPES = 2048
 
 _entered: ContextVar[tuple[Stream, ...]] = ContextVar("gpurt_streams", default=())  # the innermost first
+entered_streams = _entered.get
 
 
 class Event(Resource):

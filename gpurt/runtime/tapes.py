@@ -7,25 +7,26 @@ different addresses, and the words of its launches' arguments that moved with th
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from gpurt import layout
-from gpurt.backends.protocol import Work
+from gpurt import layout, settings
+from gpurt.backends.protocol import LibraryWork, Step, Work
 from gpurt.errors import GpurtError
 from gpurt.runtime.arrays import Array
-from gpurt.runtime.buffers import ALIGNMENT, Buffer
+from gpurt.runtime.buffers import Buffer
 from gpurt.runtime.ordering import Usage
 from gpurt.runtime.streams import Stream
 
+ALIGNMENT = 256  # the most that any library looks for
+
 _MOST_STEPS = 64
-_MOST_SCRATCH_BYTES = 64 << 20  # none of it is reused, and a call that needs more hides its host time anyway
 
 # Each array gets a slot that is larger than any memory, with its address in the middle. Scratch gets the last.
 _SLOT_BYTES, _SLOTS = 1 << 40, 32
 _SHIFT = _SLOT_BYTES * _SLOTS  # from one rehearsal to the next, which changes only one byte of an address
 _SHIFTED_BYTE = (_SHIFT.bit_length() - 1) // 8
-_SCRATCH_ALIGNMENT = 256
 
 
 class UnrecordableError(GpurtError):
@@ -45,9 +46,10 @@ class Rehearsal(Stream):
     def __init__(self, real: Stream, number: int) -> None:
         super().__init__(real.device, real._handle)
         self._kept, self._base, self._transient = real._kept, number * _SHIFT, True
-        self.steps: list[tuple[Work, bytes]] = []
+        self.steps: list[Step] = []
         self.addresses: list[int] = []  # of the placeholders
         self.scratch_bytes = 0
+        self._blocks: weakref.WeakKeyDictionary[Buffer, tuple[int, int]] = weakref.WeakKeyDictionary()
 
     @property
     def handle(self) -> NoReturn:
@@ -65,11 +67,15 @@ class Rehearsal(Stream):
         )
 
     def _scratch(self, nbytes: int) -> Buffer:
-        start = layout.round_up(self.scratch_bytes, _SCRATCH_ALIGNMENT)
-        self.scratch_bytes = start + max(nbytes, 1)
-        if self.scratch_bytes > _MOST_SCRATCH_BYTES:
-            raise UnrecordableError("it needs too much scratch")
-        return self._memory(self._address(_SLOTS - 1) + start, nbytes)
+        """The first gap that fits, among the blocks that are still in use."""
+        start, size = 0, layout.round_up(max(nbytes, 1), ALIGNMENT)
+        for taken, end in sorted(self._blocks.values()):
+            if taken - start >= size:
+                break
+            start = end
+        buffer = self._memory(self._address(_SLOTS - 1) + start, nbytes)
+        self._blocks[buffer], self.scratch_bytes = (start, start + size), max(self.scratch_bytes, start + size)
+        return buffer
 
     def _submit(self, work: Work, arguments: bytes, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
         if not all(type(buffer._usage) is _Untouchable for buffer in (*reads, *writes)):
@@ -98,30 +104,43 @@ class Tape:
         first, second = Rehearsal(stream, 1), Rehearsal(stream, 2)
         call(first)
         call(second)
-        if [len(step[1]) for step in first.steps] != [len(step[1]) for step in second.steps]:
-            raise UnrecordableError("its launches differ from call to call")
-        self.scratch_bytes = first.scratch_bytes and first.scratch_bytes + _SCRATCH_ALIGNMENT - ALIGNMENT
+        self.scratch_bytes = first.scratch_bytes and first.scratch_bytes + ALIGNMENT
         self._lock = threading.Lock()
         self._launches = []
         self._patches: list[tuple[memoryview, int, int]] = []  # a word, the address it follows, and its offset
         bases = [*first.addresses, first._address(_SLOTS - 1)]
-        for (work, arguments), (_, shifted) in zip(first.steps, second.steps, strict=True):
+        if [len(step[1]) for step in first.steps] != [len(step[1]) for step in second.steps]:
+            raise UnrecordableError("its launches differ from call to call")
+        for step, twin in zip(first.steps, second.steps, strict=True):
+            work, arguments, starts = _kernel_within(stream, step, twin) or (*step, _moved_words(step[1], twin[1]))
             memory = bytearray(arguments)
             self._launches.append(work(stream.handle, memory))
-            for start in _moved_words(arguments, shifted):
+            for start in starts:
                 word = memoryview(memory)[start : start + 8].cast("Q")
                 slot = min((word[0] - _SHIFT) // _SLOT_BYTES, len(first.addresses))
                 self._patches.append((word, slot, word[0] - bases[slot]))
 
-    def play(self, addresses: list[int], scratch: int) -> None:
-        """The addresses have the placeholders' alignments. ``scratch`` is the address of ``scratch_bytes``."""
-        if scratch:
-            addresses.append(layout.round_up(scratch, _SCRATCH_ALIGNMENT))
+    def play(self, addresses: Sequence[int]) -> None:
+        """Addresses with the placeholders' alignments, and then an aligned one within ``scratch_bytes``, if any."""
         with self._lock:
             for word, slot, offset in self._patches:
                 word[0] = addresses[slot] + offset
             for launch in self._launches:
                 launch()
+
+
+def _kernel_within(stream: Stream, step: Step, twin: Step) -> tuple[Work, bytes, list[int]] | None:
+    """A library's own launch, since its host code takes twice as long as that."""
+    look_into = getattr(stream.device._driver, "kernel_within", None)
+    # It is found by a capture, during which another thread's wait for the device would fail.
+    if not look_into or not isinstance(step[0], LibraryWork) or threading.active_count() > 1:
+        return None
+    try:
+        (work, arguments), (_, shifted) = look_into(*step), look_into(*twin)
+        return work, arguments, _moved_words(arguments, shifted)
+    except GpurtError as error:
+        settings.log().debug("a tape calls the library, and not its kernel: %s", error)
+        return None
 
 
 def _moved_words(first: bytes, second: bytes) -> list[int]:

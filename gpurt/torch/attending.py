@@ -13,6 +13,7 @@ import gpurt
 from gpurt.ops.attention import ATTENTION
 from gpurt.ops.dispatch import Preference
 from gpurt.torch import calls
+from gpurt.torch.operations import operation
 
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_lengths, Tensor? kv_lengths, Tensor? seed"
 _OPTIONS = "str? causal, float? scale, int? left, int? right, float dropout, str? impl"
@@ -74,12 +75,12 @@ def _run(op: Callable[..., Any], operands: Sequence[Tensor], others: Sequence[An
         return calls.run(op, operands[0].device, *operands, mask=mask, lengths=lengths, impl=impl, **options, **more)
 
 
-@torch.library.custom_op("gpurt::attention", mutates_args=(), schema=f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)")
+@operation("attention", f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)")
 def _op(*inputs: Any) -> Any:
     return _run(gpurt.attention, inputs[:3], inputs[3:], return_stats=True, out=_results(*inputs))
 
 
-@_op.register_fake
+@_op.fake
 def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return _like(q, (*q.shape[:3], *v.shape[3:])), q.new_empty(q.shape[:3], dtype=torch.float32)
 
@@ -91,17 +92,16 @@ def _like(operand: Tensor, shape: Sequence[int]) -> Tensor:
     return operand.new_empty(shape)
 
 
-@torch.library.custom_op(
-    "gpurt::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor dout, Tensor output, Tensor stats, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+@operation(
+    "attention_backward",
+    f"(Tensor dout, Tensor output, Tensor stats, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
 )
 def _backward_op(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> Any:
     out = _gradients(dout, output, stats, *inputs)
     return _run(gpurt.attention_backward, (dout, *inputs[:3], output, stats), inputs[3:], out=out)
 
 
-@_backward_op.register_fake
+@_backward_op.fake
 def _gradients(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     return tuple(_like(each, each.shape) for each in inputs[:3])
 
@@ -128,4 +128,4 @@ def _backward(ctx: Any, dout: Tensor | None, d_stats: Tensor | None) -> tuple[Te
     return dq, dk, dv, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-_op.register_autograd(_backward, setup_context=_save)
+_op.differentiate(_save, _backward)

@@ -1,8 +1,4 @@
-"""What every custom op shares.
-
-An op has three parts: a function that allocates its results, which is also its fake; the kernel, which fills them
-through ``out=``; and its derivative. The first must not stumble on bad shapes, so that gpurt's own check reports them.
-"""
+"""How the custom ops take their arguments, and call gpurt."""
 
 from __future__ import annotations
 
@@ -25,8 +21,11 @@ def run(op: Callable[..., object], where: torch.device, *operands: Any, out: T, 
     """Call one of gpurt's ops on PyTorch's current stream, with scratch from PyTorch's allocator."""
     device = frameworks.TORCH.device(where)
     stream = None if device._is_host else frameworks.TORCH.current_stream(device)
-    with buffers.allocating_with(frameworks.TORCH.allocate):
+    token = buffers.ALLOCATOR.set(frameworks.TORCH.allocate)
+    try:
         op(*operands, out=out, stream=stream, **options)
+    finally:
+        buffers.ALLOCATOR.reset(token)
     return out
 
 

@@ -12,6 +12,7 @@ import gpurt
 from gpurt.ops.conv3d.bias_gradient import bias_gradient
 from gpurt.torch import calls
 from gpurt.torch.layouts import empty, has_channels_last
+from gpurt.torch.operations import Operation, operation
 
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups, str padding_mode"
 
@@ -41,17 +42,13 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-@torch.library.custom_op(
-    "gpurt::conv3d",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor w, Tensor? bias, bool channels_last, {_GEOMETRY}) -> Tensor",
-)
+@operation("conv3d", f"(Tensor x, Tensor w, Tensor? bias, bool channels_last, {_GEOMETRY}) -> Tensor")
 def forward(x: Tensor, w: Tensor, bias: Tensor | None, channels_last: bool, *geometry: Any) -> Tensor:
     out = _forward_result(x, w, bias, channels_last, *geometry)
     return calls.run(gpurt.conv3d, x.device, x, w, bias, out=out, **Geometry(*geometry).options(x))
 
 
-@forward.register_fake
+@forward.fake
 def _forward_result(x: Tensor, w: Tensor, bias: Tensor | None, channels_last: bool, *geometry: Any) -> Tensor:
     axes = zip(x.shape[2:], w.shape[2:], *geometry[:4], strict=True)
     sizes = [
@@ -60,42 +57,39 @@ def _forward_result(x: Tensor, w: Tensor, bias: Tensor | None, channels_last: bo
     return empty(x, [x.shape[0], w.shape[0], *(size if size > 0 else 0 for size in sizes)], channels_last)
 
 
-@torch.library.custom_op(
-    "gpurt::conv3d_backward_data",
-    mutates_args=(),
-    schema=f"(Tensor dy, Tensor w, Tensor? bias, SymInt[] x_shape, bool channels_last, {_GEOMETRY}) -> Tensor",
+@operation(
+    "conv3d_backward_data",
+    f"(Tensor dy, Tensor w, Tensor? bias, SymInt[] x_shape, bool channels_last, {_GEOMETRY}) -> Tensor",
 )
 def backward_data(dy: Tensor, w: Tensor, bias: Tensor | None, shape: list[int], last: bool, *geometry: Any) -> Tensor:
     out, options = empty(dy, shape, last), Geometry(*geometry).options(dy)
     return calls.run(gpurt.conv3d_backward_data, dy.device, dy, w, tuple(shape), bias=bias, out=out, **options)
 
 
-@backward_data.register_fake
+@backward_data.fake
 def _data_result(dy: Tensor, w: Tensor, bias: Tensor | None, shape: list[int], last: bool, *geometry: Any) -> Tensor:
     return empty(dy, shape, last)
 
 
-@torch.library.custom_op(
-    "gpurt::conv3d_backward_weight",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor dy, SymInt[] w_shape, bool channels_last, {_GEOMETRY}) -> Tensor",
+@operation(
+    "conv3d_backward_weight", f"(Tensor x, Tensor dy, SymInt[] w_shape, bool channels_last, {_GEOMETRY}) -> Tensor"
 )
 def _backward_weight(x: Tensor, dy: Tensor, shape: list[int], last: bool, *geometry: Any) -> Tensor:
     out, options = empty(x, shape, last), Geometry(*geometry).options(x)
     return calls.run(gpurt.conv3d_backward_weight, x.device, x, dy, tuple(shape), out=out, **options)
 
 
-@_backward_weight.register_fake
+@_backward_weight.fake
 def _weight_result(x: Tensor, dy: Tensor, shape: list[int], last: bool, *geometry: Any) -> Tensor:
     return empty(x, shape, last)
 
 
-@torch.library.custom_op("gpurt::conv3d_backward_bias", mutates_args=())
+@operation("conv3d_backward_bias")
 def _backward_bias(dy: Tensor, dtype: torch.dtype) -> Tensor:
-    return calls.run(bias_gradient, dy.device, dy, layout="NCDHW", out_dtype=dtype, out=_bias_result(dy, dtype))
+    return calls.run(bias_gradient, dy.device, dy, out=_bias_result(dy, dtype))
 
 
-@_backward_bias.register_fake
+@_backward_bias.fake
 def _bias_result(dy: Tensor, dtype: torch.dtype) -> Tensor:
     return dy.new_empty(dy.shape[1], dtype=dtype)
 
@@ -115,7 +109,7 @@ def _derivative(by: str, geometry: Sequence[Any], x: Tensor, w: Tensor, dy: Tens
     return forward(x, w, None, has_channels_last(dy), *geometry)
 
 
-def _differentiate(op: Any, takes: tuple[str, str], gives: str) -> None:
+def _differentiate(op: Operation, takes: tuple[str, str], gives: str) -> None:
     """Each op is one of those derivatives, so its own are the other two."""
 
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
@@ -124,7 +118,7 @@ def _differentiate(op: Any, takes: tuple[str, str], gives: str) -> None:
         d_bias = _backward_bias(incoming, ctx.bias_type) if ctx.bias_type and needed[2] else None
         return *found, d_bias, *[None] * (len(needed) - 3)
 
-    op.register_autograd(backward, setup_context=_save)
+    op.differentiate(_save, backward)
 
 
 def _save_for_spreading(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -138,4 +132,4 @@ def _spread(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
 _differentiate(forward, ("x", "w"), "dy")
 _differentiate(backward_data, ("dy", "w"), "x")
 _differentiate(_backward_weight, ("x", "dy"), "w")
-_backward_bias.register_autograd(_spread, setup_context=_save_for_spreading)
+_backward_bias.differentiate(_save_for_spreading, _spread)

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 import gpurt
+from gpurt.ops import repeats
+from gpurt.ops.moe import MOE
 from gpurt.ops.moe.backward import moe_backward
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
+from gpurt.torch.operations import operation
 
 _OPERANDS = (
     "Tensor x, Tensor? x_scale, int[]? x_block, Tensor w_up, Tensor? w_up_scale, int[]? w_up_block, "
@@ -50,28 +53,36 @@ def _arguments(inputs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     return operands, dict(zip(("bias_up", "bias_down", "activation", "precision", "impl"), inputs[11:], strict=True))
 
 
-@torch.library.custom_op("gpurt::moe", mutates_args=(), schema=f"({_OPERANDS}) -> Tensor")
+@operation("moe", f"({_OPERANDS}) -> Tensor")
 def _op(*inputs: Any) -> Tensor:
     operands, options = _arguments(inputs)
     return calls.run(gpurt.moe, inputs[0].device, *operands, out=_result(*inputs), **options)
 
 
-@_op.register_fake
+@_op.fake
 def _result(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=factors.product_type(x, others[2]))
 
 
-@torch.library.custom_op(
-    "gpurt::moe_backward", mutates_args=(), schema=f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]"
-)
+@operation("moe_backward", f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]")
 def _backward_op(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
     (operands, options), gradients = _arguments(inputs), _gradients(d_out, wanted, *inputs)
-    out = dict(zip(itertools.compress(_PLACES, wanted), gradients, strict=True))
-    calls.run(moe_backward, d_out.device, d_out, *operands, out=out, **options)
-    return gradients
+    options["wanted"] = tuple(itertools.compress(_PLACES, wanted))
+    return calls.run(_repeat_backward, d_out.device, d_out, *operands, out=gradients, **options)
 
 
-@_backward_op.register_fake
+def _repeat_backward(
+    *operands: Any, bias_up: Any, bias_down: Any, out: list[Tensor], stream: Any, **options: Any
+) -> None:
+    given = {"operands": operands, "bias_up": bias_up, "bias_down": bias_down}
+    repeats.call_into(_backward_into, MOE.preferred(), given, options, tuple(out), stream)
+
+
+def _backward_into(operands: Sequence[Any], wanted: Sequence[str], out: Sequence[Any], **options: Any) -> None:
+    moe_backward(*operands, out=dict(zip(wanted, out, strict=True)), **options)
+
+
+@_backward_op.fake
 def _gradients(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
     return [torch.empty_like(inputs[place]) for place in itertools.compress(_PLACES.values(), wanted)]
 
@@ -91,4 +102,4 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
-_op.register_autograd(_backward, setup_context=_save)
+_op.differentiate(_save, _backward)

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from gpurt.torch import calls, convolutions, layouts, races
-
-_NORMS = (nn.GroupNorm, nn.InstanceNorm3d)
+from gpurt.torch import calls, convolutions, norms, races
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,9 @@ def accelerate(model: nn.Module) -> Report:
         elif isinstance(module, torch.jit.ScriptModule) and "Conv" in getattr(module, "original_name", ""):
             report.left[name] = "is compiled by TorchScript"
     for name, module in modules.items():
-        if report.changed and isinstance(module, _NORMS) and _channels_first not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(_channels_first)
-            report.changed[name] = "needs its channels first, and gets them from gpurt's faster copy"
+        if report.changed and (how := norms.HOW.get(type(module))) and "forward" not in vars(module):
+            _switch(module)
+            report.changed[name] = how
     return report
 
 
@@ -89,13 +87,17 @@ def _blank(stock: Any) -> nn.Module:
 
 @functools.cache
 def _switched(stock: Any) -> type[nn.Module]:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def redirected(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with _Redirect():
             return stock.forward(self, *args, **kwargs)
 
-    # A subclass may reach the convolution by any route, so the call itself is caught.
-    is_plain = all(getattr(stock, name) is getattr(nn.Conv3d, name) for name in ("forward", "_conv_forward"))
-    methods = {"_conv_forward": _conv_forward} if is_plain else {"forward": functools.wraps(stock.forward)(forward)}
+    methods: dict[str, Any]
+    if stock in norms.HOW:
+        methods = norms.methods(stock)
+    elif stock.forward is nn.Conv3d.forward and stock._conv_forward is nn.Conv3d._conv_forward:
+        methods = {"_conv_forward": _conv_forward}
+    else:  # it may reach the convolution by any route, so the call itself is caught
+        methods = {"forward": functools.wraps(stock.forward)(redirected)}
     return type(stock.__name__, (_Switched, stock), {"_stock": stock, "__module__": stock.__module__, **methods})
 
 
@@ -137,11 +139,3 @@ def _redirect(
         (input, weight, bias),
         (ours, *(tuple(each) if isinstance(each, list) else each for each in (*options, *named, *named.values()))),
     )
-
-
-def _channels_first(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The norm would make this copy itself. Under torch.compile it needs none."""
-    if torch.compiler.is_compiling() or not args or type(x := args[0]) is not Tensor:
-        return None
-    copies = x.is_cuda and x.ndim == 5 and x.dtype in calls.FLOATS and layouts.has_channels_last(x)
-    return (layouts.relayout(x, False), *args[1:]) if copies else None

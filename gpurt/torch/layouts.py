@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import gpurt
+from gpurt.ops import repeats
+from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 from gpurt.torch import calls
+from gpurt.torch.operations import operation
 
 
 def has_channels_last(tensor: Tensor) -> bool:
@@ -22,17 +24,21 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=order)
 
 
-@torch.library.custom_op("gpurt::relayout", mutates_args=())
+@operation("relayout")
 def relayout(x: Tensor, channels_last: bool) -> Tensor:
     """A copy in that layout, through a transposing kernel that PyTorch lacks. Its gradient is in the other."""
     return calls.run(_copy, x.device, x, out=_result(x, channels_last))
 
 
 def _copy(x: Tensor, out: Tensor, stream: StreamLike) -> None:
-    gpurt.asarray(out).copy_from(x, stream)
+    repeats.call_into(_copy_into, None, {"x": x}, {}, (out,), stream)
 
 
-@relayout.register_fake
+def _copy_into(x: Any, out: tuple[Array], stream: StreamLike) -> None:
+    out[0].copy_from(x, stream)
+
+
+@relayout.fake
 def _result(x: Tensor, channels_last: bool) -> Tensor:
     return empty(x, x.shape, channels_last)
 
@@ -45,4 +51,4 @@ def _backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
     return relayout(incoming, not ctx.channels_last), None
 
 
-relayout.register_autograd(_backward, setup_context=_save)
+relayout.differentiate(_save, _backward)

@@ -14,6 +14,7 @@ from gpurt.dtypes import DTypeLike
 from gpurt.ops.scaled import Scaled
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
+from gpurt.torch.operations import operation
 
 
 def matmul(
@@ -42,7 +43,7 @@ def matmul(
     return (data, scale) if factors.is_fp8(data) else data
 
 
-@torch.library.custom_op("gpurt::matmul", mutates_args=())
+@operation("matmul")
 def _op(
     a: Tensor,
     a_scale: Tensor | None,
@@ -77,7 +78,7 @@ def _allocate(a: Tensor, b: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     return data, a.new_empty(() if factors.is_fp8(data) else 0, dtype=torch.float32)
 
 
-@_op.register_fake
+@_op.fake
 def _result(*inputs: Any) -> tuple[Tensor, Tensor]:
     return _allocate(inputs[0], inputs[3], inputs[12])
 
@@ -139,4 +140,4 @@ def _adjoint(factor: Factor) -> Factor:
     return (Factor(factor.data.conj_physical()) if factor.data.is_complex() else factor).mT
 
 
-_op.register_autograd(_backward, setup_context=_save)
+_op.differentiate(_save, _backward)

@@ -16,7 +16,7 @@ from gpurt.torch import calls, convolution_ops
 
 Layer: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of x, the weight and the bias
 
-_ROUNDS, _ROUND_MS, _MOST_CALLS = 2, 2.0, 8
+_ROUNDS, _ROUND_MS, _MOST_CALLS = 2, 12.0, 4
 _LEAD = 0.95  # PyTorch's result may be in a layout that costs the next layer a copy, so it must win by this
 
 _verdicts: Bounded[tuple[Any, ...], bool] = Bounded(4096)
@@ -53,7 +53,8 @@ def _race(ours: Layer, theirs: Layer, operands: Sequence[Tensor | None], guess: 
     """Calls are back to back, so a layer too small to hide its host time loses by that."""
     steps = [_step(layer, operands) for layer in (ours, theirs)]
     try:
-        with torch.cuda.device_of(operands[0]):
+        # Handing each backward pass to autograd's own thread would take longer than most layers do.
+        with torch.cuda.device_of(operands[0]), torch.autograd.set_multithreading_enabled(False):
             for step in steps:
                 step()  # compiles and plans
             count = min(math.ceil(_ROUND_MS / max(_time(step, 1) for step in steps)), _MOST_CALLS)

@@ -13,6 +13,7 @@ import gpurt
 from gpurt.dtypes import DTypeLike
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
+from gpurt.torch.operations import operation
 
 
 def ragged_dot(
@@ -32,7 +33,7 @@ def ragged_dot(
     return _op(*left, *right, *sizes, bias, dtype, precision, impl)
 
 
-@torch.library.custom_op("gpurt::ragged_dot", mutates_args=())
+@operation("ragged_dot")
 def _op(
     lhs: Tensor,
     lhs_scale: Tensor | None,
@@ -54,7 +55,7 @@ def _op(
     return calls.run(gpurt.ragged_dot, lhs.device, *operands, either, out=out, **options)
 
 
-@_op.register_fake
+@_op.fake
 def _result(*inputs: Any) -> Tensor:
     lhs: Tensor = inputs[0]
     rhs, (sizes, listed_sizes, _, out_dtype) = inputs[3], inputs[6:10]
@@ -89,4 +90,4 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(gradients)
 
 
-_op.register_autograd(_backward, setup_context=_save)
+_op.differentiate(_save, _backward)

@@ -1,7 +1,7 @@
 """Race gpurt.jax.ragged_dot against jax.lax.ragged_dot on the ragged workloads in workloads.toml.
 
 It is a program of its own: XLA takes most of the GPU's memory, and runs on a stream that the other suites' events
-cannot see. So each time is the wall clock round one jitted call and block_until_ready, dispatch included.
+cannot see. So each time is the wall clock round a burst of jitted calls and block_until_ready, dispatch included.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import math
+import os
 import statistics
 import sys
 import time
@@ -17,6 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
+# XLA still tunes its products, but does not compare their results, for which it would run out of memory.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=1")
 
 import jax
 import numpy as np
@@ -27,6 +31,7 @@ from gpurt.cli import display
 CONTESTANTS = {"gpurt": gpurt.jax.ragged_dot, "jax": jax.lax.ragged_dot}
 LARGE_ROWS = 16384
 WORST_ERROR = 4e-3  # rounding to bf16 alone gives 1.7e-3
+_BURST_MS = 60
 _COLUMNS = 24  # that are checked
 
 
@@ -40,7 +45,7 @@ def main() -> None:
     large = [name for name, shape in workloads.items() if shape["m"] >= LARGE_ROWS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=workloads, default=large, metavar="WORKLOAD")
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--shrink", type=int, default=1, help="divide m, k and n by this, for a trial on the CPU")
     parser.add_argument("--json", type=Path, help="also write the times to this file")
     arguments = parser.parse_args()
@@ -97,13 +102,20 @@ def _race(name: str, operands: tuple[jax.Array, ...], rounds: int) -> Result:
             if who == "gpurt":
                 raise SystemExit(f"gpurt failed on {name}: {cause}") from None
             failure = f"jax failed: {str(cause).splitlines()[0][:120]}"
+    bursts = {who: math.ceil(_BURST_MS / _time(run, operands, 1)) for who, run in runs.items()}
     times: dict[str, list[float]] = {who: [] for who in runs}
     for turn in range(rounds):
         for who in reversed(runs) if turn % 2 else runs:
-            began = time.perf_counter()
-            runs[who](*operands).block_until_ready()
-            times[who].append(1e3 * (time.perf_counter() - began))
+            times[who].append(_time(runs[who], operands, bursts[who]))
     return Result({who: statistics.median(samples) for who, samples in times.items()}, failure)
+
+
+def _time(run: Any, operands: tuple[jax.Array, ...], calls: int) -> float:
+    began = time.perf_counter()
+    for _ in range(calls):
+        result = run(*operands)
+    result.block_until_ready()
+    return 1e3 * (time.perf_counter() - began) / calls
 
 
 def _compile(function: Any, operands: tuple[jax.Array, ...]) -> Any:

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import BF16, fill, normal, poisoned, stall
+from support import BF16, fill, normal, poisoned, run_python, stall
 
 import gpurt as rt
 from gpurt.ops import OPS, trials
@@ -121,7 +121,7 @@ def test_mistakes_are_still_refused(gpu):
     memory, b, out = ones(gpu, 32, 16), ones(gpu, 16, 16), ones(gpu, 16, 16)
     thrice(lambda: rt.matmul(memory[:16], b, out=out))
     assert (rt.matmul(memory[:16], b, out=memory[16:]).numpy() == 16).all()
-    for first, second in ((0, 15), (15, 0), (3, 3)):
+    for first, second in ((0, 8), (8, 0), (8, 8)):
         with pytest.raises(ValueError, match="out overlaps a"):
             rt.matmul(memory[first : first + 16], b, out=memory[second : second + 16])
     with pytest.raises(ValueError, match="read-only"):
@@ -196,6 +196,29 @@ def test_tensors(torch, torch_gpu, thorough):
     b.untyped_storage().resize_(0)
     with pytest.raises(TypeError, match="no memory of its own"):
         rt.matmul(a, b, out=out)
+
+
+def test_a_library_s_own_kernel_is_played_unless_other_threads_run(gpu):
+    if gpu.info.arch != "sm_90a":
+        pytest.skip("needs a Hopper GPU, on which each of these is a single kernel")
+    found = run_python("""
+        import threading, numpy as np, gpurt as rt
+        from gpurt.backends.cuda.driver import CudaDriver
+        from support import BF16, normal
+        seen, look = [], CudaDriver.kernel_within
+        CudaDriver.kernel_within = lambda *given: seen.append(look(*given)) or seen[-1]
+        for m, k, n in [(64, 256, 256), (1024, 512, 2048), (24, 40, 56)]:
+            if m == 24:
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+            kept = []
+            for seed in range(5):
+                a, b, bias = (normal(shape, BF16, seed) for shape in [(m, k), (n, k), n])
+                kept.append(there := [rt.asarray(each, device=rt.device()) for each in (a, b, bias)])
+                got = rt.matmul(there[0], there[1].T, bias=there[2]).numpy().astype("f8")
+                np.testing.assert_allclose(got, a.astype("f8") @ b.T.astype("f8") + bias.astype("f8"), 2**-7, 1e-2)
+            print(len(seen))
+    """)
+    assert found.split() == ["2", "4", "4"]
 
 
 def test_a_new_thread_has_no_context_and_needs_none(gpu):

@@ -84,6 +84,17 @@ def test_norms_get_their_channels_first(torch_device):
     assert ("relayout" in names(calls)) == x.is_cuda
 
 
+def test_a_batch_norm_trains_as_before(torch_device):
+    stock = nn.Sequential(nn.BatchNorm3d(8), nn.ReLU(inplace=True), nn.Conv3d(8, 8, 1)).to(torch_device)
+    ours, x = copy.deepcopy(stock), leaf(torch_device, 2, 3, 4, 5, 8).movedim(4, 1)
+    assert "as images" in ops.accelerate(ours).changed["0"]
+    assert_alike(ours, stock.cpu().double(), x)
+    assert_near(ours[0].running_var, stock[0].running_var, 1e-6)
+    assert ours[0](x).stride() == x.stride()
+    with pytest.raises(ValueError, match="expected 5D"):
+        ours[0](x[:, :, 0])
+
+
 def test_the_state_dict_is_untouched_and_copies_stay_switched():
     model, x = network(), torch.randn(1, 8, 4, 5, 6)
     before = {name: (each.data_ptr(), each.stride()) for name, each in model.state_dict().items()}

@@ -3,6 +3,7 @@
 import pytest
 from tensors import assert_near, leaf, names, recorded_ops, torch
 
+import gpurt as rt
 import gpurt.torch as ops
 from gpurt.runtime import buffers
 from gpurt.torch import layouts
@@ -84,6 +85,21 @@ def test_inductor_takes_them_all(torch_device):
 
     leaves = [each for some in every.values() for each in some]
     assert_same(both_passes(torch.compile(together, fullgraph=True), leaves), both_passes(together, leaves))
+
+
+@every_op
+def test_the_shortcut_and_its_tapes_give_what_the_dispatcher_does(torch_device, name):
+    for _ in range(4):
+        function, leaves = CASES[name][0], operands(name, torch_device)
+        got = both_passes(function, leaves)
+    with recorded_ops() as calls, rt.redzones(), torch.autograd.set_multithreading_enabled(False):
+        assert_same(got, both_passes(function, leaves))
+    assert calls
+
+
+def test_a_tangent_is_refused_and_not_dropped():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ops.top_k(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)), 1)
 
 
 @every_op

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from gpurt.backends.arguments import pointers_into
-from gpurt.backends.cuda import loading, targets
+from gpurt.backends.cuda import launches, loading, targets
 from gpurt.backends.cuda.loading import check
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Launch
+from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Launch, Step, Work
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _DISABLE_TIMING = 2
 _NOT_READY = 600
 _PER_THREAD_STREAM = 2
-_LAUNCH_CONFIG = struct.Struct("7IQ16x")  # CUlaunchConfig, with no attributes
 
 
 class CudaDriver:
@@ -175,6 +171,22 @@ class CudaDriver:
     def destroy_graph(self, graph: int) -> None:
         check(self._beside_captures(self.api.cuGraphExecDestroy, graph))
 
+    def kernel_within(self, work: Work, arguments: bytes) -> Step:
+        """The one launch that some work would make, or else UnsupportedError. Nothing runs."""
+        stream = self.create_stream(0)
+        try:
+            self.begin_capture(stream)
+            try:
+                work(stream, bytearray(arguments))()
+            finally:
+                graph = self.call(self.api.cuStreamEndCapture, stream)
+        finally:
+            self.destroy_stream(stream)
+        try:
+            return launches.of_graph(self, graph)
+        finally:
+            self.call(self.api.cuGraphDestroy, graph)
+
     def load_module(self, binary: bytes) -> int:
         return int(check(self._beside_captures(self.api.cuModuleLoadData, binary)))
 
@@ -189,7 +201,6 @@ class CudaDriver:
 class CudaFunction:
     def __init__(self, driver: CudaDriver, handle: Any, offsets: Sequence[int]) -> None:
         self._driver, self._handle, self._offsets = driver, handle, offsets
-        self._address = ctypes.c_void_p(int(handle))
         api, names = driver.api, driver.api.CUfunction_attribute
         self.max_threads = int(
             driver.call(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
@@ -200,17 +211,9 @@ class CudaFunction:
         driver.call(api.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
 
     def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
-        driver, function, submit = self._driver, self._address, self._driver.raw.cuLaunchKernelEx
-        config, pointers = _LAUNCH_CONFIG.pack(*grid, *block, shared, stream), pointers_into(arguments, self._offsets)
-
-        def launch() -> None:
-            # With another context current it fails and does no harm, which is quicker than asking first.
-            if submit(config, function, pointers, None) and (
-                status := driver.on_device(submit, config, function, pointers, None)
-            ):
-                check((driver.api.CUresult(status),))
-
-        return launch
+        return launches.bind(
+            self._driver, int(self._handle), (*grid, *block, shared), self._offsets, b"", stream, arguments
+        )
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         driver = self._driver

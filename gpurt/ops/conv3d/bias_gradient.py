@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import struct
 
-from gpurt import dtypes, settings
-from gpurt.dtypes import DType, DTypeLike
+from gpurt import dtypes
+from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, merge_axes
-from gpurt.ops import matrices, specs
+from gpurt.ops import matrices, repeats, specs
 from gpurt.ops.conv3d import shares
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import FLOATS, Operand, check_type
@@ -35,23 +35,20 @@ def default_variants() -> list[Variant]:
     return [_variant(dtypes.BFLOAT16, along_channels=True), _variant(dtypes.BFLOAT16, along_pixels=True)]
 
 
-def bias_gradient(
-    dy: Operand, *, layout: str = "NDHWC", out_dtype: DTypeLike = None, out: Operand = None, stream: StreamLike = None
-) -> Array:
-    """The sum of ``dy`` over all but its channels, in float32 and in a fixed order."""
+def bias_gradient(dy: Operand, *, out: Operand, stream: StreamLike = None) -> None:
+    """The sum of ``dy``, which is indexed NCDHW, over all but its channels: in float32, and in a fixed order."""
+    repeats.call_into(_check_and_sum, None, {"dy": dy}, {}, (out,), stream)
+
+
+def _check_and_sum(dy: Operand, out: tuple[Array], stream: StreamLike) -> None:
     dy = importing.view(dy, "conv3d: dy")
     if dy.ndim != 5:
         raise ValueError(f"conv3d: dy has shape {dy.shape}, but needs five axes")
-    dtype = check_type("conv3d: dy", dy._type, FLOATS)
-    out_type = dtype if out_dtype is None else check_type("conv3d: out_dtype", out_dtype, FLOATS)
-    if settings.one_of(layout, ("ndhwc", "ncdhw"), "conv3d: layout") == "ncdhw":
-        dy = dy.transpose((0, 2, 3, 4, 1))
-    device, chosen = dy.device, streams.resolve(stream, dy.device, [dy._buffer])
-    output = ArrayOutput(dy.shape[4:], out_type)
-    result = output.complete([] if out is None else output.check("conv3d", out, device, {"dy": dy}), chosen)
-    if result.size:
-        _sum(result, dy, chosen)
-    return result
+    check_type("conv3d: dy", dy._type, FLOATS)
+    output = ArrayOutput(dy.shape[1:2], check_type("conv3d: out", out[0]._type, FLOATS))
+    output.check("conv3d", out[0], dy.device, {"dy": dy})
+    if not output.is_empty:
+        _sum(out[0], dy.transpose((0, 2, 3, 4, 1)), streams.resolve(stream, dy.device, [dy._buffer]))
 
 
 def _sum(out: Array, dy: Array, stream: Stream) -> None:

@@ -157,8 +157,10 @@ def test_the_bias_gradient(device, shape, first, view):
     dy = normal(shape, BF16)
     there = rt.asarray(channels_first_in_memory(dy) if first else dy, device=device)[view]
     expected = dy[view].astype(np.float64).sum((0, 1, 2, 3))
-    assert_close(bias_gradient(there), expected, 1e-4)
-    assert_close(bias_gradient(there.transpose(TO_NCDHW), layout="NCDHW", out_dtype="float32"), expected, 1e-4)
+    for dtype in (there.dtype, there.dtype, there.dtype, "float32"):  # the third is played from a tape
+        out = rt.asarray(np.full(expected.shape, np.nan, dtype), device=device)
+        bias_gradient(there.transpose(TO_NCDHW), out=out)
+        assert_close(out, expected, 1e-4)
 
 
 X, W, DY = np.ones((1, 4, 4, 4, 2), "f4"), np.ones((3, 3, 3, 3, 2), "f4"), np.ones((1, 2, 2, 2, 3), "f4")
