@@ -52,7 +52,8 @@ def main() -> int:
         for key in arguments.suites or SUITES:
             suite, shapes = SUITES[key], sections[SUITES[key].section]
             if names := [name for name in shapes if name in (arguments.only or shapes) and name not in suite.omits]:
-                chosen = display.progress(names, len(names), "Racing")
+                # The progress bar has a thread, and a second thread changes what a matmul costs the host.
+                chosen = names if suite.clock == "host" else display.progress(names, len(names), "Racing")
                 everything[key] = {name: _race(track, suite, name, shapes[name], arguments.rounds) for name in chosen}
                 _show(f"{suite.title}, on {device.info.name}", suite, everything[key])
     if arguments.json:
