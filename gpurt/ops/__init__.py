@@ -13,10 +13,11 @@ from gpurt.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from gpurt.ops.conv3d import CONV3D, bias_gradient
 from gpurt.ops.conv3d.backward_data import BACKWARD_DATA
 from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
-from gpurt.ops.dispatch import Op, Preference
+from gpurt.ops.dispatch import Op
 from gpurt.ops.matmul import MATMUL
 from gpurt.ops.moe import MOE
 from gpurt.ops.plans import Plan
+from gpurt.ops.preferences import Preference
 from gpurt.ops.quantize import QUANTIZE
 from gpurt.ops.ragged_dot import RAGGED_DOT
 from gpurt.ops.top_k import TOP_K
@@ -45,7 +46,7 @@ def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
 
     A plain call holds for the whole process. In a ``with`` statement it holds for that block and thread.
     """
-    return Preference(_find(op), impl)._state()
+    return Preference(_find(op)._preferences, impl)._state()
 
 
 def default_variants(target: Target) -> list[Variant]:

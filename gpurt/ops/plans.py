@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 
 from gpurt import settings
 from gpurt.errors import OutOfMemoryError, UnsupportedError
-from gpurt.ops import repeats, tuning, winners
+from gpurt.ops import tuning, winners
 from gpurt.ops.outputs import Output
 from gpurt.ops.protocol import A, P
+from gpurt.ops.repeats import Repeatable, Values
 from gpurt.ops.tuning import Candidate
 from gpurt.runtime import streams
 from gpurt.runtime.streams import StreamLike
@@ -18,12 +19,12 @@ if TYPE_CHECKING:
     from gpurt.ops.dispatch import Op
 
 
-class Plan(Generic[P, A]):
+class Plan(Repeatable, Generic[P, A]):
     """An op's implementation, chosen and prepared for operands of one shape, type and layout."""
 
     def __init__(self, op: Op[P, A], problem: P, impl: str, asked: str | None, strict: bool) -> None:
         self._op, self._problem, self._output = op, problem, problem.output
-        self._asked, self._strict = asked, strict
+        self._asked, self._strict, self._preferences = asked, strict, op._preferences
         self._chosen = Candidate(impl, next(op.implementations[impl].runners(problem)))
         self._tuning: list[str] | None = None  # what the autotuner has to say, once it has been here
         self._recall()
@@ -62,15 +63,14 @@ class Plan(Generic[P, A]):
 
     def __call__(self, *operands: Any, out: Any = None, stream: StreamLike = None, **named: Any) -> Any:
         """Run it on array operands like those that it was planned for. Run-time sizes and strides may differ."""
-        return repeats.call(
-            self._call, (self, len(operands), *named), dict(enumerate(operands)) | named, {}, out, stream
-        )
+        return self._call((operands, tuple(named.values()), out), tuple(named), stream)
 
-    def _call(self, given: dict[Any, Any], _: dict[str, Any], out: Any, stream: StreamLike) -> tuple[Any, Output]:
-        named, options = {key: each for key, each in given.items() if isinstance(key, str)}, self._problem.options()
-        if named and (repeated := named.keys() & options):
+    def _call_thoroughly(self, arrays: Values, options: Values, stream: StreamLike) -> tuple[Any, Output]:
+        """``options`` are the names of the operands that were named."""
+        (operands, named, out), fixed = arrays, self._problem.options()
+        if repeated := fixed.keys() & options:
             raise TypeError(f"{self._op.name}: {min(repeated)} is fixed by the plan; pass it to gpurt.plan instead")
-        problem, described = self._op.describe(*(given[i] for i in range(len(given) - len(named))), **named, **options)
+        problem, described = self._op.describe(*operands, **dict(zip(options, named, strict=True)), **fixed)
         plan = self if problem == self._problem else self._resized(problem)
         return plan._run(described, out, stream), plan._output
 

@@ -1,14 +1,15 @@
 """The quick way through a call that has been made before.
 
 A call's outline is all that it says but its addresses. Once an outline has passed every check and run twice on a
-stream, that stream keeps a Tape for it, and later calls skip to that. Each line of ``call`` and of ``_Repeat.play``
-costs a measurable share of such a call.
+stream, that stream keeps a Tape for it, and later calls skip to that. Each line of ``_call`` and of ``play`` is a
+measurable share of such a call.
 """
 
 from __future__ import annotations
 
+import abc
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,99 +19,93 @@ from gpurt.dtypes import DType
 from gpurt.errors import GpurtError
 from gpurt.ops.operands import frozen
 from gpurt.ops.outputs import Output, TupleOutput, arrays_of
+from gpurt.ops.preferences import Preferences
 from gpurt.ops.scaled import Scaled
-from gpurt.ops.specs import Spec
 from gpurt.runtime import buffers, importing, streams
 from gpurt.runtime.arrays import Array
-from gpurt.runtime.buffers import ALLOCATOR
+from gpurt.runtime.buffers import ALLOCATOR, Buffer
 from gpurt.runtime.frameworks import LOWEST_ADDRESS, TORCH
-from gpurt.runtime.ordering import Ordered, is_settled
+from gpurt.runtime.ordering import Ordered, Usage, is_settled
 from gpurt.runtime.redzones import _zones
 from gpurt.runtime.streams import Stream, StreamLike, entered_streams
 from gpurt.runtime.tapes import ALIGNMENT, Rehearsal, Tape, UnrecordableError
 from gpurt.settings import VARIABLES
 
-# The whole call, with every check: given the operands, the options, out and the stream, its result and its Output.
-Thorough: TypeAlias = Callable[[dict[Any, Any], dict[str, Any], Any, StreamLike], tuple[Any, Output]]
+Values: TypeAlias = tuple[Any, ...]
 
 _CALLS_BEFORE_TAPING = 2
 _MOST_ALIKE = 8  # calls that only ``_Repeat.matches`` tells apart
 _CONSTANTS = (type(None), int, float, complex, str, type, DType, np.dtype, np.number, np.bool_)
 _TENSOR_TYPES = TORCH.tensor_types
+_NO_PREFERENCES = Preferences("", ())
 
 
-def call(
-    thorough: Thorough,
-    context: Hashable,
-    operands: dict[Any, Any],
-    options: dict[str, Any],
-    out: Any,
-    stream: StreamLike,
-) -> Any:
-    """``context`` tells this kind of call from others, and holds all else that its launches depend on."""
-    outline = [context, not ALLOCATOR.get(), VARIABLES.get(b"GPURT_AUTOTUNE"), *options.values()]
-    addresses: list[int] = []
-    tensors: list[Any] = []
-    arrays: list[Array] = []
-    try:
-        _sketch((*operands.values(), out), outline, addresses, tensors, arrays)
-        if not tensors:
-            chosen = streams.resolve(stream, arrays[0].device, [array._buffer for array in arrays])
+class Repeatable(abc.ABC):
+    _preferences: Preferences
+
+    @abc.abstractmethod
+    def _call_thoroughly(self, arrays: Values, options: Values, stream: StreamLike) -> tuple[Any, Output]:
+        """With every check."""
+
+    def _call(self, arrays: Values, options: Values, stream: StreamLike) -> Any:
+        """``arrays`` are the arguments that may hold arrays, the last being ``out``."""
+        among = self._preferences
+        preferred = (among.stated or among.in_block.get() or among.variable in VARIABLES) and among.current()
+        outline = [self, options, preferred or None, not ALLOCATOR.get(), VARIABLES.get(b"GPURT_AUTOTUNE")]
+        addresses: list[int] = []
+        tensors: list[Any] = []
+        ours: list[Array] = []
+        try:
+            _sketch(arrays, outline, addresses, tensors, ours)
+            if tensors:
+                outline.append(tensors[0].numel() + tensors[len(tensors) > 1].numel())  # tells most calls apart
+                chosen = TORCH.stream_of(tensors[0])
+                if (stream is not None or entered_streams()) and streams.resolve(stream, chosen.device) is not chosen:
+                    raise ValueError  # the tensors would need ordering
+            else:
+                chosen = streams.resolve(stream, ours[0].device, [array._buffer for array in ours])
+            if _zones.get() is not None or chosen.device._is_host or not chosen._is_plain():
+                raise ValueError
+            alike = chosen._tapes.get(key := tuple(outline), ())
+        except (TypeError, ValueError, LookupError, RuntimeError):  # it is unusual, or the checks have more to say
+            alike = None
+        if alike is None:
+            if list in map(type, options):
+                return self._call(arrays, frozen(options), stream)
+            return self._call_thoroughly(arrays, options, stream)[0]
+
+        for repeat in alike:
+            if repeat.matches(*tensors):
+                if repeat.tape and (result := repeat.play(addresses, tensors, ours, chosen)) is not None:
+                    return result
+                break
         else:
-            outline += tensors[0].shape, tensors[len(tensors) > 1].shape  # enough to tell most calls apart
-            chosen = TORCH.stream_of(tensors[0])
-            if (stream is not None or entered_streams()) and streams.resolve(stream, chosen.device) is not chosen:
-                raise ValueError  # the tensors would need ordering
-        if _zones.get() is not None or not chosen._is_plain() or chosen.device._is_host:
-            raise ValueError
-        alike = chosen._tapes.get(key := tuple(outline), ())
-    except (TypeError, ValueError, LookupError, RuntimeError):  # it is unusual, or the checks have more to say
-        key = None
-    if key is None:
-        if list in map(type, options.values()):
-            return call(
-                thorough, context, operands, {name: frozen(each) for name, each in options.items()}, out, stream
-            )
-        return thorough(operands, options, out, stream)[0]
-
-    for repeat in alike:
-        if repeat.matches(*tensors):
-            if repeat.tape and (result := repeat.play(addresses, tensors, arrays, chosen)) is not None:
-                return result
-            break
-    else:
-        repeat = None
-    result, output = thorough(operands, options, out, stream)
-    if not repeat and _is_constant(tuple(options.values())):
-        repeat = _Repeat(tensors)
-        chosen._tapes[key] = (repeat, *alike[: _MOST_ALIKE - 1])
-    if repeat and next(repeat.calls) == _CALLS_BEFORE_TAPING:
-        repeat.record(thorough, operands, options, out, result, output, chosen)
-    return result
+            repeat = None
+        result, output = self._call_thoroughly(arrays, options, stream)
+        if not repeat and _is_constant(options):
+            repeat = _Repeat(tensors)
+            chosen._tapes[key] = (repeat, *alike[: _MOST_ALIKE - 1])
+        if repeat and next(repeat.calls) == _CALLS_BEFORE_TAPING:
+            repeat.record(self, arrays, options, result, output, chosen)
+        return result
 
 
-def call_into(
-    function: Callable[..., object],
-    context: Hashable,
-    operands: dict[str, Any],
-    options: dict[str, Any],
-    out: tuple[Any, ...],
-    stream: StreamLike,
-) -> None:
-    """The same for a function that is no Op, and fills a tuple of arrays."""
+class Filling(Repeatable):
+    """A function that is no Op, of ``(*arrays, *options, stream)``. The last of its arrays is a tuple to fill."""
 
-    def thorough(operands: dict[str, Any], options: dict[str, Any], out: Any, stream: StreamLike) -> tuple[Any, Output]:
-        views = tuple([importing.view(each, "out") for each in out])
-        function(**operands, **options, out=views, stream=stream)
+    def __init__(self, function: Callable[..., object], preferences: Preferences = _NO_PREFERENCES) -> None:
+        self._function, self._preferences = function, preferences
+
+    def __call__(self, *operands: Any, out: Sequence[Any], stream: StreamLike = None, options: Values = ()) -> None:
+        self._call((*operands, tuple(out)), options, stream)
+
+    def _call_thoroughly(self, arrays: Values, options: Values, stream: StreamLike) -> tuple[Any, Output]:
+        views = tuple([importing.view(each, "out") for each in arrays[-1]])
+        self._function(*arrays[:-1], views, *options, stream)
         return views, TupleOutput((), ())
 
-    if out:
-        call(thorough, (function, context), operands, options, out, stream)
 
-
-def _sketch(
-    values: Iterable[Any], outline: list[Any], addresses: list[int], tensors: list[Any], arrays: list[Array]
-) -> None:
+def _sketch(values: Values, outline: list[Any], addresses: list[int], tensors: list[Any], ours: list[Array]) -> None:
     """Adds to the lists. A tensor is left to ``_Repeat.matches``, which reads it faster."""
     for value in values:
         if value is None:
@@ -125,13 +120,13 @@ def _sketch(
             address = value.ptr
             outline += value._type, value.device, value.shape, value.strides, value._writable, address % ALIGNMENT
             addresses.append(address)
-            arrays.append(value)
+            ours.append(value)
         elif kind is Scaled:
             outline += Scaled, value.block
-            _sketch((value.data, value.scale), outline, addresses, tensors, arrays)
+            _sketch((value.data, value.scale), outline, addresses, tensors, ours)
         elif kind is tuple or kind is list:
             outline += kind, len(value)
-            _sketch(value, outline, addresses, tensors, arrays)
+            _sketch(value, outline, addresses, tensors, ours)
         else:
             raise TypeError
 
@@ -141,60 +136,52 @@ class _Repeat:
 
     def __init__(self, tensors: Sequence[Any]) -> None:
         self.matches, self.calls = TORCH.matcher(tensors), itertools.count(1)
-        self.tape: Tape | None = None
+        self.tape: Any = None
 
-    def play(self, addresses: list[int], tensors: list[Any], arrays: list[Array], stream: Stream) -> Any:
+    def play(self, addresses: list[int], tensors: list[Any], ours: list[Array], stream: Stream) -> Any:
         """The result, or None if these very addresses need the thorough call."""
-        for first, second, low, high in self._overlaps:
-            if low < addresses[first] - addresses[second] < high:
-                return None
-        tape, given, writes = self.tape, [], []
-        assert tape
-        for index, place, known in self._given:
-            if known:
-                given.append(importing.view_tensor_again(tensors[index], stream, addresses[place], known))
+        given, writes = [], []
+        for index, place, layout_of_tensor in self._given:
+            if layout_of_tensor:  # importing.view would check it all again
+                shape, strides, dtype, nbytes = layout_of_tensor
+                tensor, address = tensors[index], addresses[place]
+                buffer = Buffer(
+                    stream.device, address, nbytes, (tensor, tensor.untyped_storage()), Usage(stream), TORCH
+                )
+                given.append(Array(buffer, address, shape, strides, dtype))
             else:
-                given.append(arrays[index])
-                writes.append(arrays[index]._buffer)
-        result = self._complete(given, stream)
-        if self._allocates:
-            for array in arrays_of(result)[len(given) :]:
-                if array._ptr % ALIGNMENT:
-                    return None
-                addresses.append(array._ptr)
-                writes.append(array._buffer)
-        if tape.scratch_bytes:
-            memory, address = buffers.obtain(stream, tape.scratch_bytes, "scratch")
+                given.append(ours[index])
+                writes.append(ours[index]._buffer)
+        if self._is_bare:  # tensors alone need no ordering
+            return given[0] if self.tape.play(addresses) else None
+
+        result = self._output.complete(given, stream)
+        for array in arrays_of(result)[len(given) :]:
+            if array._ptr % ALIGNMENT:
+                return None
+            addresses.append(array._ptr)
+            writes.append(array._buffer)
+        if self.tape.scratch_bytes:
+            memory, address = buffers.obtain(stream, self.tape.scratch_bytes, "scratch")
             addresses.append(layout.round_up(address, ALIGNMENT))
             writes.append(memory)
-        if (arrays or writes) and not is_settled(
-            stream, reads := [each._buffer for each in arrays[: self._reads]], writes
-        ):
-            with Ordered(stream, reads, writes):
-                tape.play(addresses)
-        else:
-            tape.play(addresses)
-        return result
+        reads = [array._buffer for array in ours[: self._reads]]
+        if is_settled(stream, reads, writes):
+            return result if self.tape.play(addresses) else None
+        with Ordered(stream, reads, writes):
+            return result if self.tape.play(addresses) else None
 
     def record(
-        self,
-        thorough: Thorough,
-        operands: dict[Any, Any],
-        options: dict[str, Any],
-        out: Any,
-        result: Any,
-        output: Output,
-        stream: Stream,
+        self, caller: Repeatable, arrays: Values, options: Values, result: Any, output: Output, stream: Stream
     ) -> None:
         """Of a call that has just given ``result``."""
-        inputs, given, results = list(_leaves(operands.values())), list(_leaves([out])), arrays_of(result)
-        leaves = inputs + given
-        views = [importing.view(leaf, "an operand") for leaf in leaves]
+        inputs, given, results = list(_leaves(arrays[:-1])), list(_leaves(arrays[-1:])), arrays_of(result)
+        views = [importing.view(leaf, "an operand") for leaf in inputs + given]
 
         def rehearse(rehearsal: Rehearsal) -> None:
-            stand_ins = _replaced(operands.values(), map(rehearsal.placeholder, views))
-            target = output.complete(list(map(rehearsal.placeholder, results)), rehearsal)
-            thorough(dict(zip(operands, stand_ins, strict=True)), options, target, rehearsal)
+            operands = _replaced(arrays[:-1], map(rehearsal.placeholder, views))
+            out = output.complete([rehearsal.placeholder(each, is_result=True) for each in results], rehearsal)
+            caller._call_thoroughly((*operands, out), options, rehearsal)
 
         try:
             if any(getattr(leaf, "requires_grad", False) for leaf in given):
@@ -205,19 +192,13 @@ class _Repeat:
         except GpurtError as error:
             settings.log().debug("a call on %s is not taped: %s", views, error)
             return
-        spans = [layout.span(view.shape, view.strides, view.itemsize) for view in views]
-        written, is_array = range(len(inputs), len(leaves)), [type(leaf) is Array for leaf in leaves]
-        # Two arrays, and the distances between which they would overlap.
-        self._overlaps = [
-            (a, b, spans[b][0] - spans[a][1], spans[b][1] - spans[a][0]) for a in written for b in range(a)
-        ]
-        # Each array of out: its index among its kind, its place among all, and for a tensor what a view of it needs.
-        self._given = [
-            (is_array[:i].count(is_array[i]), i, () if is_array[i] else (*Spec.of(views[i])[:3], spans[i][1]))
-            for i in written
-        ]
-        self._reads, self._allocates = sum(is_array[: len(inputs)]), len(results) > len(given)
-        self._complete, self.tape = output.complete, tape
+        is_ours = [type(leaf) is Array for leaf in inputs + given]
+        self._given = []  # for each array of out, its index among its kind and its place among all
+        for place, view in list(enumerate(views))[len(inputs) :]:
+            layout_of_tensor = () if is_ours[place] else (view.shape, view.strides, view._type, view._buffer.nbytes)
+            self._given.append((is_ours[:place].count(is_ours[place]), place, layout_of_tensor))
+        self._is_bare = bool(given) and type(result) is Array and not (any(is_ours) or tape.scratch_bytes)
+        self._reads, self._output, self.tape = sum(is_ours[: len(inputs)]), output, tape
 
 
 def _leaves(values: Iterable[Any]) -> Iterator[Any]:

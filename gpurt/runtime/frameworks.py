@@ -45,7 +45,10 @@ class _Torch:
     def stream_of(self, tensor: Any) -> Stream:
         """The current one of its GPU. It raises KeyError unless ``device`` has been asked for that GPU."""
         device = self._gpus[index := tensor.get_device()]
-        return self.current_stream(device) if self._raw_stream(index) else device._default_stream
+        if not (handle := self._raw_stream(index)):
+            return device._default_stream
+        known = device._streams.get(handle)
+        return known if known and not known._transient else self.current_stream(device)
 
     def matcher(self, tensors: Sequence[Any]) -> Callable[..., bool]:
         """Says whether as many other tensors, all distinct, differ from these only in their memory."""

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from gpurt.runtime.arrays import Array
     from gpurt.runtime.devices import Device
     from gpurt.runtime.frameworks import Framework
-    from gpurt.runtime.streams import Stream
 
 
 def is_array(x: Any) -> bool:
@@ -70,15 +69,6 @@ def _from_torch(tensor: Any) -> Array:
     if array._buffer.nbytes and (not ptr or storage.nbytes() < array._buffer.nbytes):
         raise TypeError("this tensor has no memory of its own; if it is distributed, call to_local() or wait() on it")
     return array
-
-
-def view_tensor_again(tensor: Any, writer: Stream, ptr: int, known: tuple[Any, ...]) -> Array:
-    """Of a tensor just like one that ``view`` has taken: ``known`` is its shape, strides, type and span."""
-    shape, strides, dtype, nbytes = known
-    buffer = buffers.Buffer(
-        writer.device, ptr, nbytes, (tensor, tensor.untyped_storage()), Usage(writer), frameworks.TORCH
-    )
-    return arrays.Array(buffer, ptr, shape, strides, dtype)
 
 
 def _from_numpy(x: np.ndarray[Any, Any]) -> Array:

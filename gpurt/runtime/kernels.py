@@ -6,8 +6,8 @@ import functools
 import math
 import numbers
 import struct
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpurt import backends, layout
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from gpurt.runtime.devices import Device, DeviceLike
     from gpurt.runtime.streams import Stream, StreamLike
 
-_KEPT_LAUNCHES = 256  # of a kernel, each with its own grid, block and stream
+_KEPT_LAUNCHES = 256  # of a kernel, each with its own grid, block, stream and thread
 
-# A launch, what packs its arguments, their lock, and the streams that are known to use the code.
-_Ready: TypeAlias = "tuple[Launch, Callable[..., None], threading.Lock, set[Stream]]"
+# A launch, what packs its arguments, and the streams that are known to use the code. Each thread has its own.
+_Ready: TypeAlias = "tuple[Launch, Callable[..., None], set[Stream]]"
 
 
 class _Loaded(Resource):
@@ -92,19 +92,18 @@ class Kernel:
             chosen = (
                 device._default_stream if stream is None and not entered_streams() else streams.resolve(stream, device)
             )
-            launch, pack, lock, users = self._ready[grid, block, shared, chosen._handle]
+            launch, pack, users = self._ready[grid, block, shared, chosen._handle, get_ident()]
             values = self._usual_values(args, chosen)
             if values is not None and chosen in users and not (chosen._graph or chosen._transient):
-                with lock:  # a launch releases the GIL
-                    pack(*values)
-                    return launch()
+                pack(*values)
+                return launch()
         except (LookupError, TypeError, OverflowError, struct.error):  # it is new, or the checks have more to say
             pass
 
         values, reads, writes = parameters.bind(self.name, self._info.parameters, args, device)
         chosen = streams.resolve(stream, device, reads + writes)
-        launch, pack, lock, _ = self._prepare(grid, block, shared, chosen)
-        with Ordered(chosen, [*reads, self._loaded[1]], writes), lock:
+        launch, pack, _ = self._prepare(grid, block, shared, chosen)
+        with Ordered(chosen, [*reads, self._loaded[1]], writes):
             pack(*values)
             return launch()
 
@@ -118,14 +117,14 @@ class Kernel:
         room = device.info.shared_bytes - self.resources.shared_bytes
         if not 0 <= (shared := layout.as_int(shared, "shared")) <= room:
             raise ValueError(f"{self.name}: shared is {shared}, and {device} has room for 0 to {room} bytes")
-        key = _as_given(blocks, grid), _as_given(threads, block), shared, stream.handle
+        key = _as_given(blocks, grid), _as_given(threads, block), shared, stream.handle, get_ident()
         if not (ready := self._ready.get(key)):
             memory = bytearray(self._packer.size)
             launch, pack = (
                 function.bind(blocks, threads, shared, stream.handle, memory),
                 functools.partial(self._packer.pack_into, memory, 0),
             )
-            ready = self._ready[key] = launch, pack, threading.Lock(), code._usage.readers
+            ready = self._ready[key] = launch, pack, code._usage.readers
         return ready
 
     def _submit(

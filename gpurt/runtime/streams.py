@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -85,6 +86,7 @@ class Stream(Resource):
         self._kept: dict[Any, Any] = {}  # its scratch memory and library handles
         self._spares = Spares()
         self._tapes: Bounded[Any, Any] = Bounded(_MOST_TAPES)  # see ops/repeats.py
+        self._playing = threading.Lock()  # a tape's arguments, and the scratch that tapes share
         self._opened()
 
     @classmethod
@@ -241,20 +243,23 @@ def enclosing(device: Device) -> Stream | None:
 
 def resolve(stream: StreamLike, device: Device, operands: Iterable[Buffer] = ()) -> Stream:
     """``stream``, else the enclosing one, else that of the operands' framework, else the default."""
-    if isinstance(stream, Stream):
-        if stream.device is not device:
-            raise ValueError(f"the stream is on {stream.device}, but the operands are on {device}")
-        stream._check_open()
-        return stream
-    if stream is not None:
+    if stream is None:
+        for stream in _entered.get():
+            if stream.device is device:
+                break
+        else:
+            for buffer in operands:
+                if buffer._framework:
+                    return buffer._framework.current_stream(device)
+            return device._default_stream
+    elif not isinstance(stream, Stream):
         return borrow(device, _foreign_handle(stream))
-    if _entered.get() and (entered := enclosing(device)):
-        entered._check_open()
-        return entered
-    for buffer in operands:
-        if buffer._framework:
-            return buffer._framework.current_stream(device)
-    return device._default_stream
+    elif stream.device is not device:
+        raise ValueError(f"the stream is on {stream.device}, but the operands are on {device}")
+    if stream._process is None:
+        raise ValueError("this Stream is closed")
+    chosen: Stream = stream
+    return chosen
 
 
 def _foreign_handle(stream: Any) -> int:

@@ -14,6 +14,7 @@ from typing import NoReturn
 from gpurt import layout, settings
 from gpurt.backends.protocol import LibraryWork, Step, Work
 from gpurt.errors import GpurtError
+from gpurt.runtime import buffers
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.buffers import Buffer
 from gpurt.runtime.ordering import Usage
@@ -22,6 +23,7 @@ from gpurt.runtime.streams import Stream
 ALIGNMENT = 256  # the most that any library looks for
 
 _MOST_STEPS = 64
+_KEPT_SCRATCH_BYTES = 4 << 20
 
 # Each array gets a slot that is larger than any memory, with its address in the middle. Scratch gets the last.
 _SLOT_BYTES, _SLOTS = 1 << 40, 32
@@ -48,6 +50,8 @@ class Rehearsal(Stream):
         self._kept, self._base, self._transient = real._kept, number * _SHIFT, True
         self.steps: list[Step] = []
         self.addresses: list[int] = []  # of the placeholders
+        self._spans: list[tuple[int, int]] = []
+        self.overlaps: list[tuple[int, int, int, int]] = []  # two of them, and the distances between which they would
         self.scratch_bytes = 0
         self._blocks: weakref.WeakKeyDictionary[Buffer, tuple[int, int]] = weakref.WeakKeyDictionary()
 
@@ -55,11 +59,17 @@ class Rehearsal(Stream):
     def handle(self) -> NoReturn:
         raise UnrecordableError("it uses the stream other than by launches")
 
-    def placeholder(self, like: Array) -> Array:
+    def placeholder(self, like: Array, is_result: bool = False) -> Array:
         """For the next of the addresses that the tape will be played on."""
         address = self._address(len(self.addresses)) + like._ptr % ALIGNMENT
         low, high = layout.span(like.shape, like.strides, like.itemsize)
+        if is_result:
+            self.overlaps += [
+                (len(self.addresses), other, first - high, last - low)
+                for other, (first, last) in enumerate(self._spans)
+            ]
         self.addresses.append(address)
+        self._spans.append((low, high))
         if len(self.addresses) == _SLOTS or 2 * max(-low, high) >= _SLOT_BYTES:
             raise UnrecordableError("its operands are too many or too large")
         return Array(
@@ -105,10 +115,13 @@ class Tape:
         call(first)
         call(second)
         self.scratch_bytes = first.scratch_bytes and first.scratch_bytes + ALIGNMENT
-        self._lock = threading.Lock()
+        self._lock, self._overlaps = stream._playing, first.overlaps
+        self._addresses: list[int] = []  # that the arguments now hold
         self._launches = []
         self._patches: list[tuple[memoryview, int, int]] = []  # a word, the address it follows, and its offset
-        bases = [*first.addresses, first._address(_SLOTS - 1)]
+        bases, kept = [*first.addresses, first._address(_SLOTS - 1)], 0
+        if 0 < self.scratch_bytes <= _KEPT_SCRATCH_BYTES and not buffers.is_intercepted():
+            self.scratch_bytes, kept = 0, _kept_scratch(stream)
         if [len(step[1]) for step in first.steps] != [len(step[1]) for step in second.steps]:
             raise UnrecordableError("its launches differ from call to call")
         for step, twin in zip(first.steps, second.steps, strict=True):
@@ -118,15 +131,37 @@ class Tape:
             for start in starts:
                 word = memoryview(memory)[start : start + 8].cast("Q")
                 slot = min((word[0] - _SHIFT) // _SLOT_BYTES, len(first.addresses))
-                self._patches.append((word, slot, word[0] - bases[slot]))
+                if kept and slot == len(first.addresses):
+                    word[0] += kept - bases[slot]
+                else:
+                    self._patches.append((word, slot, word[0] - bases[slot]))
 
-    def play(self, addresses: Sequence[int]) -> None:
-        """Addresses with the placeholders' alignments, and then an aligned one within ``scratch_bytes``, if any."""
+    def play(self, addresses: list[int]) -> bool:
+        """Addresses with the placeholders' alignments, and then an aligned one within ``scratch_bytes``, if any.
+
+        If a result might overlap another array, nothing runs and it returns False.
+        """
         with self._lock:
-            for word, slot, offset in self._patches:
-                word[0] = addresses[slot] + offset
+            if addresses != self._addresses:
+                for first, second, low, high in self._overlaps:
+                    if low < addresses[first] - addresses[second] < high:
+                        return False
+                self._addresses = []  # in case of an interrupt
+                for word, slot, offset in self._patches:
+                    word[0] = addresses[slot] + offset
+                self._addresses = addresses
             for launch in self._launches:
                 launch()
+        return True
+
+
+def _kept_scratch(stream: Stream) -> int:
+    """Allocating and freeing would cost as much as two launches."""
+    if "tapes" not in stream._kept:
+        buffer = buffers.allocate(stream, _KEPT_SCRATCH_BYTES)
+        buffer._usage.writer = None  # the stream frees it, and a reference back would keep the stream alive
+        stream._kept.setdefault("tapes", buffer)
+    return layout.round_up(stream._kept["tapes"].ptr, ALIGNMENT)
 
 
 def _kernel_within(stream: Stream, step: Step, twin: Step) -> tuple[Work, bytes, list[int]] | None:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 import gpurt
 from gpurt.ops.attention import ATTENTION
-from gpurt.ops.dispatch import Preference
+from gpurt.ops.preferences import Preference
 from gpurt.torch import calls
 from gpurt.torch.operations import operation
 
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_lengths, Tensor? kv_lengths, Tensor? seed"
 _OPTIONS = "str? causal, float? scale, int? left, int? right, float dropout, str? impl"
-_NO_PREFERENCE = Preference(ATTENTION, None)
+_NO_PREFERENCE = Preference(ATTENTION._preferences, None)
 
 
 def attention(

@@ -86,7 +86,7 @@ def _weight_result(x: Tensor, dy: Tensor, shape: list[int], last: bool, *geometr
 
 @operation("conv3d_backward_bias")
 def _backward_bias(dy: Tensor, dtype: torch.dtype) -> Tensor:
-    return calls.run(bias_gradient, dy.device, dy, out=_bias_result(dy, dtype))
+    return calls.run(bias_gradient, dy.device, dy, out=[_bias_result(dy, dtype)])[0]
 
 
 @_backward_bias.fake

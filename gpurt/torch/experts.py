@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import gpurt
-from gpurt.ops import repeats
 from gpurt.ops.moe import MOE
 from gpurt.ops.moe.backward import moe_backward
+from gpurt.ops.repeats import Filling
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
 from gpurt.torch.operations import operation
@@ -48,14 +48,10 @@ def _factors(inputs: Sequence[Any]) -> list[Factor]:
     return [Factor(*inputs[place : place + 3]) for place in (0, 3, 6)]
 
 
-def _arguments(inputs: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    operands = [*(factor.operand() for factor in _factors(inputs)), *inputs[9:11]]
-    return operands, dict(zip(("bias_up", "bias_down", "activation", "precision", "impl"), inputs[11:], strict=True))
-
-
 @operation("moe", f"({_OPERANDS}) -> Tensor")
 def _op(*inputs: Any) -> Tensor:
-    operands, options = _arguments(inputs)
+    operands = *(factor.operand() for factor in _factors(inputs)), *inputs[9:11]
+    options = dict(zip(("bias_up", "bias_down", "activation", "precision", "impl"), inputs[11:], strict=True))
     return calls.run(gpurt.moe, inputs[0].device, *operands, out=_result(*inputs), **options)
 
 
@@ -66,20 +62,18 @@ def _result(x: Tensor, *others: Any) -> Tensor:
 
 @operation("moe_backward", f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]")
 def _backward_op(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
-    (operands, options), gradients = _arguments(inputs), _gradients(d_out, wanted, *inputs)
-    options["wanted"] = tuple(itertools.compress(_PLACES, wanted))
-    return calls.run(_repeat_backward, d_out.device, d_out, *operands, out=gradients, **options)
+    operands = *(factor.operand() for factor in _factors(inputs)), *inputs[9:13]
+    options = tuple(itertools.compress(_PLACES, wanted)), *inputs[13:]
+    out = _gradients(d_out, wanted, *inputs)
+    return calls.run(_FILL_GRADIENTS, d_out.device, (d_out, *operands), out=out, options=options)
 
 
-def _repeat_backward(
-    *operands: Any, bias_up: Any, bias_down: Any, out: list[Tensor], stream: Any, **options: Any
-) -> None:
-    given = {"operands": operands, "bias_up": bias_up, "bias_down": bias_down}
-    repeats.call_into(_backward_into, MOE.preferred(), given, options, tuple(out), stream)
+def _fill(operands: Any, out: Any, wanted: Any, activation: str, precision: str, impl: Any, stream: Any) -> None:
+    gradients = dict(zip(wanted, out, strict=True))
+    moe_backward(*operands, out=gradients, activation=activation, precision=precision, impl=impl, stream=stream)
 
 
-def _backward_into(operands: Sequence[Any], wanted: Sequence[str], out: Sequence[Any], **options: Any) -> None:
-    moe_backward(*operands, out=dict(zip(wanted, out, strict=True)), **options)
+_FILL_GRADIENTS = Filling(_fill, MOE._preferences)
 
 
 @_backward_op.fake

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpurt.ops import repeats
+from gpurt.ops.repeats import Filling
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 from gpurt.torch import calls
@@ -27,14 +27,11 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 @operation("relayout")
 def relayout(x: Tensor, channels_last: bool) -> Tensor:
     """A copy in that layout, through a transposing kernel that PyTorch lacks. Its gradient is in the other."""
-    return calls.run(_copy, x.device, x, out=_result(x, channels_last))
+    return calls.run(_copy, x.device, x, out=[_result(x, channels_last)])[0]
 
 
-def _copy(x: Tensor, out: Tensor, stream: StreamLike) -> None:
-    repeats.call_into(_copy_into, None, {"x": x}, {}, (out,), stream)
-
-
-def _copy_into(x: Any, out: tuple[Array], stream: StreamLike) -> None:
+@Filling
+def _copy(x: Any, out: tuple[Array], stream: StreamLike) -> None:
     out[0].copy_from(x, stream)
 
 

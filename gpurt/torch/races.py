@@ -17,7 +17,6 @@ from gpurt.torch import calls, convolution_ops
 Layer: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of x, the weight and the bias
 
 _ROUNDS, _ROUND_MS, _MOST_CALLS = 2, 12.0, 4
-_LEAD = 0.95  # PyTorch's result may be in a layout that costs the next layer a copy, so it must win by this
 
 _verdicts: Bounded[tuple[Any, ...], bool] = Bounded(4096)
 
@@ -64,7 +63,7 @@ def _race(ours: Layer, theirs: Layer, operands: Sequence[Tensor | None], guess: 
         return guess
     our_ms, their_ms = map(min, zip(*times, strict=True))
     settings.log().info("accelerate: %.3f ms against PyTorch's %.3f, on %s", our_ms, their_ms, _shapes(operands))
-    return their_ms > _LEAD * our_ms
+    return our_ms < their_ms
 
 
 def _shapes(operands: Sequence[Tensor | None]) -> str:

@@ -29,22 +29,27 @@ def bind(
     driver: CudaDriver,
     function: int,
     shape: Sequence[int],
-    offsets: Sequence[int],
+    offsets: Sequence[int] | None,
     attributes: bytes,
     stream: int,
     arguments: bytearray,
 ) -> Launch:
-    """``shape`` is the grid, the block and the shared bytes."""
-    submit, pointers = driver.raw.cuLaunchKernelEx, pointers_into(arguments, offsets)
-    pointers.attributes = ctypes.create_string_buffer(attributes)  # so that they live as long
-    listed = ctypes.addressof(pointers.attributes), len(attributes) // _ATTRIBUTE.size
-    config = ctypes.create_string_buffer(_LAUNCH_CONFIG.pack(*shape, stream, *listed))
+    """``shape`` is the grid, the block and the shared bytes. With no offsets, the arguments are one buffer."""
+    submit, pointers = driver.raw.cuLaunchKernelEx, pointers_into(arguments, [0] if offsets is None else offsets)
+    listed, size = ctypes.create_string_buffer(attributes), ctypes.c_size_t(len(arguments))
+    count = len(attributes) // _ATTRIBUTE.size
+    config = ctypes.create_string_buffer(_LAUNCH_CONFIG.pack(*shape, stream, ctypes.addressof(listed), count))
+    config.points_at = listed, size, pointers  # type: ignore[attr-defined]
     # References, which ctypes passes with no conversion.
-    given = *map(ctypes.byref, (config, ctypes.c_char.from_address(function), pointers)), None
+    given: list[Any] = [*map(ctypes.byref, (config, ctypes.c_char.from_address(function), pointers)), None]
+    if offsets is None:
+        extra = (ctypes.c_uint64 * 5)(_BUFFER_POINTER, pointers[0], _BUFFER_SIZE, ctypes.addressof(size))
+        given[2:] = None, ctypes.byref(extra)
+    call = tuple(given)
 
     def launch() -> None:
         # With another context current it fails and does no harm, which is quicker than asking first.
-        if submit(*given) and (status := driver.on_device(submit, *given)):
+        if submit(*call) and (status := driver.on_device(submit, *call)):
             check((driver.api.CUresult(status),))
 
     return launch
@@ -71,23 +76,35 @@ def _of_node(driver: CudaDriver, node: Any) -> Step:
 
     kernel = driver.call(api.cuGraphKernelNodeGetParams, node)
     function = int(kernel.func) or int(driver.call(api.cuKernelGetFunction, kernel.kern))
-    infos = (driver.on_device(api.cuFuncGetParamInfo, function, index) for index in itertools.count())
-    places = [info[1:] for info in itertools.takewhile(lambda info: not info[0], infos)]  # offsets and sizes
-    if not places:
-        raise UnsupportedError("its kernel's parameters are unknown")
-    arguments = bytearray(sum(places[-1]))
-    for address, (offset, size) in zip(_addresses(kernel, places), places, strict=True):
-        arguments[offset : offset + size] = ctypes.string_at(address, size)
     grid, block = ([getattr(kernel, f"{name}Dim{axis}") for axis in "XYZ"] for name in ("grid", "block"))
-    shape, offsets = (*grid, *block, kernel.sharedMemBytes), [offset for offset, _ in places]
-    return functools.partial(bind, driver, function, shape, offsets, attributes), bytes(arguments)
+    arguments = _gathered(driver, function, int(kernel.kernelParams)) if kernel.kernelParams else _buffer(kernel.extra)
+    return functools.partial(
+        bind, driver, function, (*grid, *block, kernel.sharedMemBytes), None, attributes
+    ), arguments
 
 
-def _addresses(kernel: Any, places: Sequence[tuple[int, int]]) -> list[int]:
-    """Of a node's arguments, which it holds one by one or in a single buffer."""
-    if pointers := int(kernel.kernelParams):
-        return list((ctypes.c_uint64 * len(places)).from_address(pointers))
-    extra = (ctypes.c_uint64 * 4).from_address(int(kernel.extra))
-    if (extra[0], extra[2]) != (_BUFFER_POINTER, _BUFFER_SIZE):
-        raise UnsupportedError("its kernel's arguments are in an unknown form")
-    return [extra[1] + offset for offset, _ in places]
+def _gathered(driver: CudaDriver, function: int, pointers: int) -> bytes:
+    """Arguments that are given one by one, laid out as the kernel reads them."""
+    arguments = b""
+    for index in itertools.count():
+        is_past_the_last, offset, size = driver.on_device(driver.api.cuFuncGetParamInfo, function, index)
+        if is_past_the_last:
+            break
+        arguments = arguments.ljust(offset, b"\0") + ctypes.string_at(_word(pointers, index), size)
+    if not arguments:
+        raise UnsupportedError("its kernel's parameters are unknown")
+    return arguments
+
+
+def _buffer(extra: int) -> bytes:
+    """``extra`` points at keys and values, up to a key of zero."""
+    found: dict[int, int] = {}
+    while extra and (key := _word(extra, 2 * len(found))) and key not in found:
+        found[key] = _word(extra, 2 * len(found) + 1)
+    if found.keys() != {_BUFFER_POINTER, _BUFFER_SIZE}:
+        raise UnsupportedError(f"its launch has the options {list(found)}")
+    return ctypes.string_at(found[_BUFFER_POINTER], _word(found[_BUFFER_SIZE], 0))
+
+
+def _word(address: int, index: int) -> int:
+    return ctypes.c_uint64.from_address(address + 8 * index).value

@@ -31,14 +31,23 @@ def _reservation(name: str, problem: AttentionProblem) -> str | None:
     return None
 
 
-def _op(name: str, backward: bool, leader: Op[Any, Any] | None = None) -> Op[AttentionProblem, AttentionOperands]:
+def _op(
+    name: str, arguments: str, backward: bool, leader: Op[Any, Any] | None = None
+) -> Op[AttentionProblem, AttentionOperands]:
     describing: Any = describe_backward if backward else describe
     implementations: Any = [reference, cudnn, portable]
-    return Op(name, describing, implementations, {}, examples.of(backward), reservation=_reservation, leader=leader)
+    return Op(
+        name, arguments, describing, implementations, {}, examples.of(backward), reservation=_reservation, leader=leader
+    )
 
 
-ATTENTION = _op(FORWARD, backward=False)
-ATTENTION_BACKWARD = _op(BACKWARD, backward=True, leader=ATTENTION)
+ATTENTION = _op(FORWARD, "q k v mask lengths seed out causal scale window dropout return_stats impl", backward=False)
+ATTENTION_BACKWARD = _op(
+    BACKWARD,
+    "dout q k v output stats mask lengths seed out causal scale window dropout impl",
+    backward=True,
+    leader=ATTENTION,
+)
 
 
 def attention(
@@ -66,9 +75,8 @@ def attention(
 
     With ``return_stats`` the result is (out, stats), where stats is each query's log-sum-exp in float32.
     """
-    operands = {"q": q, "k": k, "v": v, "mask": mask, "lengths": lengths, "seed": seed}
-    options = {"causal": causal, "scale": scale, "window": window, "dropout": dropout, "return_stats": return_stats}
-    return ATTENTION.call(operands, options, out, stream, impl)
+    arrays, options = (q, k, v, mask, lengths, seed, out), (causal, scale, window, dropout, return_stats, impl)
+    return ATTENTION._call(arrays, options, stream)
 
 
 def attention_backward(
@@ -94,17 +102,6 @@ def attention_backward(
 
     With dropout, it also needs the same seed and the same ``impl``.
     """
-    operands = {
-        "dout": dout,
-        "q": q,
-        "k": k,
-        "v": v,
-        "output": output,
-        "stats": stats,
-        "mask": mask,
-        "lengths": lengths,
-        "seed": seed,
-    }
-    options = {"causal": causal, "scale": scale, "window": window, "dropout": dropout}
-    result: tuple[Array, Array, Array] = ATTENTION_BACKWARD.call(operands, options, out, stream, impl)
+    arrays, options = (dout, q, k, v, output, stats, mask, lengths, seed, out), (causal, scale, window, dropout, impl)
+    result: tuple[Array, Array, Array] = ATTENTION_BACKWARD._call(arrays, options, stream)
     return result

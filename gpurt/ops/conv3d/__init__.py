@@ -15,7 +15,13 @@ from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 
 CONV3D: Op[ConvProblem, ConvOperands] = Op(
-    "conv3d", describe, [reference, hopper, portable, naive], aliases={}, examples=EXAMPLES, only_on_request=("naive",)
+    "conv3d",
+    "x w bias residual out stride padding dilation groups padding_mode layout precision activation impl",
+    describe,
+    [reference, hopper, portable, naive],
+    aliases={},
+    examples=EXAMPLES,
+    only_on_request=("naive",),
 )
 
 
@@ -43,16 +49,9 @@ def conv3d(
     [K, C / groups, Z, Y, X]. The result follows ``x``'s memory order. ``padding`` is an integer, three integers
     or (before, after) pairs, "same" or "valid", and ``padding_mode`` is "zeros" or "replicate".
     """
-    operands = {"x": x, "w": w, "bias": bias, "residual": residual}
-    options = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "layout": layout,
-        "precision": precision,
-        "activation": activation,
-    }
-    result: Array = CONV3D.call(operands, options, out, stream, impl)
+    arrays, options = (
+        (x, w, bias, residual, out),
+        (stride, padding, dilation, groups, padding_mode, layout, precision, activation, impl),
+    )
+    result: Array = CONV3D._call(arrays, options, stream)
     return result

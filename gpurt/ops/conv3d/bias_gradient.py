@@ -9,11 +9,12 @@ from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, merge_axes
-from gpurt.ops import matrices, repeats, specs
+from gpurt.ops import matrices, specs
 from gpurt.ops.conv3d import shares
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import FLOATS, Operand, check_type
 from gpurt.ops.outputs import ArrayOutput
+from gpurt.ops.repeats import Filling
 from gpurt.ops.specs import Spec
 from gpurt.runtime import arrays, importing, kernels, streams
 from gpurt.runtime.arrays import Array
@@ -35,12 +36,9 @@ def default_variants() -> list[Variant]:
     return [_variant(dtypes.BFLOAT16, along_channels=True), _variant(dtypes.BFLOAT16, along_pixels=True)]
 
 
-def bias_gradient(dy: Operand, *, out: Operand, stream: StreamLike = None) -> None:
+@Filling
+def bias_gradient(dy: Operand, out: tuple[Array], stream: StreamLike) -> None:
     """The sum of ``dy``, which is indexed NCDHW, over all but its channels: in float32, and in a fixed order."""
-    repeats.call_into(_check_and_sum, None, {"dy": dy}, {}, (out,), stream)
-
-
-def _check_and_sum(dy: Operand, out: tuple[Array], stream: StreamLike) -> None:
     dy = importing.view(dy, "conv3d: dy")
     if dy.ndim != 5:
         raise ValueError(f"conv3d: dy has shape {dy.shape}, but needs five axes")

@@ -5,16 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from gpurt.dtypes import DTypeLike
-from gpurt.ops.dispatch import Op, Preference
+from gpurt.ops.dispatch import Op
 from gpurt.ops.matmul import libraries, portable, reference
 from gpurt.ops.matmul.examples import EXAMPLES
 from gpurt.ops.matmul.problem import MatmulOperands, MatmulProblem, describe
 from gpurt.ops.operands import Operand
+from gpurt.ops.preferences import Preference
 from gpurt.ops.scaled import Scaled
 from gpurt.runtime.streams import StreamLike
 
 MATMUL: Op[MatmulProblem, MatmulOperands] = Op(
     "matmul",
+    "a b bias c out_scale out activation alpha beta out_dtype precision impl",
     describe,
     [reference, libraries.BLASLT, libraries.BLAS, portable.PORTABLE],
     aliases={f"{vendor}{name}": (name,) for name in ("blas", "blaslt") for vendor in ("cu", "hip")},
@@ -46,9 +48,8 @@ def matmul(
 
     Sums are kept in float32 or better. ``precision="tf32"`` permits TF32 for float32 operands.
     """
-    operands = {"a": a, "b": b, "bias": bias, "c": c, "out_scale": out_scale}
-    options = {"activation": activation, "alpha": alpha, "beta": beta, "out_dtype": out_dtype, "precision": precision}
-    return MATMUL.call(operands, options, out, stream, impl)
+    arrays, options = (a, b, bias, c, out_scale, out), (activation, alpha, beta, out_dtype, precision, impl)
+    return MATMUL._call(arrays, options, stream)
 
 
 def preferred_blas_library(name: str | None = None) -> str:
@@ -57,5 +58,7 @@ def preferred_blas_library(name: str | None = None) -> str:
     ``name`` is "blas" or "blaslt", under either vendor's spelling, or "default".
     """
     if name is not None:
-        Preference(MATMUL, None if isinstance(name, str) and name.strip().lower() == "default" else name)._state()
-    return MATMUL.choices[MATMUL.preferred() or libraries.BLASLT.NAME][0]
+        Preference(
+            MATMUL._preferences, None if isinstance(name, str) and name.strip().lower() == "default" else name
+        )._state()
+    return MATMUL.choices[MATMUL._preferences.current() or libraries.BLASLT.NAME][0]

@@ -12,7 +12,12 @@ from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 
 MOE: Op[MoeProblem, MoeOperands] = Op(
-    "moe", describe, [hopper, reference, portable], aliases={"fused": ("hopper", "portable")}, examples=EXAMPLES
+    "moe",
+    "x w_up w_down expert_ids weights bias_up bias_down out activation precision impl",
+    describe,
+    [hopper, reference, portable],
+    aliases={"fused": ("hopper", "portable")},
+    examples=EXAMPLES,
 )
 
 
@@ -39,15 +44,6 @@ def moe(
     "swiglu" and "geglu" take their gates from the first half of a row, and "gpt_oss" from its even columns.
     "gelu" and "relu" have no gate, so for them ``w_up`` is [e, h, i].
     """
-    operands = {
-        "x": x,
-        "w_up": w_up,
-        "w_down": w_down,
-        "expert_ids": expert_ids,
-        "weights": weights,
-        "bias_up": bias_up,
-        "bias_down": bias_down,
-    }
-    options = {"activation": activation, "precision": precision}
-    result: Array = MOE.call(operands, options, out, stream, impl)
+    arrays, options = (x, w_up, w_down, expert_ids, weights, bias_up, bias_down, out), (activation, precision, impl)
+    result: Array = MOE._call(arrays, options, stream)
     return result

@@ -13,7 +13,9 @@ from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem, descri
 from gpurt.ops.scaled import Scaled
 from gpurt.runtime.streams import StreamLike
 
-QUANTIZE: Op[QuantizeProblem, QuantizeOperands] = Op("quantize", describe, [reference, portable], {}, EXAMPLES)
+QUANTIZE: Op[QuantizeProblem, QuantizeOperands] = Op(
+    "quantize", "x scale out dtype block impl", describe, [reference, portable], {}, EXAMPLES
+)
 
 
 def quantize(
@@ -31,7 +33,6 @@ def quantize(
     ``block`` has one extent for each axis, -1 meaning the whole of it; None gives one scale. ``scale``
     defaults to each block's largest magnitude over the type's maximum, and to 1 where that is 0.
     """
-    operands = {"x": x, "scale": scale}
-    options = {"dtype": dtype, "block": block}
-    result: Scaled = QUANTIZE.call(operands, options, out, stream, impl)
+    arrays, options = (x, scale, out), (dtype, block, impl)
+    result: Scaled = QUANTIZE._call(arrays, options, stream)
     return result

@@ -15,6 +15,7 @@ from gpurt.runtime.streams import StreamLike
 
 RAGGED_DOT: Op[RaggedProblem, RaggedOperands] = Op(
     "ragged_dot",
+    "lhs rhs group_sizes bias out out_dtype precision impl",
     describe,
     [hopper, reference, portable, expand],
     aliases={"fused": ("hopper", "portable")},
@@ -45,7 +46,6 @@ def ragged_dot(
 
     Sums are kept in float32. ``precision="tf32"`` permits TF32 for float32 operands.
     """
-    operands = {"lhs": lhs, "rhs": rhs, "group_sizes": group_sizes, "bias": bias}
-    options = {"out_dtype": out_dtype, "precision": precision}
-    result: Array = RAGGED_DOT.call(operands, options, out, stream, impl)
+    arrays, options = (lhs, rhs, group_sizes, bias, out), (out_dtype, precision, impl)
+    result: Array = RAGGED_DOT._call(arrays, options, stream)
     return result

@@ -10,7 +10,9 @@ from gpurt.ops.top_k.problem import TopKOperands, TopKProblem, describe
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import StreamLike
 
-TOP_K: Op[TopKProblem, TopKOperands] = Op("top_k", describe, [reference, portable], {}, EXAMPLES)
+TOP_K: Op[TopKProblem, TopKOperands] = Op(
+    "top_k", "x out k axis largest impl", describe, [reference, portable], {}, EXAMPLES
+)
 
 
 def top_k(
@@ -27,7 +29,6 @@ def top_k(
 
     It equals the start of a stable sort: NaN ranks above every number, -0 equals +0, and the lower index wins a tie.
     """
-    operands = {"x": x}
-    options = {"k": k, "axis": axis, "largest": largest}
-    result: tuple[Array, Array] = TOP_K.call(operands, options, out, stream, impl)
+    arrays, options = (x, out), (k, axis, largest, impl)
+    result: tuple[Array, Array] = TOP_K._call(arrays, options, stream)
     return result

@@ -159,7 +159,7 @@ def test_the_bias_gradient(device, shape, first, view):
     expected = dy[view].astype(np.float64).sum((0, 1, 2, 3))
     for dtype in (there.dtype, there.dtype, there.dtype, "float32"):  # the third is played from a tape
         out = rt.asarray(np.full(expected.shape, np.nan, dtype), device=device)
-        bias_gradient(there.transpose(TO_NCDHW), out=out)
+        bias_gradient(there.transpose(TO_NCDHW), out=[out])
         assert_close(out, expected, 1e-4)
 
 

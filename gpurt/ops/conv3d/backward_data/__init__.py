@@ -17,6 +17,7 @@ from gpurt.runtime.streams import StreamLike
 
 BACKWARD_DATA: Op[GradientProblem, GradientOperands] = Op(
     gradients.DATA,
+    "dy w bias out x_shape stride padding dilation groups padding_mode layout precision impl",
     gradients.describe_data,
     [reference, ByForward(hopper), ByForward(portable), naive],
     aliases={},
@@ -46,16 +47,9 @@ def conv3d_backward_data(
 
     This is also the transposed convolution of ``dy``, so it adds a ``bias``, with an entry for each of x's channels.
     """
-    operands = {"dy": dy, "w": w, "bias": bias}
-    options = {
-        "x_shape": x_shape,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "layout": layout,
-        "precision": precision,
-    }
-    result: Array = BACKWARD_DATA.call(operands, options, out, stream, impl)
+    arrays, options = (
+        (dy, w, bias, out),
+        (x_shape, stride, padding, dilation, groups, padding_mode, layout, precision, impl),
+    )
+    result: Array = BACKWARD_DATA._call(arrays, options, stream)
     return result

@@ -17,6 +17,7 @@ from gpurt.runtime.streams import StreamLike
 
 BACKWARD_WEIGHT: Op[GradientProblem, GradientOperands] = Op(
     gradients.WEIGHT,
+    "x dy out w_shape stride padding dilation groups padding_mode layout precision out_dtype impl",
     gradients.describe_weight,
     [reference, hopper, portable, naive],
     aliases={},
@@ -46,17 +47,9 @@ def conv3d_backward_weight(
 
     It is summed in float32 and in a fixed order, so the same plan gives the same bits every time.
     """
-    operands = {"x": x, "dy": dy}
-    options = {
-        "w_shape": w_shape,
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": padding_mode,
-        "layout": layout,
-        "precision": precision,
-        "out_dtype": out_dtype,
-    }
-    result: Array = BACKWARD_WEIGHT.call(operands, options, out, stream, impl)
+    arrays, options = (
+        (x, dy, out),
+        (w_shape, stride, padding, dilation, groups, padding_mode, layout, precision, out_dtype, impl),
+    )
+    result: Array = BACKWARD_WEIGHT._call(arrays, options, stream)
     return result
