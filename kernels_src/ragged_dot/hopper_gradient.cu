@@ -74,7 +74,7 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
       Patch patch = problem.patch(tile);
       patch.column += reader.warpgroup * kWgmmaM;
       Extent extent{steps_of(tile), patch.rows, smaller(padding_of(tile) / (kDepth / kSlices), kSlices - 1)};
-      multiply<In, Major::mn, Major::mn>(reader, sums, extent, [&] { epilogue.advance(); });
+      multiply<In, Major::mn, Major::mn, true>(reader, sums, extent, [&] { epilogue.advance(); });
       epilogue.store(patch, sums, [](float sum, int) { return sum; });
     });
     epilogue.drain();

@@ -20,8 +20,8 @@ GPURT_INLINE void multiply_stage(Sums& sums, Descriptor<kMajorA> a, Descriptor<k
 }
 
 // For 16-bit types. One stage's wgmmas stay in flight while the next are issued, so the tensor cores
-// never drain, and meanwhile() runs behind each.
-template <class T, Major kMajorA, Major kMajorB, class Reader, class Meanwhile>
+// never drain, and meanwhile() runs behind each. Only if it kSkipsZeros is the code for zero_slices compiled.
+template <class T, Major kMajorA, Major kMajorB, bool kSkipsZeros = false, class Reader, class Meanwhile>
 GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile meanwhile) {
   int previous = 0, step = 0, first = extent.zero_slices;
 #pragma unroll 1
@@ -33,7 +33,7 @@ GPURT_INLINE void multiply(Reader& reader, Sums& sums, Extent extent, Meanwhile 
     if constexpr (Reader::kHelped) fence_for_async_reads();
     at_width<Reader::Stage::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
       constexpr int kUsed = decltype(width)::kValue;
-      if (first == 0) {
+      if (!kSkipsZeros || first == 0) {
         multiply_stage<T, T, kUsed>(sums, a, b, step > 0);
       } else {
 #pragma unroll 1

@@ -83,69 +83,94 @@ constexpr char kTransposes[] = {',', '0' + int(kA), ',', '0' + int(kB), '\0'};
 template <>
 constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
 
-// PTX wants every register named.
-#define GPURT_SUMS_8 "%0, %1, %2, %3"
-#define GPURT_SUMS_16 GPURT_SUMS_8 ", %4, %5, %6, %7"
-#define GPURT_SUMS_24 GPURT_SUMS_16 ", %8, %9, %10, %11"
-#define GPURT_SUMS_32 GPURT_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define GPURT_SUMS_48 GPURT_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define GPURT_SUMS_64 GPURT_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define GPURT_SUMS_80 GPURT_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define GPURT_SUMS_96 GPURT_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define GPURT_SUMS_112 GPURT_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define GPURT_SUMS_128 GPURT_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define GPURT_SUMS_144 GPURT_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define GPURT_SUMS_160 GPURT_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define GPURT_SUMS_176 GPURT_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define GPURT_SUMS_192 GPURT_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define GPURT_SUMS_208 GPURT_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
-#define GPURT_SUMS_224 GPURT_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
-#define GPURT_SUMS_240 GPURT_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
-#define GPURT_SUMS_256 GPURT_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+// PTX wants every register named. GPURT_SUMS_n(f) applies f to the index of each but the first, for N = n.
+#define GPURT_SUMS_8(f) f(1) f(2) f(3)
+#define GPURT_SUMS_16(f) GPURT_SUMS_8(f) f(4) f(5) f(6) f(7)
+#define GPURT_SUMS_24(f) GPURT_SUMS_16(f) f(8) f(9) f(10) f(11)
+#define GPURT_SUMS_32(f) GPURT_SUMS_16(f) f(8) f(9) f(10) f(11) f(12) f(13) f(14) f(15)
+#define GPURT_SUMS_48(f) GPURT_SUMS_32(f) f(16) f(17) f(18) f(19) f(20) f(21) f(22) f(23)
+#define GPURT_SUMS_64(f) GPURT_SUMS_48(f) f(24) f(25) f(26) f(27) f(28) f(29) f(30) f(31)
+#define GPURT_SUMS_80(f) GPURT_SUMS_64(f) f(32) f(33) f(34) f(35) f(36) f(37) f(38) f(39)
+#define GPURT_SUMS_96(f) GPURT_SUMS_80(f) f(40) f(41) f(42) f(43) f(44) f(45) f(46) f(47)
+#define GPURT_SUMS_112(f) GPURT_SUMS_96(f) f(48) f(49) f(50) f(51) f(52) f(53) f(54) f(55)
+#define GPURT_SUMS_128(f) GPURT_SUMS_112(f) f(56) f(57) f(58) f(59) f(60) f(61) f(62) f(63)
+#define GPURT_SUMS_144(f) GPURT_SUMS_128(f) f(64) f(65) f(66) f(67) f(68) f(69) f(70) f(71)
+#define GPURT_SUMS_160(f) GPURT_SUMS_144(f) f(72) f(73) f(74) f(75) f(76) f(77) f(78) f(79)
+#define GPURT_SUMS_176(f) GPURT_SUMS_160(f) f(80) f(81) f(82) f(83) f(84) f(85) f(86) f(87)
+#define GPURT_SUMS_192(f) GPURT_SUMS_176(f) f(88) f(89) f(90) f(91) f(92) f(93) f(94) f(95)
+#define GPURT_SUMS_208(f) GPURT_SUMS_192(f) f(96) f(97) f(98) f(99) f(100) f(101) f(102) f(103)
+#define GPURT_SUMS_224(f) GPURT_SUMS_208(f) f(104) f(105) f(106) f(107) f(108) f(109) f(110) f(111)
+#define GPURT_SUMS_240(f) GPURT_SUMS_224(f) f(112) f(113) f(114) f(115) f(116) f(117) f(118) f(119)
+#define GPURT_SUMS_256(f) GPURT_SUMS_240(f) f(120) f(121) f(122) f(123) f(124) f(125) f(126) f(127)
+#define GPURT_NAME(i) ", %" #i
+#define GPURT_BIND(i) , "+f"(d[i])
+#define GPURT_NAME_SUMS(n) "{%0" GPURT_SUMS_##n(GPURT_NAME) "}"
+#define GPURT_BIND_SUMS(n) "+f"(d[0]) GPURT_SUMS_##n(GPURT_BIND)
 
-#define GPURT_BIND(i) "+f"((i < kBound ? d : unused)[i])
-#define GPURT_BIND_4(i) GPURT_BIND(i), GPURT_BIND(i + 1), GPURT_BIND(i + 2), GPURT_BIND(i + 3)
-#define GPURT_BIND_16(i) GPURT_BIND_4(i), GPURT_BIND_4(i + 4), GPURT_BIND_4(i + 8), GPURT_BIND_4(i + 12)
-#define GPURT_BIND_64(i) GPURT_BIND_16(i), GPURT_BIND_16(i + 16), GPURT_BIND_16(i + 32), GPURT_BIND_16(i + 48)
-
-#define GPURT_WGMMA(n)                                                                                 \
-  if constexpr (kWidth == n)                                                                           \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"                                       \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k%131.f32.%132.%133"                          \
-                 " {" GPURT_SUMS_##n "}, %128, %129, add, 1, 1 %134; }"                                \
-                 : GPURT_BIND_64(0), GPURT_BIND_64(64)                                                 \
+// Each bound register costs compile time, so only those in use are, and the other operands' numbers depend on N.
+#define GPURT_WGMMA(n, a_at, b_at, add_at, k_at, type_a_at, type_b_at, transposes_at)                        \
+  if constexpr (kWidth == n && sizeof(A) == 2)                                                               \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_at ", 0;\n"                                     \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k%" #k_at ".f32.%" #type_a_at ".%" #type_b_at       \
+                 " " GPURT_NAME_SUMS(n) ", %" #a_at ", %" #b_at ", add, 1, 1 %" #transposes_at "; }"         \
+                 : GPURT_BIND_SUMS(n)                                                                        \
                  : "l"(a), "l"(b), "r"(int(add)), "n"(32 / sizeof(A)), "C"(kTypeName<A>), "C"(kTypeName<B>), \
                    "C"(kTransposes<sizeof(A), kMajorA, kMajorB>));
 
-template <class A, class B, int kWidth, Major kMajorA, Major kMajorB, int kBound>
+// The fp8 kernels were tuned with every register bound, which sways how the compiler allots the others.
+#define GPURT_WGMMA_FP8(n)                                                  \
+  if constexpr (kWidth == n && sizeof(A) == 1)                              \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"            \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.%131.%132" \
+                 " " GPURT_NAME_SUMS(n) ", %128, %129, add, 1, 1; }"        \
+                 : GPURT_BIND_SUMS(256)                                     \
+                 : "l"(a), "l"(b), "r"(int(add)), "C"(kTypeName<A>), "C"(kTypeName<B>));
+
+template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
 GPURT_INLINE void issue_wgmma(float* d, u64 a, u64 b, bool add) {
   static_assert((kWidth % kWidthStep == 0 || kWidth == 8 || kWidth == 24) && kWidth <= kMaxWidth);
-  float unused[kMaxWidth / 2];
-  GPURT_WGMMA(8) GPURT_WGMMA(24)
-  GPURT_WGMMA(16) GPURT_WGMMA(32) GPURT_WGMMA(48) GPURT_WGMMA(64)
-  GPURT_WGMMA(80) GPURT_WGMMA(96) GPURT_WGMMA(112) GPURT_WGMMA(128)
-  GPURT_WGMMA(144) GPURT_WGMMA(160) GPURT_WGMMA(176) GPURT_WGMMA(192)
-  GPURT_WGMMA(208) GPURT_WGMMA(224) GPURT_WGMMA(240) GPURT_WGMMA(256)
+  GPURT_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
+  GPURT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+  GPURT_WGMMA(24, 12, 13, 14, 15, 16, 17, 18)
+  GPURT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+  GPURT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+  GPURT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+  GPURT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+  GPURT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+  GPURT_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+  GPURT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+  GPURT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+  GPURT_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+  GPURT_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+  GPURT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+  GPURT_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+  GPURT_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+  GPURT_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
+  GPURT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+  GPURT_WGMMA_FP8(16) GPURT_WGMMA_FP8(32) GPURT_WGMMA_FP8(48) GPURT_WGMMA_FP8(64)
+  GPURT_WGMMA_FP8(80) GPURT_WGMMA_FP8(96) GPURT_WGMMA_FP8(112) GPURT_WGMMA_FP8(128)
+  GPURT_WGMMA_FP8(144) GPURT_WGMMA_FP8(160) GPURT_WGMMA_FP8(176) GPURT_WGMMA_FP8(192)
+  GPURT_WGMMA_FP8(208) GPURT_WGMMA_FP8(224) GPURT_WGMMA_FP8(240) GPURT_WGMMA_FP8(256)
 }
 
 // sums = a * b, or with `add`, sums += a * b.
 template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
 GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a, Descriptor<kMajorB> b, int slice, bool add) {
-  issue_wgmma<A, B, kWidth, kMajorA, kMajorB, kMaxWidth / 2>(sums.values, a.at(slice), b.at(slice), add);
+  issue_wgmma<A, B, kWidth, kMajorA, kMajorB>(sums.values, a.at(slice), b.at(slice), add);
 }
 
 // Adds a * b to the kWidth / 2 registers from `sums` on.
 template <class T, int kWidth, Major kMajorA, Major kMajorB, int... kLayoutA, int... kLayoutB>
 GPURT_INLINE void wgmma(float* sums, Window<kMajorA, kLayoutA...> a, Window<kMajorB, kLayoutB...> b) {
-  issue_wgmma<T, T, kWidth, kMajorA, kMajorB, kWidth / 2>(sums, a.descriptor(), b.descriptor(), true);
+  issue_wgmma<T, T, kWidth, kMajorA, kMajorB>(sums, a.descriptor(), b.descriptor(), true);
 }
 
 #define GPURT_WGMMA_FROM_REGISTERS(n)                                                                  \
   if constexpr (kWidth == n)                                                                           \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;\n"                                        \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.%70.%70"                              \
-                 " {" GPURT_SUMS_##n "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                   \
-                 : GPURT_BIND_64(0)                                                                    \
+                 " " GPURT_NAME_SUMS(n) ", {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                 \
+                 : GPURT_BIND_SUMS(128)                                                                \
                  : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "l"(b.at(slice)), \
                    "r"(int(add)), "C"(kTypeName<T>));
 
@@ -153,8 +178,7 @@ GPURT_INLINE void wgmma(float* sums, Window<kMajorA, kLayoutA...> a, Window<kMaj
 template <class T, int kWidth>
 GPURT_INLINE void wgmma(Sums& sums, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
   static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= 128);
-  constexpr int kBound = kMaxWidth / 2;
-  float *d = sums.values, *unused = nullptr;
+  float* d = sums.values;
   GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48)
   GPURT_WGMMA_FROM_REGISTERS(64) GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96)
   GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128)
