@@ -64,6 +64,18 @@ struct ScaledOperands : Operands<kWidth> {
   GPURT_INLINE float& b_scale(u32 column) {
     return reinterpret_cast<float*>(b_scales)[column / 16 * 16 + column % 8 * 2 + column / 8 % 2];
   }
+
+  // Calls use(i, scale) for each of this thread's sums in the first kUsed columns.
+  template <int kUsed, class Use>
+  GPURT_INLINE void for_each_scale(Use use) {
+    float shared = a_scale;
+#pragma unroll
+    for (int first = 0; first < kUsed / 2; first += 8) {
+      Vector<float, 4> factors = b_scales[first / 8][lane_index() % 4];
+#pragma unroll
+      for (int i = first; i < first + 8; ++i) use(i, factors.items[i % 2 * 2 + i / 4 % 2] * shared);
+    }
+  }
 };
 
 // For fp8, whose wgmma keeps only about 14 bits of a sum: each stage's product is added to the total
@@ -72,37 +84,37 @@ struct ScaledOperands : Operands<kWidth> {
 // Unless the scales vary kAlongK, only the last stage's are read.
 template <class A, class B, bool kAlongK, class Reader>
 GPURT_INLINE void multiply_and_promote(Reader& reader, Sums& total, Extent extent) {
-  Sums part = {};
+  constexpr int kWidth = Reader::Stage::kWidth;
+  int slot;
   total = {};
-  at_width<Reader::Stage::kWidth>(extent.width, [&](auto width) GPURT_INLINED {
+  at_width<kWidth>(extent.width, [&](auto width) GPURT_INLINED {
     constexpr int kUsed = decltype(width)::kValue;
-    auto add_stage = [&](bool scales, bool is_last) GPURT_INLINED {
-      auto& stage = reader.stage();
-      Descriptor<Major::k> a(&stage.a[reader.warpgroup]), b(&stage.b);
-      int slot = reader.take();
-      multiply_stage<A, B, kUsed>(part, a, b, false);
-      if (!is_last) reader.wait();  // while there is nothing else to do
-      wait_for_wgmmas<0>();
-      pin(part);
-      if (!scales) reader.release(slot);
-      float shared = scales ? stage.a_scale : 1;
-#pragma unroll
-      for (int first = 0; first < kUsed / 2; first += 8) {
-        Vector<float, 4> factors = scales ? stage.b_scales[first / 8][lane_index() % 4] : Vector<float, 4>{1, 1, 1, 1};
-#pragma unroll
-        for (int i = first; i < first + 8; ++i) {
-          float factor = factors.items[i % 2 * 2 + i / 4 % 2] * shared;
-          float& sum = total.values[i];
-          sum = kAlongK ? sum + part.values[i] * factor : (sum + part.values[i]) * factor;
-        }
-      }
-      if (scales) __syncwarp(), reader.release(slot);
-    };
+    Sums part = {};
+    int left = extent.steps;
     reader.wait();
 #pragma unroll 1
-    for (int left = extent.steps - 1; left >= !kAlongK; --left) add_stage(kAlongK, left == 0);
-    if constexpr (!kAlongK) add_stage(true, true);
+    do {
+      auto& stage = reader.stage();
+      Descriptor<Major::k> a(&stage.a[reader.warpgroup]), b(&stage.b);
+      slot = reader.take();
+      multiply_stage<A, B, kUsed>(part, a, b, false);
+      if (--left > 0) reader.wait();  // while there is nothing else to do
+      wait_for_wgmmas<0>();
+      pin<kUsed / 2>(part.values);
+      if constexpr (kAlongK) {
+        stage.template for_each_scale<kUsed>([&](int i, float scale) { total.values[i] += part.values[i] * scale; });
+        __syncwarp(), reader.release(slot);
+      } else {
+        if (left > 0) reader.release(slot);
+#pragma unroll
+        for (int i = 0; i < kUsed / 2; ++i) total.values[i] += part.values[i];
+      }
+    } while (left > 0);
   });
+  if constexpr (!kAlongK) {  // once for all widths, which halves the compile time
+    reader.ring.stages[slot].template for_each_scale<kWidth>([&](int i, float scale) { total.values[i] *= scale; });
+    __syncwarp(), reader.release(slot);
+  }
 }
 
 }  // namespace gpurt::hopper

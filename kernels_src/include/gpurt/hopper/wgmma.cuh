@@ -62,11 +62,14 @@ template <int kStillPending>
 GPURT_INLINE void wait_for_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kStillPending) : "memory"); }
 
 // Keeps the compiler from reading the sums before the wait that precedes this.
-template <class AnySums>
-GPURT_INLINE void pin(AnySums& sums) {
+template <int kCount>
+GPURT_INLINE void pin(float* sums) {
 #pragma unroll
-  for (float& value : sums.values) asm volatile("" : "+f"(value) :: "memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
 }
+
+template <class AnySums>
+GPURT_INLINE void pin(AnySums& sums) { pin<sizeof(sums.values) / sizeof(float)>(sums.values); }
 
 template <class T>
 constexpr char kTypeName[] = "bf16";
@@ -109,22 +112,13 @@ constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
 
 // Each bound register costs compile time, so only those in use are, and the other operands' numbers depend on N.
 #define GPURT_WGMMA(n, a_at, b_at, add_at, k_at, type_a_at, type_b_at, transposes_at)                        \
-  if constexpr (kWidth == n && sizeof(A) == 2)                                                               \
+  if constexpr (kWidth == n)                                                                                 \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_at ", 0;\n"                                     \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k%" #k_at ".f32.%" #type_a_at ".%" #type_b_at       \
                  " " GPURT_NAME_SUMS(n) ", %" #a_at ", %" #b_at ", add, 1, 1 %" #transposes_at "; }"         \
                  : GPURT_BIND_SUMS(n)                                                                        \
                  : "l"(a), "l"(b), "r"(int(add)), "n"(32 / sizeof(A)), "C"(kTypeName<A>), "C"(kTypeName<B>), \
                    "C"(kTransposes<sizeof(A), kMajorA, kMajorB>));
-
-// The fp8 kernels were tuned with every register bound, which sways how the compiler allots the others.
-#define GPURT_WGMMA_FP8(n)                                                  \
-  if constexpr (kWidth == n && sizeof(A) == 1)                              \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"            \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.%131.%132" \
-                 " " GPURT_NAME_SUMS(n) ", %128, %129, add, 1, 1; }"        \
-                 : GPURT_BIND_SUMS(256)                                     \
-                 : "l"(a), "l"(b), "r"(int(add)), "C"(kTypeName<A>), "C"(kTypeName<B>));
 
 template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
 GPURT_INLINE void issue_wgmma(float* d, u64 a, u64 b, bool add) {
@@ -147,10 +141,6 @@ GPURT_INLINE void issue_wgmma(float* d, u64 a, u64 b, bool add) {
   GPURT_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
   GPURT_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
   GPURT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
-  GPURT_WGMMA_FP8(16) GPURT_WGMMA_FP8(32) GPURT_WGMMA_FP8(48) GPURT_WGMMA_FP8(64)
-  GPURT_WGMMA_FP8(80) GPURT_WGMMA_FP8(96) GPURT_WGMMA_FP8(112) GPURT_WGMMA_FP8(128)
-  GPURT_WGMMA_FP8(144) GPURT_WGMMA_FP8(160) GPURT_WGMMA_FP8(176) GPURT_WGMMA_FP8(192)
-  GPURT_WGMMA_FP8(208) GPURT_WGMMA_FP8(224) GPURT_WGMMA_FP8(240) GPURT_WGMMA_FP8(256)
 }
 
 // sums = a * b, or with `add`, sums += a * b.
