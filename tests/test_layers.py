@@ -3,8 +3,11 @@ import ast
 import pytest
 from support import ROOT, run_python
 
+import gpurt as rt
+from gpurt.ops import OPS
+
 LAYERS = [
-    {"version", "errors", "settings", "dtypes", "layout", "bounded"},
+    {"version", "errors", "settings", "dtypes", "layout", "bounded", "lazy"},
     {"backends"},
     {"libraries"},
     {"jit"},
@@ -47,3 +50,79 @@ def test_importing_or_using_the_cpu_loads_nothing_heavy(use):
     assert "gpurt" in loaded
     heavy = {"cuda", "hip", "torch", "jax", "rich", "ml_dtypes", "libcuda", "libnvrtc", "libcublas", "libamdhip64"}
     assert not heavy & set(loaded)
+
+
+def loaded_by(use):
+    return set(run_python(f"import sys, gpurt as rt; {use}; print(*sys.modules)").split())
+
+
+def test_importing_loads_no_layer():
+    own = {name for name in loaded_by("dir(rt), hasattr(rt, 'absent')") if name.startswith("gpurt.")}
+    assert own == {"gpurt.errors", "gpurt.lazy", "gpurt.version"}
+
+
+@pytest.mark.parametrize(
+    ("use", "wanted"),
+    [
+        ("rt.device('cpu')", set()),
+        ("rt.conv3d", {"conv3d"}),
+        ("rt.prefer('top_k', 'portable')", {"top_k"}),
+        ("rt.ragged_dot", {"ragged_dot", "quantize", "matmul"}),
+    ],
+)
+def test_one_op_does_not_load_the_others(use, wanted):
+    loaded = loaded_by(use)
+    assert {name for name in OPS if f"gpurt.ops.{name}" in loaded} == wanted
+
+
+def test_the_public_names_are_the_same_for_type_checkers_and_at_run_time():
+    declared = {name: ".".join(module) for *module, name in imports("__init__.py") if name in rt.__all__}
+    everything = {}
+    exec("from gpurt import *", everything)
+    assert declared == {name: everything[name].__module__ for name in rt.__all__}
+    assert set(rt.__all__) <= set(vars(rt))  # so that later uses are plain look-ups
+    assert set(rt.__all__) <= set(run_python("import gpurt; print(*dir(gpurt))").split())
+    assert all(op.name == name for name, op in OPS.items())
+
+
+@pytest.mark.parametrize("layer", ["runtime", "ops"])
+def test_any_module_can_be_imported_first(layer):
+    """Python starts with a module's packages, so only one in each package needs to be tried."""
+    last = {path.parent: path for path in MODULES if path.parts[0] == layer and path.stem != "__init__"}
+    run_python(f"""
+        import importlib, sys
+        for module in {[".".join(("gpurt", *path.with_suffix("").parts)) for path in last.values()]}:
+            importlib.import_module(module)
+            for name in [name for name in sys.modules if name.startswith("gpurt")]:
+                del sys.modules[name]
+    """)
+
+
+def test_threads_may_race_for_the_first_use():
+    run_python("""
+        import sys, threading, gpurt as rt
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        start = threading.Barrier(len(rt.__all__))
+        def use(name):
+            start.wait()
+            return getattr(rt, name).__name__
+        assert list(ThreadPoolExecutor(start.parties).map(use, rt.__all__)) == rt.__all__
+    """)
+
+
+@pytest.mark.parametrize("module", ["runtime.copies", "runtime.kernels", "ops.plans", "ops.ragged_dot.portable"])
+def test_an_interrupted_first_use_can_be_repeated(module):
+    run_python(f"""
+        import contextlib, sys, numpy as np, gpurt as rt
+        class Interrupter:
+            def find_spec(self, name, *_):
+                if name == "gpurt.{module}":
+                    sys.meta_path.remove(self)
+                    raise KeyboardInterrupt
+        sys.meta_path.insert(0, Interrupter())
+        with contextlib.suppress(KeyboardInterrupt):
+            rt.ragged_dot
+        assert not isinstance(sys.meta_path[0], Interrupter)
+        assert rt.ragged_dot(np.ones((1, 2), "f4"), np.ones((1, 2, 1), "f4"), [1]).numpy() == 2
+    """)

@@ -20,6 +20,12 @@ def install_extra(name: str) -> str:
     return f'pip install ".[{name}]", in a checkout of gpurt'
 
 
+def installed_version(distribution: str) -> str:
+    from importlib import metadata  # slow to import, and only reports need it
+
+    return metadata.version(distribution)
+
+
 def forked_error(vendor: str) -> DeviceError:
     return DeviceError(
         f"{vendor} was started before this process was forked, so it cannot be used here; "

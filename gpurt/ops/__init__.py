@@ -2,31 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gpurt import settings
+from gpurt import lazy, settings
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
-from gpurt.ops import rescaling, trials
-from gpurt.ops.attention import ATTENTION, ATTENTION_BACKWARD
-from gpurt.ops.conv3d import CONV3D, bias_gradient
-from gpurt.ops.conv3d.backward_data import BACKWARD_DATA
-from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
 from gpurt.ops.dispatch import Op
-from gpurt.ops.matmul import MATMUL
-from gpurt.ops.moe import MOE
 from gpurt.ops.plans import Plan
 from gpurt.ops.preferences import Preference
-from gpurt.ops.quantize import QUANTIZE
-from gpurt.ops.ragged_dot import RAGGED_DOT
-from gpurt.ops.top_k import TOP_K
-from gpurt.runtime import copy_kernels, redzones
+from gpurt.runtime import redzones
 
-_CONVOLUTIONS = CONV3D, BACKWARD_DATA, BACKWARD_WEIGHT
-OPS: dict[str, Op[Any, Any]] = {
-    op.name: op for op in (RAGGED_DOT, MOE, MATMUL, QUANTIZE, *_CONVOLUTIONS, ATTENTION, ATTENTION_BACKWARD, TOP_K)
+_HOMES = {
+    "ragged_dot": ("ops.ragged_dot", "RAGGED_DOT"),
+    "moe": ("ops.moe", "MOE"),
+    "matmul": ("ops.matmul", "MATMUL"),
+    "quantize": ("ops.quantize", "QUANTIZE"),
+    "conv3d": ("ops.conv3d", "CONV3D"),
+    "conv3d_backward_data": ("ops.conv3d.backward_data", "BACKWARD_DATA"),
+    "conv3d_backward_weight": ("ops.conv3d.backward_weight", "BACKWARD_WEIGHT"),
+    "attention": ("ops.attention", "ATTENTION"),
+    "attention_backward": ("ops.attention", "ATTENTION_BACKWARD"),
+    "top_k": ("ops.top_k", "TOP_K"),
 }
+_WITH_SHARED_KERNELS = "runtime.copy_kernels", "ops.rescaling", "ops.trials", "ops.conv3d.bias_gradient"
+
+
+class _Ops(Mapping[str, Op[Any, Any]]):
+    """Every op by name. Each is imported when it is looked up, so that using one does not pay for all."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Op[Any, Any]] = {}
+
+    def __getitem__(self, name: str) -> Op[Any, Any]:
+        if name not in self._loaded:
+            self._loaded[name] = lazy.load(*_HOMES[name])
+        return self._loaded[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_HOMES)
+
+    def __len__(self) -> int:
+        return len(_HOMES)
+
+
+OPS = _Ops()
 
 
 def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:
@@ -52,12 +72,10 @@ def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
 def default_variants(target: Target) -> list[Variant]:
     """Every kernel that common calls need on this architecture."""
     implementations = [each for op in OPS.values() for each in op.implementations.values()]
-    shared = [
-        variant for module in (copy_kernels, rescaling, trials, bias_gradient) for variant in module.default_variants()
-    ]
+    shared = [variant for module in _WITH_SHARED_KERNELS for variant in lazy.load(module, "default_variants")()]
     own = (variant for each in implementations for variant in each.default_variants(target))
     return list(dict.fromkeys((*own, *shared, redzones.VARIANT)))
 
 
 def _find(op: Callable[..., Any] | str) -> Op[Any, Any]:
-    return OPS[settings.one_of(getattr(op, "__name__", op), OPS, "op")]  # type: ignore[arg-type]
+    return OPS[settings.one_of(getattr(op, "__name__", op), _HOMES, "op")]  # type: ignore[arg-type]

@@ -5,13 +5,19 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-import importlib.metadata
 import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from gpurt.backends.loading import UnavailableError, describe_each, forked_error, install_extra, loaded_paths
+from gpurt.backends.loading import (
+    UnavailableError,
+    describe_each,
+    forked_error,
+    install_extra,
+    installed_version,
+    loaded_paths,
+)
 from gpurt.backends.protocol import Library
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError
 
@@ -96,7 +102,7 @@ def _dotted(version: int) -> str:
 
 def _describe_bindings() -> tuple[str, str]:
     folder = next(iter(package("bindings").__path__))
-    return importlib.metadata.version("cuda-bindings"), folder
+    return installed_version("cuda-bindings"), folder
 
 
 def _describe_driver() -> tuple[str, str]:
