@@ -10,9 +10,12 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"gpurt.jax needs JAX; install gpurt[jax] ({error})", name=error.name) from error
 
+from gpurt import lazy
 from gpurt.errors import UnsupportedError
-from gpurt.jax import arguments, primitive
-from gpurt.jax.callback import Form
+
+with lazy.importing:
+    from gpurt.jax import arguments, primitive
+    from gpurt.jax.callback import Form
 
 __all__ = ["ragged_dot"]
 
