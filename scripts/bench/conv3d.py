@@ -116,7 +116,7 @@ SUITES = {
     "conv3d": Suite("conv3d in bf16", "conv3d", _forward, _RATIOS),
     "conv3d-ncdhw": Suite("conv3d with the channels first", "conv3d", functools.partial(_forward, first=True), _RATIOS),
     "conv3d-portable": Suite("the portable conv3d", "conv3d", _portable, [("portable", "cuDNN")]),
-    "conv3d-sustained": Suite("a large batch", "conv3d_in_parts", _sustained, [("whole", "parts")]),
+    "conv3d-sustained": Suite("a large batch", "conv3d_in_parts", _sustained, [("whole", "parts")], rounds=24),
     **{
         f"conv3d-{name}": Suite(
             f"conv3d's {name} gradient",

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import json
 import math
 import os
 import statistics
@@ -24,6 +23,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=1")
 
 import jax
 import numpy as np
+from tables import Table
 
 import gpurt.jax
 from gpurt.cli import display
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=workloads, default=large, metavar="WORKLOAD")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--shrink", type=int, default=1, help="divide m, k and n by this, for a trial on the CPU")
-    parser.add_argument("--json", type=Path, help="also write the times to this file")
+    parser.add_argument("--json", type=Path, help="add the results to this file")
     arguments = parser.parse_args()
     if min(arguments.rounds, arguments.shrink) < 1:
         parser.error("--rounds and --shrink must be at least 1")
@@ -59,23 +59,12 @@ def main() -> None:
     for name in arguments.only:
         shape = workloads[name] | {axis: max(workloads[name][axis] // arguments.shrink, 1) for axis in "mkn"}
         results[name] = _race(name, _operands(**shape), arguments.rounds)
-        print(name, *_cells(results[name]), file=sys.stderr)  # XLA's autotuning can be long
+        print(name, *results[name], file=sys.stderr)  # XLA's autotuning can be long
     shrunk = f", shrunk by {arguments.shrink}" * (arguments.shrink > 1)
-    display.table(
-        f"ragged_dot in bf16 with JAX {jax.__version__}, on {device.device_kind}{shrunk}",
-        ["workload", ">gpurt ms", ">jax ms", ">gpurt vs jax", ""],
-        [[name, *_cells(result)] for name, result in results.items()],
+    title = f"ragged_dot in bf16 with JAX {jax.__version__}, on {device.device_kind}{shrunk}"
+    Table(title, {name: result.ms for name, result in results.items()}, [("gpurt", "jax")]).report(
+        "jax", arguments.json
     )
-    if arguments.json:
-        report = {"device": device.device_kind, "jax": jax.__version__, "shrink": arguments.shrink}
-        report["results"] = {name: result._asdict() for name, result in results.items()}
-        arguments.json.write_text(json.dumps(report, indent=2))
-
-
-def _cells(result: Result) -> list[str]:
-    ms, failure = result
-    rival = ["", ""] if failure else [f"{ms['jax']:.3f}", f"{ms['jax'] / ms['gpurt']:.2f}"]
-    return [f"{ms['gpurt']:.3f}", *rival, failure]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

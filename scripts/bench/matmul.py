@@ -71,8 +71,12 @@ def _at_copy_bandwidth(times: dict[str, float], **shape: int) -> dict[str, float
 
 
 SUITES = {
-    "matmul": Suite("matmul in bf16", "matmul", _bf16, [(order, f"torch {order}") for order in ("[n,k]", "[k,n]")]),
-    "matmul-fp8": Suite("matmul in e4m3fn", "matmul", _fp8, [(name, f"torch {name}") for name in ("tensor", "rows")]),
+    "matmul": Suite(
+        "matmul in bf16", "matmul", _bf16, [(order, f"torch {order}") for order in ("[n,k]", "[k,n]")], rounds=24
+    ),
+    "matmul-fp8": Suite(
+        "matmul in e4m3fn", "matmul", _fp8, [(name, f"torch {name}") for name in ("tensor", "rows")], rounds=24
+    ),
     "matmul-fnuz": Suite("exact matmul in e4m3fnuz, with one scale", "matmul", _fnuz, [("fnuz", "bf16")]),
     "quantize": Suite(
         "quantize from bf16",

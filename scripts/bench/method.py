@@ -60,6 +60,7 @@ class Suite(NamedTuple):
     worst_error: float = 4e-3  # rounding to bf16 alone gives 1.7e-3
     omits: Sequence[str] = ()  # workloads of its section
     clock: str = "device"  # or "host", or "both": the device's, with no head start for the host
+    rounds: int = ROUNDS
     weighs: bool = False  # whether to report the most that a call takes from PyTorch's allocator
 
 
@@ -134,12 +135,12 @@ class Track:
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def race_on_host(self, contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-        """Each one's median in milliseconds, over bursts that are too short to fill the launch queue."""
+        """Each one's median in microseconds, over bursts that are too short to fill the launch queue."""
         times: dict[str, list[float]] = {name: [] for name in contestants}
         for order in itertools.islice(_orders(list(contestants)), 10 * rounds):
             for name in order:
                 self.device.synchronize()
-                times[name].append(1e3 * timeit.timeit(contestants[name], number=_BURST) / _BURST)
+                times[name].append(1e6 * timeit.timeit(contestants[name], number=_BURST) / _BURST)
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def _pace(self, run: Callable[[], object]) -> tuple[int, float]:

@@ -110,7 +110,7 @@ def _experts(track: Track, trains: bool, **shape: Any) -> dict[str, Contestant]:
     return {name: Contestant(functools.partial(step, module), error) for name, module in modules.items()}
 
 
-_WHOLE = {"clock": "both", "weighs": True}
+_WHOLE = {"clock": "both", "weighs": True, "rounds": 4}
 SUITES = {}
 if torch and importlib.util.find_spec("transformers"):
     for _key, _passes in (("experts", "forward"), ("experts-training", "forward and backward")):

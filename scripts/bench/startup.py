@@ -4,7 +4,7 @@
 
 Each figure comes from a fresh process. A first call includes importing the op and waiting for its result.
 Before it, the driver is started, ml_dtypes is imported and the operands are put on the device.
-On cpu it is mostly NumPy's arithmetic, for which the limits are not meant.
+On cpu it is mostly NumPy's arithmetic.
 The exit status is 1 if a result is wrong or a process fails.
 """
 
@@ -31,7 +31,6 @@ sys.path.insert(0, str(ROOT))
 
 import gpurt as rt  # noqa: E402
 
-IMPORT_LIMIT, COLD_LIMIT, WARM_LIMIT = 0.05, 5, 0.3  # seconds
 _IMPORTS, _GROUPS, _SIDE, _TOLERANCE = 7, 8, 512, 2e-2
 _TIMED_IMPORT = "import time, numpy; start = time.perf_counter(); import gpurt; print(time.perf_counter() - start)"
 
@@ -138,26 +137,24 @@ def _import_seconds() -> float:
     return statistics.median(float(subprocess.check_output(command, cwd=ROOT)) for _ in range(_IMPORTS))
 
 
-def _against(seconds: float, limit: float) -> str:
-    return f"{seconds:8.3f} s {'ok  ' if seconds < limit else 'SLOW'}"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", help="default: gpurt's")
+    parser.add_argument("--json", type=Path, help="add the results to this file")
     parser.add_argument("--serve", choices=CASES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
         return _serve(arguments.serve, arguments.device)
 
-    print(f"{'import gpurt, after numpy':30}{_against(_import_seconds(), IMPORT_LIMIT)}")
     with tempfile.TemporaryDirectory() as caches:
         has_cores = len(os.sched_getaffinity(0)) >= len(CASES)
         device, cold = _first_calls(arguments.device, Path(caches), side_by_side=has_cores)
         _, warm = _first_calls(arguments.device, Path(caches), side_by_side=False)
-    print(f"\nFirst call on {device}\n{'':30}{'cold':>10}{'warm':>15}")
-    for name, cold_seconds, warm_seconds in zip(CASES, cold, warm, strict=True):
-        print(f"{name:30}{_against(cold_seconds, COLD_LIMIT)}{_against(warm_seconds, WARM_LIMIT)}")
+    rows = {"import gpurt, after numpy": {"warm": _import_seconds()}}
+    rows |= {name: {"warm": again, "cold": first} for name, first, again in zip(CASES, cold, warm, strict=True)}
+    from tables import Table  # not in a child, which must import nothing ahead of its call
+
+    Table(f"the first call, on {device}", rows, unit="s").report("startup", arguments.json)
     return None
 
 
