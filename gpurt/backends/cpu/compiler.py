@@ -24,10 +24,11 @@ TARGETS = {
 }
 
 _OPTIONS = (
-    *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,defs"),
+    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,defs"),
     "-fno-strict-aliasing",  # kernels reinterpret memory freely
     "-U_FORTIFY_SOURCE",  # its longjmp refuses to change stacks
     "-fcf-protection=none",  # and so does a shadow stack
+    "-D_GLIBCXX_BITS_SPECFUN_H",  # skips the Bessel functions and their kin, which are half of a small kernel's build
 )
 _INSTALL = "install g++ or clang++ (for example: apt install g++), or name one in CXX"
 

@@ -11,16 +11,20 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import msgpack
 
-sys.path.insert(0, str(Path(__file__).parents[3]))
+# These packages' own __init__ would import NumPy and every op, which takes as long as compiling a kernel.
+for package in ("gpurt", "gpurt.backends", "gpurt.backends.cpu"):
+    sys.modules[package] = ModuleType(package)
+    sys.modules[package].__path__ = [str(Path(__file__).parents[3].joinpath(*package.split(".")))]
 
-from gpurt.backends import elf
-from gpurt.backends.cpu.compiler import HostCompiler
-from gpurt.errors import CompileError
-from gpurt.jit import signature, sources
+from gpurt.backends import elf  # noqa: E402
+from gpurt.backends.cpu.compiler import HostCompiler  # noqa: E402
+from gpurt.errors import CompileError  # noqa: E402
+from gpurt.jit import signature, sources  # noqa: E402
 
 
 class Chip(NamedTuple):
