@@ -25,7 +25,7 @@ def _solve(described: Any) -> list[Values]:
     problem, operands = described
     assert isinstance(problem.output, TupleOutput)
     results = [np.empty(part.shape) for part in problem.output.parts]
-    reference.prepare(problem, operands, [importing.view(each, "expected") for each in results], np.float64)()
+    reference.prepare(problem, operands, tuple(importing.view(each, "expected") for each in results), np.float64)()
     return results
 
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gpurt.backends.protocol import Target
-from gpurt.jit.build import Variant
+from gpurt.ops import on_host
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
-from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops.on_host import Computation
+from gpurt.ops.operands import Values
 from gpurt.ops.outputs import arrays_of
 from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.exporting import host_view
-from gpurt.runtime.streams import Stream
 
-NAME = "numpy"
+NAME = on_host.NAME
+refusal = on_host.refusal
+default_variants = on_host.default_variants
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -32,9 +34,8 @@ def kept(seed: int, rows: Values, keys: int, dropout: float) -> Values:
     noise = np.full(rows.shape, (seed + 1) * 0x9E3779B97F4A7C15 % 2**64, np.uint64)
     for salt in (np.uint64(0), rows.astype(np.uint64), np.uint64(0)):
         noise = (noise ^ noise >> np.uint64(29) ^ salt) * np.uint64(0xD6E8FEB86659FD93)
-    bits = (noise >> np.uint64(32)).astype(np.uint32)[:, None] ^ np.arange(keys, dtype=np.uint32) * np.uint32(
-        0x9E3779B9
-    )
+    key_salts = np.arange(keys, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    bits = (noise >> np.uint64(32)).astype(np.uint32)[:, None] ^ key_salts
     for _ in range(2):
         bits = (bits ^ bits >> np.uint32(16)) * np.uint32(0x45D9F3B)
     return np.asarray(bits ^ bits >> np.uint32(16) >= drop_threshold(dropout))
@@ -51,7 +52,8 @@ class _Blocks:
         problem, (batch, heads, longest, most_keys) = self._problem, self._problem.scores_shape
         for sample, head in itertools.product(range(batch), range(heads)):
             queries, keys = self._length("q_lengths", sample, longest), self._length("kv_lengths", sample, most_keys)
-            diagonal, step = (keys - queries) * problem.settings.from_end, max(_SCORES_AT_ONCE // max(keys, 1), 1)
+            diagonal = keys - queries if problem.settings.from_end else 0
+            step = max(_SCORES_AT_ONCE // max(keys, 1), 1)
             for first in range(0, queries if keys else 0, step):
                 rows = np.arange(first, min(first + step, queries))
                 mine, theirs = np.s_[sample, head, first : rows[-1] + 1], np.s_[sample, head // problem.group, :keys]
@@ -108,11 +110,11 @@ def _backward(problem: AttentionProblem, blocks: _Blocks, sums: type) -> list[Va
 
 
 def prepare(
-    problem: AttentionProblem, operands: AttentionOperands, results: list[Array], sums: type = np.float32
-) -> Callable[[], None]:
-    """A function that computes ``results`` from the operands' values at the time."""
+    problem: AttentionProblem, operands: AttentionOperands, out: Array | tuple[Array, ...], sums: type = np.float32
+) -> Computation:
+    """A function that computes ``out`` from the operands' values at the time."""
     views = operands._asdict() | {name: host_view(array) for name, array in operands.arrays().items()}
-    targets = list(map(host_view, results))
+    targets = list(map(host_view, arrays_of(out)))
 
     @np.errstate(all="ignore")
     def compute() -> None:
@@ -123,26 +125,7 @@ def prepare(
     return compute
 
 
-def refusal(problem: AttentionProblem) -> str | None:
-    return refusal_off_host(problem.device)
-
-
-def default_variants(target: Target) -> list[Variant]:
-    return []
-
-
-class _Runner:
-    name = ""
-    description = "NumPy products in float32, for each head and block of queries"
-    workspace_bytes = 0
-
-    def __init__(self, problem: AttentionProblem) -> None:
-        self._problem = problem
-
-    def __call__(self, operands: AttentionOperands, out: Any, stream: Stream) -> None:
-        results = arrays_of(out)
-        copies.run_on_host(stream, prepare(self._problem, operands, results), list(operands.arrays().values()), results)
-
-
-def runners(problem: AttentionProblem) -> Iterator[_Runner]:
-    yield _Runner(problem)
+def runners(problem: AttentionProblem) -> Iterator[on_host.Runner[AttentionOperands]]:
+    yield on_host.Runner(
+        "NumPy products in float32, for each head and block of queries", functools.partial(prepare, problem)
+    )

@@ -5,28 +5,28 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Generic
+from collections.abc import Iterator
 
 import numpy as np
 
-from gpurt.backends.protocol import Target
-from gpurt.jit.build import Variant
 from gpurt.layout import Ints
-from gpurt.ops import activations
+from gpurt.ops import activations, on_host
 from gpurt.ops.conv3d.geometry import Axis, Geometry
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
-from gpurt.ops.operands import Values, refusal_off_host
-from gpurt.ops.protocol import A, P
+from gpurt.ops.on_host import Computation
+from gpurt.ops.operands import Values
 from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.exporting import host_view
-from gpurt.runtime.streams import Stream
 
-NAME = "numpy"
+NAME = on_host.NAME
+refusal = on_host.refusal
+default_variants = on_host.default_variants
+
+DESCRIPTION = "one NumPy product in float32 for each sample and tap"  # of the gradients too
 
 
-def prepare(problem: ConvProblem, operands: ConvOperands, out: Array, sums: type = np.float32) -> Callable[[], None]:
+def prepare(problem: ConvProblem, operands: ConvOperands, out: Array, sums: type = np.float32) -> Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     x, w, target = (host_view(problem.view(each)) for each in (operands.x, operands.w, out))
     bias = None if operands.bias is None else host_view(operands.bias)
@@ -35,10 +35,11 @@ def prepare(problem: ConvProblem, operands: ConvOperands, out: Array, sums: type
     @np.errstate(all="ignore")
     def compute() -> None:
         for sample in range(len(x)):
-            addends: list[Values] = [
-                each.astype(sums) for each in (bias, None if residual is None else residual[sample]) if each is not None
-            ]
-            total = functools.reduce(np.add, addends, _convolve(problem, x[sample].astype(sums), w.astype(sums)))
+            total = _convolve(problem, x[sample].astype(sums), w.astype(sums))
+            if bias is not None:
+                total = total + bias.astype(sums)
+            if residual is not None:
+                total = total + residual[sample].astype(sums)
             copies.assign(target[sample], activations.apply(problem.settings.activation, total))
 
     return compute
@@ -70,27 +71,5 @@ def _convolve(problem: ConvProblem, x: Values, w: Values) -> Values:
     return total.swapaxes(0, 1).reshape(*problem.pixels[1:], len(w))
 
 
-def refusal(problem: ConvProblem) -> str | None:
-    return refusal_off_host(problem.device)
-
-
-def default_variants(target: Target) -> list[Variant]:
-    return []
-
-
-class Runner(Generic[P, A]):
-    """For the gradients too."""
-
-    name = ""
-    description = "one NumPy product in float32 for each sample and tap"
-    workspace_bytes = 0
-
-    def __init__(self, prepare: Callable[[P, A, Array], Callable[[], None]], problem: P) -> None:
-        self._prepare = functools.partial(prepare, problem)
-
-    def __call__(self, operands: A, out: Array, stream: Stream) -> None:
-        copies.run_on_host(stream, self._prepare(operands, out), list(operands.arrays().values()), [out])
-
-
-def runners(problem: ConvProblem) -> Iterator[Runner[ConvProblem, ConvOperands]]:
-    yield Runner(prepare, problem)
+def runners(problem: ConvProblem) -> Iterator[on_host.Runner[ConvOperands]]:
+    yield on_host.Runner(DESCRIPTION, functools.partial(prepare, problem))

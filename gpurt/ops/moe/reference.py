@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gpurt.backends.protocol import Target
-from gpurt.jit.build import Variant
-from gpurt.ops import rescaling
+from gpurt.ops import on_host, rescaling
 from gpurt.ops.moe import activations
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
-from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops.on_host import Computation
+from gpurt.ops.operands import Values
 from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.exporting import host_view
-from gpurt.runtime.streams import Stream
 
-NAME = "numpy"
+NAME = on_host.NAME
+refusal = on_host.refusal
+default_variants = on_host.default_variants
 
 
 class HostLayer:
@@ -81,26 +82,9 @@ class HostLayer:
         return product if bias is None else product + bias[expert].astype(self._sums)
 
 
-def refusal(problem: MoeProblem) -> str | None:
-    return refusal_off_host(problem.device)
+def _prepare(problem: MoeProblem, operands: MoeOperands, out: Array) -> Computation:
+    return functools.partial(HostLayer(operands, problem.activation).forward, host_view(out))
 
 
-def default_variants(target: Target) -> list[Variant]:
-    return []
-
-
-class _Runner:
-    name = ""
-    description = "two NumPy products in float32 for each expert"
-    workspace_bytes = 0
-
-    def __init__(self, problem: MoeProblem) -> None:
-        self._activation = problem.activation
-
-    def __call__(self, operands: MoeOperands, out: Array, stream: Stream) -> None:
-        layer, target = HostLayer(operands, self._activation), host_view(out)
-        copies.run_on_host(stream, lambda: layer.forward(target), list(operands.arrays().values()), [out])
-
-
-def runners(problem: MoeProblem) -> Iterator[_Runner]:
-    yield _Runner(problem)
+def runners(problem: MoeProblem) -> Iterator[on_host.Runner[MoeOperands]]:
+    yield on_host.Runner("two NumPy products in float32 for each expert", functools.partial(_prepare, problem))

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpurt import dtypes
-from gpurt.backends.protocol import Target
-from gpurt.jit.build import Variant
-from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops import on_host
+from gpurt.ops.on_host import Computation
+from gpurt.ops.operands import Values
 from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem
 from gpurt.ops.scaled import Scaled
 from gpurt.runtime import copies
 from gpurt.runtime.exporting import host_view
-from gpurt.runtime.streams import Stream
 
-NAME = "numpy"
+NAME = on_host.NAME
+refusal = on_host.refusal
+default_variants = on_host.default_variants
 
 
 def compute(scales: Values, codes: Values, x: Values, finds_scales: bool) -> None:
@@ -31,28 +32,18 @@ def compute(scales: Values, codes: Values, x: Values, finds_scales: bool) -> Non
         copies.assign(codes, np.asarray(np.clip(values / scales, -largest, largest)))
 
 
-def refusal(problem: QuantizeProblem) -> str | None:
-    return refusal_off_host(problem.device)
+def _prepare(operands: QuantizeOperands, out: Scaled) -> Computation:
+    scale = host_view(out.scale)
+    given = None if operands.scale is None else host_view(operands.scale)
+    pieces = [[host_view(array) for array in piece] for piece in out._factor.pieces(operands.x)]
+
+    def compute_pieces() -> None:
+        scale[...] = 1 if given is None else given
+        for scales, codes, x in pieces:
+            compute(scales, codes, x, given is None)
+
+    return compute_pieces
 
 
-def default_variants(target: Target) -> list[Variant]:
-    return []
-
-
-class _Runner:
-    name, description, workspace_bytes = "", "NumPy, in float32", 0
-
-    def __call__(self, operands: QuantizeOperands, out: Scaled, stream: Stream) -> None:
-        scale, given = host_view(out.scale), None if operands.scale is None else host_view(operands.scale)
-        pieces = [[host_view(array) for array in piece] for piece in out._factor.pieces(operands.x)]
-
-        def work() -> None:
-            scale[...] = 1 if given is None else given
-            for scales, codes, x in pieces:
-                compute(scales, codes, x, given is None)
-
-        copies.run_on_host(stream, work, list(operands.arrays().values()), [out.data, out.scale])
-
-
-def runners(problem: QuantizeProblem) -> Iterator[_Runner]:
-    yield _Runner()
+def runners(problem: QuantizeProblem) -> Iterator[on_host.Runner[QuantizeOperands]]:
+    yield on_host.Runner("NumPy, in float32", _prepare)

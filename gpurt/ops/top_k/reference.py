@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
-from gpurt.backends.protocol import Target
-from gpurt.jit.build import Variant
-from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops import on_host
+from gpurt.ops.on_host import Computation
+from gpurt.ops.operands import Values
 from gpurt.ops.top_k.problem import TopKOperands, TopKProblem
-from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.exporting import host_view
-from gpurt.runtime.streams import Stream
 
-NAME = "numpy"
+NAME = on_host.NAME
+refusal = on_host.refusal
+default_variants = on_host.default_variants
 
 
 def first_indices(x: Values, k: int, axis: int, largest: bool) -> Values:
@@ -31,29 +32,15 @@ def first_indices(x: Values, k: int, axis: int, largest: bool) -> Values:
     return indices
 
 
-def refusal(problem: TopKProblem) -> str | None:
-    return refusal_off_host(problem.device)
+def _prepare(problem: TopKProblem, operands: TopKOperands, out: tuple[Array, Array]) -> Computation:
+    x, values, indices = map(host_view, (operands.x, *out))
+
+    def compute() -> None:
+        indices[...] = first_indices(x, **problem.options())
+        values[...] = np.take_along_axis(x, indices, problem.axis)
+
+    return compute
 
 
-def default_variants(target: Target) -> list[Variant]:
-    return []
-
-
-class _Runner:
-    name, description, workspace_bytes = "", "NumPy's stable sort", 0
-
-    def __init__(self, problem: TopKProblem) -> None:
-        self._problem = problem
-
-    def __call__(self, operands: TopKOperands, out: tuple[Array, Array], stream: Stream) -> None:
-        x, values, indices = map(host_view, (operands.x, *out))
-
-        def work() -> None:
-            indices[...] = first_indices(x, **self._problem.options())
-            values[...] = np.take_along_axis(x, indices, self._problem.axis)
-
-        copies.run_on_host(stream, work, [operands.x], list(out))
-
-
-def runners(problem: TopKProblem) -> Iterator[_Runner]:
-    yield _Runner(problem)
+def runners(problem: TopKProblem) -> Iterator[on_host.Runner[TopKOperands]]:
+    yield on_host.Runner("NumPy's stable sort", functools.partial(_prepare, problem))

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from gpurt.backends.protocol import Target
-from gpurt.jit.build import Variant
+from gpurt.ops import on_host
 from gpurt.ops.conv3d import reference
 from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.problem import ConvProblem
-from gpurt.ops.operands import Values, refusal_off_host
+from gpurt.ops.on_host import Computation
+from gpurt.ops.operands import Values
 from gpurt.runtime import copies
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.exporting import host_view
 
-NAME = "numpy"
+NAME = on_host.NAME
+refusal = on_host.refusal
+default_variants = on_host.default_variants
 
 
-def prepare(
-    problem: GradientProblem, operands: GradientOperands, out: Array, sums: type = np.float32
-) -> Callable[[], None]:
+def prepare(problem: GradientProblem, operands: GradientOperands, out: Array, sums: type = np.float32) -> Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     dy, w, target = (host_view(problem.forward.view(each)) for each in (operands.dy, operands.factor, out))
     bias = None if operands.bias is None else host_view(operands.bias)
@@ -53,13 +54,5 @@ def _scatter(forward: ConvProblem, dy: Values, w: Values) -> Values:
     return padded
 
 
-def refusal(problem: GradientProblem) -> str | None:
-    return refusal_off_host(problem.device)
-
-
-def default_variants(target: Target) -> list[Variant]:
-    return []
-
-
-def runners(problem: GradientProblem) -> Iterator[reference.Runner[GradientProblem, GradientOperands]]:
-    yield reference.Runner(prepare, problem)
+def runners(problem: GradientProblem) -> Iterator[on_host.Runner[GradientOperands]]:
+    yield on_host.Runner(reference.DESCRIPTION, functools.partial(prepare, problem))
