@@ -34,7 +34,7 @@ class Factor(NamedTuple):
 
     def at(self, index: int) -> Factor:
         """One position of the first axis, which broadcasts."""
-        index *= len(self.data) > 1
+        index = index if len(self.data) > 1 else 0
         if self.scales is None:
             return Factor(self.data[index])
         return Factor(self.data[index], self.scales[index // self.extents[0]], self.extents[1:])

@@ -11,12 +11,14 @@ from gpurt.ops.factors import Factor
 from gpurt.ops.specs import Spec
 from gpurt.runtime import arrays, copies
 from gpurt.runtime.arrays import Array
+from gpurt.runtime.elementwise import CHUNK_BYTES as CHUNK_BYTES
 from gpurt.runtime.streams import Stream
 
-CHUNK_BYTES = 16
 INTEGER_TYPES = (dtypes.INT32, dtypes.INT64, dtypes.BY_NAME["uint64"])  # see gpurt/integers.cuh
 
-_MATRIX, _BATCH, _SCALES = struct.Struct("Qqq"), struct.Struct("Qqqq"), struct.Struct("QqqqIII4x")
+BATCH = struct.Struct("Qqqq")  # the address, and the strides of a row, a column and a matrix
+_MATRIX = struct.Struct("Qqq")
+_SCALES = struct.Struct("QqqqIII4x")
 
 
 def pack(array: Array | None) -> bytes:
@@ -29,7 +31,7 @@ def pack(array: Array | None) -> bytes:
 def pack_batch(array: Array) -> bytes:
     """One matrix is a batch of one."""
     (*outer, rows, columns), size = array.strides, array._type.itemsize
-    return _BATCH.pack(array._ptr, rows // size, columns // size, sum(outer) // size)
+    return BATCH.pack(array._ptr, rows // size, columns // size, sum(outer) // size)
 
 
 def pack_scales(factor: Factor) -> bytes:
@@ -56,13 +58,14 @@ def repeats(spec: Spec) -> bool:
     return any(extent > 1 and not stride for extent, stride in zip(spec.shape, spec.strides, strict=True))
 
 
-def _padded_shape(shape: Ints, dtype: DType) -> Ints:
+def padded_shape(shape: Ints, dtype: DType) -> Ints:
+    """With each row padded to whole chunks."""
     return *shape[:-1], round_up(shape[-1], CHUNK_BYTES // dtype.itemsize)
 
 
 def padded_spec(shape: Ints, dtype: DType) -> Spec:
-    """C order, with each row padded to whole chunks."""
-    return Spec.dense(_padded_shape(shape, dtype), dtype)._replace(shape=shape)
+    """C order, within the padded shape."""
+    return Spec.dense(padded_shape(shape, dtype), dtype)._replace(shape=shape)
 
 
 def padded_bytes(shape: Ints, dtype: DType) -> int:
@@ -71,5 +74,5 @@ def padded_bytes(shape: Ints, dtype: DType) -> int:
 
 def padded(stream: Stream, shape: Ints, dtype: DType) -> Array:
     """Scratch memory that is laid out so."""
-    whole = arrays.new(stream, _padded_shape(shape, dtype), dtype, purpose="scratch")
+    whole = arrays.new(stream, padded_shape(shape, dtype), dtype, purpose="scratch")
     return whole if whole.shape == shape else whole._view(shape, whole.strides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
@@ -25,6 +25,10 @@ class _View(NamedTuple):
     shape: Ints
     strides: Ints
     dtype: DType
+
+    def of(self, memory: Sequence[tuple[Buffer, int]]) -> Array:
+        buffer, address = memory[self.slot]
+        return Array(buffer, address + self.offset, self.shape, self.strides, self.dtype)
 
 
 class Script:
@@ -81,8 +85,7 @@ class Script:
         memory = [(array._buffer, array._ptr) for array in inputs]
         memory += [buffers.obtain(stream, each.nbytes, "scratch") for each in self._scratch]
         for step, views in self._steps:
-            real: list[Any] = [v and Array(memory[v.slot][0], memory[v.slot][1] + v.offset, *v[2:]) for v in views]
-            step(*real, stream=stream)
+            step(*[view and view.of(memory) for view in views], stream=stream)
 
     def _locate(self, array: Array) -> _View:
         slot, whole = next(pair for pair in enumerate(self._inputs + self._scratch) if pair[1]._buffer is array._buffer)

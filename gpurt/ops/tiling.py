@@ -32,12 +32,16 @@ class Tiling(NamedTuple):
         return ",".join(map(str, self))
 
     def describe(self, target: Target, dtype: DType, tf32: bool) -> str:
-        unit = "the matrix unit" if uses_matrix_unit(target, dtype, tf32) else "plain multiply-adds"
+        unit = describe_unit(target, dtype, tf32)
         return f"{self.rows} x {self.columns} x {self.depth} tiles in {self.stages} stages, on {unit}"
 
 
 def uses_matrix_unit(target: Target, dtype: DType, tf32: bool) -> bool:
     return ("tf32" if tf32 else dtype.name) in target.matrix_types
+
+
+def describe_unit(target: Target, dtype: DType, tf32: bool) -> str:
+    return "the matrix unit" if uses_matrix_unit(target, dtype, tf32) else "plain multiply-adds"
 
 
 def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool, scaled: bool = False) -> Tiling:

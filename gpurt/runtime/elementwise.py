@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from gpurt.runtime.devices import Device
     from gpurt.runtime.streams import Stream
 
-THREADS, MAX_AXES, CHUNK_BYTES = 256, 6, 16
+THREADS, MAX_AXES = 256, 6
+CHUNK_BYTES = 16  # a thread's widest access
 
 _BLOCKS_PER_MULTIPROCESSOR, _RESIDENT_BLOCKS = 64, 8
 _SPACED_RUN, _SPACING = 16, 32  # as in elementwise.cuh

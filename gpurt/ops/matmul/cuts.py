@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
+from gpurt.ops import matrices
 from gpurt.ops.factors import Factor
 from gpurt.ops.matmul import stacks
 from gpurt.ops.matrices import CHUNK_BYTES
@@ -67,13 +68,9 @@ def gains_by_staggering(a: Factor, b: Factor, result: Result) -> bool:
     out = result.out
     plain = a.scales is None and b.scales is None and result.c is None and a.data._type is b.data._type is out._type
     large = out.ndim == 2 and len(out) >= WORTH_STAGGERING_ROWS and out.size >= WORTH_STAGGERING_SIZE
-    return (
-        plain
-        and large
-        and out.strides[1] == out.itemsize
-        and out.shape[1] > CHUNK_BYTES
-        and out.strides[0] % CHUNK_BYTES > 0
-    )
+    if not (plain and large):
+        return False
+    return out.strides[1] == out.itemsize and out.shape[1] > CHUNK_BYTES and out.strides[0] % CHUNK_BYTES > 0
 
 
 def staggered(script: Script, a: Factor, b: Factor, result: Result) -> Iterator[Product]:
@@ -82,12 +79,14 @@ def staggered(script: Script, a: Factor, b: Factor, result: Result) -> Iterator[
     Every few rows the misalignment repeats. So each such set of rows is aligned from some early column
     on, and the columns that it leaves out at either edge are two thin products of their own.
     """
-    out, k = result.out, a.data.shape[1]
+    out = result.out
     (m, n), chunk = out.shape, CHUNK_BYTES // out.itemsize
-    left, right = (
-        stacks.arrange(script, name, data, (len(data), k + -k % chunk), data._type, aligned=True, row_major=True)[0]
-        for name, data in (("a", a.data), ("b", b.data))
-    )
+
+    def in_chunks(name: str, data: Array) -> Array:
+        shape = matrices.padded_shape(data.shape, data._type)
+        return stacks.arrange(script, name, data, shape, data._type, aligned=True, row_major=True)[0]
+
+    left, right = in_chunks("a", a.data), in_chunks("b", b.data)
 
     def part(rows: slice, columns: slice) -> Product:
         return Factor(left[rows]), Factor(right[columns]), result.map(operator.itemgetter((rows, columns)))

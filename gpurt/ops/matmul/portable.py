@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import struct
 
 from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
-from gpurt.ops import tiling
+from gpurt.ops import matrices, tiling
 from gpurt.ops.matmul import steps
 from gpurt.ops.matmul.engine import Engine
 from gpurt.ops.matmul.problem import MatmulProblem
@@ -24,7 +23,6 @@ from gpurt.runtime.devices import Device
 from gpurt.runtime.streams import Stream
 
 _FEW_ROWS = 64
-_BATCH = struct.Struct("Qqqq")
 
 
 def _variant(shape: Tiling, dtype: DType, out_type: DType, a_major: str, b_major: str, tf32: bool) -> Variant:
@@ -61,18 +59,18 @@ class _Portable(Engine):
 
 def _pack(address: int, layout: Layout, transposed: bool = False) -> bytes:
     strides = (layout.leading, 1) if layout.row_major != transposed else (1, layout.leading)
-    return _BATCH.pack(address, *strides, layout.batch_stride)
+    return matrices.BATCH.pack(address, *strides, layout.batch_stride)
 
 
 def _run(gemm: Gemm, shape: Tiling, arguments: Arguments, reads: list[Buffer], out: Buffer, stream: Stream) -> None:
-    types, majors = (gemm.a.dtype, gemm.d.dtype), ("k" if gemm.a.row_major else "mn", "mn" if gemm.b.row_major else "k")
-    kernel = kernels.own(stream.device, _variant(shape, *types, *majors, gemm.tf32))
-    matrices = _pack(arguments.a, gemm.a), _pack(arguments.b, gemm.b, transposed=True), _pack(arguments.d, gemm.d)
-    values = (*matrices, gemm.batch, gemm.m, gemm.n, gemm.k, arguments.alpha)
-    blocks = elementwise.grid(
-        stream.device, gemm.batch * ceil_div(gemm.m, shape.rows) * ceil_div(gemm.n, shape.columns)
-    )
-    kernel._submit(stream, blocks, shape.threads(stream.device.info), shape.shared_bytes(*types), values, reads, [out])
+    device, types = stream.device, (gemm.a.dtype, gemm.d.dtype)
+    a_major = "k" if gemm.a.row_major else "mn"
+    b_major = "mn" if gemm.b.row_major else "k"
+    kernel = kernels.own(device, _variant(shape, *types, a_major, b_major, gemm.tf32))
+    stacks = _pack(arguments.a, gemm.a), _pack(arguments.b, gemm.b, transposed=True), _pack(arguments.d, gemm.d)
+    values = (*stacks, gemm.batch, gemm.m, gemm.n, gemm.k, arguments.alpha)
+    blocks = elementwise.grid(device, gemm.batch * ceil_div(gemm.m, shape.rows) * ceil_div(gemm.n, shape.columns))
+    kernel._submit(stream, blocks, shape.threads(device.info), shape.shared_bytes(*types), values, reads, [out])
 
 
 PORTABLE = _Portable()

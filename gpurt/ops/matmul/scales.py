@@ -84,9 +84,8 @@ def aligned(script: Script, scale: Array | None) -> Array | None:
     """cuBLASLt refuses even a single scale, at launch, unless it starts a chunk."""
     if scale is None or not scale._ptr % CHUNK_BYTES:
         return scale
-    script.do(
-        copies.copy, copy := script.scratch(scale.shape, scale._type), scale, note="a scale is copied to align it"
-    )
+    copy = script.scratch(scale.shape, scale._type)
+    script.do(copies.copy, copy, scale, note="a scale is copied to align it")
     return copy
 
 

@@ -8,6 +8,7 @@ from gpurt import layout
 from gpurt.dtypes import DType
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.gemm import Layout
+from gpurt.ops import matrices
 from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.ops.script import Script
@@ -28,7 +29,7 @@ def stacked(array: Array, batch: Ints) -> Array | None:
 def layout_of(stack: Array, row_major: bool | None = None) -> Layout | None:
     """None if no library can take it, or not in that order. Of two orders that fit, the better aligned wins."""
     size, found = stack.itemsize, []
-    batch_stride = stack.strides[0] * (len(stack) > 1)
+    batch_stride = stack.strides[0] if len(stack) > 1 else 0
     for order in (True, False) if row_major is None else (row_major,):
         _, lines, length = stack.shape if order else stack.mT.shape
         _, leading, step = stack.strides if order else stack.mT.strides
@@ -43,7 +44,7 @@ def padded(script: Script, shape: Ints, dtype: DType, row_major: bool = True, ze
     """Scratch in which every row, or every column, starts on a chunk."""
     *batch, rows, columns = shape
     lines, length = (rows, columns) if row_major else (columns, rows)
-    whole = script.scratch((*batch, lines, round_up(length, CHUNK_BYTES // dtype.itemsize)), dtype, zeroed)
+    whole = script.scratch(matrices.padded_shape((*batch, lines, length), dtype), dtype, zeroed)
     return whole[..., :length] if row_major else whole[..., :length].mT
 
 

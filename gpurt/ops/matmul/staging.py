@@ -80,7 +80,8 @@ class Staging:
         operands = problem.operands(script.placeholder)
         target, out_scale = script.placeholder(out), script.placeholder(Spec.dense((), dtypes.FLOAT32))
         is_fp8 = out.dtype in dtypes.FP8
-        script.take([*operands.arrays().values(), target, *[out_scale] * is_fp8])
+        results = [target, out_scale] if is_fp8 else [target]
+        script.take([*operands.arrays().values(), *results])
 
         self._divisor = operands.out_scale if recipe.writes_fp8 else None
         values = script.scratch(out.shape, dtypes.FLOAT32) if is_fp8 and not recipe.writes_fp8 else target
@@ -131,7 +132,9 @@ class Staging:
         return factor
 
     def _multiply(self, a: Factor, b: Factor, result: Result) -> None:
-        recipe, script, (*batch, m, n), k = self._recipe, self.script, result.out.shape, a.data.shape[-1]
+        recipe, script = self._recipe, self.script
+        *batch, m, n = result.out.shape
+        k = a.data.shape[-1]
         blocked = a.varies_along(-1) or b.varies_along(-1)
         dtype = max(self._problem.dtype, a.data._type, key=lambda each: each.itemsize)
         if blocked:
@@ -145,11 +148,13 @@ class Staging:
             return stacks.arrange(script, name, data, (*batch, rows, k), wanted, recipe.aligned, order)
 
         left, right = arrange("a", a.data, m), arrange("b", b.data, n)
-        shape, out_type = (*batch, m, n), result.out._type if recipe.fused else sum_type(dtype)
+        shape = (*batch, m, n)
+        out_type = result.out._type if recipe.fused else sum_type(dtype)
         reusable = recipe.fused or result.c is None  # out may be c, which the last step must still read
         direct = reusable and stacks.in_place(result.out, shape, out_type, recipe.aligned, True) is not None
         whole = result.out if direct else stacks.padded(script, shape, out_type)
-        d, sums = stacks.stacked(whole, tuple(batch)), whole[..., : result.out.shape[-2], : result.out.shape[-1]]
+        sums = whole[..., : result.out.shape[-2], : result.out.shape[-1]]
+        d = stacks.stacked(whole, tuple(batch))
         assert d is not None
         orders = (True, False) if recipe.native else (None, None)
         layouts = _layout(left, orders[0]), _layout(right.mT, orders[1]), _layout(d, True)
@@ -164,10 +169,8 @@ class Staging:
             self._finish(result, sums, scales.by_row(script, a), scales.by_row(script, b))
             return
         gemm, c, bias = self._with_epilogue(gemm, result, shape)
-        inverse, scalars = (
-            self._on_device(1, None, None, self._divisor),
-            self._on_device(self._alpha, a.scales, b.scales),
-        )
+        inverse = self._on_device(1, None, None, self._divisor)
+        scalars = self._on_device(self._alpha, a.scales, b.scales)
         gemm = gemm._replace(scales_result=inverse is not None, scalars_on_device=scalars is not None)
         self._launch(gemm, self._alpha, self._problem.beta, d, left, right, c, bias, *scaling, inverse, scalars)
         if not direct:

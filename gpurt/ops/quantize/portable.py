@@ -14,13 +14,14 @@ from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.ops import specs
+from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem
 from gpurt.ops.scaled import Scaled
 from gpurt.ops.script import Script
 from gpurt.ops.specs import Spec
 from gpurt.runtime import copies, elementwise
 from gpurt.runtime.arrays import Array
-from gpurt.runtime.elementwise import CHUNK_BYTES, THREADS
+from gpurt.runtime.elementwise import THREADS
 from gpurt.runtime.streams import Stream
 
 NAME = "portable"
@@ -93,10 +94,8 @@ def _in_one_pass(script: Script, scales: Array, codes: Array, x: Array) -> bool:
         return False
     for index, array in enumerate((codes, x)):
         step, *outer = within.strides[index]
-        if (
-            step != 1
-            or math.gcd(within.extents[0], array._ptr // array.itemsize, *outer, *across.strides[index]) % chunk
-        ):
+        boundary = math.gcd(within.extents[0], array._ptr // array.itemsize, *outer, *across.strides[index])
+        if step != 1 or boundary % chunk:
             return False
 
     team = _Team.of(rows, row_chunks, x.device.info.warp_size)
@@ -127,11 +126,11 @@ class _Runner:
     name = ""
 
     def __init__(self, problem: QuantizeProblem) -> None:
-        self._problem, output = problem, problem.output
-        usual = _script(
-            problem, Spec.dense(*output.data[:3]), Spec.dense(output.scale_shape, dtypes.FLOAT32, output.scale_order)
-        )
-        self.description, self.workspace_bytes = "; ".join(usual.notes) or "one pass", usual.scratch_bytes
+        self._problem = problem
+        output = problem.output
+        usual = _script(problem, output.data.spec, Spec.dense(output.scale_shape, dtypes.FLOAT32, output.scale_order))
+        self.description = "; ".join(usual.notes) or "one pass"
+        self.workspace_bytes = usual.scratch_bytes
 
     def __call__(self, operands: QuantizeOperands, out: Scaled, stream: Stream) -> None:
         script = _script(self._problem, Spec.of(out.data), Spec.of(out.scale))
