@@ -78,8 +78,10 @@ def output(out: Array, shape: Tiling) -> tuple[bytes, bytes]:
 
 @functools.lru_cache(maxsize=1024)
 def _output_map(out: Spec, slab_bytes: int) -> TensorMap | None:
-    (*count, m, n), size = out.shape, out.dtype.itemsize
-    box = _, rows = BOX_BYTES // size, slab_bytes // (COLUMNS // 2 * size)
+    *count, m, n = out.shape
+    size = out.dtype.itemsize
+    rows = slab_bytes // (COLUMNS // 2 * size)
+    box = BOX_BYTES // size, rows
     if n * size % tensor_map.ALIGNMENT or not matrices.is_chunked(out, len(out.shape) - 1):
         return None
     stride = checked_stride(m, out.strides[-2])

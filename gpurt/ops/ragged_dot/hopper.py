@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import struct
 from collections.abc import Iterator
 
@@ -14,7 +13,7 @@ from gpurt.ops import hopper, matrices
 from gpurt.ops.hopper import BOX_BYTES, COLUMNS, Tiling, checked_stride
 from gpurt.ops.ragged_dot import hopper_gradient, hopper_kernels
 from gpurt.ops.ragged_dot.hopper_kernels import Choice
-from gpurt.ops.ragged_dot.intake import Intake, shares_scales, with_row_scales
+from gpurt.ops.ragged_dot.intake import Intake
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.specs import Spec
 from gpurt.runtime import kernels, scratch
@@ -23,7 +22,6 @@ from gpurt.runtime.streams import Stream
 
 NAME = "hopper"
 
-_SECTOR_BYTES, _TALL_GROUP = 32, 128
 _PROBLEM_TAIL = struct.Struct("Qiiii")
 
 
@@ -39,10 +37,18 @@ def default_variants(target: Target) -> list[Variant]:
     return [] if hopper.refusal(target) else [*hopper_kernels.default_variants(), *hopper_gradient.default_variants()]
 
 
+def _tokens_map(lhs: Spec, shape: Tiling) -> TensorMap:
+    m, k = lhs.shape
+    size = lhs.dtype.itemsize
+    strides = checked_stride(m, lhs.strides[0]), checked_stride(1, 0)
+    return TensorMap(size, (k, m, 1), strides, (BOX_BYTES // size, shape.load_rows))
+
+
 def _weights_map(rhs: Spec) -> TensorMap:
     groups, k, n = zip(rhs.shape, rhs.strides, strict=True)
     inner, outer = (k, n) if weight_order(rhs)[0] == "k" else (n, k)
-    size, strides = rhs.dtype.itemsize, (checked_stride(*outer), checked_stride(*groups))
+    size = rhs.dtype.itemsize
+    strides = checked_stride(*outer), checked_stride(*groups)
     return TensorMap(size, (inner[0], outer[0], groups[0]), strides, (BOX_BYTES // size, COLUMNS // 2))
 
 
@@ -50,7 +56,8 @@ class Launcher:
     """Launches any kernel that is built on hopper.cuh. They differ in how they get their tokens."""
 
     def __init__(self, problem: RaggedProblem, shape: Tiling, variant: Variant) -> None:
-        self._shape, self._variant, self._weights = shape, variant, _weights_map(problem.rhs.data)
+        self._shape, self._variant = shape, variant
+        self._weights = _weights_map(problem.rhs.data)
         self._shared = int(dict(variant.defines)["GPURT_SHARED_BYTES"])
         self._sizes = problem.m, problem.n, problem.k, problem.clears
         self._blocks = shape.blocks(problem.device, problem.most_row_tiles(shape.rows), problem.n)
@@ -68,39 +75,21 @@ class Launcher:
         kernel._submit(stream, self._blocks, hopper.THREADS, self._shared, values, reads, writes)
 
 
-def _bytes_of_copied_scales(problem: RaggedProblem) -> int:
-    """Each stage reads a scale from every row. Where arithmetic is the limit, scattered ones cost a fifth."""
-    if not (scales := problem.lhs.scales) or not problem.lhs.varies_along(0):
-        return 0
-    scattered = (
-        scales.shape[1] > 1 and abs(scales.strides[0]) > _SECTOR_BYTES and problem.m >= _TALL_GROUP * problem.groups
-    )
-    return 4 * problem.m * scales.shape[1] if scattered or shares_scales(problem.lhs) else 0
-
-
 class _Runner:
     def __init__(self, problem: RaggedProblem, choice: Choice) -> None:
-        self._intake, self._launch = Intake(problem), Launcher(problem, choice.shape, choice.variant_for(problem))
-        lhs, shape = self._intake.lhs.data, choice.shape
-        size, strides = lhs.dtype.itemsize, (checked_stride(problem.m, lhs.strides[0]), checked_stride(1, 0))
-        self._tokens = TensorMap(size, (problem.k, problem.m, 1), strides, (BOX_BYTES // size, shape.load_rows))
-        self._fp8 = [dtype in dtypes.FP8 for dtype in (lhs.dtype, problem.rhs.data.dtype)]
-        self._scale_bytes = _bytes_of_copied_scales(problem)
-        notes = self._intake.notes + ["lhs's scales are copied, so that those of adjacent rows are adjacent"] * bool(
-            self._scale_bytes
-        )
-        self.name, self.description = str(shape), "; ".join([self._launch.description, *notes])
-        self.workspace_bytes = self._intake.nbytes + self._scale_bytes
+        self._intake = Intake(problem, row_scales=True)
+        self._launch = Launcher(problem, choice.shape, choice.variant_for(problem))
+        self._tokens = _tokens_map(self._intake.lhs.data, choice.shape)
+        self.name = str(choice.shape)
+        self.description = "; ".join([self._launch.description, *self._intake.notes])
+        self.workspace_bytes = self._intake.nbytes
 
     def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
         operands, sizes = self._intake(operands, stream)
-        if self._scale_bytes:
-            operands = operands._replace(lhs=with_row_scales(operands.lhs, stream))
-        scaling = []
-        if any(self._fp8):
-            factors = itertools.compress((operands.lhs, operands.rhs.mT), self._fp8)
-            scaling.append(b"".join(map(matrices.pack_scales, factors)))
-        self._launch(hopper.encode(self._tokens, operands.lhs.data), operands, sizes, out, stream, *scaling)
+        tokens = hopper.encode(self._tokens, operands.lhs.data)
+        in_fp8 = [factor for factor in (operands.lhs, operands.rhs.mT) if factor.data._type in dtypes.FP8]
+        scaling = [b"".join(map(matrices.pack_scales, in_fp8))] if in_fp8 else []
+        self._launch(tokens, operands, sizes, out, stream, *scaling)
 
 
 def runners(problem: RaggedProblem) -> Iterator[_Runner | hopper_gradient.Runner]:

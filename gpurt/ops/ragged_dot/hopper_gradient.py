@@ -49,14 +49,13 @@ def _in_windows(matrix: Array) -> bytes:
 
 class Runner:
     def __init__(self, problem: RaggedProblem, shape: Tiling) -> None:
-        self._intake, self._shape, self._variant = (
-            Intake(problem),
-            shape,
-            _variant(shape, problem.dtype, problem.out_type),
-        )
+        self._intake = Intake(problem)
+        self._shape = shape
+        self._variant = _variant(shape, problem.dtype, problem.out_type)
         self._shared = shape.defines(problem.out_type)["shared_bytes"]
         blocks = shape.blocks(problem.device, problem.most_row_tiles(shape.rows), problem.n)
-        self.name, self.description = str(shape), "; ".join([shape.describe(blocks), *self._intake.notes])
+        self.name = str(shape)
+        self.description = "; ".join([shape.describe(blocks), *self._intake.notes])
         self.workspace_bytes = self._intake.nbytes
 
     def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
@@ -68,16 +67,11 @@ class Runner:
         kernel = kernels.own(stream.device, self._variant)
         tickets, counters = scratch.zeroed_counters(stream)
         out_map, output = hopper.output(out, shape)
-        values = (
-            _in_windows(lhs),
-            _in_windows(rhs),
-            out_map,
-            sizes + output + _PROBLEM_TAIL.pack(tickets, m, n, len(lhs)),
-        )
+        problem = sizes + output + _PROBLEM_TAIL.pack(tickets, m, n, len(lhs))
+        values = _in_windows(lhs), _in_windows(rhs), out_map, problem
         blocks = shape.blocks(stream.device, groups * ceil_div(m, shape.rows), n)
-        kernel._submit(
-            stream, blocks, hopper.THREADS, self._shared, values, operands.buffers(), [out._buffer, *counters]
-        )
+        reads, writes = operands.buffers(), [out._buffer, *counters]
+        kernel._submit(stream, blocks, hopper.THREADS, self._shared, values, reads, writes)
 
 
 def runners(problem: RaggedProblem) -> Iterator[Runner]:

@@ -26,8 +26,12 @@ class Choice(NamedTuple):
 
     def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:
         """``along_k`` says whether any scale varies that way."""
-        scales, second_box = round_up(4 * (self.shape.rows + 1), 1024), self.shape.rows * BOX_BYTES
-        more = scales if lhs in dtypes.FP8 else second_box * (rhs in dtypes.FP8)
+        if lhs in dtypes.FP8:
+            more = round_up(4 * (self.shape.rows + 1), 1024)  # a stage's scales
+        elif rhs in dtypes.FP8:
+            more = self.shape.rows * BOX_BYTES  # a second box of tokens
+        else:
+            more = 0
         types = {"lhs": lhs, "rhs": rhs, "out": out, "bias": bias or out}
         flags = {"has_bias": int(bias is not None), "rhs_major": major, "along_k": int(along_k and lhs in dtypes.FP8)}
         names = {name: dtype.in_kernels for name, dtype in types.items()}
@@ -99,6 +103,8 @@ def choices(problem: RaggedProblem) -> list[Choice]:
         tall, short = [TALL, TALL.changed(held=0), TALL.changed(cluster=1)], SHORT
     elif problem.lhs.data.dtype in WIDE_TYPES:
         tall, short = [_TALL_WIDENING], _SHORT_WIDENING
+    elif _along_k(problem) and not _differs_by_column(problem):
+        tall, short = [_BLOCKS, _TALL_FP8], _SHORT_FP8
     else:
-        tall, short = [_BLOCKS] * (_along_k(problem) and not _differs_by_column(problem)) + [_TALL_FP8], _SHORT_FP8
+        tall, short = [_TALL_FP8], _SHORT_FP8
     return [short, *tall] if is_short(problem) else [*tall, short]

@@ -89,7 +89,8 @@ class _Runner:
         self._variant = inputs.variant(info, shape, problem.out_type, **problem.type_defines())
         self._threads, self._shared = shape.threads(info), shape.shared_bytes(dtype, problem.out_type, inputs.scaled)
         notes = [f"{each} is widened to {dtype}" for each in dict.fromkeys(inputs[:2]) if each is not dtype]
-        notes += ["rhs is read one element at a time, since it is not 16-byte aligned"] * (not inputs.rhs_chunked)
+        if not inputs.rhs_chunked:
+            notes.append("rhs is read one element at a time, since it is not 16-byte aligned")
         self.name, self.workspace_bytes = shape.define(), intake.nbytes
         self.description = "; ".join([shape.describe(info, dtype, inputs.tf32), *notes, *intake.notes])
 
@@ -102,7 +103,8 @@ class _Runner:
         return kernel, min(resident, problem.most_row_tiles(shape.rows) * ceil_div(problem.n, shape.columns))
 
     def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
-        problem, (kernel, blocks) = self._problem, self._launch
+        problem = self._problem
+        kernel, blocks = self._launch
         operands, sizes = self._intake(operands, stream)
         lhs, rhs, extents = operands.lhs, operands.rhs.mT, (problem.m, problem.n, problem.k)
         values: list[bytes | int] = [matrices.pack(lhs.data), matrices.pack_batch(rhs.data)]
@@ -118,6 +120,5 @@ def runners(problem: RaggedProblem) -> Iterator[_Runner]:
     intake = Intake(problem)
     major, chunked = ("mn", True) if problem.splits_k else weight_order(intake.rhs.data)
     inputs = _Inputs(intake.lhs.data.dtype, intake.rhs.data.dtype, major, problem.splits_k, chunked, problem.tf32)
-    return (
-        _Runner(problem, intake, inputs, shape) for shape in inputs.tilings(problem.device.info, problem.has_few_rows)
-    )
+    for shape in inputs.tilings(problem.device.info, problem.has_few_rows):
+        yield _Runner(problem, intake, inputs, shape)

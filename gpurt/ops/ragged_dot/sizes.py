@@ -58,7 +58,9 @@ def clipped_groups(sizes: Values, total: int) -> Iterator[slice]:
     """Each group's part of the ragged axis, as the kernels read the sizes."""
     start = 0
     for size in sizes.tolist():
-        yield slice(start, start := min(start + max(size, 0), total))
+        stop = min(start + max(size, 0), total)
+        yield slice(start, stop)
+        start = stop
 
 
 def uneven_shares(groups: int) -> Values:
