@@ -78,7 +78,7 @@ ATTRIBUTES = {
         "DATA_POINTERS": (1001, "VOID_PTR"),
         "WORKSPACE": (1003, "VOID_PTR"),
     },
-    "MATMUL": {"COMP_TYPE": (1500, "DATA_TYPE"), "PADDING_VALUE": (1503, "DOUBLE")},
+    "MATMUL": {"COMP_TYPE": (1500, "DATA_TYPE")},
     "OPERATION_MATMUL": {
         "ADESC": (1520, _LINK),
         "BDESC": (1521, _LINK),

@@ -39,17 +39,18 @@ def workspace(stream: Stream, nbytes: int, most: int) -> tuple[int, list[Buffer]
     if stream._graph:  # one for all the graph's calls on this stream
         kept: dict[str, tuple[int, list[Buffer]]] = stream._graph._kept.setdefault(stream.handle, {})
         if "workspace" not in kept:
-            kept["workspace"] = _obtain(stream, most)
+            kept["workspace"] = own_workspace(stream, most)
         return kept["workspace"]
     if buffers.is_intercepted() or stream._is_capturing():
-        return _obtain(stream, nbytes)
+        return own_workspace(stream, nbytes)
     with _keeping:
         if "workspace" not in stream._kept:
             _keep(stream, "workspace", buffers.allocate(stream, most))
         return stream._kept["workspace"]._ptr, []
 
 
-def _obtain(stream: Stream, nbytes: int) -> tuple[int, list[Buffer]]:
+def own_workspace(stream: Stream, nbytes: int) -> tuple[int, list[Buffer]]:
+    """A workspace for one call, for a library whose needs have no bound."""
     buffer, address = buffers.obtain(stream, nbytes + _WORKSPACE_ALIGNMENT - buffers.ALIGNMENT, "workspace")
     return round_up(address, _WORKSPACE_ALIGNMENT), [buffer]
 

@@ -21,7 +21,7 @@ from gpurt.ops.attention.cudnn_staging import Staging
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
 from gpurt.ops.outputs import TupleOutput, arrays_of
 from gpurt.ops.specs import Spec
-from gpurt.runtime import buffers, handles
+from gpurt.runtime import handles, scratch
 from gpurt.runtime.buffers import Buffer, Loan
 from gpurt.runtime.devices import Device
 from gpurt.runtime.ordering import Ordered, Usage
@@ -74,7 +74,8 @@ def _distinct(spec: Spec) -> int:
 
 
 def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
-    (*_, queries, keys), sizes = problem.scores_shape, (problem.q.shape[3], problem.v.shape[3])
+    queries, keys = problem.scores_shape[2:]
+    sizes = problem.q.shape[3], problem.v.shape[3]
     if library.release < _OLDEST or library.release == _FAULTY:
         return f"needs cuDNN 9.12 or later, other than 9.14.0, and this is {library.version}"
     if not problem.device.info.matrix_types:
@@ -106,9 +107,10 @@ def refusal(problem: AttentionProblem) -> str | None:
         return reason
     # Only one implementation can drop the same weights twice.
     directions = _both_directions(problem) if problem.settings.dropout else [problem]
-    return next(
-        (built for each in directions if isinstance(built := _build(problem.device, _stage(each).layouts), str)), None
-    )
+    for each in directions:
+        if isinstance(built := _build(problem.device, _stage(each).layouts), str):
+            return built
+    return None
 
 
 def default_variants(target: Target) -> list[Variant]:
@@ -119,10 +121,12 @@ class _Runner:
     name = ""
 
     def __init__(self, problem: AttentionProblem) -> None:
-        self._problem, self._names, usual = problem, _result_names(problem), _stage(problem)
-        self.description = "cuDNN's flash attention" + f"; copied to suit it: {', '.join(usual.copied)}" * bool(
-            usual.copied
-        )
+        self._problem, self._names = problem, _result_names(problem)
+        self._written = {*self._names, "delta", "dq_sums"} if problem.is_backward else {"result", "stats"}
+        usual = _stage(problem)
+        self.description = "cuDNN's flash attention"
+        if usual.copied:
+            self.description += f"; copied to suit it: {', '.join(usual.copied)}"
         self.workspace_bytes = usual.workspace_bytes + self._built(usual).plan.workspace_bytes
 
     def _built(self, staging: Staging) -> _Built:
@@ -131,18 +135,18 @@ class _Runner:
         return built
 
     def __call__(self, operands: AttentionOperands, out: Any, stream: Stream) -> None:
-        results, operands = dict(zip(self._names, arrays_of(out), strict=True)), packing.on_device(operands, stream)
+        results = dict(zip(self._names, arrays_of(out), strict=True))
+        operands = packing.on_device(operands, stream)
         staging = _stage(self._problem, *map(Spec.of, results.values()))
         plan, keeper = self._built(staging)
         found = staging.before(operands, results, stream)
-        workspace, address = buffers.obtain(stream, plan.workspace_bytes + 2 * buffers.ALIGNMENT**2, "workspace")
-        written = {*results, "delta", "dq_sums", *["stats"] * (not self._problem.is_backward)}
-        reads, writes = (
-            [each._buffer for name, each in found.items() if (name in written) == side] for side in (False, True)
-        )
-        library, addresses = handles.of(stream, Cudnn), {name: array._ptr for name, array in found.items()}
-        with Ordered(stream, [*reads, keeper], [*writes, workspace]):
-            plan.run(library, addresses, {"scale": self._problem.settings.scale}, address + -address % 256)
+        workspace, owned = scratch.own_workspace(stream, plan.workspace_bytes)
+        reads = [array._buffer for name, array in found.items() if name not in self._written]
+        writes = [array._buffer for name, array in found.items() if name in self._written]
+        addresses = {name: array._ptr for name, array in found.items()}
+        library = handles.of(stream, Cudnn)
+        with Ordered(stream, [*reads, keeper], [*writes, *owned]):
+            plan.run(library, addresses, {"scale": self._problem.settings.scale}, workspace)
         staging.after(operands, results, found, stream)
 
 

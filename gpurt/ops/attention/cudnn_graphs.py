@@ -83,9 +83,9 @@ class _Attention:
         """With grouped heads, it is made for each head and then added up."""
         graph, result = self.graph, self._memory(name)
         is_grouped = result.form.shape[1] < self._shape[1]
-        each = (
-            graph.virtual(Form.dense((*self._shape[:2], *result.form.shape[2:]), self._dtype)) if is_grouped else result
-        )
+        each = result
+        if is_grouped:
+            each = graph.virtual(Form.dense((*self._shape[:2], *result.form.shape[2:]), self._dtype))
         graph.matmul(graph.transpose(weights, self._dtype), rows, each, m=self._keys, k=self._queries)
         if is_grouped:
             graph.reduce("ADD", each, into=result)

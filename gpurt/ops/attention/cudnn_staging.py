@@ -7,7 +7,6 @@ It has no engine that leaves the stats out.
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -15,72 +14,42 @@ import numpy as np
 from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
+from gpurt.layout import Ints
 from gpurt.libraries.cudnn_graph import Form
-from gpurt.ops import divisors, matrices
-from gpurt.ops.attention import packing
+from gpurt.ops import matrices
+from gpurt.ops.attention import passes
 from gpurt.ops.attention.cudnn_graphs import Layouts
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
 from gpurt.ops.specs import Spec
-from gpurt.runtime import arrays, copies, elementwise, kernels
+from gpurt.runtime import arrays, copies, elementwise
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
-_THREADS, _ROWS = 256, 32  # as in tidy.cu
 _KEY_TILE = 128  # unless it has lengths, its backward pass can overflow on the keys that pad a tile
 _OF_KEYS = ("k", "v", "dk", "dv")
-
-
-@functools.cache
-def _variant(kernel: str, dtype: DType) -> Variant:
-    return Variant.of(f"attention/{kernel}.cu", kernel, type=dtype.in_kernels)
+_INPUTS = ("q", "k", "v", "dout", "output", "stats")
+_LENGTHS = {"q": "q_lengths", "k": "kv_lengths"}  # each is clipped as that input is copied
 
 
 def default_variants() -> list[Variant]:
-    return [_variant("tidy", dtypes.BFLOAT16), elementwise.specialise(_variant("to_bias", dtypes.BFLOAT16), 8)]
+    tidy, to_bias = (passes.variant(kernel, dtypes.BFLOAT16) for kernel in ("tidy", "to_bias"))
+    return [tidy, elementwise.specialise(to_bias, 8)]
+
+
+def _scratch(shape: Ints, dtype: DType, stream: Stream) -> Array:
+    return arrays.new(stream, shape, dtype, purpose="scratch")
 
 
 def _four_axes(array: Array) -> Array:
     return array[..., None] if array.ndim == 3 else array
 
 
-def _tidy(
-    name: str,
-    to: Array,
-    source: Array,
-    operands: AttentionOperands,
-    stream: Stream,
-    stats: Array | None = None,
-    filler: float = 0,
-    clipped: Array | None = None,
-) -> None:
-    sides = [(operands.q_lengths, operands.q.shape[2]), (operands.kv_lengths, operands.k.shape[2])]
-    lengths = [packing.lengths(*side) for side in (sides[::-1] if name in _OF_KEYS else sides)]
-    batch, heads, longest, features = to.shape
-    tiles, address = ceil_div(longest, _ROWS), 0 if clipped is None else clipped._ptr
-    values = (
-        *map(packing.heads, (to, source, stats)),
-        *lengths,
-        address,
-        filler,
-        features,
-        *map(divisors.pack, (tiles, heads)),
-    )
-    reads = [
-        each._buffer for each in (source, stats, operands.q_lengths, operands.kv_lengths) if isinstance(each, Array)
-    ]
-    writes = [each._buffer for each in (to, clipped) if each is not None]
-    kernel = kernels.own(stream.device, _variant("tidy", to._type))
-    kernel._submit(stream, batch * heads * tiles, _THREADS, 0, values, reads, writes)
-
-
 def _as_form(spec: Spec) -> Form:
     """An axis of one element gets its dense stride, so that like arrays share a plan."""
     dense = Form.dense(spec.shape, spec.dtype)
     axes = zip(spec.shape, spec.strides, dense.strides, strict=True)
-    return dense._replace(
-        strides=tuple([stride // spec.dtype.itemsize if extent > 1 else usual for extent, stride, usual in axes])
-    )
+    strides = [stride // spec.dtype.itemsize if extent > 1 else usual for extent, stride, usual in axes]
+    return dense._replace(strides=tuple(strides))
 
 
 def _suits(spec: Spec) -> bool:
@@ -91,11 +60,15 @@ def _is_dense(spec: Spec) -> bool:
     return spec.misalignment == 0 and _as_form(spec) == Form.dense(spec.shape, spec.dtype)
 
 
+def _suits_as(name: str, spec: Spec) -> bool:
+    return _is_dense(spec) if name == "stats" else _suits(spec)
+
+
 def _mask_spec(problem: AttentionProblem, mask: Spec) -> Spec:
     """cuDNN broadcasts only the batch and the heads."""
     shape, strides = (1,) * (4 - len(mask.shape)) + mask.shape, (0,) * (4 - len(mask.shape)) + mask.strides
     outer = tuple([extent if stride else 1 for extent, stride in zip(shape[:2], strides, strict=False)])
-    inner = tuple([stride * (extent > 1) for extent, stride in zip(shape[2:], strides[2:], strict=True)])
+    inner = tuple([stride if extent > 1 else 0 for extent, stride in zip(shape[2:], strides[2:], strict=True)])
     return mask._replace(shape=(*outer, *problem.scores_shape[2:]), strides=(*strides[:2], *inner))
 
 
@@ -128,9 +101,7 @@ class Staging:
         specs = {name: spec for name, spec in (given | {"stats": problem.stats} | results).items() if spec}
         if stats := specs.get("stats"):
             specs["stats"] = stats._replace(shape=(*stats.shape, 1), strides=(*stats.strides, 4))
-        self._copied = {
-            name for name, spec in specs.items() if not (_is_dense(spec) if name == "stats" else _suits(spec))
-        }
+        self._copied = {name for name, spec in specs.items() if not _suits_as(name, spec)}
         if problem.has_lengths:
             self._copied |= specs.keys() - results.keys()
         if self._may_be_empty and problem.is_backward:
@@ -155,33 +126,29 @@ class Staging:
             settings.dropout,
         )
         scratch = [*(forms[name] for name in self._copied), *self._own.values()]
-        self.workspace_bytes = mask_bytes(problem) + sum(
-            math.prod(each.shape) * each.dtype.itemsize for each in scratch
-        )
-        self.copied = sorted(self._copied) + ["mask"] * bool(mask_bytes(problem))
+        self.workspace_bytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in scratch)
+        self.copied = sorted(self._copied)
+        if nbytes := mask_bytes(problem):
+            self.workspace_bytes += nbytes
+            self.copied.append("mask")
 
     def before(self, operands: AttentionOperands, results: dict[str, Array], stream: Stream) -> dict[str, Array]:
         """Every array that the graph names."""
-        inputs = {
-            name: _four_axes(array)
-            for name in ("q", "k", "v", "dout", "output", "stats")
-            if (array := getattr(operands, name)) is not None
-        }
+        batch = len(operands.q)
+        inputs = {name: _four_axes(array) for name in _INPUTS if (array := getattr(operands, name)) is not None}
         found = inputs | {name: _four_axes(array) for name, array in results.items()}
-        found |= {name: self._scratch(found[name].shape, found[name]._type, stream) for name in self._copied}
-        found |= {name: self._scratch(form.shape, form.dtype, stream) for name, form in self._own.items()}
+        found |= {name: _scratch(found[name].shape, found[name]._type, stream) for name in self._copied}
+        found |= {name: _scratch(form.shape, form.dtype, stream) for name, form in self._own.items()}
         if self._problem.has_lengths:
-            found |= {
-                name: self._scratch((len(operands.q),), dtypes.INT32, stream) for name in ("q_lengths", "kv_lengths")
-            }
+            found |= {name: _scratch((batch,), dtypes.INT32, stream) for name in _LENGTHS.values()}
         for name in self._copied & inputs.keys():
-            clipped = found.get({"q": "q_lengths", "k": "kv_lengths"}.get(name, ""))
-            stats, filler = (inputs[name], math.inf) if name == "stats" else (None, 0)
-            _tidy(name, found[name], inputs[name], operands, stream, stats, filler, clipped)
-        for name, longest in (
-            zip(("q_lengths", "kv_lengths"), self._problem.scores_shape[2:], strict=True) if self._pads else ()
-        ):
-            found[name] = copies.from_small_host_array(np.full(len(operands.q), longest, np.int32), stream)
+            source, of_keys = inputs[name], name in _OF_KEYS
+            clipped = found.get(_LENGTHS[name]) if name in _LENGTHS else None
+            stats, filler = (source, math.inf) if name == "stats" else (None, 0)
+            passes.tidy(found[name], source, operands, stream, of_keys, stats, filler, clipped)
+        if self._pads:
+            for name, longest in zip(_LENGTHS.values(), self._problem.scores_shape[2:], strict=True):
+                found[name] = copies.from_small_host_array(np.full(batch, longest, np.int32), stream)
         if operands.mask is not None:
             found["mask"] = self._mask(operands.mask, stream)
         return found | self._seed(operands.seed, stream)
@@ -190,24 +157,20 @@ class Staging:
         self, operands: AttentionOperands, results: dict[str, Array], found: dict[str, Array], stream: Stream
     ) -> None:
         for name, result in results.items():
-            if name in self._copied or (self._may_be_empty if name == "result" else self._problem.has_lengths):
+            has_gaps = self._may_be_empty if name == "result" else self._problem.has_lengths
+            if name in self._copied or has_gaps:
                 stats = found.get("stats") if name == "result" else None
-                _tidy(
-                    name, _four_axes(result), found[name], operands, stream, stats, -math.inf if name == "stats" else 0
-                )
-
-    @staticmethod
-    def _scratch(shape: tuple[int, ...], dtype: DType, stream: Stream) -> Array:
-        return arrays.new(stream, shape, dtype, purpose="scratch")
+                filler = -math.inf if name == "stats" else 0
+                passes.tidy(_four_axes(result), found[name], operands, stream, name in _OF_KEYS, stats, filler)
 
     def _mask(self, mask: Array, stream: Stream) -> Array:
         spec = _mask_spec(self._problem, Spec.of(mask))
         view = mask._view(spec.shape, spec.strides)
         if not mask_bytes(self._problem):
             return view
-        copy = self._scratch(spec.shape, _mask_type(self._problem), stream)
+        copy = _scratch(spec.shape, _mask_type(self._problem), stream)
         if mask._type is dtypes.BOOL:
-            elementwise.launch(_variant("to_bias", copy._type), [copy, view], stream)
+            elementwise.launch(passes.variant("to_bias", copy._type), [copy, view], stream)
         else:
             copies.copy(copy, view, stream)
         return copy
@@ -217,9 +180,8 @@ class Staging:
         """Each must be aligned."""
         if seed is None:
             return {}
-        words = copies.from_small_host_array(
-            np.array([0 if isinstance(seed, Array) else seed, 0, 0], np.uint64).view(np.int64), stream
-        )
+        known = np.array([0 if isinstance(seed, Array) else seed, 0, 0], np.uint64)
+        words = copies.from_small_host_array(known.view(np.int64), stream)
         if isinstance(seed, Array):
             copies.copy(words[:1], seed.reshape(1), stream)
         return {"seed": words[:1], "offset": words[2:]}

@@ -33,9 +33,8 @@ class Options(NamedTuple):
     def checked(self, op: str, head: int) -> Options:
         causal, scale, window, dropout = self
         if isinstance(causal, str):
-            causal = (
-                settings.one_of(causal, ("top_left", "bottom_right"), f"{op}: causal") == "top_left" or "bottom_right"
-            )
+            corner = settings.one_of(causal, ("top_left", "bottom_right"), f"{op}: causal")
+            causal = True if corner == "top_left" else corner
         elif causal not in (True, False) or not isinstance(causal, int | np.bool_):
             raise ValueError(f'{op}: causal is {causal!r}; use False, True or "bottom_right"')
         scale = 1 / math.sqrt(head or 1) if scale is None else _as_float(scale, f"{op}: scale")

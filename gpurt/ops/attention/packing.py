@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import struct
+from collections.abc import Sequence
 
-from gpurt.layout import round_up
 from gpurt.ops import divisors, matrices
 from gpurt.ops.attention import reference
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, Lengths
-from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.ops.specs import Spec
 from gpurt.runtime import arrays, buffers, copies
@@ -27,21 +25,18 @@ def heads(array: Array | None) -> bytes:
     return _HEADS.pack(array._ptr, *[stride // array._type.itemsize for stride in (*array.strides, 0)[:4]])
 
 
-def chunked_size(spec: Spec) -> int:
-    return round_up(spec.shape[3], CHUNK_BYTES // spec.dtype.itemsize)
+def results(given: Sequence[Array]) -> tuple[bytes, bytes]:
+    """The output, and the stats if there are any."""
+    return heads(given[0]), heads(given[1] if len(given) > 1 else None)
 
 
 def is_chunked(spec: Spec) -> bool:
-    return spec.shape[3] == chunked_size(spec) and matrices.is_chunked(spec, 3)
-
-
-def chunked_bytes(spec: Spec) -> int:
-    return math.prod(spec.shape[:3]) * chunked_size(spec) * spec.dtype.itemsize
+    return spec.shape == matrices.padded_shape(spec.shape, spec.dtype) and matrices.is_chunked(spec, 3)
 
 
 def chunked(array: Array, stream: Stream) -> Array:
     """A dense copy whose features are padded with zeros to whole chunks."""
-    copy = arrays.new(stream, (*array.shape[:3], chunked_size(Spec.of(array))), array._type, purpose="scratch")
+    copy = arrays.new(stream, matrices.padded_shape(array.shape, array._type), array._type, purpose="scratch")
     if copy.shape != array.shape:
         buffers.fill(stream, copy._buffer, copy._ptr, copy.nbytes)
     copies.copy(copy[..., : array.shape[3]], array, stream)
@@ -64,9 +59,8 @@ def on_device(operands: AttentionOperands, stream: Stream) -> AttentionOperands:
 def lengths(given: Lengths, longest: int) -> bytes:
     if not isinstance(given, Array):
         return _LENGTHS.pack(0, 0, 0, longest)
-    return _LENGTHS.pack(
-        given._ptr, given.strides[0] // given.itemsize, matrices.INTEGER_TYPES.index(given._type), longest
-    )
+    stride, kind = given.strides[0] // given.itemsize, matrices.INTEGER_TYPES.index(given._type)
+    return _LENGTHS.pack(given._ptr, stride, kind, longest)
 
 
 def problem(described: AttentionProblem, operands: AttentionOperands) -> bytes:

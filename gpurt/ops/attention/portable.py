@@ -13,13 +13,13 @@ from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.ops import divisors, tiling
-from gpurt.ops.attention import packing, tiles
+from gpurt.ops import divisors, matrices, tiling
+from gpurt.ops.attention import packing, passes, tiles
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
 from gpurt.ops.attention.tiles import Heads, Tiles
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.ops.outputs import arrays_of
-from gpurt.runtime import arrays, buffers, kernels
+from gpurt.runtime import arrays, kernels
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.buffers import Buffer
 from gpurt.runtime.streams import Stream
@@ -28,7 +28,6 @@ NAME = "portable"
 
 SHORTEST_SPLIT = 256  # keys
 _FEW_ROWS, _MOST_SPLITS, _MOST_RESIDENT_BLOCKS = 32, 64, 4
-_COMBINE_THREADS, _FACTS_THREADS, _FACTS_ROWS, _FACTS_BYTES = 128, 256, 32, 16
 _SYMBOLS = {tiles.FORWARD: "attention", tiles.QUERIES: "query_gradient", tiles.KEYS: "key_gradients"}
 _FEATURES, _JOBS = struct.Struct("ii"), struct.Struct("I")
 
@@ -48,13 +47,8 @@ def _variant(target: Target, heads: Heads, shape: Tiles, mask: DType | None, dro
     return Variant.of(f"attention/{heads.kernel}.cu", _SYMBOLS[heads.kernel], **defines)
 
 
-@functools.cache
-def _helper(file: str, kernel: str, dtype: DType) -> Variant:
-    return Variant.of(f"attention/{file}.cu", kernel, type=dtype.in_kernels)
-
-
 def default_variants(target: Target) -> list[Variant]:
-    found = [_helper("combine", "combine", dtypes.BFLOAT16), _helper("facts", "find_facts", dtypes.BFLOAT16)]
+    found = [passes.variant(kernel, dtypes.BFLOAT16) for kernel in ("combine", "find_facts")]
     for kernel, decodes in [*((each, False) for each in _SYMBOLS), (tiles.FORWARD, True)]:
         heads = Heads.of(target, kernel, dtypes.BFLOAT16, 128, 128)
         found.append(_variant(target, heads, tiles.choices(target, heads, decodes)[0], None, False, decodes))
@@ -68,11 +62,12 @@ def _choices(problem: AttentionProblem, kernel: str) -> tuple[Heads, list[Tiles]
     return heads, tiles.choices(info, heads, few_rows)
 
 
-class _Pass:
+class _Flash:
     """One flash kernel's launch."""
 
     def __init__(self, problem: AttentionProblem, kernel: str, rank: int) -> None:
-        info, (heads, shapes) = problem.device.info, _choices(problem, kernel)
+        info = problem.device.info
+        heads, shapes = _choices(problem, kernel)
         self.shape = shape = shapes[min(rank, len(shapes) - 1)]
         self._threads, self._shared = shape.warps * info.warp_size, shape.shared_bytes(info, heads)
         rows = problem.k.shape[2] if kernel == tiles.KEYS else problem.q.shape[2] * problem.group
@@ -80,9 +75,9 @@ class _Pass:
         jobs = math.prod(problem.k.shape[:2]) * down * ceil_div(max(heads.results), shape.out_features)
 
         self.splits = 1
-        if kernel == tiles.FORWARD and problem.v.shape[3]:
+        if kernel == tiles.FORWARD and problem.v.shape[3] and jobs:
             room = info.multiprocessors * min(info.shared_bytes // self._shared, _MOST_RESIDENT_BLOCKS)
-            self.splits = max(min(room // jobs, problem.k.shape[2] // SHORTEST_SPLIT, _MOST_SPLITS), 1) if jobs else 1
+            self.splits = max(min(room // jobs, problem.k.shape[2] // SHORTEST_SPLIT, _MOST_SPLITS), 1)
         self._jobs = jobs * self.splits
         self._grid = divisors.pack(self.splits, down or 1) + _JOBS.pack(self._jobs)
         mask = problem.mask.dtype if problem.mask else None
@@ -96,29 +91,26 @@ class _Pass:
 
 class _Runner:
     def __init__(self, problem: AttentionProblem, rank: int) -> None:
-        self._problem, backward = problem, problem.is_backward
-        self._passes = [
-            _Pass(problem, each, rank) for each in ((tiles.QUERIES, tiles.KEYS) if backward else (tiles.FORWARD,))
-        ]
+        self._problem = problem
+        names = (tiles.QUERIES, tiles.KEYS) if problem.is_backward else (tiles.FORWARD,)
+        self._flashes = [_Flash(problem, name, rank) for name in names]
         inputs = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout}
         self._copied = {name: spec for name, spec in inputs.items() if spec and not packing.is_chunked(spec)}
 
-        splits, rows = self._passes[0].splits, math.prod(problem.q.shape[:3])
-        own_bytes = rows * (_FACTS_BYTES if backward else 4 * (problem.v.shape[3] + 2) * splits * (splits > 1))
-        self.workspace_bytes = own_bytes + sum(map(packing.chunked_bytes, self._copied.values()))
-        self.name = " and ".join(str(each.shape) for each in self._passes)
-        unit = (
-            "the matrix unit"
-            if tiling.uses_matrix_unit(problem.device.info, problem.dtype, False)
-            else "plain multiply-adds"
-        )
-        self.description = f"flash attention on {unit}, in tiles of {self.name}" + f"; {splits} splits of the keys" * (
-            splits > 1
-        )
-        self.description += f"; copied to whole, contiguous chunks: {', '.join(self._copied)}" * bool(self._copied)
+        self.name = " and ".join(str(each.shape) for each in self._flashes)
+        unit = tiling.describe_unit(problem.device.info, problem.dtype, tf32=False)
+        self.description = f"flash attention on {unit}, in tiles of {self.name}"
+        self.workspace_bytes = passes.facts_bytes(problem) if problem.is_backward else 0
+        if (splits := self._flashes[0].splits) > 1:
+            self.description += f"; {splits} splits of the keys"
+            self.workspace_bytes += 4 * splits * math.prod(problem.q.shape[:3]) * (problem.v.shape[3] + 2)
+        if self._copied:
+            self.description += f"; copied to whole, contiguous chunks: {', '.join(self._copied)}"
+            self.workspace_bytes += sum(matrices.padded_bytes(each.shape, each.dtype) for each in self._copied.values())
 
     def __call__(self, operands: AttentionOperands, out: Any, stream: Stream) -> None:
-        problem, ready = self._problem, packing.on_device(operands, stream)
+        problem = self._problem
+        ready = packing.on_device(operands, stream)
         if self._copied:
             ready = ready._replace(**{name: packing.chunked(getattr(ready, name), stream) for name in self._copied})
         mask = None if ready.mask is None else ready.mask._broadcast(problem.scores_shape)
@@ -131,22 +123,15 @@ class _Runner:
             self._forward(common, reads, arrays_of(out), stream)
 
     def _forward(self, common: Sequence[bytes], reads: list[Buffer], results: list[Array], stream: Stream) -> None:
-        (flash,), (batch, heads, queries, features) = self._passes, self._problem.out_shape
-        targets = [packing.heads(each) for each in (*results, None)[:2]]
+        (flash,) = self._flashes
+        batch, heads, queries, features = self._problem.out_shape
         if flash.splits == 1:
-            flash(stream, (*targets, features, *common), reads, results)
+            flash(stream, (*packing.results(results), features, *common), reads, results)
             return
-        shape = batch * flash.splits, heads, queries
-        shares = [
-            arrays.new(stream, each, dtypes.FLOAT32, purpose="scratch") for each in ((*shape, features), (*shape, 2))
-        ]
-        packed = [packing.heads(each) for each in shares]
-        flash(stream, (*packed, features, *common), reads, shares)
-        count = batch * heads * queries * features
-        values = *targets, *packed, *map(divisors.pack, (features, queries, heads)), count, flash.splits
-        kernel = kernels.own(stream.device, _helper("combine", "combine", self._problem.dtype))
-        sources, written = ([each._buffer for each in side] for side in (shares, results))
-        kernel._submit(stream, ceil_div(count, _COMBINE_THREADS), _COMBINE_THREADS, 0, values, sources, written)
+        rows = batch * flash.splits, heads, queries
+        shares = [arrays.new(stream, (*rows, width), dtypes.FLOAT32, purpose="scratch") for width in (features, 2)]
+        flash(stream, (*packing.results(shares), features, *common), reads, shares)
+        passes.combine(results, shares, flash.splits, stream)
 
     def _backward(
         self,
@@ -156,18 +141,13 @@ class _Runner:
         out: Sequence[Array],
         stream: Stream,
     ) -> None:
-        problem, (queries, keys), (dq, dk, dv) = self._problem, self._passes, out
-        facts, address = buffers.obtain(stream, _FACTS_BYTES * math.prod(problem.q.shape[:3]), "scratch")
-        if down := ceil_div(problem.q.shape[2] * problem.group, _FACTS_ROWS):
-            known = map(packing.heads, (operands.dout, operands.output, operands.stats))
-            values = address, *known, dv.shape[3], common[1], divisors.pack(down)
-            kernel = kernels.own(stream.device, _helper("facts", "find_facts", problem.dtype))
-            kernel._submit(stream, down * math.prod(dk.shape[:2]), _FACTS_THREADS, 0, values, reads, [facts])
+        queries, keys = self._flashes
+        dq, dk, dv = out
+        facts, address = passes.find_facts(self._problem, operands, common[1], reads, stream)
         reads = [*reads, facts]
         queries(stream, (packing.heads(dq), dq.shape[3], address, *common), reads, [dq])
-        keys(
-            stream, (packing.heads(dk), dk.shape[3], packing.heads(dv), dv.shape[3], address, *common), reads, [dk, dv]
-        )
+        targets = packing.heads(dk), dk.shape[3], packing.heads(dv), dv.shape[3]
+        keys(stream, (*targets, address, *common), reads, [dk, dv])
 
 
 def runners(problem: AttentionProblem) -> Iterator[_Runner]:

@@ -13,9 +13,10 @@ from gpurt.layout import round_up
 from gpurt.ops import hopper, tiling
 
 FORWARD, QUERIES, KEYS = "forward", "backward_queries", "backward_keys"
+FACTS_BYTES = 16  # of each query, in the backward pass
 
 _TEAM_STEPS = (128, 2), (128, 3), (64, 3), (64, 2)  # with their stages
-_PANEL_BYTES, _FACTS_BYTES, _ALIGNMENT_BYTES = 128, 16, 64
+_PANEL_BYTES, _ALIGNMENT_BYTES = 128, 64
 
 
 class Heads(NamedTuple):
@@ -53,26 +54,21 @@ class Tiles(NamedTuple):
     def sums(self, target: Target, heads: Heads) -> int:
         """In each lane."""
         totals = sum(min(features, self.out_features) for features in heads.results)
-        return (
-            16
-            * self.down
-            * (totals + self.step // self.team * (1 if heads.kernel == FORWARD else 2))
-            // target.warp_size
-        )
+        scores = self.step // self.team * (1 if heads.kernel == FORWARD else 2)
+        return 16 * self.down * (totals + scores) // target.warp_size
 
     def shared_bytes(self, target: Target, heads: Heads) -> int:
         size = heads.dtype.itemsize
-        first, second = (
-            round_up((self.out_features if self.sliced else each) * size, _PANEL_BYTES) for each in heads[2:4]
-        )
-        stage = self.step * (first + second) + _FACTS_BYTES * (self.step if heads.kernel == KEYS else 1)
+        features = (self.out_features, self.out_features) if self.sliced else (heads.head, heads.value)
+        first, second = (round_up(each * size, _PANEL_BYTES) for each in features)
+        kept = self.rows * (first if heads.kernel == FORWARD else first + second)
+        stage = self.step * (first + second) + FACTS_BYTES * (self.step if heads.kernel == KEYS else 1)
         handover = 0 if _keeps_layout(target, heads.dtype) else self.rows * self.step * size
-        return (
-            self.rows * (first + second * (heads.kernel != FORWARD)) + self.stages * stage + handover + _ALIGNMENT_BYTES
-        )
+        return kept + self.stages * stage + handover + _ALIGNMENT_BYTES
 
     def __str__(self) -> str:
-        return f"{self.rows} x {self.step} in {self.warps} warps and {self.stages} stages" + ", sliced" * self.sliced
+        text = f"{self.rows} x {self.step} in {self.warps} warps and {self.stages} stages"
+        return f"{text}, sliced" if self.sliced else text
 
 
 def _keeps_layout(target: Target, dtype: DType) -> bool:
@@ -108,4 +104,5 @@ def choices(target: Target, heads: Heads, few_rows: bool) -> list[Tiles]:
         for each in _all(target, heads, few_rows)
         if each.sums(target, heads) <= most_sums and each.shared_bytes(target, heads) <= target.shared_bytes
     ]
-    return [each for each in found if each[4:6] == found[0][4:6]][:4]
+    alike = [each for each in found if (each.out_features, each.sliced) == (found[0].out_features, found[0].sliced)]
+    return alike[:4]
