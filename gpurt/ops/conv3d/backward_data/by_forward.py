@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
@@ -25,6 +26,17 @@ from gpurt.runtime.streams import Stream
 Forward = Implementation[ConvProblem, ConvOperands]
 
 _MOST_PLACES = 32  # in a plane of the window that phases share
+
+
+class _Family(NamedTuple):
+    """What the gradient must know of a forward implementation, beyond what every implementation says."""
+
+    evenly: bool = True  # its results' pixels must be evenly spaced
+    refusal: Callable[[ConvProblem], str | None] | None = None  # of a whole layer, before it is cut into pieces
+    cycles: Callable[[ConvProblem], float] | None = None  # its cost model, if it can take all phases at once
+
+
+_FAMILIES = {hopper.NAME: _Family(evenly=False, refusal=layers.refusal, cycles=hopper.cycles)}
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,20 +65,22 @@ def _suits_one_launch(axes: Geometry) -> bool:
 
 
 class _Runner:
-    def __init__(self, forward: Forward, problem: GradientProblem, at_once: bool, rank: int) -> None:
+    def __init__(self, forward: Forward, problem: GradientProblem, evenly: bool, at_once: bool, rank: int) -> None:
         self._pieces_for = functools.partial(_pieces, forward, problem, at_once=at_once, rank=rank)
         usual = self._pieces_for(problem.output.spec)
-        self.name, self.description, self.workspace_bytes = "", "no convolution", usual.script.scratch_bytes
-        if usual.problems:
-            lead, evenly = usual.runners[_largest(usual)], forward.NAME != hopper.NAME
-            how = (
-                "all phases at once,"
-                if at_once
-                else f"forward convolutions of {len(usual.problems)} shape(s), the largest"
-            )
-            self.name = lead.name + " at once" * at_once
-            self.description = "; ".join([f"{how} by {lead.description}", *usual.notes])
-            self.workspace_bytes += max(staging.stage(*each, evenly).workspace_bytes for each in usual.problems.items())
+        self.name, self.description = "", "no convolution"
+        self.workspace_bytes = usual.script.scratch_bytes
+        if not usual.problems:
+            return
+        lead = usual.runners[_largest(usual)]
+        if at_once:
+            self.name = f"{lead.name} at once"
+            how = "all phases at once,"
+        else:
+            self.name = lead.name
+            how = f"forward convolutions of {len(usual.problems)} shape(s), the largest"
+        self.description = "; ".join([f"{how} by {lead.description}", *usual.notes])
+        self.workspace_bytes += max(staging.stage(*each, evenly).workspace_bytes for each in usual.problems.items())
 
     def __call__(self, operands: GradientOperands, out: Array, stream: Stream) -> None:
         self._pieces_for(Spec.of(out)).script.run([*operands.arrays().values(), out], stream)
@@ -75,9 +89,10 @@ class _Runner:
 class ByForward:
     def __init__(self, forward: Forward) -> None:
         self.NAME, self._forward = forward.NAME, forward
+        self._family = _FAMILIES.get(forward.NAME, _Family())
 
     def refusal(self, problem: GradientProblem) -> str | None:
-        if self.NAME == hopper.NAME and (reason := layers.refusal(problem.forward)):
+        if self._family.refusal and (reason := self._family.refusal(problem.forward)):
             return reason
         return None if self._ways(problem) else self._refusal(problem, at_once=False)
 
@@ -85,7 +100,8 @@ class ByForward:
         for at_once in self._ways(problem):
             pieces = _usual_pieces(problem, at_once)
             candidates = self._forward.runners(_largest(pieces)) if pieces.problems else [None]
-            yield from (_Runner(self._forward, problem, at_once, rank) for rank, _ in enumerate(candidates))
+            for rank, _ in enumerate(candidates):
+                yield _Runner(self._forward, problem, self._family.evenly, at_once, rank)
 
     def default_variants(self, target: Target) -> list[Variant]:
         return []
@@ -95,10 +111,9 @@ class ByForward:
 
     def _ways(self, problem: GradientProblem) -> list[bool]:
         """Whether to take the phases at once: each answer that can serve, the faster first."""
-        offered = (
-            (False, True) if self.NAME == hopper.NAME and _suits_one_launch(problem.forward.geometry) else (False,)
-        )
+        cycles = self._family.cycles
+        offered = (False, True) if cycles and _suits_one_launch(problem.forward.geometry) else (False,)
         ways = [at_once for at_once in offered if not self._refusal(problem, at_once)]
-        if len(ways) > 1:
-            ways.sort(key=lambda at_once: sum(map(hopper.cycles, _usual_pieces(problem, at_once).launches)))
+        if cycles and len(ways) > 1:
+            ways.sort(key=lambda at_once: sum(map(cycles, _usual_pieces(problem, at_once).launches)))
         return ways

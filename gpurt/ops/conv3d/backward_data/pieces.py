@@ -185,7 +185,8 @@ class Pieces:
         specs = Spec.of(dy), Spec.of(filters), None, None if bias is None else Spec.of(bias)
         problem = ConvProblem(dy.device, *specs, axes, plain, keeps_sums=out._type is not dy._type, phasing=phasing)
         self.launches.append(problem)
-        self.problems[problem], runners = Spec.of(out), self.runners
+        self.problems[problem] = Spec.of(out)
+        runners = self.runners
 
         def run(out: Array, x: Array, w: Array, bias: Array | None, stream: Stream) -> None:
             runners[problem](ConvOperands(x, w, bias, None), out, stream)
