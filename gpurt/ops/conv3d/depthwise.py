@@ -63,7 +63,8 @@ class Runner:
             replicate=settings.padding_mode == "replicate",
         )
 
-        lanes, length = per_chunk if chunked else 1, _run_length(chunked, width.stride)
+        lanes = per_chunk if chunked else 1
+        length = _run_length(chunked, width.stride)
         phases = min(width.dilation, width.outputs)
         runs = phases * ceil_div(width.outputs, length * width.dilation)
         items = math.prod(problem.pixels[:3]) * runs * (problem.filters // lanes)
@@ -72,8 +73,10 @@ class Runner:
         self._blocks = elementwise.grid(problem.device, ceil_div(items, _THREADS))
 
         self.description = f"a depthwise kernel, with {length} outputs of {lanes} filter(s) in each thread"
-        self.description += "; copied to put filters last: w" * chunked
-        self.workspace_bytes = math.prod(problem.w.shape) * problem.dtype.itemsize * chunked
+        self.workspace_bytes = 0
+        if chunked:
+            self.description += "; copied to put filters last: w"
+            self.workspace_bytes = math.prod(problem.w.shape) * problem.dtype.itemsize
 
     def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
         problem = self._problem

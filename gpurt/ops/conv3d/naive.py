@@ -57,14 +57,9 @@ class Runner:
     workspace_bytes = 0
 
     def __init__(self, problem: ConvProblem) -> None:
-        self._problem, self._geometry, settings = problem, geometry.pack(problem.geometry), problem.settings
-        self._variant = _variant(
-            problem.dtype,
-            problem.out_type,
-            (problem.bias or problem.x).dtype,
-            settings.activation,
-            settings.padding_mode,
-        )
+        self._problem, self._geometry = problem, geometry.pack(problem.geometry)
+        settings, bias = problem.settings, (problem.bias or problem.x).dtype
+        self._variant = _variant(problem.dtype, problem.out_type, bias, settings.activation, settings.padding_mode)
 
     def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
         problem, (x, w, bias, residual) = self._problem, operands

@@ -104,15 +104,13 @@ class _Runner:
             "tf32": problem.tf32,
             "keeps_sums": problem.keeps_sums,
         }
-        self._variant = _variant(
-            shape, problem.dtype, problem.bias.dtype if problem.bias else None, settings.activation, **flags
-        )
+        bias = problem.bias.dtype if problem.bias else None
+        self._variant = _variant(shape, problem.dtype, bias, settings.activation, **flags)
         usual = staging.stage(problem, None, evenly=True)
         tiles = shape._replace(columns=_width(shape)).describe(problem.device.info, problem.dtype, problem.tf32)
-        self.name = shape.define() + " cached" * cached
-        self.description = "; ".join(
-            [f"an implicit product of {tiles}", *["x is read through L1"] * cached, *usual.notes]
-        )
+        self.name = f"{shape.define()} cached" if cached else shape.define()
+        notes = ["x is read through L1", *usual.notes] if cached else usual.notes
+        self.description = "; ".join([f"an implicit product of {tiles}", *notes])
         self.workspace_bytes = usual.workspace_bytes
 
     def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
@@ -120,10 +118,8 @@ class _Runner:
 
     def _launch(self, staged: Staged, stream: Stream) -> None:
         x, w, bias, _, _, axes = staged
-        residual, out = (
-            None if staged.residual is None else staging.as_matrix(staged.residual),
-            staging.as_matrix(staged.out),
-        )
+        residual = None if staged.residual is None else staging.as_matrix(staged.residual)
+        out = staging.as_matrix(staged.out)
         shape, device, groups = self._shape, stream.device, self._problem.settings.groups
         source = pack_input(x, groups, w.size // len(w))
         addends = matrices.pack(None if bias is None else bias[None]), matrices.pack(residual)

@@ -63,7 +63,10 @@ def as_matrix(array: Array) -> Array:
 
 def notes(copied: Mapping[str, bool], pieces: int) -> list[str]:
     names = ", ".join(name for name, is_copied in copied.items() if is_copied)
-    return [f"copied to put channels last or pad them: {names}"] * bool(names) + [f"in {pieces} slabs"] * (pieces > 1)
+    found = [f"copied to put channels last or pad them: {names}"] if names else []
+    if pieces > 1:
+        found.append(f"in {pieces} slabs")
+    return found
 
 
 class Staging:
@@ -104,7 +107,8 @@ class Staging:
             run_slab(slab)
 
     def _scratch_bytes(self, outputs: Box) -> int:
-        problem, results = self._problem, slabs.pixels(outputs) * self._problem.filters
+        problem = self._problem
+        results = slabs.pixels(outputs) * problem.filters
         channels = problem.settings.groups * self._group_channels
         inputs = slabs.pixels(Slab.of(problem.geometry, outputs).inputs) * channels
         copied = inputs * self._packs_x + results * self._stages_residual

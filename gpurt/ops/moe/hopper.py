@@ -25,9 +25,8 @@ from gpurt.runtime.streams import Stream
 
 NAME = "hopper"
 
-_TALL, _SHORT = (
-    Choice("moe/hopper.cu", each.shape).changed(cluster=1) for each in (hopper_kernels.TALL, hopper_kernels.SHORT)
-)
+_TALL = Choice("moe/hopper.cu", hopper_kernels.TALL.shape).changed(cluster=1)
+_SHORT = Choice("moe/hopper.cu", hopper_kernels.SHORT.shape).changed(cluster=1)
 _TOKENS = struct.Struct("QQQ")
 
 
@@ -41,29 +40,30 @@ def refusal(problem: MoeProblem) -> str | None:
 
 
 def default_variants(target: Target) -> list[Variant]:
-    bf16, choices = dtypes.BFLOAT16, () if family.refusal(target) else (_TALL, _SHORT)
-    products = (choice.variant(bf16, bf16, bf16, None, major, False) for choice in choices for major in ("k", "mn"))
-    return [product.also(activation="swiglu") for product in products]
+    if family.refusal(target):
+        return []
+    bf16 = dtypes.BFLOAT16
+    return [
+        choice.variant(bf16, bf16, bf16, None, major, False).also(activation="swiglu")
+        for choice in (_TALL, _SHORT)
+        for major in ("k", "mn")
+    ]
 
 
 def _can_fuse(problem: MoeProblem) -> bool:
     """The loader copies whole chunks, and numbers them in 32 bits."""
     x = problem.x.data
     whole_chunks = matrices.is_chunked(x, 1) and not (x.shape[1] % 8 or problem.width % 8)
-    return (
-        problem.w_up.data.dtype in family.WIDE_TYPES
-        and whole_chunks
-        and x.shape[0] * x.strides[0] < 2**32 * CHUNK_BYTES
-    )
+    fits_32_bits = x.shape[0] * x.strides[0] < 2**32 * CHUNK_BYTES
+    return problem.w_up.data.dtype in family.WIDE_TYPES and whole_chunks and fits_32_bits
 
 
 class _InOnePass:
     workspace_bytes = 0
 
     def __init__(self, problem: MoeProblem, product: RaggedProblem, choice: Choice) -> None:
-        self._launch = hopper.Launcher(
-            product, choice.shape, choice.variant_for(product).also(activation=problem.activation)
-        )
+        variant = choice.variant_for(product).also(activation=problem.activation)
+        self._launch = hopper.Launcher(product, choice.shape, variant)
         self._hidden = (problem.pairs, problem.width), problem.dtype
         self.name = f"fused {choice.shape}"
         self.description = f"{self._launch.description}, gathering in its loader and activating in its epilogue"

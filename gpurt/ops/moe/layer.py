@@ -50,16 +50,13 @@ class FirstHalf(Protocol):
 
 class InThreePasses:
     def __init__(self, problem: MoeProblem, product: Runner[RaggedOperands]) -> None:
-        self._problem, self._product, self._shape = problem, product, (problem.pairs, problem.w_up.data.shape[2])
-        self.name, self.description = product.name, f"a gather, {product.description}, and the activation"
-        gathered = (
-            matrices.padded_bytes(each.shape, each.dtype)
-            for each in rows.gathered(problem.x, problem.pairs)[:2]
-            if each
-        )
-        self.workspace_bytes = (
-            product.workspace_bytes + sum(gathered) + matrices.padded_bytes(self._shape, problem.dtype)
-        )
+        self._problem, self._product = problem, product
+        self._shape = problem.pairs, problem.w_up.data.shape[2]
+        self.name = product.name
+        self.description = f"a gather, {product.description}, and the activation"
+        tokens = rows.gathered(problem.x, problem.pairs)
+        gathered = sum(matrices.padded_bytes(each.shape, each.dtype) for each in (tokens.data, tokens.scales) if each)
+        self.workspace_bytes = product.workspace_bytes + gathered + matrices.padded_bytes(self._shape, problem.dtype)
 
     def __call__(self, operands: MoeOperands, route: Routing, stream: Stream) -> Array:
         inputs = matrices.padded(stream, self._shape, self._problem.dtype)
@@ -71,16 +68,18 @@ class InThreePasses:
 
 class Layer:
     def __init__(self, problem: MoeProblem, first: FirstHalf, second: Runner[RaggedOperands]) -> None:
-        self._problem, self._first, self._second, self._quantizes = problem, first, second, _stays_in_fp8(problem)
+        self._problem, self._first, self._second = problem, first, second
+        self._quantizes = _stays_in_fp8(problem)
         self._results = problem.pairs, problem.x.data.shape[1]
         self.name = f"{first.name} {second.name}"
-        self.description = f"{first.description}; then {'quantization, and ' * self._quantizes}{second.description}"
-        hidden = matrices.padded_bytes((problem.pairs, problem.width), problem.dtype)
-        codes = problem.pairs * (problem.width + 4 * ceil_div(problem.width, BLOCK)) * self._quantizes
-        own = routing.scratch_bytes(problem.pairs, problem.experts) + matrices.padded_bytes(
-            self._results, problem.dtype
-        )
-        self.workspace_bytes = first.workspace_bytes + second.workspace_bytes + hidden + codes + own
+        between = "quantization, and " if self._quantizes else ""
+        self.description = f"{first.description}; then {between}{second.description}"
+        own = routing.scratch_bytes(problem.pairs, problem.experts)
+        own += matrices.padded_bytes((problem.pairs, problem.width), problem.dtype)
+        own += matrices.padded_bytes(self._results, problem.dtype)
+        if self._quantizes:
+            own += problem.pairs * (problem.width + 4 * ceil_div(problem.width, BLOCK))
+        self.workspace_bytes = first.workspace_bytes + second.workspace_bytes + own
 
     def __call__(self, operands: MoeOperands, out: Array, stream: Stream) -> None:
         problem = self._problem

@@ -45,9 +45,8 @@ def sort(ids: Array, experts: int, stream: Stream) -> Routing:
     slots, tokens, sizes, counts = (
         memory._view((length,), (4,), 4 * sum(lengths[:i])) for i, length in enumerate(lengths)
     )
-    choices = matrices.pack(ids) + _CHOICES_TAIL.pack(
-        matrices.INTEGER_TYPES.index(ids._type), ids.shape[1], pairs, experts
-    )
+    kind = matrices.INTEGER_TYPES.index(ids._type)
+    choices = matrices.pack(ids) + _CHOICES_TAIL.pack(kind, ids.shape[1], pairs, experts)
     values = choices, _TALLY.pack(counts._ptr, experts + 1), slots._ptr
     for variant, more in zip(VARIANTS, ((), (tokens._ptr, sizes._ptr)), strict=True):
         kernel = kernels.own(stream.device, variant)

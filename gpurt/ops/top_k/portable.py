@@ -47,8 +47,10 @@ class _Runner:
         self._order = arguments.pack_order(problem.x.dtype, problem.largest)
         self._row_bytes = functools.lru_cache(maxsize=16)(self._scratch_per_row)
         row_bytes = self._row_bytes(problem.x, *(part.spec for part in problem.output.parts))
-        self.name, self.workspace_bytes = method.name, row_bytes * min(problem.rows, _most_rows(row_bytes))
-        self.description = method.description + "; strided rows go through scratch" * (row_bytes > method.row_bytes)
+        self.name, self.description = method.name, method.description
+        if row_bytes > method.row_bytes:
+            self.description += "; strided rows go through scratch"
+        self.workspace_bytes = row_bytes * min(problem.rows, _most_rows(row_bytes))
 
     def _scratch_per_row(self, *specs: Spec) -> int:
         axis = self._problem.axis

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from gpurt import dtypes
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, round_up
+from gpurt.ops.matrices import CHUNK_BYTES
 from gpurt.ops.specs import bucket
 from gpurt.ops.top_k import arguments, sorting
 from gpurt.ops.top_k.arguments import ROWS, RUN, Batch
 from gpurt.ops.top_k.problem import TopKProblem
 from gpurt.runtime import arrays, kernels
 from gpurt.runtime.arrays import Array
-from gpurt.runtime.elementwise import CHUNK_BYTES
 from gpurt.runtime.streams import Stream
 
 _MAXIMA_THREADS, _IN_FLIGHT = 256, 4  # as in maxima.cu
@@ -54,7 +54,8 @@ class Selection:
 
     def __init__(self, problem: TopKProblem, group: int, threads: int) -> None:
         k, itemsize = problem.k, problem.x.dtype.itemsize
-        self._k, self._group, self._threads, self._spills = k, group, threads, not sorts_on_chip(problem)
+        self._k, self._group, self._threads = k, group, threads
+        self._spills = not sorts_on_chip(problem)
         self._groups = ceil_div(problem.length, group) if group else 0
         self._group_room = k + k // 8 + 8 if group else 0
         self._room = k if self._spills else min(max(2 * k, 256), problem.length)
@@ -66,12 +67,12 @@ class Selection:
         # Unrolled loads are only more code to fetch where a thread has a run or two.
         self._variant = _select_variant(itemsize, _IN_FLIGHT if _searched(problem, group) > 2 * RUN * threads else 1)
 
-        self.name = f"{f'groups of {group}' if group else 'whole rows'}, {threads} threads"
-        self.description = (
-            f"the maxima of groups of {group}, then " * bool(group)
-            + f"a radix select by {threads} threads for each row"
-            + ", then a merge sort" * self._spills
-        )
+        self.name = f"groups of {group}, {threads} threads" if group else f"whole rows, {threads} threads"
+        steps = [f"the maxima of groups of {group}"] if group else []
+        steps.append(f"a radix select by {threads} threads for each row")
+        if self._spills:
+            steps.append("a merge sort")
+        self.description = ", then ".join(steps)
 
     def __call__(self, batch: Batch, stream: Stream) -> None:
         x, rows = batch.x, len(batch.x)
@@ -131,6 +132,5 @@ def methods(problem: TopKProblem) -> Iterator[Selection]:
 def leaves_chip_idle(problem: TopKProblem) -> bool:
     """Whether a few blocks would each go through most of a long row, which the whole chip sorts sooner."""
     searched = _searched(problem, _group_sizes(problem)[0])
-    return searched > 16 * _WORTH_A_LAUNCH and 16 * problem.rows * problem.length < (
-        searched * problem.device.info.multiprocessors
-    )
+    fair_share = problem.rows * problem.length / problem.device.info.multiprocessors
+    return searched > 16 * max(_WORTH_A_LAUNCH, fair_share)

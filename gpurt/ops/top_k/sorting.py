@@ -31,18 +31,22 @@ def new_entries(batch: Batch, count: int, stream: Stream) -> Array:
 def sort(batch: Batch, selected: Array | None, stream: Stream) -> None:
     """Write the result from the ``selected`` entries, which are overwritten, or else from whole rows."""
     x, (rows, k) = batch.x, batch.values.shape
-    count, length = x.shape[1] if selected is None else k, _FIRST_RUN
+    count = x.shape[1] if selected is None else k
+    length = _FIRST_RUN
     first, merge = (kernels.own(x.device, each) for each in variants(x.itemsize))
-    here, there = new_entries(batch, count, stream), new_entries(batch, count, stream) if selected is None else selected
+    here = new_entries(batch, count, stream)
+    there = new_entries(batch, count, stream) if selected is None else selected
     source, result = batch.pack_rows(), batch.pack_result()
     reads, writes = [x._buffer], [each._buffer for each in (batch.values, batch.indices, here, there)]
 
     blocks, shared = ceil_div(count, length), length * arguments.entry_bytes(x.itemsize)
-    runs = _RUNS.pack(0 if selected is None else there._ptr, here._ptr * (length < count), count, k, length, blocks)
+    target = here._ptr if length < count else 0  # the last pass writes the result instead
+    runs = _RUNS.pack(0 if selected is None else there._ptr, target, count, k, length, blocks)
     first._submit(stream, rows * blocks, _SORT_THREADS, shared, (source, batch.order, result, runs), reads, writes)
     while length < count:
         blocks = ceil_div(min(ceil_div(count, length) * min(length, k), count), _MERGE_THREADS)
-        runs = _RUNS.pack(here._ptr, there._ptr * (2 * length < count), count, k, length, blocks)
+        target = there._ptr if 2 * length < count else 0
+        runs = _RUNS.pack(here._ptr, target, count, k, length, blocks)
         merge._submit(stream, rows * blocks, _MERGE_THREADS, 0, (source, result, runs), reads, writes)
         here, there, length = there, here, 2 * length
 

@@ -59,10 +59,8 @@ class _Runner:
         self._staging, self._filters = staging.stage(problem, evenly=True), forward.filters // groups
         self._shape = shape = _tiling(info, forward.dtype, forward.tf32, self._filters)
         self._variant = _variant(shape, forward.dtype, forward.settings.padding_mode, forward.tf32)
-        taps, channels = (
-            forward.spec(forward.w).shape[1:4],
-            forward_staging.padded(forward.group_channels, forward.dtype),
-        )
+        taps = forward.spec(forward.w).shape[1:4]
+        channels = forward_staging.padded(forward.group_channels, forward.dtype)
         self._share = (forward.filters, *taps, channels)
         self._tiles = groups * ceil_div(math.prod(self._share[1:]), shape.rows) * ceil_div(self._filters, shape.columns)
 
@@ -87,14 +85,10 @@ class _Runner:
         source = portable.pack_input(x, groups, math.prod(self._share[1:]))
         sizes = len(rows), self._splits, groups, self._filters, rows.shape[1] // groups
         values = partial._ptr, source, matrices.pack(rows.T), geometry.pack(axes), *sizes
-        blocks, shared = (
-            elementwise.grid(device, self._splits * self._tiles),
-            shape.shared_bytes(x._type, dtypes.FLOAT32),
-        )
+        blocks = elementwise.grid(device, self._splits * self._tiles)
+        threads, shared = shape.threads(device.info), shape.shared_bytes(x._type, dtypes.FLOAT32)
         kernel = kernels.own(device, self._variant)
-        kernel._submit(
-            stream, blocks, shape.threads(device.info), shared, values, [x._buffer, dy._buffer], [partial._buffer]
-        )
+        kernel._submit(stream, blocks, threads, shared, values, [x._buffer, dy._buffer], [partial._buffer])
         shares.add(dw, partial[..., : dw.shape[4]], dw if adds else None, stream)
 
 
