@@ -82,9 +82,8 @@ class Graph:
         return self._pointwise(mode, inputs, dtype, into or self.virtual(Form.dense(inputs[0].form.shape, dtype)))
 
     def index(self, like: Tensor, axis: int, dtype: DType = INT32, computed_in: DType = FLOAT32) -> Tensor:
-        return self._pointwise(
-            "GEN_INDEX", (like,), computed_in, self.virtual(Form.dense(like.form.shape, dtype)), axis
-        )
+        result = self.virtual(Form.dense(like.form.shape, dtype))
+        return self._pointwise("GEN_INDEX", (like,), computed_in, result, axis)
 
     def matmul(self, a: Tensor, b: Tensor, into: Tensor | None = None, **sizes: Tensor | None) -> Tensor:
         """``sizes`` may give each batch element its own m, n or k."""
@@ -118,6 +117,10 @@ class Graph:
 
     def plan(self) -> ExecutionPlan:
         """On the first engine that cuDNN suggests and then accepts."""
+        with self._library._lock:  # threads may not use one handle at once, and all of them plan on this one
+            return self._plan()
+
+    def _plan(self) -> ExecutionPlan:
         library = self._library
         graph = Descriptor(library, "OPERATIONGRAPH", ops=self._operations, handle=library.handle)
         advice = Descriptor(library, "ENGINEHEUR", operation_graph=graph, mode="HEUR_MODE_A")
