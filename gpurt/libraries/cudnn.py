@@ -21,8 +21,8 @@ class Cudnn(Handle):
     """A cuDNN handle, set to its stream."""
 
     SUFFIX = ""
-    TABLES: ClassVar[Mapping[str, Naming]] = {"cuda": NAMING}
-    NEEDS = "an NVIDIA GPU"
+    _TABLES: ClassVar[Mapping[str, Naming]] = {"cuda": NAMING}
+    _NEEDS = "an NVIDIA GPU"
     SIGNATURES: ClassVar[dict[str, str]] = {
         "Create": "p",
         "SetStream": "pp",
@@ -36,7 +36,7 @@ class Cudnn(Handle):
     }
 
     @property
-    def release(self) -> tuple[int, ...]:
+    def _release(self) -> tuple[int, ...]:
         return tuple(map(int, self.version.split(".")))
 
     def _attach(self, stream: int) -> None:

@@ -28,13 +28,13 @@ class Handle:
 
     SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
     SIGNATURES: ClassVar[dict[str, str]]
-    TABLES: ClassVar[Mapping[str, tables.Naming]] = tables.BY_BACKEND
-    NEEDS: ClassVar[str] = "a GPU"
+    _TABLES: ClassVar[Mapping[str, tables.Naming]] = tables.BY_BACKEND
+    _NEEDS: ClassVar[str] = "a GPU"
 
     def __init__(self, backend: Backend, driver: Driver) -> None:
-        if backend.NAME not in self.TABLES:
-            raise MissingLibraryError(f"needs {self.NEEDS}, and this is {backend.NAME}")
-        self._table = table = self.TABLES[backend.NAME]
+        if backend.NAME not in self._TABLES:
+            raise MissingLibraryError(f"needs {self._NEEDS}, and this is {backend.NAME}")
+        self._table = table = self._TABLES[backend.NAME]
         self._driver, self._title = driver, table.title + self.SUFFIX
         found = backend.library(table.prefix + self.SUFFIX)
         if found.path is None:
@@ -47,7 +47,7 @@ class Handle:
     @classmethod
     def owns_memory(cls, backend: Backend) -> bool:
         """Whether its kernels use memory in the handle, which a graph must then not share with a stream."""
-        table = cls.TABLES.get(backend.NAME)
+        table = cls._TABLES.get(backend.NAME)
         return isinstance(table, tables.Table) and table.handles_own_memory
 
     @classmethod

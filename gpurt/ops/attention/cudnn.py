@@ -76,7 +76,7 @@ def _distinct(spec: Spec) -> int:
 def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
     queries, keys = problem.scores_shape[2:]
     sizes = problem.q.shape[3], problem.v.shape[3]
-    if library.release < _OLDEST or library.release == _FAULTY:
+    if library._release < _OLDEST or library._release == _FAULTY:
         return f"needs cuDNN 9.12 or later, other than 9.14.0, and this is {library.version}"
     if not problem.device.info.matrix_types:
         return f"needs sm_80 or later, and this is {problem.device.info.arch}"
