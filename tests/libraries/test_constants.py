@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import re
 import shlex
+import struct
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from unittest import mock
 import pytest
 
 from gpurt import dtypes
+from gpurt.backends.cuda import driver, loading, tensor_map
 from gpurt.libraries import tables
 from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import BlasLt
@@ -51,7 +53,7 @@ class Nvidia:
         self.program = folder / "facts"
 
     def _print(self, expressions):
-        headers = ("cublasLt.h", "cublas_v2.h", "cstddef", "iostream", "string", "type_traits")
+        headers = ("cublasLt.h", "cublas_v2.h", "cuda.h", "cstddef", "iostream", "string", "type_traits")
         source = "".join(f"#include <{name}>\n" for name in headers) + LETTERS
         source += "int main() {\n" + "".join(f"std::cout << {each} << '\\n';\n" for each in expressions) + "}"
         compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
@@ -148,15 +150,41 @@ def test_constants(vendor, table):
     ours = {f"{vendor.TYPE_PREFIX}_{TYPES[name]}": value for name, value in table.types.items()}
     ours |= {f"{prefix}_{key}": value for key, value in (*table.statuses.items(), *table.blas.items())}
     ours |= {f"{prefix}LT_{key}": value for key, value in table.lt.items()}
-    ours |= {
-        f"{prefix}LT_{key}": value for key, value in table.blas.items() if key.startswith("POINTER_MODE")
-    }  # shared
+    shared = {key: value for key, value in table.blas.items() if key.startswith("POINTER_MODE")}
+    ours |= {f"{prefix}LT_{key}": value for key, value in shared.items()}
     assert ours == dict(zip(ours, vendor.values(ours), strict=True))
 
 
 def test_the_layout_of_a_heuristic_result(vendor, table):
     offsets = 0, table.algorithm_bytes, table.algorithm_bytes + 8
     assert vendor.result_layout() == [table.algorithm_bytes, table.result_bytes, *offsets]
+
+
+def test_the_cuda_drivers_constants(tmp_path):
+    ours = {
+        "CU_STREAM_NON_BLOCKING": driver._NON_BLOCKING,
+        "CU_EVENT_DISABLE_TIMING": driver._DISABLE_TIMING,
+        "CUDA_ERROR_NOT_READY": driver._NOT_READY,
+        "reinterpret_cast<long>(CU_STREAM_PER_THREAD)": driver._PER_THREAD_STREAM,
+        "CUDA_ERROR_OUT_OF_MEMORY": loading._OUT_OF_MEMORY,
+        "CUDA_ERROR_NOT_INITIALIZED": loading._NOT_INITIALIZED,
+        "sizeof(CUtensorMap)": tensor_map.NBYTES,
+    }
+    assert ours == dict(zip(ours, Nvidia(tmp_path).values(ours), strict=True))
+
+
+def test_the_layout_of_a_launch_configuration(tmp_path):
+    given = {f"{part}Dim{axis}": "I" for part in ("grid", "block") for axis in "XYZ"}
+    given |= {"sharedMemBytes": "I", "hStream": "P"}
+    fields = given | {"attrs": "P", "numAttrs": "I"}
+    size, *offsets = Nvidia(tmp_path).values(
+        ["sizeof(CUlaunchConfig)", *(f"offsetof(CUlaunchConfig, {field})" for field in fields)]
+    )
+    values = range(1, len(given) + 1)
+    packed = driver._LAUNCH_CONFIG.pack(*values)
+    assert len(packed) == size
+    read = [struct.unpack_from(code, packed, offset)[0] for code, offset in zip(fields.values(), offsets, strict=True)]
+    assert read == [*values, 0, 0]
 
 
 def test_parameter_lists(vendor, table):
