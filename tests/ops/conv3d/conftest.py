@@ -1,4 +1,5 @@
 import pytest
+import rocm_setup
 
 import gpurt as rt
 
@@ -6,7 +7,17 @@ DEVICES = [device for device in rt.devices() if device.index == 0]
 HOPPERS = [(str(device), "hopper") for device in DEVICES if device.info.arch == "sm_90a"] or [
     pytest.param(("", "hopper"), marks=pytest.mark.skip(reason="needs a Hopper GPU"))
 ]
-OTHERS = [("cpu", "numpy"), *((str(device), impl) for device in DEVICES for impl in ("portable", "naive"))]
+REPEATS = [pytest.mark.full] if rocm_setup.USES_STAND_IN else []  # what the stand-in also runs
+MARKS = {str(device): REPEATS if device.backend == "cpu" else [] for device in DEVICES}
+OTHERS = [("cpu", "numpy")] + [
+    pytest.param((name, impl), marks=marks) for name, marks in MARKS.items() for impl in ("portable", "naive")
+]
+
+
+@pytest.fixture(params=[pytest.param(name, marks=marks) for name, marks in MARKS.items()])
+def chip(request):
+    """A device, for a test that only runs kernels."""
+    return rt.device(request.param)
 
 
 @pytest.fixture(params=OTHERS + HOPPERS, ids="-".join)

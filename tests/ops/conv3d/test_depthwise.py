@@ -34,8 +34,8 @@ def check(device, x_shape, taps, dtype=BF16, multiplier=1, addends=False, layout
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])
 @pytest.mark.parametrize("layout", ["NDHWC", "NCDHW"])
-def test_types_and_layouts(device, dtype, layout):
-    check(device, (2, 3, 5, 11, 24), (3, 3, 3), dtype, addends=True, layout=layout, padding=1, activation="silu")
+def test_types_and_layouts(chip, dtype, layout):
+    check(chip, (2, 3, 5, 11, 24), (3, 3, 3), dtype, addends=True, layout=layout, padding=1, activation="silu")
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_types_and_layouts(device, dtype, layout):
         (1, 2, 5, {"multiplier": 2, "layout": "NCDHW"}),
     ],
 )
-def test_geometries(device, taps, stride, channels, options):
+def test_geometries(chip, taps, stride, channels, options):
     """The width's taps and stride choose the kernel, and the rest is random."""
     rng = np.random.default_rng(taps)
     for seed in range(8):
@@ -61,29 +61,29 @@ def test_geometries(device, taps, stride, channels, options):
         )
         sizes = np.maximum(dilation * (np.array(filter_taps) - 1) + 1 - padding.sum(1), 1) + rng.integers(0, (3, 3, 50))
         geometry = {"stride": (*rng.integers(1, 3, 2), stride), "dilation": dilation, "padding": padding}
-        check(device, (2, *sizes, channels), filter_taps, addends=seed % 2, **geometry, **options)
+        check(chip, (2, *sizes, channels), filter_taps, addends=seed % 2, **geometry, **options)
 
 
-def test_edges(device):
-    check(device, (0, 1, 1, 3, 8), (1, 1, 3))
-    check(device, (1, 1, 1, 3, 8), (1, 1, 3), multiplier=0)
-    check(device, (1, 1, 1, 6, 8), (1, 1, 1), dilation=(1, 1, 2**30 + 1))
-    check(device, (1, 1, 1, 6, 8), (1, 1, 3), stride=(1, 1, 2**30 + 1))
+def test_edges(chip):
+    check(chip, (0, 1, 1, 3, 8), (1, 1, 3))
+    check(chip, (1, 1, 1, 3, 8), (1, 1, 3), multiplier=0)
+    check(chip, (1, 1, 1, 6, 8), (1, 1, 1), dilation=(1, 1, 2**30 + 1))
+    check(chip, (1, 1, 1, 6, 8), (1, 1, 3), stride=(1, 1, 2**30 + 1))
 
 
-def test_an_infinity_reaches_only_the_outputs_whose_taps_it_meets(device):
+def test_an_infinity_reaches_only_the_outputs_whose_taps_it_meets(chip):
     x, w = np.ones((1, 1, 1, 20, 8), BF16), np.ones((8, 1, 1, 9, 1), BF16)
     x[..., 10, 3] = np.inf
-    out = rt.conv3d(rt.asarray(x, device=device), rt.asarray(w, device=device), groups=8, impl="portable")
+    out = rt.conv3d(rt.asarray(x, device=chip), rt.asarray(w, device=chip), groups=8, impl="portable")
     assert np.argwhere(out.numpy()[0, 0, 0] != 9).tolist() == [[at, 3] for at in range(2, 11)]
 
 
 @pytest.mark.parametrize("operand", ["x", "w", "residual", "out"])
-def test_any_strides(device, operand):
+def test_any_strides(chip, operand):
     shapes = {"x": (2, 3, 4, 7, 8), "w": (8, 2, 2, 3, 1), "residual": (2, 2, 3, 5, 8), "out": (2, 2, 3, 5, 8)}
     values = {name: normal(shape, BF16, seed) for seed, (name, shape) in enumerate(shapes.items())}
-    arrays = {name: rt.asarray(each.copy(), device=device) for name, each in values.items()}
-    whole = poisoned((*shapes[operand][:4], 2 * shapes[operand][4]), BF16, device)
+    arrays = {name: rt.asarray(each.copy(), device=chip) for name, each in values.items()}
+    whole = poisoned((*shapes[operand][:4], 2 * shapes[operand][4]), BF16, chip)
     arrays[operand] = whole[::-1, :, :, ::-1, 1::2]
     arrays[operand].copy_from(values[operand])
     expected = reference(values["x"], values["w"], None, values["residual"], groups=8)
@@ -93,10 +93,10 @@ def test_any_strides(device, operand):
 
 @pytest.mark.parametrize("operand", ["x", "out"])
 @pytest.mark.parametrize("outer", [(5, 1, 1, 1), (1, 1, 1, 5)], ids=["batch", "row"])
-def test_offsets_past_four_gigabytes(device, operand, outer):
+def test_offsets_past_four_gigabytes(chip, operand, outer):
     x, w, padding = normal((*outer, 8), BF16), normal((8, 1, 1, 3, 1), BF16, 1), [(0, 0), (0, 0), (1, 1)]
-    arrays = {"x": rt.asarray(x, device=device), "w": rt.asarray(w, device=device)}
-    arrays[operand] = device.allocate(10 << 30).view((5, 1 << 30), BF16)[:, :8].reshape(x.shape)
+    arrays = {"x": rt.asarray(x, device=chip), "w": rt.asarray(w, device=chip)}
+    arrays[operand] = chip.allocate(10 << 30).view((5, 1 << 30), BF16)[:, :8].reshape(x.shape)
     arrays[operand].copy_from(x)
     out = rt.conv3d(**arrays, padding=padding, groups=8, impl="portable")
     assert_close(out, reference(x, w, padding=padding, groups=8), sum_error(3))

@@ -27,31 +27,31 @@ def check(array, values, groups, group_channels):
 @pytest.mark.parametrize("dtype", [BF16, np.float32], ids=["bf16", "f32"])
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("groups", [1, 2])
-def test_any_strides(device, dtype, view, groups):
+def test_any_strides(chip, dtype, view, groups):
     values = normal((2, 5, 7, 9, 6), dtype)
-    check(view(rt.asarray(values, device=device)), view(values), groups, 8)
+    check(view(rt.asarray(values, device=chip)), view(values), groups, 8)
 
 
 @pytest.mark.parametrize(("given", "padded"), [(8, 8), (17, 24), (3, 32)])
-def test_groups_of_any_number_of_chunks(device, given, padded):
+def test_groups_of_any_number_of_chunks(chip, given, padded):
     values = normal((1, 3, 4, 5, 3 * given), np.float16)
-    check(rt.asarray(values, device=device), values, 3, padded)
+    check(rt.asarray(values, device=chip), values, 3, padded)
 
 
-def test_strides_of_zero(device):
+def test_strides_of_zero(chip):
     values, shape = normal((2, 1, 4, 5, 1), BF16), (2, 3, 4, 5, 3)
-    check(rt.asarray(values, device=device)._view(shape, (40, 0, 10, 2, 0)), np.broadcast_to(values, shape), 1, 8)
+    check(rt.asarray(values, device=chip)._view(shape, (40, 0, 10, 2, 0)), np.broadcast_to(values, shape), 1, 8)
 
 
-def test_launches_meet_without_seams(device, monkeypatch):
+def test_launches_meet_without_seams(chip, monkeypatch):
     monkeypatch.setattr(packing, "LAUNCH_CHUNKS", 5)
     values = normal((1, 3, 1, 2, 27), BF16)
-    check(rt.asarray(values, device=device), values, 3, 16)
+    check(rt.asarray(values, device=chip), values, 3, 16)
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3, 4), (4, 1, 2, 3, 0)], ids=["samples", "channels"])
-def test_offsets_past_four_gigabytes(device, axes):
+def test_offsets_past_four_gigabytes(chip, axes):
     values = normal((5, 1, 2, 2, 3), BF16)
-    array = device.allocate(10 << 30).view((5, 1 << 30), BF16)[:, :12].reshape(values.shape)
+    array = chip.allocate(10 << 30).view((5, 1 << 30), BF16)[:, :12].reshape(values.shape)
     array.copy_from(values)
     check(array[::-1].transpose(axes), values[::-1].transpose(axes), 1, 8)

@@ -22,11 +22,11 @@ def check(device, x_shape, w_shape, runners, **options):
 
 @pytest.mark.parametrize("filters", [3, 72, 184])
 @pytest.mark.parametrize("few_tiles", [False, True])
-def test_every_candidate(device, monkeypatch, filters, few_tiles):
+def test_every_candidate(chip, monkeypatch, filters, few_tiles):
     tilings = portable._tilings
     monkeypatch.setattr(portable, "_tilings", lambda *given: tilings(*given[:-1], few_tiles))
     check(
-        device,
+        chip,
         (2, 3, 5, 9, 48),
         (2 * filters, 2, 3, 2, 24),
         portable.runners,
@@ -36,6 +36,6 @@ def test_every_candidate(device, monkeypatch, filters, few_tiles):
 
 
 @pytest.mark.parametrize("taps", [(29, 1, 1), (1, 1, 29), (2, 27, 2), (1, 1, 30), (33, 2, 1)])
-def test_filters_either_side_of_the_limit_of_the_masks(device, taps):
+def test_filters_either_side_of_the_limit_of_the_masks(chip, taps):
     padding = [(count - 1, count - 1) for count in taps]
-    check(device, (2, 2, 3, 4, 8), (8, *taps, 8), lambda problem: [next(portable.runners(problem))], padding=padding)
+    check(chip, (2, 2, 3, 4, 8), (8, *taps, 8), lambda problem: [next(portable.runners(problem))], padding=padding)
