@@ -58,7 +58,8 @@ class Descriptor:
     address = 0
 
     def __init__(self, library: Cudnn, kind: str, **attributes: Any) -> None:
-        self._library, self._kind, self._linked = library, kind, attributes
+        self._library, self._kind = library, kind
+        self._linked = attributes  # keeps alive the descriptors that this one points at
         created = ctypes.c_void_p()
         library._call("BackendCreateDescriptor", DESCRIPTORS[kind], ctypes.byref(created))
         self.address = created.value or 0

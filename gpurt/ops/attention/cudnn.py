@@ -98,6 +98,11 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
     return None
 
 
+def exists_for(device: Device) -> bool:
+    """Unlike ``refusal``, it loads no library and builds no plan."""
+    return device._backend.NAME in Cudnn._TABLES
+
+
 def refusal(problem: AttentionProblem) -> str | None:
     try:
         library = handles.for_planning(problem.device, Cudnn)
