@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from gpurt import dtypes
-from gpurt.backends.cuda import driver, loading, tensor_map
+from gpurt.backends.cuda import driver, launches, loading, tensor_map
 from gpurt.libraries import tables
 from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import BlasLt
@@ -168,23 +168,36 @@ def test_the_cuda_drivers_constants(tmp_path):
         "reinterpret_cast<long>(CU_STREAM_PER_THREAD)": driver._PER_THREAD_STREAM,
         "CUDA_ERROR_OUT_OF_MEMORY": loading._OUT_OF_MEMORY,
         "CUDA_ERROR_NOT_INITIALIZED": loading._NOT_INITIALIZED,
+        "CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT": launches._BUFFER_POINTER,
+        "CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT": launches._BUFFER_SIZE,
         "sizeof(CUtensorMap)": tensor_map.NBYTES,
     }
     assert ours == dict(zip(ours, Nvidia(tmp_path).values(ours), strict=True))
 
 
 def test_the_layout_of_a_launch_configuration(tmp_path):
-    given = {f"{part}Dim{axis}": "I" for part in ("grid", "block") for axis in "XYZ"}
-    given |= {"sharedMemBytes": "I", "hStream": "P"}
-    fields = given | {"attrs": "P", "numAttrs": "I"}
+    fields = {f"{part}Dim{axis}": "I" for part in ("grid", "block") for axis in "XYZ"}
+    fields |= {"sharedMemBytes": "I", "hStream": "P", "attrs": "P", "numAttrs": "I"}
     size, *offsets = Nvidia(tmp_path).values(
         ["sizeof(CUlaunchConfig)", *(f"offsetof(CUlaunchConfig, {field})" for field in fields)]
     )
-    values = range(1, len(given) + 1)
-    packed = driver._LAUNCH_CONFIG.pack(*values)
+    values = list(range(1, len(fields) + 1))
+    packed = launches._LAUNCH_CONFIG.pack(*values)
     assert len(packed) == size
     read = [struct.unpack_from(code, packed, offset)[0] for code, offset in zip(fields.values(), offsets, strict=True)]
-    assert read == [*values, 0, 0]
+    assert read == values
+
+
+def test_the_layout_of_a_launch_attribute(tmp_path):
+    members = {
+        "COOPERATIVE": "cooperative",
+        "CLUSTER_DIMENSION": "clusterDim",
+        "CLUSTER_SCHEDULING_POLICY_PREFERENCE": "clusterSchedulingPolicyPreference",
+    }
+    ours = {f"sizeof(CUlaunchAttributeValue::{members[name]})": size for name, size in launches._ATTRIBUTES.items()}
+    ours["sizeof(CUlaunchAttribute)"] = launches._ATTRIBUTE.size
+    ours["offsetof(CUlaunchAttribute, value)"] = launches._ATTRIBUTE.pack(0, b"x").index(b"x")
+    assert ours == dict(zip(ours, Nvidia(tmp_path).values(ours), strict=True))
 
 
 def test_parameter_lists(vendor, table):
