@@ -16,8 +16,8 @@ class Blas(Handle):
 
     _table: Table
 
-    SUFFIX = ""
-    SIGNATURES: ClassVar[dict[str, str]] = {
+    _SUFFIX = ""
+    _SIGNATURES: ClassVar[dict[str, str]] = {
         "Create": "p",
         "SetStream": "pp",
         "SetMathMode": "pi",

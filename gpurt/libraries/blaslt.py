@@ -19,7 +19,7 @@ from gpurt.libraries.tables import Table
 MAX_WORKSPACE_BYTES = 32 << 20
 
 _CACHED_PRODUCTS = 2048
-_ANY_ADDRESS = 256  # the heuristics look at whether a pointer is set, and at its alignment
+_ANY_ADDRESS = 16  # the heuristics look at whether a pointer is set, and at its alignment, of which this is the least
 _SCALE_MODES = {"row": "OUTER_VEC_32F", "1x128": "VEC128_32F", "128x128": "BLK128x128_32F"}
 _NO_ALGORITHM = ("STATUS_NOT_SUPPORTED", "STATUS_INVALID_VALUE", "STATUS_ARCH_MISMATCH")
 
@@ -34,8 +34,8 @@ class BlasLt(Handle):
 
     _table: Table
 
-    SUFFIX = "Lt"
-    SIGNATURES: ClassVar[dict[str, str]] = {
+    _SUFFIX = "Lt"
+    _SIGNATURES: ClassVar[dict[str, str]] = {
         "Create": "p",
         "GetVersion": "pp",  # AMD's; NVIDIA's is never called
         "MatmulDescCreate": "pii",
@@ -52,8 +52,8 @@ class BlasLt(Handle):
     }
 
     @classmethod
-    def breaks_captures(cls, backend: Backend) -> bool:
-        return cls.owns_memory(backend)  # which it clears, on the default stream
+    def _breaks_captures(cls, backend: Backend) -> bool:
+        return cls._owns_memory(backend)  # which it clears, on the default stream
 
     def _refusal(self, dtype: DType) -> str | None:
         arch, first_versions = self._driver.info.arch, self._table.lt_first_version

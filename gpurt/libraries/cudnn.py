@@ -20,10 +20,10 @@ _ELEMENTS |= dict.fromkeys(("HANDLE", "VOID_PTR", "BACKEND_DESCRIPTOR"), ctypes.
 class Cudnn(Handle):
     """A cuDNN handle, set to its stream."""
 
-    SUFFIX = ""
+    _SUFFIX = ""
     _TABLES: ClassVar[Mapping[str, Naming]] = {"cuda": NAMING}
     _NEEDS = "an NVIDIA GPU"
-    SIGNATURES: ClassVar[dict[str, str]] = {
+    _SIGNATURES: ClassVar[dict[str, str]] = {
         "Create": "p",
         "SetStream": "pp",
         "GetLastErrorString": "pz",

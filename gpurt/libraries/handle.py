@@ -26,8 +26,8 @@ class Handle:
     ``handle`` is its address, ``lib`` the ``ctypes.CDLL``, ``version`` a string and ``path`` the file.
     """
 
-    SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
-    SIGNATURES: ClassVar[dict[str, str]]
+    _SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
+    _SIGNATURES: ClassVar[dict[str, str]]
     _TABLES: ClassVar[Mapping[str, tables.Naming]] = tables.BY_BACKEND
     _NEEDS: ClassVar[str] = "a GPU"
 
@@ -35,8 +35,8 @@ class Handle:
         if backend.NAME not in self._TABLES:
             raise MissingLibraryError(f"needs {self._NEEDS}, and this is {backend.NAME}")
         self._table = table = self._TABLES[backend.NAME]
-        self._driver, self._title = driver, table.title + self.SUFFIX
-        found = backend.library(table.prefix + self.SUFFIX)
+        self._driver, self._title = driver, table.title + self._SUFFIX
+        found = backend.library(table.prefix + self._SUFFIX)
         if found.path is None:
             raise MissingLibraryError(f"needs {self._title}, and {found.problem}: {found.install}")
         self.path, self.version = found.path, str(found.version)
@@ -45,13 +45,13 @@ class Handle:
         self.handle = self._create()
 
     @classmethod
-    def owns_memory(cls, backend: Backend) -> bool:
+    def _owns_memory(cls, backend: Backend) -> bool:
         """Whether its kernels use memory in the handle, which a graph must then not share with a stream."""
         table = cls._TABLES.get(backend.NAME)
         return isinstance(table, tables.Table) and table.handles_own_memory
 
     @classmethod
-    def breaks_captures(cls, backend: Backend) -> bool:
+    def _breaks_captures(cls, backend: Backend) -> bool:
         """Whether making one during a capture ends the process."""
         return False
 
@@ -65,8 +65,8 @@ class Handle:
     def _functions(self) -> dict[str, Any]:
         """Those that the library has. Indexing gives objects of our own, so users' argtypes cannot clash."""
         found = {}
-        for name, signature in self.SIGNATURES.items():
-            symbol = f"{self._table.prefix}{self.SUFFIX}{name}"
+        for name, signature in self._SIGNATURES.items():
+            symbol = f"{self._table.prefix}{self._SUFFIX}{name}"
             # Where both exist, the plain name keeps an older signature.
             if spelling := next((each for each in (f"{symbol}_v2", symbol) if hasattr(self.lib, each)), None):
                 found[name] = self.lib[spelling]
@@ -92,7 +92,7 @@ class Handle:
     def _error(self, name: str, status: int) -> GpurtError:
         reason = next((key for key, value in self._table.statuses.items() if value == status), f"status {status}")
         kinds = {"STATUS_ALLOC_FAILED": OutOfMemoryError, "STATUS_NOT_SUPPORTED": UnsupportedError}
-        return kinds.get(reason, DeviceError)(f"{self._table.prefix}{self.SUFFIX}{name} failed with {reason}")
+        return kinds.get(reason, DeviceError)(f"{self._table.prefix}{self._SUFFIX}{name} failed with {reason}")
 
     def __repr__(self) -> str:
         return f"{self._title} {self.version} handle {self.handle:#x}"

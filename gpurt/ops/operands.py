@@ -82,7 +82,3 @@ def product_type(op: str, factors: Mapping[str, DType], allowed: Collection[DTyp
     if len(wide) > 1:
         raise TypeError(f"{op}: {first_name} is {first} but {second_name} is {second}; convert one with astype")
     return wide.pop() if wide else dtypes.BFLOAT16
-
-
-def refusal_off_host(device: Device) -> str | None:
-    return None if device._is_host else f"runs on cpu, and the operands are on {device}"

@@ -24,8 +24,8 @@ class Preferences:
 
     def current(self) -> str | None:
         stated = self.in_block.get() or self.stated.copy()
-        if stated and stated[-1].impl:
-            return stated[-1].impl
+        if stated and stated[-1]._impl:
+            return stated[-1]._impl
         value = settings.read(variable := self.variable.decode())
         return value and settings.one_of(value, self.choices, variable)
 
@@ -35,7 +35,7 @@ class Preference:
 
     def __init__(self, among: Preferences, impl: str | None) -> None:
         self._among = among
-        self.impl = None if impl is None else settings.one_of(impl, among.choices, f"{among.op}: impl")
+        self._impl = None if impl is None else settings.one_of(impl, among.choices, f"{among.op}: impl")
 
     def _state(self) -> Self:
         """For the whole process, unless it is entered."""

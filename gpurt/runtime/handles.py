@@ -35,7 +35,7 @@ class _Lease(Resource):
 
 def of(stream: Stream, kind: type[H]) -> H:
     kept = stream._kept
-    if stream._graph and kind.owns_memory(stream.device._backend):  # the graph may be launched on any stream
+    if stream._graph and kind._owns_memory(stream.device._backend):  # the graph may be launched on any stream
         kept = stream._graph._kept.setdefault(stream.handle, {})
     if kind not in kept:
         with _leasing:
@@ -53,7 +53,7 @@ def for_planning(device: Device, kind: type[H]) -> H:
 
 
 def prepare_for_capture(device: Device) -> None:
-    if BlasLt.breaks_captures(device._backend) and not device._is_capturing():
+    if BlasLt._breaks_captures(device._backend) and not device._is_capturing():
         with _leasing, contextlib.suppress(MissingLibraryError):
             for_planning(device, BlasLt)
             _stock(device, BlasLt, 0)
@@ -61,7 +61,7 @@ def prepare_for_capture(device: Device) -> None:
 
 def _stock(device: Device, kind: type[Handle], needed: int) -> list[Handle]:
     idle = device._idle_handles.setdefault(kind, [])
-    if kind.breaks_captures(device._backend):
+    if kind._breaks_captures(device._backend):
         if not device._is_capturing():
             needed += _SPARES
         elif len(idle) < needed:

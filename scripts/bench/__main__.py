@@ -8,6 +8,7 @@ import importlib.util
 import subprocess
 import sys
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,12 @@ def main() -> int:
             more = ["--json", str(arguments.json)] if arguments.json else []
             subprocess.run([sys.executable, str(Path(__file__).with_name(program)), *more], check=True)
 
+    if not torch:
+        display.line("PyTorch is not installed, so gpurt runs alone.")
     track = Track(device)
-    with track.stream, _torch_on(track.stream):
-        for key in (key for key in wanted if key in SUITES):
-            suite, shapes = SUITES[key], sections[SUITES[key].section]
+    for key in (key for key in wanted if key in SUITES):
+        suite, shapes = SUITES[key], sections[SUITES[key].section]
+        with contextlib.nullcontext() if suite.clock == "host" else _on(track.stream):
             if names := [name for name in shapes if name in (arguments.only or shapes) and name not in suite.omits]:
                 # The progress bar has a thread, and a second thread changes what a matmul costs the host.
                 chosen = names if suite.clock == "host" else display.progress(names, len(names), "Racing")
@@ -74,11 +77,11 @@ def main() -> int:
     return 0
 
 
-def _torch_on(stream: rt.Stream) -> contextlib.AbstractContextManager[Any]:
-    if not torch:
-        display.line("PyTorch is not installed, so gpurt runs alone.")
-        return contextlib.nullcontext()
-    return torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, stream.device.index))
+@contextlib.contextmanager
+def _on(stream: rt.Stream) -> Iterator[None]:
+    theirs = torch.cuda.stream(torch.cuda.ExternalStream(stream.handle, stream.device.index)) if torch else stream
+    with stream, theirs:
+        yield
 
 
 def _race(track: Track, suite: Suite, name: str, shape: dict[str, Any], rounds: int) -> dict[str, float]:

@@ -6,7 +6,8 @@ from support import ROOT, finish, start_python
 import gpurt as rt
 from gpurt.cli import main
 from gpurt.jit.cache import DiskCache
-from gpurt.ops.ragged_dot import reference
+from gpurt.ops import on_host
+from gpurt.ops.ragged_dot.problem import RaggedOperands
 from gpurt.runtime import copy_kernels
 
 
@@ -48,7 +49,8 @@ def test_check_passes(device, capsys, pytestconfig):
 
 
 def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys):
-    monkeypatch.setattr(reference._Runner, "__call__", lambda *arguments: None)
+    run = on_host.Runner.__call__
+    monkeypatch.setattr(on_host.Runner, "__call__", lambda *given: type(given[1]) is RaggedOperands or run(*given))
     assert main(["check", "--device", "cpu"]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert {tuple(line.split()[:2]) for line in lines if "FAILED" in line} == {("ragged_dot", "numpy")}

@@ -202,7 +202,7 @@ def test_the_layout_of_a_launch_attribute(tmp_path):
 
 def test_parameter_lists(vendor, table):
     ours = {
-        table.prefix + kind.SUFFIX + name: each for kind in (Blas, BlasLt) for name, each in kind.SIGNATURES.items()
+        table.prefix + kind._SUFFIX + name: each for kind in (Blas, BlasLt) for name, each in kind._SIGNATURES.items()
     }
     if table.lt_first_version is None:
         del ours[f"{table.prefix}LtGetVersion"]  # never called

@@ -87,9 +87,10 @@ def _gathered(driver: CudaDriver, function: int, pointers: int) -> bytes:
     """Arguments that are given one by one, laid out as the kernel reads them."""
     arguments = b""
     for index in itertools.count():
-        is_past_the_last, offset, size = driver.on_device(driver.api.cuFuncGetParamInfo, function, index)
-        if is_past_the_last:
+        status, offset, size = driver.on_device(driver.api.cuFuncGetParamInfo, function, index)
+        if status == driver.api.CUresult.CUDA_ERROR_INVALID_VALUE:  # it is past the last
             break
+        check((status,))
         arguments = arguments.ljust(offset, b"\0") + ctypes.string_at(_word(pointers, index), size)
     if not arguments:
         raise UnsupportedError("its kernel's parameters are unknown")

@@ -24,7 +24,7 @@ _FEW_QUERIES = 16
 
 def _reservation(name: str, problem: AttentionProblem) -> str | None:
     decodes = problem.q.shape[2] <= _FEW_QUERIES
-    if name == cudnn.NAME and decodes:
+    if name == cudnn.NAME and decodes and cudnn.exists_for(problem.device):
         return "would build a plan for every length, so decoding is left to portable"
     if name == portable.NAME and problem.settings.dropout and not decodes and not cudnn.refusal(problem):
         return "would drop other weights than cudnn does"
