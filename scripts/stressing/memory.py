@@ -1,0 +1,87 @@
+"""Calls every shape in each of many rounds, and watches the memory of the host and of the device."""
+
+import ctypes
+import gc
+import mmap
+import random
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from stressing import cases
+
+_WARM_ROUNDS = 3  # the first plans each shape, the second tapes it, and the third plays the tape
+FEWEST_ROUNDS = _WARM_ROUNDS + 2
+_REPORTS = 10
+_BRIEF_CALLS = 12  # on a stream that lasts for one round
+
+# What each figure may gain after the warm rounds. The pool and the driver take memory in steps of up to 32 MiB.
+_SLACK = {"host RSS": 4 << 20, "Python blocks": 500, "pool used": 0, "pool reserved": 64 << 20, "driver used": 64 << 20}
+
+
+def _cuda_figures(driver):
+    api, names = driver.api, driver.api.CUmemPool_attribute
+    used, reserved = (
+        int(driver.call(api.cuMemPoolGetAttribute, driver._pool, name))
+        for name in (names.CU_MEMPOOL_ATTR_USED_MEM_CURRENT, names.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
+    )
+    return used, reserved, driver.on_device(api.cuMemGetInfo)
+
+
+def _hip_figures(driver):
+    api, names, used, reserved = driver.api, driver.api.hipMemPoolAttr, ctypes.c_uint64(), ctypes.c_uint64()
+    for name, value in ((names.hipMemPoolAttrUsedMemCurrent, used), (names.hipMemPoolAttrReservedMemCurrent, reserved)):
+        driver.call(api.hipMemPoolGetAttribute, driver._pool, name, ctypes.addressof(value))
+    return used.value, reserved.value, driver.on_device(api.hipMemGetInfo)
+
+
+def figures(device):
+    """Those of _SLACK, with the device idle. "driver used" counts every process. The cpu's memory is in the RSS."""
+    gc.collect()
+    device.synchronize()
+    device._give_back_spares()  # which blocks they are depends on the last few calls
+    device.synchronize()
+    found = {
+        "host RSS": int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE,
+        "Python blocks": sys.getallocatedblocks(),
+    }
+    if device.backend == "cpu":
+        return found
+    used, reserved, (status, free, total) = {"cuda": _cuda_figures, "hip": _hip_figures}[device.backend](device._driver)
+    if status:
+        raise RuntimeError(f"the driver did not report its free memory: {status.name}")
+    return found | {"pool used": used, "pool reserved": reserved, "driver used": total - free}
+
+
+def run(device, drawn, seed, calls):
+    """Returns the failures."""
+    started, rng, shuffler = time.monotonic(), np.random.default_rng(seed), random.Random(seed)
+    cases.compile_all(device, drawn)
+    work = [(case, cases.upload(case.operands(rng), device)) for case in drawn]
+    brief, stream = work[:_BRIEF_CALLS], device.stream()
+    rounds, history = -(-calls // len(work)), []
+    reported = {1, *np.linspace(_WARM_ROUNDS, rounds, _REPORTS).astype(int).tolist()}
+    for number in range(1, rounds + 1):
+        shuffler.shuffle(work)
+        with stream:
+            _call_each(work)
+        with device.stream():
+            _call_each(brief * _WARM_ROUNDS)
+        if number in reported:
+            now = figures(device)
+            history += [now] * (number >= _WARM_ROUNDS)
+            if number == 1:
+                print(f"{'calls':>9}{'seconds':>9}", *(f"{name:>15}" for name in now))
+            shown = (f"{value:>15,}" for value in now.values())
+            print(f"{number * len(work):>9,}{time.monotonic() - started:>9.1f}", *shown, flush=True)
+    growth = {name: max(each[name] for each in history) - first for name, first in history[0].items()}
+    return [
+        f"{name} grew by {gain:,}, and may by {_SLACK[name]:,}" for name, gain in growth.items() if gain > _SLACK[name]
+    ]
+
+
+def _call_each(work):
+    for case, operands in work:
+        case.run(operands)
