@@ -118,7 +118,10 @@ FAMILIES = {
     "quantize": Family(_to_quantize, lambda x: rt.quantize(x, "float8_e4m3fn"), references.quantize, 4),
     "conv3d": Family(_convolution, functools.partial(rt.conv3d, padding=1), references.conv3d, 1),
     "conv3d_backward_data": Family(
-        _convolution, lambda dy, w: rt.conv3d_backward_data(dy, w, dy.shape, padding=1), references.conv3d_backward_data, 1
+        _convolution,
+        lambda dy, w: rt.conv3d_backward_data(dy, w, dy.shape, padding=1),
+        references.conv3d_backward_data,
+        1,
     ),
     "conv3d_backward_weight": Family(
         lambda rng, size: _integers(rng, *[_volume(size)] * 2),

@@ -60,15 +60,15 @@ def run(device, drawn, seed, calls):
     started, rng, shuffler = time.monotonic(), np.random.default_rng(seed), random.Random(seed)
     cases.compile_all(device, drawn)
     work = [(case, cases.upload(case.operands(rng), device)) for case in drawn]
-    brief, stream = work[:_BRIEF_CALLS], device.stream()
+    brief, stream = [(case, case.operands(rng)) for case in drawn[:_BRIEF_CALLS]], device.stream()
     rounds, history = -(-calls // len(work)), []
     reported = {1, *np.linspace(_WARM_ROUNDS, rounds, _REPORTS).astype(int).tolist()}
     for number in range(1, rounds + 1):
         shuffler.shuffle(work)
         with stream:
             _call_each(work)
-        with device.stream():
-            _call_each(brief * _WARM_ROUNDS)
+        with device.stream():  # on operands of its own, since lasting ones would remember it
+            _call_each([(case, cases.upload(operands, device)) for case, operands in brief] * _WARM_ROUNDS)
         if number in reported:
             now = figures(device)
             history += [now] * (number >= _WARM_ROUNDS)
