@@ -11,6 +11,7 @@ import numpy as np
 from gpurt import dtypes, layout
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
+from gpurt.ops import limits
 from gpurt.ops.attention.options import Options
 from gpurt.ops.operands import FLOATS, MAX_EXTENT, Operand, Values, cached_checks, check_type, common_device, present
 from gpurt.ops.outputs import ArrayOutput, TupleOutput
@@ -175,8 +176,11 @@ def _problem(op: str, device: Device, q: Spec, k: Spec, v: Spec, *others: Any) -
         raise ValueError(f"{shapes}, but all must share the batch, q and k the dim, and k and v the heads and seq")
     if not k.shape[1] or not q.shape[1] or q.shape[1] % k.shape[1]:
         raise ValueError(f"{shapes}, but each needs a head, and k's heads must divide q's")
-    if max(q.shape[0] * q.shape[1], q.shape[2] * problem.group, *k.shape[2:], v.shape[3]) > MAX_EXTENT:
+    if max(q.shape[3], v.shape[3]) > limits.MAX_HEAD:
+        raise ValueError(f"{shapes}, but a head may have at most {limits.MAX_HEAD:,} features")
+    if max((q.shape[0] or 1) * q.shape[1], q.shape[2] * problem.group, k.shape[2]) > MAX_EXTENT:
         raise ValueError(f"{shapes}, but no axis, nor batch x heads, nor a group's queries may pass {MAX_EXTENT:,}")
+    limits.check_elements(op, q=q.shape, k=k.shape, v=v.shape, result=problem.out_shape)
     if mask := problem.mask:
         check_type(f"{op}: mask", mask.dtype, (dtypes.BOOL, *FLOATS))
         if layout.broadcast_strides(mask.shape, mask.strides, problem.scores_shape) is None:
@@ -195,6 +199,8 @@ def _lengths(op: str, side: str, given: Any, operand: Spec) -> Lengths:
     if given is None:
         return None
     what, (batch, _, longest, _) = f"{op}: the {side} lengths", operand.shape
+    if isinstance(given, range) and given[batch:]:  # before it becomes an array
+        raise ValueError(f"{what} are {given}, and must have shape ({batch},)")
     found = np.asarray(given) if isinstance(given, list | tuple | range | np.ndarray) else importing.view(given, what)
     if found.shape != (batch,):
         raise ValueError(f"{what} have shape {found.shape}, and must be ({batch},)")

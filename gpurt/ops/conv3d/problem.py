@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpurt import dtypes, settings
 from gpurt.dtypes import DType
 from gpurt.layout import Ints, as_int
+from gpurt.ops import limits
 from gpurt.ops.conv3d import geometry
 from gpurt.ops.conv3d.geometry import Geometry, Padding, Phasing
 from gpurt.ops.operands import (
@@ -205,6 +206,7 @@ def checked(device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec 
         )
     axes = geometry.resolve(tuple(sizes), tuple(taps), chosen.stride, chosen.padding, chosen.dilation)
     problem = ConvProblem(device, x, w, residual, bias, axes, chosen)
+    limits.check_elements("conv3d", limits.MAX_CONV_ELEMENTS, x=x.shape, w=w.shape, result=problem.output.shape)
     for name, addend, shape in (("bias", bias, (filters,)), ("residual", residual, problem.output.shape)):
         if addend and addend.shape != shape:
             raise ValueError(f"conv3d: {name} has shape {addend.shape}, and must be {shape}")
@@ -215,7 +217,7 @@ def checked(device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec 
 
 def _check_channels(channels: int, filters: int, group_channels: int, chosen: Settings) -> None:
     groups = chosen.groups
-    if groups < 1 or filters % groups:
+    if not 1 <= groups <= MAX_EXTENT or filters % groups:
         raise ValueError(f"conv3d: groups is {groups}, and must be a positive divisor of w's {filters} filters")
     if channels != groups * group_channels:
         takes = f"w takes {group_channels} in each of {groups} group(s), which is {groups * group_channels}"

@@ -12,6 +12,7 @@ import numpy as np
 from gpurt import dtypes, layout, settings
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
+from gpurt.ops import limits
 from gpurt.ops.factors import Factor, FactorSpec
 from gpurt.ops.operands import (
     FLOATS,
@@ -136,6 +137,7 @@ def _problem(
     planned_scale: float | None,
 ) -> MatmulProblem:
     shape = _result_shape(a.data.shape, b.data.shape)
+    limits.check_elements("matmul", a=a.data.shape, b=b.data.shape, result=shape)
     dtype = product_type("matmul", {"a": a.data.dtype, "b": b.data.dtype}, (*FLOATS, *WIDE_TYPES))
     related = FLOATS if dtype in FLOATS else (dtype,)
     out_types = (*FLOATS, *dtypes.FP8) if dtype in FLOATS else related

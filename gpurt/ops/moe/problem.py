@@ -11,7 +11,7 @@ import numpy as np
 from gpurt import dtypes, settings
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
-from gpurt.ops import rescaling
+from gpurt.ops import limits, rescaling
 from gpurt.ops.factors import Factor, FactorSpec
 from gpurt.ops.moe import activations
 from gpurt.ops.operands import (
@@ -32,8 +32,6 @@ from gpurt.ops.specs import Spec
 from gpurt.runtime import arrays, importing
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.devices import Device
-
-MAX_EXPERTS = 2**22  # the sort packs an expert and a position into 32 bits
 
 _NAMES = (
     "x",
@@ -148,6 +146,8 @@ def _problem(device: Device, *arguments: Any) -> MoeProblem:
     activation = settings.one_of(activation, activations.NAMES, "moe: activation")
     _check_experts(x.data.shape, w_up.data.shape, w_down.data.shape, activation)
     _check_routing(x.data.shape[0], ids, weights)
+    hidden = (*ids.shape, max(w_up.data.shape[1:]))  # what lies between the products
+    limits.check_elements("moe", x=x.data.shape, w_up=w_up.data.shape, **{"the layer's scratch": hidden})
     dtype = product_type("moe", {"x": x.data.dtype, "w_up": w_up.data.dtype}, FLOATS)
     check_type("moe: w_down", w_down.data.dtype, (dtype, *dtypes.FP8))
     for name, bias, matrices in (("bias_up", bias_up, w_up.data), ("bias_down", bias_down, w_down.data)):
@@ -169,9 +169,10 @@ def _check_experts(x: Ints, w_up: Ints, w_down: Ints, activation: str) -> None:
         stored_transposed = len(x) == 2 and len(w_up) == 3 and w_up[2] == x[1] != w_up[1]
         hint = "; for weights stored [e, out, in], pass w_up.mT and w_down.mT" * stored_transposed
         raise ValueError(f"moe: x is {x}, w_up {w_up} and w_down {w_down}, but {activation} needs {layouts}{hint}")
-    if w_up[0] > MAX_EXPERTS or max(*x, *w_up) > MAX_EXTENT:
+    if w_up[0] > limits.MAX_GROUPS or max(*x, *w_up) > MAX_EXTENT:
         raise ValueError(
-            f"moe: x is {x} and w_up {w_up}, but the limits are {MAX_EXPERTS:,} experts and {MAX_EXTENT:,} an axis"
+            f"moe: x is {x} and w_up {w_up}, but the limits are {limits.MAX_GROUPS:,} experts "
+            f"and {MAX_EXTENT:,} an axis"
         )
 
 
@@ -183,5 +184,5 @@ def _check_routing(tokens: int, ids: Spec, weights: Spec) -> None:
         raise ValueError(f"moe: expert_ids has shape {ids.shape}, and must be [t, choices] with t = {tokens}")
     if weights.shape != ids.shape:
         raise ValueError(f"moe: weights has shape {weights.shape}, but expert_ids has {ids.shape}")
-    if math.prod(ids.shape) > MAX_EXTENT:
+    if math.prod(filter(None, ids.shape)) > MAX_EXTENT:
         raise ValueError(f"moe: expert_ids has shape {ids.shape}, but may hold at most {MAX_EXTENT:,} ids")

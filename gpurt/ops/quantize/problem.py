@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpurt import dtypes, layout
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
+from gpurt.ops import limits
 from gpurt.ops.operands import FLOATS, Operand, cached_checks, check_type, common_device
 from gpurt.ops.outputs import ArrayOutput, ScaledOutput
 from gpurt.ops.scaled import as_block, as_scale, check_scale_shape, grid_of
@@ -82,6 +83,7 @@ def _problem(
     device: Device, x: Spec, dtype: DTypeLike, block: Sequence[int] | None, scale: Spec | None, number: float | None
 ) -> QuantizeProblem:
     check_type("quantize: x", x.dtype, (*FLOATS, dtypes.FLOAT64))
+    limits.check_elements("quantize", x=x.shape)
     wanted, extents = check_type("quantize: dtype", dtype, dtypes.FP8), as_block("quantize", block, x.shape)
     if scale:
         check_scale_shape("quantize", x.shape, scale.shape, extents)

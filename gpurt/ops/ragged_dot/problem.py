@@ -10,7 +10,7 @@ import numpy as np
 from gpurt import dtypes
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints, ceil_div
-from gpurt.ops import matrices
+from gpurt.ops import limits, matrices
 from gpurt.ops.factors import Factor, FactorSpec
 from gpurt.ops.operands import (
     FLOATS,
@@ -147,6 +147,8 @@ def describe(
 ) -> tuple[RaggedProblem, RaggedOperands]:
     lhs, rhs = as_factor(lhs, "ragged_dot: lhs"), as_factor(rhs, "ragged_dot: rhs")
     bias = None if bias is None else importing.view(bias, "ragged_dot: bias")
+    if type(group_sizes) is range:  # before it becomes an array
+        _check_groups(len(group_sizes[: limits.MAX_GROUPS + 1]))
     operands = RaggedOperands(lhs, rhs, sizes.view(group_sizes), bias)
     device, groups = common_device("ragged_dot", operands.arrays()), operands.sizes.shape[0]
     problem = _problem(
@@ -195,5 +197,12 @@ def _check_shapes(lhs: Ints, rhs: Ints, bias: Ints | None, groups: int) -> None:
         raise ValueError(f"ragged_dot: rhs has shape {rhs}, so this is a weight gradient, which takes no bias")
     if bias is not None and bias != (groups, n):
         raise ValueError(f"ragged_dot: bias has shape {bias}, and must be [groups, n] = {(groups, n)}")
-    if max(*lhs, *rhs, groups) > MAX_EXTENT:
+    _check_groups(groups)
+    if max(*lhs, *rhs) > MAX_EXTENT:
         raise ValueError(f"ragged_dot: lhs is {lhs} and rhs {rhs}, but no axis may pass {MAX_EXTENT:,}")
+    limits.check_elements("ragged_dot", lhs=lhs, rhs=rhs, result=(*[groups] * (not stacked), lhs[0], n))
+
+
+def _check_groups(groups: int) -> None:
+    if groups > limits.MAX_GROUPS:
+        raise ValueError(f"ragged_dot: group_sizes has too many entries; the limit is {limits.MAX_GROUPS:,}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpurt import dtypes, layout
-from gpurt.ops import specs
+from gpurt.ops import limits, specs
 from gpurt.ops.operands import Operand, cached_checks, check_type
 from gpurt.ops.outputs import ArrayOutput, TupleOutput
 from gpurt.ops.specs import Spec
@@ -77,6 +77,7 @@ def describe(x: Operand, k: int, *, axis: int = -1, largest: bool = True) -> tup
 @cached_checks
 def _problem(device: Device, x: Spec, k: int, axis: int, largest: bool) -> TopKProblem:
     check_type("top_k: x", x.dtype, _ORDERED)
+    limits.check_elements("top_k", x=x.shape)
     if not -len(x.shape) <= axis < len(x.shape):
         raise ValueError(f"top_k: axis is {axis}, but x has shape {x.shape}")
     if not 0 <= k <= x.shape[axis]:
