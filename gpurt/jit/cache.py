@@ -18,6 +18,7 @@ from gpurt import settings
 _MAGIC = b"gpurt cache 1\n"  # a new number turns every old entry into a miss
 _DEFAULT_MAX_MB = 1024
 _ABANDONED_SECONDS = 3600
+_MOST_UNFINISHED = 64  # far more than are ever being written at one moment
 
 # The folder may be shared with other things, so only files with such names are ever removed.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
@@ -90,6 +91,7 @@ class DiskCache:
             raise FileNotFoundError("this user has no home folder")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._check_private()
+        self._sweep()  # first, or a process that is always killed while it writes would never get to it
         file, unfinished = tempfile.mkstemp(".unfinished", "gpurt-", self.folder)
         try:
             with open(file, "wb") as writer:
@@ -98,17 +100,20 @@ class DiskCache:
             _mark_used(unfinished)
             os.replace(unfinished, path)
         except BaseException:
-            os.unlink(unfinished)
+            Path(unfinished).unlink(missing_ok=True)  # Ctrl-C may come after the replacement
             raise
 
     def _evict(self) -> None:
         total = 0
-        for path, status in sorted(self.entries().items(), key=lambda entry: -entry[1].st_mtime_ns):
+        for path, status in _newest_first(self.entries()):
             total += status.st_size
             if total > self.max_bytes:
                 path.unlink(missing_ok=True)
-        for path, status in self._files(_UNFINISHED).items():
-            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+
+    def _sweep(self) -> None:
+        """Remove what killed writers have left."""
+        for rank, (path, status) in enumerate(_newest_first(self._files(_UNFINISHED)), 1):
+            if rank >= _MOST_UNFINISHED or time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
 
     def _files(self, pattern: re.Pattern[str]) -> dict[Path, os.stat_result]:
@@ -119,6 +124,10 @@ class DiskCache:
                     with contextlib.suppress(FileNotFoundError):  # another process evicted it
                         found[path] = path.stat()
         return {path: status for path, status in found.items() if stat.S_ISREG(status.st_mode)}
+
+
+def _newest_first(files: dict[Path, os.stat_result]) -> list[tuple[Path, os.stat_result]]:
+    return sorted(files.items(), key=lambda file: -file[1].st_mtime_ns)
 
 
 def _seal(key: str, payload: bytes) -> bytes:
