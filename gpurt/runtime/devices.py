@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from gpurt import backends, settings
 from gpurt.backends.protocol import Backend, DeviceInfo
 from gpurt.errors import DeviceError, UnsupportedError
+from gpurt.forks import freed_in_children
 from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import BlasLt
 from gpurt.libraries.cudnn import Cudnn
@@ -47,7 +48,7 @@ class Device:
         self._idle_handles: dict[type[Handle], list[Handle]] = {}
         self._retired: collections.deque[tuple[list[Event], Any]] = collections.deque()
         # While it is held, no other thread closes a stream, or begins or ends a capture. No destructor takes it.
-        self._steady_streams = threading.RLock()
+        self._steady_streams = freed_in_children(threading.RLock())
         os.register_at_fork(after_in_child=self._forked)
 
     def synchronize(self) -> None:
@@ -99,13 +100,14 @@ class Device:
         return [self._default_stream, *filter(None, (each() for each in self._streams.valuerefs()))]
 
     def _give_back_spares(self) -> None:
+        """Once the side stream has finished, they and every stream's earlier frees are in the pool."""
         with self._steady_streams:
             for stream in self._all_streams():
+                self._side_stream._follow(stream)
                 stream._spares.give_back(stream)
 
     def _forked(self) -> None:
-        """The spares and tapes are the parent's, and so may be the thread that holds the lock."""
-        self._steady_streams = threading.RLock()
+        """The spares and tapes are the parent's."""
         for stream in self._all_streams():
             stream._spares = Spares()
         self._forget_tapes()
@@ -134,7 +136,7 @@ class Device:
 
 
 _opened: dict[tuple[str, int], Device] = {}
-_opening = threading.Lock()
+_opening = freed_in_children(threading.Lock())
 
 
 def at(backend: Backend, index: int) -> Device:

@@ -7,6 +7,7 @@ import threading
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpurt.errors import UnsupportedError
+from gpurt.forks import freed_in_children
 from gpurt.libraries.blaslt import BlasLt
 from gpurt.libraries.handle import Handle, MissingLibraryError
 from gpurt.runtime.resource import Resource
@@ -19,7 +20,7 @@ H = TypeVar("H", bound=Handle)
 
 _SPARES = 2  # of a kind that cannot be made during a capture
 
-_leasing = threading.RLock()
+_leasing = freed_in_children(threading.RLock())
 
 
 class _Lease(Resource):

@@ -1,0 +1,24 @@
+"""Locks that a forked child finds free. The thread that held one does not exist there, and never releases it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any, TypeVar
+
+L = TypeVar("L")
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def freed_in_children(lock: L) -> L:
+    _locks.add(lock)
+    return lock
+
+
+def _free_all() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()  # as the standard library does for its own
+
+
+os.register_at_fork(after_in_child=_free_all)
