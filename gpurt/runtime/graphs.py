@@ -30,8 +30,7 @@ class Graph(Resource):
 
     def launch(self, stream: StreamLike = None) -> None:
         """Run it on ``stream``, else the enclosing stream, else the one that it was captured from."""
-        if self._capturing:
-            raise ValueError("this Graph is still being captured; launch it after the with block")
+        self._check_captured("launch")
         self._check_open()
         if stream is None and not streams.enclosing(self.device) and self._origin._process is not None:
             stream = self._origin
@@ -40,6 +39,14 @@ class Graph(Resource):
             raise UnsupportedError("cannot launch a graph while another is being captured")
         with Ordered(chosen, self._reads, self._writes):
             self.device._driver.launch_graph(self._handle, chosen.handle)
+
+    def close(self) -> None:
+        self._check_captured("close")
+        super().close()
+
+    def _check_captured(self, action: str) -> None:
+        if self._capturing:
+            raise ValueError(f"this Graph is still being captured; {action} it after the with block")
 
     def _join(self, stream: Stream) -> None:
         if self._handle or (not self._capturing and stream is not self._origin):

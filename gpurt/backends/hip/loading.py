@@ -18,6 +18,8 @@ _INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /o
 _OLDEST_RUNTIME = 60_000_000  # hipDeviceProp_t took its present form in ROCm 6
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 
+_KERNEL_FAULTS = {700, 702, 710, 719}  # a bad address, a timeout, an assertion, and any other
+
 _started_in: int | None = None  # the process that started the runtime
 
 
@@ -85,6 +87,8 @@ def check(result: tuple[Any, ...]) -> Any:
     if status == _NO_DEVICE:
         raise UnavailableError("ROCm sees no device", "check rocminfo, and that this user may open /dev/kfd")
     message = f"{status.name}: {api.hipGetErrorString(status)[1]}"
+    if status in _KERNEL_FAULTS:
+        message += ". A kernel faulted, and this process cannot use the GPU again; AMD_LOG_LEVEL=3 can show which"
     raise OutOfMemoryError(message) if status == _OUT_OF_MEMORY else DeviceError(message)
 
 
