@@ -15,6 +15,7 @@ from stressing import cases
 _WARM_ROUNDS = 3  # the first plans each shape, the second tapes it, and the third plays the tape
 FEWEST_ROUNDS = _WARM_ROUNDS + 2
 _REPORTS = 10
+_STREAMS = 2  # each then has room for all its tapes, whose number would otherwise wander
 _BRIEF_CALLS = 12  # on a stream that lasts for one round
 
 # What each figure may gain after the warm rounds. The pool and the driver take memory in steps of up to 32 MiB.
@@ -40,6 +41,7 @@ def _hip_figures(driver):
 def figures(device):
     """Those of _SLACK, with the device idle. "driver used" counts every process. The cpu's memory is in the RSS."""
     gc.collect()
+    sys._clear_type_cache()  # it keeps up to 4,096 names, and fills slowly
     device.synchronize()
     device._give_back_spares()  # which blocks they are depends on the last few calls
     device.synchronize()
@@ -60,13 +62,15 @@ def run(device, drawn, seed, calls):
     started, rng, shuffler = time.monotonic(), np.random.default_rng(seed), random.Random(seed)
     cases.compile_all(device, drawn)
     work = [(case, cases.upload(case.operands(rng), device)) for case in drawn]
-    brief, stream = [(case, case.operands(rng)) for case in drawn[:_BRIEF_CALLS]], device.stream()
+    lanes = [(device.stream(), work[first::_STREAMS]) for first in range(_STREAMS)]
+    brief = [(case, case.operands(rng)) for case in drawn[:_BRIEF_CALLS]]
     rounds, history = -(-calls // len(work)), []
     reported = {1, *np.linspace(_WARM_ROUNDS, rounds, _REPORTS).astype(int).tolist()}
     for number in range(1, rounds + 1):
-        shuffler.shuffle(work)
-        with stream:
-            _call_each(work)
+        for stream, share in lanes:
+            shuffler.shuffle(share)
+            with stream:
+                _call_each(share)
         with device.stream():  # on operands of its own, since lasting ones would remember it
             _call_each([(case, cases.upload(operands, device)) for case, operands in brief] * _WARM_ROUNDS)
         if number in reported:
