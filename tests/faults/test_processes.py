@@ -115,14 +115,16 @@ def test_ctrl_c_during_a_compile_leaves_the_next_call_working(device, cache_dir)
 
         os.setpgid(0, 0)  # a terminal signals the compiler's process too
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        compiler.compile, array = interrupted, rt.zeros(4, "float32")
+        compiler.compile, array = interrupted, rt.zeros(1, "int32")
+        source = "__global__ void seven(int* out) { *out = 7; }"
         try:
-            array.astype("float16")
+            rt.compile(source)
         except KeyboardInterrupt:
             print("interrupted")
-        print(array.astype("float16").numpy().sum())
+        rt.compile(source)["seven"].launch(1, 1, array)
+        print(array.numpy().sum())
     """
-    assert run_python(code, GPURT_DEVICE=device).split() == ["interrupted", "0.0"]
+    assert run_python(code, GPURT_DEVICE=device).split() == ["interrupted", "7"]
     assert all(path.suffix == ".kernel" for path in cache_dir.glob("*"))
 
 

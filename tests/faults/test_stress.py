@@ -27,6 +27,7 @@ def test_memory_is_flat(stress, device):
     assert stress(device, "--memory", "--calls", str(calls), "--shapes", "12") == 0
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("stand_in")
 def test_a_missing_wait_is_noticed(stress, monkeypatch, capsys):
     monkeypatch.setattr(ordering.Usage, "read_on", lambda usage, stream: usage.readers.add(stream))
@@ -34,6 +35,7 @@ def test_a_missing_wait_is_noticed(stress, monkeypatch, capsys):
     assert "is wrong" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_a_leak_is_noticed(stress, gpu, monkeypatch, capsys):
     kept, matmul = [], rt.matmul
     monkeypatch.setattr(rt, "matmul", lambda *args, **options: kept.append(matmul(*args, **options)))
