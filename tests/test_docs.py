@@ -6,12 +6,13 @@ import pytest
 from support import ROOT, finish, run_python, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FRAMEWORKS = ["transformers", "torch", "jax.numpy"]
 
 
 def examples(page, raw=False):
     """Those that call a vendor's library are raw. They need a GPU, and stand alone."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return "".join(block for block in blocks if bool(re.search(r"\.blas(lt)?\(", block)) == raw)
+    return [block for block in blocks if bool(re.search(r"\.blas(lt)?\(", block)) == raw]
 
 
 def check(code, device):
@@ -21,22 +22,25 @@ def check(code, device):
     return printed
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples(page, device, request):
-    code = examples(page)
-    if "import torch" in code:
-        request.getfixturevalue("torch_device")
-    if "import jax" in code:
-        pytest.importorskip("jax.numpy", reason="needs JAX, which --full installs")
-    if "import transformers" in code or "from transformers" in code:
-        pytest.importorskip("transformers", reason="needs transformers, which --full installs")
+# A page's examples are one program, but each of the README's stands alone.
+PROGRAMS = {page.name: "".join(examples(page)) for page in PAGES[1:] if examples(page)}
+PROGRAMS |= {f"README.md-{number}": block for number, block in enumerate(examples(PAGES[0]))}
+
+
+@pytest.mark.parametrize("code", PROGRAMS.values(), ids=PROGRAMS)
+def test_examples(code, device, request):
+    for module in FRAMEWORKS:
+        if re.search(rf"^import .*\b{module}\b", code, re.MULTILINE):
+            if device.backend != "cpu":
+                pytest.skip("the framework chooses the device, so one run is enough")
+            pytest.importorskip(module, reason=f"needs {module}, which --full installs")
     if ".autotune(" in code:  # a stored winner would change other tests' plans
         request.getfixturevalue("cache_dir")
     check(code, device)
 
 
 def test_the_raw_library_call(gpu):
-    assert check(examples(ROOT / "docs" / "matmul.md", raw=True), gpu)
+    assert check(*examples(ROOT / "docs" / "matmul.md", raw=True), gpu)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,7 +7,7 @@ import gpurt as rt
 from gpurt.ops import OPS
 
 LAYERS = [
-    {"version", "errors", "settings", "dtypes", "layout", "bounded", "lazy"},
+    {"version", "errors", "settings", "dtypes", "layout", "bounded", "forks", "lazy"},
     {"backends"},
     {"libraries"},
     {"jit"},

@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 from gpurt import dtypes
 from gpurt.backends.protocol import Backend, Launch, LibraryWork, Step
 from gpurt.dtypes import DType
+from gpurt.forks import freed_in_children
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
 from gpurt.libraries.tables import Table
@@ -77,7 +78,7 @@ class Product:
     """A Gemm's descriptors. Any handle of the device can run it."""
 
     def __init__(self, library: BlasLt, gemm: Gemm) -> None:
-        self._library, self._gemm, self._lock = library, gemm, threading.Lock()
+        self._library, self._gemm, self._lock = library, gemm, freed_in_children(threading.Lock())
         self._algorithms: dict[int, list[Algorithm]] = {}
         self._pointers: tuple[int, ...] = ()
         constants, types = library._table.blas, library._table.types

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpurt import dtypes, layout
 from gpurt.dtypes import BOOL, FLOAT32, INT32, DType
 from gpurt.errors import GpurtError, UnsupportedError
+from gpurt.forks import freed_in_children
 from gpurt.layout import Ints
 from gpurt.libraries.cudnn import Cudnn, Descriptor
 
@@ -173,7 +174,7 @@ class ExecutionPlan:
     ) -> None:
         self._plan, self._origin, self._memory, self._scalars = plan, origin, memory, scalars
         self._ids = [*memory.values(), *(identity for identity, _ in scalars.values())]
-        self._running = threading.Lock()  # cuDNN keeps a run's arguments in the plan
+        self._running = freed_in_children(threading.Lock())  # cuDNN keeps a run's arguments in the plan
         (self.workspace_bytes,) = plan.read("workspace_size", [0])
 
     def run(self, library: Cudnn, addresses: Mapping[str, int], values: Mapping[str, float], workspace: int) -> None:

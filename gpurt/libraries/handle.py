@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from gpurt.backends.protocol import Backend, Driver
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError, UnsupportedError
+from gpurt.forks import freed_in_children
 from gpurt.libraries import tables
 
 # A signature has a letter for each parameter: pointer, int, int64 or size_t.
@@ -41,7 +42,7 @@ class Handle:
             raise MissingLibraryError(f"needs {self._title}, and {found.problem}: {found.install}")
         self.path, self.version = found.path, str(found.version)
         self.lib = ctypes.CDLL(self.path)
-        self._lock = threading.Lock()  # a call may launch several kernels that share the workspace
+        self._lock = freed_in_children(threading.Lock())  # a call may launch several kernels that share the workspace
         self.handle = self._create()
 
     @classmethod

@@ -106,12 +106,18 @@ class _PoolMemory(Resource):
         users = self._usage.streams()
         plain = bool(users) and users[0]._is_plain()
         last = users[0] if plain else self._device._side_stream
-        for user in users:
-            last._follow(user)
+        try:
+            for user in users:
+                last._follow(user)
+        except ValueError:  # another thread has just closed it
+            if not plain:
+                raise
+            self._release()
+            return
         if plain and self._nbytes <= spares.MOST_BYTES:
             last._spares.keep(last, self.ptr, self._nbytes)
         else:
-            self._device._driver.free(self.ptr, last.handle)
+            self._device._driver.free(self.ptr, last._handle)
 
 
 def allocate(stream: Stream, nbytes: int, pinned: bool = False, capturing: bool | None = None) -> Buffer:

@@ -64,7 +64,7 @@ class Device:
 
     def stream(self, priority: int = 0) -> Stream:
         """A new stream. A lower number runs sooner; the device clamps it to its own range."""
-        return streams.Stream.create(self, priority)
+        return streams.Stream._create(self, priority)
 
     def blas(self, stream: StreamLike = None) -> Blas:
         """That stream's cuBLAS or hipBLAS handle, already set to it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING
 
+from gpurt.forks import freed_in_children
 from gpurt.layout import round_up
 from gpurt.runtime import buffers
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 _COUNTER_BYTES = 64
 _WORKSPACE_ALIGNMENT = 256
 
-_keeping = threading.RLock()
+_keeping = freed_in_children(threading.RLock())
 
 
 def zeroed_counters(stream: Stream) -> tuple[int, list[Buffer]]:

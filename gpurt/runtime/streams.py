@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from gpurt.backends.protocol import Work
 from gpurt.bounded import Bounded
 from gpurt.errors import UnsupportedError
+from gpurt.forks import freed_in_children
 from gpurt.layout import as_int
 from gpurt.runtime import graphs
 from gpurt.runtime.ordering import Ordered
@@ -78,6 +79,8 @@ class Stream(Resource):
         self.device = device
         self._handle = handle
         self._owned = owned
+        # Once it is closed: the process that destroys its handle when it is dropped. Other threads may still follow it.
+        self._lingers_in: int | None = None
         self._lender: Any = None  # a framework's stream, which must outlive this one
         # Another library's stream may be destroyed after any call, so each call leaves an event in its place.
         self._transient = transient
@@ -86,11 +89,11 @@ class Stream(Resource):
         self._kept: dict[Any, Any] = {}  # its scratch memory and library handles
         self._spares = Spares()
         self._tapes: Bounded[Any, Any] = Bounded(_MOST_TAPES)  # see ops/repeats.py
-        self._playing = threading.Lock()  # a tape's arguments, and the scratch that tapes share
+        self._playing = freed_in_children(threading.Lock())  # a tape's arguments, and the scratch that tapes share
         self._opened()
 
     @classmethod
-    def create(cls, device: Device, priority: int) -> Stream:
+    def _create(cls, device: Device, priority: int) -> Stream:
         handle = device._driver.create_stream(max(-100, min(as_int(priority, "priority"), 100)))
         stream = device._streams[handle] = cls(device, handle, owned=True)
         return stream
@@ -132,7 +135,12 @@ class Stream(Resource):
         self._refuse_capture("close a stream")
         if self._owned:
             with self.device._steady_streams:
+                self._lingers_in = self._process or self._lingers_in
                 super().close()
+
+    def __del__(self) -> None:
+        self._process, self._lingers_in = self._process or self._lingers_in, None
+        super().__del__()
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -159,7 +167,8 @@ class Stream(Resource):
         self._spares.close(self)
         if self._owned:
             self.device._streams.pop(self._handle, None)  # the driver reuses handles
-            driver.destroy_stream(self._handle)
+            if not self._lingers_in:
+                driver.destroy_stream(self._handle)
 
     def _submit(self, work: Work, arguments: bytes, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
         """The way for gpurt's own work to reach the device, since a Tape can repeat it."""
@@ -198,7 +207,7 @@ class Stream(Resource):
 
     def _mark(self) -> Event | None:
         """An event after all its work so far, if any can be outstanding. Never one inside a capture."""
-        if self._is_plain():
+        if self._is_plain() or self._lingers_in:
             return Event(self, timed=False)
         if self._latest and self._latest._process is None:  # the garbage collector closes a cycle in any order
             self._latest = None

@@ -20,15 +20,16 @@ from gpurt.backends.loading import (
 )
 from gpurt.backends.protocol import Library
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError
+from gpurt.forks import freed_in_children
 
 INSTALL = install_extra("cuda")
 _INSTALL_DRIVER = "install NVIDIA's driver, version 580 or later"
 _OLDEST_DRIVER = 13000
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
-_KERNEL_FAULTS = range(700, 720)
+_KERNEL_FAULTS = {226, 700, 702, 710, *range(714, 720), 721}  # a context does not recover from these
 
 _started_in: int | None = None  # the process that started the driver
-_loading = threading.Lock()
+_loading = freed_in_children(threading.Lock())
 
 
 def package(name: str) -> Any:
@@ -78,7 +79,7 @@ def _error(status: Any) -> GpurtError:
     message = f"{status.name}: {(text or b'').decode()}"
     if status == _OUT_OF_MEMORY:
         return OutOfMemoryError(message)
-    if status in _KERNEL_FAULTS and status.name.endswith(("ADDRESS", "INSTRUCTION", "FAILED", "ASSERT", "SPACE")):
+    if status in _KERNEL_FAULTS:
         message += ". A kernel faulted, and this process cannot use the GPU again; compute-sanitizer can find where"
     return DeviceError(message)
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
+from gpurt.errors import UnsupportedError
 from gpurt.layout import Ints, ceil_div
 from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.limits import MAX_LAUNCHES, MAX_SLABS
 from gpurt.ops.operands import MAX_EXTENT
 from gpurt.runtime.arrays import Array
 
@@ -46,7 +49,18 @@ class Slab(NamedTuple):
         return cls(outputs, (outputs[0], *inputs), axes)
 
 
-def cut(box: Box, scratch_bytes: Callable[[Box], int]) -> Iterator[Box]:
+def cut(box: Box, scratch_bytes: Callable[[Box], int], phases: int = 1) -> list[Box]:
+    """Each slab takes a launch for each of ``phases``."""
+    most = min(MAX_SLABS, MAX_LAUNCHES // phases)
+    if not most or len(boxes := list(itertools.islice(_cut(box, scratch_bytes), most + 1))) > most:
+        raise UnsupportedError(
+            f"conv3d: this takes more than {MAX_SLABS:,} slabs or {MAX_LAUNCHES:,} launches ({phases:,} a slab); "
+            'work on it in parts, or use impl="naive"'
+        )
+    return boxes
+
+
+def _cut(box: Box, scratch_bytes: Callable[[Box], int]) -> Iterator[Box]:
     """Along the outermost axis that is left, so that a piece's pixels stay evenly spaced."""
     pieces = max(ceil_div(scratch_bytes(box), SLAB_BYTES), ceil_div(pixels(box), SLAB_PIXELS))
     if pieces <= 1 or pixels(box) <= 1:
@@ -55,4 +69,4 @@ def cut(box: Box, scratch_bytes: Callable[[Box], int]) -> Iterator[Box]:
     axis, extent = next(pair for pair in enumerate(extents(box)) if pair[1] > 1)
     step, span = ceil_div(extent, pieces), box[axis]
     for start in range(span.start, span.stop, step):
-        yield from cut((*box[:axis], slice(start, min(start + step, span.stop)), *box[axis + 1 :]), scratch_bytes)
+        yield from _cut((*box[:axis], slice(start, min(start + step, span.stop)), *box[axis + 1 :]), scratch_bytes)

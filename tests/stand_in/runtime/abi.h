@@ -42,6 +42,7 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventBlockingSync = 1, kEventDisableTiming = 2;
 constexpr unsigned kMemcpyDefault = 4;
 constexpr int kAllocationPinned = 1, kLocationDevice = 1, kPoolReleaseThreshold = 4;
+constexpr int kPoolReservedNow = 5, kPoolUsedNow = 7;
 constexpr int kPointerDeviceOrdinal = 9;
 constexpr int kFunctionMaxThreads = 0, kFunctionSharedBytes = 1;
 

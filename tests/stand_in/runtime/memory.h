@@ -114,6 +114,26 @@ EXPORTED Status hipMemPoolSetAttribute(Handle handle, int attribute, const uint6
   });
 }
 
+EXPORTED Status hipMemPoolGetAttribute(Handle handle, int attribute, uint64_t* value) {
+  return call([&] {
+    auto pool = pools.get(handle, invalid_value);
+    require(value, invalid_value);
+    require(attribute == kPoolReservedNow || attribute == kPoolUsedNow, not_supported);
+    *value = 0;
+    for (auto& [start, block] : blocks) {
+      if (block.pool == pool.get() && (attribute == kPoolReservedNow || block.is_live())) *value += block.size;
+    }
+  });
+}
+
+EXPORTED Status hipMemGetInfo(size_t* free, size_t* total) {
+  return call([&] {
+    require(free && total, invalid_value);
+    *total = kMemoryBytes;
+    *free = kMemoryBytes - devices[current_device].reserved_bytes;
+  });
+}
+
 EXPORTED Status hipMemPoolTrimTo(Handle handle, size_t kept) {
   return call([&] { trim(*pools.get(handle, invalid_value), kept); });
 }

@@ -59,7 +59,10 @@ class Pieces:
         self._filters: dict[tuple[tuple[range, ...], bool], Array] = {}
 
         regions = filter(slabs.pixels, _regions(self._out.shape[:4], forward.geometry, self._replicates))
-        boxes = [box for region in regions for box in slabs.cut(region, self._scratch_bytes)]
+        count = math.prod(
+            min(each.taps, each.stride // math.gcd(each.stride, each.dilation)) for each in forward.geometry
+        )
+        boxes = [box for region in regions for box in slabs.cut(region, self._scratch_bytes, count)]
         for box in boxes if self._out.size else ():
             self._slab(box)
         copied = {"w": True, "dy": self._packs_dy, "the result": self._stages_out}
