@@ -89,7 +89,7 @@ class Stream(Resource):
         self._kept: dict[Any, Any] = {}  # its scratch memory and library handles
         self._spares = Spares()
         self._tapes: Bounded[Any, Any] = Bounded(_MOST_TAPES)  # see ops/repeats.py
-        self._playing = freed_in_children(threading.Lock())  # a tape's arguments, and the scratch that tapes share
+        self._exclusive = freed_in_children(threading.Lock())  # held by a call whose launches share its scratch
         self._opened()
 
     @classmethod

@@ -115,7 +115,7 @@ class Tape:
         call(first)
         call(second)
         self.scratch_bytes = first.scratch_bytes and first.scratch_bytes + ALIGNMENT
-        self._lock, self._overlaps = stream._playing, first.overlaps
+        self._lock, self._overlaps = stream._exclusive, first.overlaps
         self._addresses: list[int] = []  # that the arguments now hold
         self._launches = []
         self._patches: list[tuple[memoryview, int, int]] = []  # a word, the address it follows, and its offset

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ def _seed(given: int | Tensor | None, beside: Tensor) -> Tensor:
         return torch.randint(2**62, (), device=beside.device)
     if isinstance(given, Tensor):
         return given
-    return torch.full((), (given + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=beside.device)
+    return torch.full((), (operator.index(given) + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=beside.device)
 
 
 def _run(op: Callable[..., Any], operands: Sequence[Tensor], others: Sequence[Any], **more: Any) -> Any:

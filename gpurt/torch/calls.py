@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from gpurt import dtypes
 from gpurt.dtypes import DTypeLike
@@ -45,6 +46,11 @@ def autocast(value: object, what: str) -> Tensor:
     given = tensor(value, what)
     dtype = autocast_type(given)
     return given if dtype == given.dtype else given.to(dtype)
+
+
+def is_transformed() -> bool:
+    """By torch.func, or by forward-mode differentiation."""
+    return bool(torch._C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
 
 
 def as_dtype(dtype: DTypeLike) -> torch.dtype | None:

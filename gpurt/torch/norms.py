@@ -38,4 +38,4 @@ def _as_images(self: Any, input: Tensor) -> Tensor:
 def _gains(input: Tensor) -> bool:
     """Under torch.compile, a norm is fused in any layout."""
     is_plain = not torch.compiler.is_compiling() and type(input) is Tensor and input.is_cuda and input.ndim == 5
-    return is_plain and input.dtype in calls.FLOATS and layouts.has_channels_last(input)
+    return is_plain and input.dtype in calls.FLOATS and layouts.has_channels_last(input) and not calls.is_transformed()

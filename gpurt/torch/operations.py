@@ -42,6 +42,8 @@ class Operation:
         self._with_gradient = type(f"gpurt_{self._name}", (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __call__(self, *inputs: Any) -> Any:
+        if forward_ad._current_level >= 0:  # a custom op would drop the tangents in silence
+            raise NotImplementedError(f"{self._name}: gpurt has no forward-mode derivatives")
         if torch.compiler.is_compiling() or _is_watched():
             return self._registered(*inputs)
         needs_gradient = False
@@ -50,8 +52,7 @@ class Operation:
                 if type(each) not in _PLAIN or each.is_meta or each.is_conj() or each.is_neg():
                     return self._registered(*inputs)
                 needs_gradient |= each.requires_grad
-        # A Function refuses a forward-mode tangent, which the kernel would drop.
-        if (needs_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        if needs_gradient and torch.is_grad_enabled():
             return self._with_gradient(*inputs)
         return self._kernel(*inputs)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -25,7 +26,7 @@ def run(ours: Layer, theirs: Layer, operands: tuple[Tensor, Tensor, Tensor | Non
     """``options`` are all else that the layers depend on."""
     x, w, _ = operands
     dtype = calls.autocast_type(x)
-    if dtype not in calls.FLOATS or x.device.type not in ("cpu", "cuda"):
+    if dtype not in calls.FLOATS or x.device.type not in ("cpu", "cuda") or calls.is_transformed():
         return theirs(*operands)
     if not x.is_cuda:
         return ours(*operands)
@@ -53,7 +54,7 @@ def _race(ours: Layer, theirs: Layer, operands: Sequence[Tensor | None], guess: 
     steps = [_step(layer, operands) for layer in (ours, theirs)]
     try:
         # Handing each backward pass to autograd's own thread would take longer than most layers do.
-        with torch.cuda.device_of(operands[0]), torch.autograd.set_multithreading_enabled(False):
+        with torch.cuda.device_of(operands[0]), torch.autograd.set_multithreading_enabled(False), _no_cached_casts():
             for step in steps:
                 step()  # compiles and plans
             count = min(math.ceil(_ROUND_MS / max(_time(step, 1) for step in steps)), _MOST_CALLS)
@@ -64,6 +65,17 @@ def _race(ours: Layer, theirs: Layer, operands: Sequence[Tensor | None], guess: 
     our_ms, their_ms = map(min, zip(*times, strict=True))
     settings.log().info("accelerate: %.3f ms against PyTorch's %.3f, on %s", our_ms, their_ms, _shapes(operands))
     return our_ms < their_ms
+
+
+@contextlib.contextmanager
+def _no_cached_casts() -> Iterator[None]:
+    """Autocast would take a detached activation for a weight, and keep it."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def _shapes(operands: Sequence[Tensor | None]) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,13 +32,31 @@ _PASSING_THROUGH = frozenset(
 
 def register_transformers() -> None:
     """Make ``experts_implementation="gpurt"`` and ``attn_implementation="gpurt"`` work, in transformers 5."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     from transformers.integrations.moe import ExpertsInterface
     from transformers.masking_utils import sdpa_mask
 
     ExpertsInterface.register(_NAME, _experts)
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, sdpa_mask)  # without one, padding would be ignored
+    if not hasattr(PreTrainedModel.get_correct_attn_implementation, "knows_gpurt"):
+        PreTrainedModel.get_correct_attn_implementation = _refusing(PreTrainedModel.get_correct_attn_implementation)
+
+
+def _refusing(choose: Callable[..., str]) -> Callable[..., str]:
+    """A model with attention of its own would accept our name, and then misread our mask."""
+
+    @functools.wraps(choose)
+    def choose_or_refuse(model: Any, *args: Any, **kwargs: Any) -> str:
+        chosen = choose(model, *args, **kwargs)
+        if chosen == _NAME and not model._can_set_attn_implementation():
+            raise NotImplementedError(
+                f'{type(model).__name__} has its own attention, so attn_implementation cannot be "{_NAME}"'
+            )
+        return chosen
+
+    choose_or_refuse.knows_gpurt = True  # type: ignore[attr-defined]
+    return choose_or_refuse
 
 
 def _experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

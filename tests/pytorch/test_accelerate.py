@@ -110,6 +110,26 @@ def test_the_state_dict_is_untouched_and_copies_stay_switched():
         assert "conv3d" in names(calls)
 
 
+def test_function_transforms_stay_on_pytorch(torch_device):
+    stock, x = network().to(torch_device), torch.randn(2, 1, 8, 4, 5, 6, device=torch_device)
+    ops.accelerate(ours := copy.deepcopy(stock))
+    for transform in (
+        lambda model: torch.vmap(model)(x),
+        lambda model: torch.func.jvp(model, (x[0],), (x[1],))[1],
+        lambda model: torch.func.grad(lambda x: model(x).square().sum())(x[0]),
+    ):
+        assert_near(transform(ours), transform(stock), 1e-4)
+
+
+def test_a_race_under_autocast_keeps_nothing(torch_gpu):
+    layer, x = nn.Conv3d(8, 8, 1, device=torch_gpu), leaf(torch_gpu, 1, 8, 64, 64, 64)
+    ops.accelerate(layer)
+    with torch.autocast("cuda", torch.bfloat16):
+        before = torch.cuda.memory_allocated()
+        layer(x + 1)
+        assert torch.cuda.memory_allocated() - before < x.numel()
+
+
 def test_a_parametrization_can_still_be_removed():
     layer = LAYERS["normed"]()
     ops.accelerate(layer)

@@ -98,8 +98,10 @@ def test_the_shortcut_and_its_tapes_give_what_the_dispatcher_does(torch_device, 
 
 
 def test_a_tangent_is_refused_and_not_dropped():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         ops.top_k(torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3)), 1)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda a: ops.matmul(a, a), (torch.eye(2),), (torch.eye(2),))
 
 
 @every_op

@@ -1,5 +1,6 @@
 """Each op's results and gradients, against plain PyTorch in double precision."""
 
+import numpy as np
 import pytest
 from tensors import TOLERANCE, assert_alike, assert_near, leaf, torch, wide
 
@@ -134,6 +135,7 @@ def test_dropout_follows_the_generator_and_drops_alike_in_both_passes(torch_devi
             return ops.attention(q, k, v, dropout=0.5)
 
     assert torch.equal(weights(1), weights(1))
+    assert torch.equal(*(ops.attention(q, k, v, dropout=0.5, seed=seed) for seed in (np.int64(-1), 2**64 - 1)))
     assert not torch.equal(weights(1), weights(2))
     assert_near(torch.autograd.grad(kept := weights(3), v, v.detach())[0], kept.mT, TOLERANCE[BF16])
 

@@ -122,6 +122,13 @@ def test_an_option_that_we_lack_is_refused_by_name(option):
         transformers.AttentionInterface()["gpurt"](None, *[torch.ones(1, 1, 4, 8)] * 3, None, **option)
 
 
+def test_a_model_with_attention_of_its_own_is_refused():
+    ops.register_transformers()  # again
+    config = transformers.BloomConfig(vocab_size=8, hidden_size=8, n_layer=1, n_head=1)
+    with pytest.raises(NotImplementedError, match="BloomModel has its own attention"):
+        transformers.AutoModel.from_config(config, attn_implementation="gpurt")
+
+
 @pytest.mark.full
 def test_pretrained_gpt2_writes_the_same():
     name = "openai-community/gpt2"

@@ -49,7 +49,8 @@ def _run_lt(
 ) -> None:
     handle = handles.of(stream, BlasLt)
     workspace, owned = scratch.workspace(stream, algorithm.workspace_bytes, MAX_WORKSPACE_BYTES)
-    stream._submit(*product.work(handle, algorithm, arguments, workspace), reads, [out, *owned])
+    with stream._exclusive:
+        stream._submit(*product.work(handle, algorithm, arguments, workspace), reads, [out, *owned])
 
 
 class _Blas(Engine):
@@ -74,7 +75,7 @@ class _Blas(Engine):
 def _run_blas(gemm: Gemm, nbytes: int, arguments: Arguments, reads: list[Buffer], out: Buffer, stream: Stream) -> None:
     handle = handles.of(stream, Blas)
     workspace, owned = scratch.workspace(stream, nbytes, MAX_WORKSPACE_BYTES)
-    with Ordered(stream, reads, [out, *owned]):
+    with stream._exclusive, Ordered(stream, reads, [out, *owned]):
         handle._multiply(gemm, arguments, workspace, nbytes)
 
 
