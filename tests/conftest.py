@@ -1,8 +1,11 @@
 """One suite, parametrised over the devices and implementations that are present."""
 
 import atexit
+import fcntl
+import gc
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,6 +23,7 @@ for name in [name for name in os.environ if name.startswith("GPURT_") and name !
 if "PYTEST_XDIST_WORKER" not in os.environ:
     scratch = Path(tempfile.mkdtemp(prefix="gpurt-tests-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    os.environ["TESTS_SCRATCH"] = str(scratch)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker's references would take every core
     os.environ.setdefault("GPURT_CACHE_DIR", str(scratch / "cache"))
     if rocm_setup.USES_STAND_IN:
@@ -60,6 +64,22 @@ def kernel_device(request):
 @pytest.fixture(params=GPUS or [NO_GPU])
 def gpu(request):
     return rt.device(request.param)
+
+
+@pytest.fixture
+def most_of_the_gpu():
+    """For a test that takes many gigabytes. Workers take turns, and give the memory back."""
+    if not GPUS or (gpu := rt.device(GPUS[0]))._is_small:
+        yield
+        return
+    with open(Path(os.environ["TESTS_SCRATCH"]) / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gc.collect()
+        gpu.synchronize()
+        gpu._driver.trim()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
 
 
 @pytest.fixture

@@ -89,6 +89,7 @@ class Stream(Resource):
         self._kept: dict[Any, Any] = {}  # its scratch memory and library handles
         self._spares = Spares()
         self._tapes: Bounded[Any, Any] = Bounded(_MOST_TAPES)  # see ops/repeats.py
+        self._library_launches: Bounded[Any, Any] = Bounded(_MOST_TAPES)  # see tapes.py
         self._exclusive = freed_in_children(threading.Lock())  # held by a call whose launches share its scratch
         self._opened()
 
@@ -164,6 +165,7 @@ class Stream(Resource):
             self.device._retire(self._kept, [mark])
         self._kept = {}
         self._tapes.clear()
+        self._library_launches.clear()
         self._spares.close(self)
         if self._owned:
             self.device._streams.pop(self._handle, None)  # the driver reuses handles

@@ -9,10 +9,10 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from gpurt import layout, settings
-from gpurt.backends.protocol import LibraryWork, Step, Work
+from gpurt.backends.protocol import Launch, LibraryWork, Step, Work
 from gpurt.errors import GpurtError
 from gpurt.runtime import buffers
 from gpurt.runtime.arrays import Array
@@ -23,11 +23,13 @@ from gpurt.runtime.streams import Stream
 ALIGNMENT = 256  # the most that any library looks for
 
 _MOST_STEPS = 64
+_CALLS_BEFORE_LOOKING = 3
 _KEPT_SCRATCH_BYTES = 4 << 20
 
 # Each array gets a slot that is larger than any memory, with its address in the middle. Scratch gets the last.
 _SLOT_BYTES, _SLOTS = 1 << 40, 32
-_SHIFT = _SLOT_BYTES * _SLOTS  # from one rehearsal to the next, which changes only one byte of an address
+_BASE = _SLOT_BYTES * _SLOTS
+_SHIFT = _BASE + 0x55_5555_5500  # to the second rehearsal: it changes each byte of an address but the lowest
 _SHIFTED_BYTE = (_SHIFT.bit_length() - 1) // 8
 
 
@@ -47,7 +49,7 @@ class Rehearsal(Stream):
 
     def __init__(self, real: Stream, number: int) -> None:
         super().__init__(real.device, real._handle)
-        self._kept, self._base, self._transient = real._kept, number * _SHIFT, True
+        self._kept, self._base, self._transient = real._kept, _BASE + number * _SHIFT, True
         self.steps: list[Step] = []
         self.addresses: list[int] = []  # of the placeholders
         self._spans: list[tuple[int, int]] = []
@@ -111,7 +113,7 @@ class Tape:
     """``call`` makes its placeholders, and does its work, on the Rehearsal that it is given."""
 
     def __init__(self, stream: Stream, call: Callable[[Rehearsal], object]) -> None:
-        first, second = Rehearsal(stream, 1), Rehearsal(stream, 2)
+        first, second = Rehearsal(stream, 0), Rehearsal(stream, 1)
         call(first)
         call(second)
         self.scratch_bytes = first.scratch_bytes and first.scratch_bytes + ALIGNMENT
@@ -124,13 +126,15 @@ class Tape:
             self.scratch_bytes, kept = 0, _kept_scratch(stream)
         if [len(step[1]) for step in first.steps] != [len(step[1]) for step in second.steps]:
             raise UnrecordableError("its launches differ from call to call")
-        for step, twin in zip(first.steps, second.steps, strict=True):
-            work, arguments, starts = _kernel_within(stream, step, twin) or (*step, _moved_words(step[1], twin[1]))
+        for (work, arguments), (_, shifted) in zip(first.steps, second.steps, strict=True):
             memory = bytearray(arguments)
-            self._launches.append(work(stream.handle, memory))
-            for start in starts:
+            can_look = isinstance(work, LibraryWork) and hasattr(stream.device._driver, "kernel_within")
+            self._launches.append(
+                _LibraryCall(work, stream, memory).launch if can_look else work(stream.handle, memory)
+            )
+            for start in _moved_words(arguments, shifted):
                 word = memoryview(memory)[start : start + 8].cast("Q")
-                slot = min((word[0] - _SHIFT) // _SLOT_BYTES, len(first.addresses))
+                slot = min((word[0] - _BASE) // _SLOT_BYTES, len(first.addresses))
                 if kept and slot == len(first.addresses):
                     word[0] += kept - bases[slot]
                 else:
@@ -164,18 +168,36 @@ def _kept_scratch(stream: Stream) -> int:
     return layout.round_up(stream._kept["tapes"].ptr, ALIGNMENT)
 
 
-def _kernel_within(stream: Stream, step: Step, twin: Step) -> tuple[Work, bytes, list[int]] | None:
-    """A library's own launch, since its host code takes twice as long as that."""
-    look_into = getattr(stream.device._driver, "kernel_within", None)
-    # It is found by a capture, during which another thread's wait for the device would fail.
-    if not look_into or not isinstance(step[0], LibraryWork) or threading.active_count() > 1:
-        return None
-    try:
-        (work, arguments), (_, shifted) = look_into(*step), look_into(*twin)
-        return work, arguments, _moved_words(arguments, shifted)
-    except GpurtError as error:
-        settings.log().debug("a tape calls the library, and not its kernel: %s", error)
-        return None
+class _LibraryCall:
+    """A library's host code takes twice as long as its launch. So for addresses that recur, its launch is kept.
+
+    That launch's arguments are opaque, and cannot be patched: their padding can hold parts of stale addresses.
+    """
+
+    def __init__(self, work: Work, stream: Stream, memory: bytearray) -> None:
+        self._work, self._memory, self._call = work, memory, work(stream.handle, memory)
+        self._driver: Any = stream.device._driver
+        self._handle, self._known = stream.handle, stream._library_launches
+        self._name = object()
+
+    def launch(self) -> None:
+        found = self._known.get(key := (self._name, bytes(self._memory)), 0)
+        if type(found) is not int:
+            found()
+            return
+        self._call()
+        self._known[key] = found + 1 if found + 1 < _CALLS_BEFORE_LOOKING else self._look()
+
+    def _look(self) -> Launch | int:
+        if threading.active_count() > 1:  # it takes a capture, during which another's wait for the device would fail
+            return 0
+        try:
+            work, arguments = self._driver.kernel_within(self._work, bytes(self._memory))
+        except GpurtError as error:
+            settings.log().debug("a tape calls the library, and not its kernel: %s", error)
+            return self._call
+        kept: Launch = work(self._handle, bytearray(arguments))
+        return kept
 
 
 def _moved_words(first: bytes, second: bytes) -> list[int]:
@@ -184,7 +206,7 @@ def _moved_words(first: bytes, second: bytes) -> list[int]:
     while changes:
         start = (changes.bit_length() - 1) // 8 - _SHIFTED_BYTE
         before, after = (int.from_bytes(each[start : start + 8], "little") for each in (first, second))
-        if start < 0 or after - before != _SHIFT or before // _SHIFT != 1:
+        if start < 0 or after - before != _SHIFT or before // _BASE != 1:
             raise UnrecordableError("its arguments differ from call to call")
         starts.append(start)
         changes &= (1 << 8 * start) - 1

@@ -28,7 +28,7 @@ from tables import Table
 import gpurt as rt
 from gpurt.cli import display
 
-_MODULES = ragged, moe, matmul, conv3d, attention, top_k, models, host
+_MODULES = host, ragged, moe, matmul, conv3d, attention, top_k, models
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 
 # These need processes of their own. Each names a module that it cannot do without.

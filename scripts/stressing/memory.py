@@ -1,5 +1,6 @@
 """Calls every shape in each of many rounds, and watches the memory of the host and of the device."""
 
+import contextlib
 import ctypes
 import gc
 import mmap
@@ -71,7 +72,8 @@ def run(device, drawn, seed, calls):
             shuffler.shuffle(share)
             with stream:
                 _call_each(share)
-        with device.stream():  # on operands of its own, since lasting ones would remember it
+        # Closed, since a cuDNN plan remembers its streams. The operands are its own for the same reason.
+        with contextlib.closing(device.stream()) as brief_stream, brief_stream:
             _call_each([(case, cases.upload(operands, device)) for case, operands in brief] * _WARM_ROUNDS)
         if number in reported:
             now = figures(device)

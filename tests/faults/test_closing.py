@@ -56,7 +56,7 @@ def test_a_stream(device):
             *(lambda library=library: library(stream) for library in (device.blas, device.blaslt, device.cudnn)),
         ],
     }
-    assert_all_refused(stream, uses, ["close", "create", "device"], "Stream")
+    assert_all_refused(stream, uses, ["close", "device"], "Stream")
     event.synchronize()
 
 

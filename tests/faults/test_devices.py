@@ -25,6 +25,7 @@ def test_out_of_memory_names_the_sizes_and_the_next_call_works(gpu):
 
 
 @pytest.mark.parametrize("holder", ["the pool", "a cycle", "a busy stream"])
+@pytest.mark.usefixtures("most_of_the_gpu")
 def test_out_of_memory_takes_back_what_was_dropped_and_tries_again(gpu, holder):
     first, second = gpu.stream(), gpu.stream()
     with first:

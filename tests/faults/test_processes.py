@@ -128,6 +128,24 @@ def test_ctrl_c_during_a_compile_leaves_the_next_call_working(device, cache_dir)
     assert all(path.suffix == ".kernel" for path in cache_dir.glob("*"))
 
 
+def test_ctrl_c_during_nvrtc_s_first_compile_is_python_s_to_handle(cache_dir):
+    code = """
+        import os, signal, threading, gpurt as rt
+        from gpurt.backends import cuda
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        cuda.COMPILER.identity("sm_90a")  # loads it
+        slow = "".join(f"template <int> struct S{i} {{}}; static_assert(sizeof(S{i}<0>));" for i in range(20000))
+        try:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            while True:
+                cuda.COMPILER.compile(slow, {}, "sm_90a")
+        except KeyboardInterrupt:
+            print(*rt.compile("__global__ void next() {}", arch="sm_90a"))
+    """
+    assert run_python(code) == "next"
+
+
 def test_ctrl_c_just_after_a_cache_entry_is_written_is_not_swallowed(tmp_path, monkeypatch):
     def replace(source, target):
         os.rename(source, target)

@@ -205,20 +205,35 @@ def test_a_library_s_own_kernel_is_played_unless_other_threads_run(gpu):
         import threading, numpy as np, gpurt as rt
         from gpurt.backends.cuda.driver import CudaDriver
         from support import BF16, normal
-        seen, look = [], CudaDriver.kernel_within
+        seen, kept, look = [], [], CudaDriver.kernel_within
         CudaDriver.kernel_within = lambda *given: seen.append(look(*given)) or seen[-1]
         for m, k, n in [(64, 256, 256), (1024, 512, 2048), (24, 40, 56)]:
             if m == 24:
                 threading.Thread(target=threading.Event().wait, daemon=True).start()
-            kept = []
-            for seed in range(5):
-                a, b, bias = (normal(shape, BF16, seed) for shape in [(m, k), (n, k), n])
-                kept.append(there := [rt.asarray(each, device=rt.device()) for each in (a, b, bias)])
-                got = rt.matmul(there[0], there[1].T, bias=there[2]).numpy().astype("f8")
-                np.testing.assert_allclose(got, a.astype("f8") @ b.T.astype("f8") + bias.astype("f8"), 2**-7, 1e-2)
+            shapes = (m, k), (n, k), n
+            for turn in range(2):  # at other addresses
+                a, b, bias = there = [rt.empty(shape, BF16) for shape in shapes]
+                kept.append((there, out := rt.empty((m, n), BF16)))
+                for seed in range(7):
+                    values = [normal(shape, BF16, seed + turn) for shape in shapes]
+                    list(map(rt.Array.copy_from, there, values))
+                    got = rt.matmul(a, b.T, bias=bias, out=out).numpy().astype("f8")
+                    x, w, added = (each.astype("f8") for each in values)
+                    np.testing.assert_allclose(got, x @ w.T + added, 2**-7, 1e-2)
             print(len(seen))
     """)
     assert found.split() == ["2", "4", "4"]
+
+
+def test_part_of_an_address_is_not_taken_for_one():
+    like = rt.empty(4, "float32", "cpu")
+
+    def call(rehearsal):
+        upper_half = rehearsal.placeholder(like).ptr.to_bytes(8, "little")[4:]
+        rehearsal._submit(lambda stream, memory: None, bytes(4) + upper_half, [], [])
+
+    with pytest.raises(UnrecordableError, match="arguments differ"):
+        Tape(streams.resolve(None, like.device), call)
 
 
 def test_a_new_thread_has_no_context_and_needs_none(gpu):

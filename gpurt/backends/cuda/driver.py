@@ -34,10 +34,13 @@ class CudaDriver:
         """Call the driver with this device's context current."""
         return check(self.on_device(function, *args))
 
+    def is_current(self) -> bool:
+        return int(self.api.cuCtxGetCurrent()[1] or 0) == self._context_handle
+
     def on_device(self, function: Any, *args: Any) -> Any:
-        api = self.api
-        if int(api.cuCtxGetCurrent()[1] or 0) == self._context_handle:
+        if self.is_current():
             return function(*args)
+        api = self.api
         check(api.cuCtxPushCurrent(self._context))
         try:
             return function(*args)

@@ -45,11 +45,15 @@ def bind(
     if offsets is None:
         extra = (ctypes.c_uint64 * 5)(_BUFFER_POINTER, pointers[0], _BUFFER_SIZE, ctypes.addressof(size))
         given[2:] = None, ctypes.byref(extra)
-    call = tuple(given)
+    call, was_current = tuple(given), False
 
     def launch() -> None:
-        # With another context current it fails and does no harm, which is quicker than asking first.
-        if submit(*call) and (status := driver.on_device(submit, *call)):
+        nonlocal was_current
+        # If the context has changed since the last time, it fails and does no harm. That is quicker than asking.
+        if was_current and not submit(*call):
+            return
+        was_current = driver.is_current()
+        if status := submit(*call) if was_current else driver.on_device(submit, *call):
             check((driver.api.CUresult(status),))
 
     return launch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from gpurt.backends.cuda import loading
 from gpurt.backends.loading import UnavailableError
 from gpurt.backends.protocol import Compiled, Resources
 from gpurt.errors import CompileError
+from gpurt.forks import freed_in_children
 
 _OPTIONS = (
     "--std=c++17",
@@ -21,6 +23,8 @@ _OPTIONS = (
     "--no-cache",  # a hit in NVRTC's own cache comes without the report
 )
 
+_starting = freed_in_children(threading.Lock())
+
 
 class Nvrtc:
     def identity(self, arch: str) -> str:
@@ -29,6 +33,8 @@ class Nvrtc:
     def compile(self, source: str, headers: Mapping[str, str], arch: str) -> Compiled:
         version = _version()
         api = loading.package("bindings.nvrtc")
+        with _starting:
+            _start(api)
         texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
         program = _check(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(texts), texts, names))
         try:
@@ -50,6 +56,14 @@ def _version() -> str:
     except UnavailableError as error:
         raise CompileError(f"compiling for an NVIDIA GPU needs NVRTC, and {error}") from None
     return f"NVRTC {version} ({os.path.getsize(path)} bytes)"  # the size tells patch releases apart
+
+
+@functools.cache
+def _start(api: Any) -> None:
+    """In its first compilation, NVRTC 13.0 meets SIGINT and SIGTERM by exiting. So that is one which fails at once."""
+    program = _check(api.nvrtcCreateProgram(b"", b"nothing.cu", 0, [], []))
+    api.nvrtcCompileProgram(program, 1, [b"--diag-error=99999999"])
+    api.nvrtcDestroyProgram(program)
 
 
 def _check(result: tuple[Any, ...]) -> Any:

@@ -7,6 +7,8 @@ from support import BF16, in_torch, normal
 
 import gpurt as rt
 
+pytestmark = pytest.mark.usefixtures("most_of_the_gpu")
+
 
 def spread_out(values, device):
     """``values`` with its first axis stretched over 9 GiB. On the host the gaps are never mapped."""
@@ -50,5 +52,3 @@ def test_tensors_of_over_two_billion_elements(runner, torch, groups, m, k, n):
     rt.ragged_dot(lhs, rhs, np.full(groups, m // groups), out=out, impl=impl)
     for rows, weights, got in zip(lhs.chunk(groups), rhs, out.chunk(groups), strict=True):
         assert torch.allclose(got.float(), rows.float() @ weights.float(), rtol=2**-8 * 1.01, atol=1e-6 * k)
-    del lhs, rhs, out, rows, weights, got
-    torch.cuda.empty_cache()

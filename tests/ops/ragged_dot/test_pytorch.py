@@ -25,6 +25,7 @@ def operands(torch, torch_gpu):
     return lhs, rhs, sizes
 
 
+@pytest.mark.usefixtures("most_of_the_gpu")
 def test_a_qwen3_layers_experts_run_in_place(torch, torch_device, device):
     pytest.importorskip("transformers", reason="needs transformers, which --full installs")
     from transformers.models.qwen3_moe import Qwen3MoeConfig, modeling_qwen3_moe
