@@ -27,8 +27,9 @@ from gpurt.runtime.buffers import ALLOCATOR, Buffer
 from gpurt.runtime.frameworks import LOWEST_ADDRESS, TORCH
 from gpurt.runtime.ordering import Ordered, Usage, is_settled
 from gpurt.runtime.redzones import _zones
+from gpurt.runtime.rehearsals import ALIGNMENT, Rehearsal, UnrecordableError
 from gpurt.runtime.streams import Stream, StreamLike, entered_streams
-from gpurt.runtime.tapes import ALIGNMENT, Rehearsal, Tape, UnrecordableError
+from gpurt.runtime.tapes import Tape
 from gpurt.settings import VARIABLES
 
 Values: TypeAlias = tuple[Any, ...]
@@ -145,9 +146,8 @@ class _Repeat:
             if layout_of_tensor:  # importing.view would check it all again
                 shape, strides, dtype, nbytes = layout_of_tensor
                 tensor, address = tensors[index], addresses[place]
-                buffer = Buffer(
-                    stream.device, address, nbytes, (tensor, tensor.untyped_storage()), Usage(stream), TORCH
-                )
+                owner = tensor, tensor.untyped_storage()
+                buffer = Buffer(stream.device, address, nbytes, owner, Usage(stream), TORCH)
                 given.append(Array(buffer, address, shape, strides, dtype))
             else:
                 given.append(ours[index])

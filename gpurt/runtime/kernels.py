@@ -89,9 +89,8 @@ class Kernel:
         if device is None:
             raise UnsupportedError(f"{self.name} was compiled with arch= and no device; pass device= to launch it")
         try:
-            chosen = (
-                device._default_stream if stream is None and not entered_streams() else streams.resolve(stream, device)
-            )
+            is_default = stream is None and not entered_streams()
+            chosen = device._default_stream if is_default else streams.resolve(stream, device)
             launch, pack, users = self._ready[grid, block, shared, chosen._handle, get_ident()]
             values = self._usual_values(args, chosen)
             if values is not None and chosen in users and not (chosen._graph or chosen._transient):
@@ -120,10 +119,8 @@ class Kernel:
         key = _as_given(blocks, grid), _as_given(threads, block), shared, stream.handle, get_ident()
         if not (ready := self._ready.get(key)):
             memory = bytearray(self._packer.size)
-            launch, pack = (
-                function.bind(blocks, threads, shared, stream.handle, memory),
-                functools.partial(self._packer.pack_into, memory, 0),
-            )
+            launch = function.bind(blocks, threads, shared, stream.handle, memory)
+            pack = functools.partial(self._packer.pack_into, memory, 0)
             ready = self._ready[key] = launch, pack, code._usage.readers
         return ready
 

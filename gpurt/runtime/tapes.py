@@ -1,112 +1,20 @@
-"""The launches of one call, prepared once and then played on other addresses.
-
-Host code may depend on an address only through its alignment. So a call is rehearsed twice, on placeholders at
-different addresses, and the words of its launches' arguments that moved with them are the ones to patch.
-"""
+"""The launches of one call, prepared once and then played on other addresses."""
 
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from gpurt import layout, settings
-from gpurt.backends.protocol import Launch, LibraryWork, Step, Work
+from gpurt.backends.protocol import Launch, LibraryWork, Work
 from gpurt.errors import GpurtError
 from gpurt.runtime import buffers
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.buffers import Buffer
-from gpurt.runtime.ordering import Usage
+from gpurt.runtime.rehearsals import ALIGNMENT, Rehearsal, UnrecordableError, moved_words
 from gpurt.runtime.streams import Stream
 
-ALIGNMENT = 256  # the most that any library looks for
-
-_MOST_STEPS = 64
 _CALLS_BEFORE_LOOKING = 3
 _KEPT_SCRATCH_BYTES = 4 << 20
-
-# Each array gets a slot that is larger than any memory, with its address in the middle. Scratch gets the last.
-_SLOT_BYTES, _SLOTS = 1 << 40, 32
-_BASE = _SLOT_BYTES * _SLOTS
-_SHIFT = _BASE + 0x55_5555_5500  # to the second rehearsal: it changes each byte of an address but the lowest
-_SHIFTED_BYTE = (_SHIFT.bit_length() - 1) // 8
-
-
-class UnrecordableError(GpurtError):
-    pass
-
-
-class _Untouchable(Usage):
-    def read_on(self, stream: Stream) -> NoReturn:
-        raise UnrecordableError("it reaches its operands other than by launches")
-
-    write_on = read_on
-
-
-class Rehearsal(Stream):
-    """Stands in for a stream, and notes its work. It has no handle, so nothing can run on it."""
-
-    def __init__(self, real: Stream, number: int) -> None:
-        super().__init__(real.device, real._handle)
-        self._kept, self._base, self._transient = real._kept, _BASE + number * _SHIFT, True
-        self.steps: list[Step] = []
-        self.addresses: list[int] = []  # of the placeholders
-        self._spans: list[tuple[int, int]] = []
-        self.overlaps: list[tuple[int, int, int, int]] = []  # two of them, and the distances between which they would
-        self.scratch_bytes = 0
-        self._blocks: weakref.WeakKeyDictionary[Buffer, tuple[int, int]] = weakref.WeakKeyDictionary()
-
-    @property
-    def handle(self) -> NoReturn:
-        raise UnrecordableError("it uses the stream other than by launches")
-
-    def placeholder(self, like: Array, is_result: bool = False) -> Array:
-        """For the next of the addresses that the tape will be played on."""
-        address = self._address(len(self.addresses)) + like._ptr % ALIGNMENT
-        low, high = layout.span(like.shape, like.strides, like.itemsize)
-        if is_result:
-            self.overlaps += [
-                (len(self.addresses), other, first - high, last - low)
-                for other, (first, last) in enumerate(self._spans)
-            ]
-        self.addresses.append(address)
-        self._spans.append((low, high))
-        if len(self.addresses) == _SLOTS or 2 * max(-low, high) >= _SLOT_BYTES:
-            raise UnrecordableError("its operands are too many or too large")
-        return Array(
-            self._memory(address + low, high - low), address, like.shape, like.strides, like._type, like._writable
-        )
-
-    def _scratch(self, nbytes: int) -> Buffer:
-        """The first gap that fits, among the blocks that are still in use."""
-        start, size = 0, layout.round_up(max(nbytes, 1), ALIGNMENT)
-        for taken, end in sorted(self._blocks.values()):
-            if taken - start >= size:
-                break
-            start = end
-        buffer = self._memory(self._address(_SLOTS - 1) + start, nbytes)
-        self._blocks[buffer], self.scratch_bytes = (start, start + size), max(self.scratch_bytes, start + size)
-        return buffer
-
-    def _submit(self, work: Work, arguments: bytes, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
-        if not all(type(buffer._usage) is _Untouchable for buffer in (*reads, *writes)):
-            raise UnrecordableError("it uses memory other than its operands and its scratch")
-        if len(self.steps) == _MOST_STEPS:
-            raise UnrecordableError("it has too many launches")
-        self.steps.append((work, arguments))
-
-    def _address(self, slot: int) -> int:
-        return self._base + slot * _SLOT_BYTES + _SLOT_BYTES // 2
-
-    def _memory(self, address: int, nbytes: int) -> Buffer:
-        return Buffer(self.device, address, nbytes, True, _Untouchable())
-
-    def _is_capturing(self) -> bool:
-        return False
-
-    def _release(self) -> None:
-        """What it keeps is the real stream's."""
 
 
 class Tape:
@@ -121,7 +29,7 @@ class Tape:
         self._addresses: list[int] = []  # that the arguments now hold
         self._launches = []
         self._patches: list[tuple[memoryview, int, int]] = []  # a word, the address it follows, and its offset
-        bases, kept = [*first.addresses, first._address(_SLOTS - 1)], 0
+        kept = 0
         if 0 < self.scratch_bytes <= _KEPT_SCRATCH_BYTES and not buffers.is_intercepted():
             self.scratch_bytes, kept = 0, _kept_scratch(stream)
         if [len(step[1]) for step in first.steps] != [len(step[1]) for step in second.steps]:
@@ -132,13 +40,13 @@ class Tape:
             self._launches.append(
                 _LibraryCall(work, stream, memory).launch if can_look else work(stream.handle, memory)
             )
-            for start in _moved_words(arguments, shifted):
+            for start in moved_words(arguments, shifted):
                 word = memoryview(memory)[start : start + 8].cast("Q")
-                slot = min((word[0] - _BASE) // _SLOT_BYTES, len(first.addresses))
+                slot, offset = first.locate(word[0])
                 if kept and slot == len(first.addresses):
-                    word[0] += kept - bases[slot]
+                    word[0] = kept + offset
                 else:
-                    self._patches.append((word, slot, word[0] - bases[slot]))
+                    self._patches.append((word, slot, offset))
 
     def play(self, addresses: list[int]) -> bool:
         """Addresses with the placeholders' alignments, and then an aligned one within ``scratch_bytes``, if any.
@@ -198,16 +106,3 @@ class _LibraryCall:
             return self._call
         kept: Launch = work(self._handle, bytearray(arguments))
         return kept
-
-
-def _moved_words(first: bytes, second: bytes) -> list[int]:
-    """Where the addresses start. Any other difference, such as a count of calls, cannot be played."""
-    starts, changes = [], int.from_bytes(first, "little") ^ int.from_bytes(second, "little")
-    while changes:
-        start = (changes.bit_length() - 1) // 8 - _SHIFTED_BYTE
-        before, after = (int.from_bytes(each[start : start + 8], "little") for each in (first, second))
-        if start < 0 or after - before != _SHIFT or before // _BASE != 1:
-            raise UnrecordableError("its arguments differ from call to call")
-        starts.append(start)
-        changes &= (1 << 8 * start) - 1
-    return starts

@@ -11,7 +11,8 @@ from gpurt.ops import OPS, trials
 from gpurt.ops.outputs import arrays_of
 from gpurt.ops.plans import Plan
 from gpurt.runtime import streams
-from gpurt.runtime.tapes import Tape, UnrecordableError
+from gpurt.runtime.rehearsals import UnrecordableError
+from gpurt.runtime.tapes import Tape
 
 
 @pytest.fixture
