@@ -41,6 +41,8 @@ def _hip_figures(driver):
 
 def figures(device):
     """Those of _SLACK, with the device idle. "driver used" counts every process. The cpu's memory is in the RSS."""
+    for stream in device._all_streams():
+        stream._library_launches.clear()  # a bounded cache, whose size depends on which addresses have recurred
     gc.collect()
     sys._clear_type_cache()  # it keeps up to 4,096 names, and fills slowly
     device.synchronize()
