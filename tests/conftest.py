@@ -76,10 +76,22 @@ def most_of_the_gpu():
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         gc.collect()
-        gpu.synchronize()
-        gpu._driver.trim()
-        if "torch" in sys.modules:
-            sys.modules["torch"].cuda.empty_cache()
+        _give_memory_back(gpu)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    """Or each worker's pools would keep gigabytes."""
+    yield
+    if GPUS and not (gpu := rt.device(GPUS[0]))._is_small:
+        _give_memory_back(gpu)
+
+
+def _give_memory_back(gpu):
+    gpu.synchronize()
+    gpu._driver.trim()
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
 
 
 @pytest.fixture

@@ -59,7 +59,8 @@ def main() -> None:
     for name in arguments.only:
         shape = workloads[name] | {axis: max(workloads[name][axis] // arguments.shrink, 1) for axis in "mkn"}
         results[name] = _race(name, _operands(**shape), arguments.rounds)
-        print(name, *results[name], file=sys.stderr)  # XLA's autotuning can be long
+        if results[name].failure:
+            display.line(f"{name}: {results[name].failure}")
     shrunk = f", shrunk by {arguments.shrink}" * (arguments.shrink > 1)
     title = f"ragged_dot in bf16 with JAX {jax.__version__}, on {device.device_kind}{shrunk}"
     Table(title, {name: result.ms for name, result in results.items()}, [("gpurt", "jax")]).report(

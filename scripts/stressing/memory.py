@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpurt.backends.cuda import tensor_map
 from stressing import cases
 
 _WARM_ROUNDS = 3  # the first plans each shape, the second tapes it, and the third plays the tape
@@ -41,8 +42,10 @@ def _hip_figures(driver):
 
 def figures(device):
     """Those of _SLACK, with the device idle. "driver used" counts every process. The cpu's memory is in the RSS."""
+    # These caches are bounded, but fill slowly, since their keys are addresses.
+    tensor_map.encode.cache_clear()
     for stream in device._all_streams():
-        stream._library_launches.clear()  # a bounded cache, whose size depends on which addresses have recurred
+        stream._library_launches.clear()
     gc.collect()
     sys._clear_type_cache()  # it keeps up to 4,096 names, and fills slowly
     device.synchronize()

@@ -403,8 +403,8 @@ def test_without_jax_the_import_names_the_extra():
     ("rival", "row"),
     [
         ("jax.lax.ragged_dot", r"( +[0-9.]+){3}"),
-        ("exhausted", r" +[0-9.]+ +jax failed: RESOURCE_EXHAUSTED"),
-        ("lambda *operands: 2 * jax.lax.ragged_dot(*operands)", r" +[0-9.]+ +jax failed: its relative error is 1"),
+        ("exhausted", ": jax failed: RESOURCE_EXHAUSTED"),
+        ("lambda *operands: 2 * jax.lax.ragged_dot(*operands)", ": jax failed: its relative error is 1"),
     ],
     ids=["sound", "exhausted", "wrong"],
 )
@@ -413,6 +413,7 @@ def test_the_benchmark_reports_on_jax(rival, row):
         import runpy, sys, jax
         def exhausted(*operands):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        sys.path.insert(0, "{ROOT}/scripts/bench")
         bench = runpy.run_path("{ROOT}/scripts/bench/jax_ragged.py")
         bench["CONTESTANTS"]["jax"] = {rival}
         sys.argv[1:] = "--shrink 64 --only mixtral_up".split()

@@ -23,7 +23,9 @@ def layer(torch, gpu, most_of_the_gpu, name, first):
         pytest.skip("needs a real GPU with 64 GB")
     (samples, *sizes, channels), like = SHAPES[name], {"dtype": torch.bfloat16, "device": in_torch(torch, gpu)}
     x = torch.randn(samples, channels, *sizes, **like).movedim(1, 4) if first else torch.randn(SHAPES[name], **like)
-    return x, torch.randn(channels, 3, 3, 3, channels, **like) / (27 * channels) ** 0.5, torch.full_like(x, torch.nan)
+    w = torch.randn(channels, 3, 3, 3, channels, **like) / (27 * channels) ** 0.5
+    yield (tensors := [x, w, torch.full_like(x, torch.nan)])
+    tensors.clear()  # pytest keeps the list until the next worker has had its turn
 
 
 def assert_agree(torch, got, expected):
