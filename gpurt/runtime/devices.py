@@ -53,7 +53,7 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for all work on this device, on every stream."""
-        for stream in list(self._streams.values()):
+        for stream in self._all_streams():
             stream._refuse_capture("wait for the device")
         self._driver.synchronize()
         self._drop_retired()
@@ -86,7 +86,7 @@ class Device:
 
     def _is_capturing(self) -> bool:
         """Whether any stream that gpurt can know of is being captured."""
-        if any(stream._graph for stream in list(self._streams.values())):
+        if any(stream._graph for stream in self._all_streams()):
             return True
         return not self._is_host and any(stream._is_capturing() for stream in frameworks.current_streams(self))
 

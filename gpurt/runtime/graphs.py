@@ -93,9 +93,9 @@ class Graph(Resource):
 
 @contextlib.contextmanager
 def capture(stream: Stream) -> Iterator[Graph]:
-    handles.prepare_for_capture(stream.device)
     graph = Graph(stream)
-    graph._join(stream)
+    with handles.beginning_a_capture(stream.device):
+        graph._join(stream)
     stream.device._driver.begin_capture(stream.handle)
     try:
         with stream:

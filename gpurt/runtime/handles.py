@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpurt.errors import UnsupportedError
@@ -53,11 +54,18 @@ def for_planning(device: Device, kind: type[H]) -> H:
     return of(device._side_stream, kind)
 
 
-def prepare_for_capture(device: Device) -> None:
-    if BlasLt._breaks_captures(device._backend) and not device._is_capturing():
-        with _leasing, contextlib.suppress(MissingLibraryError):
-            for_planning(device, BlasLt)
-            _stock(device, BlasLt, 0)
+@contextlib.contextmanager
+def beginning_a_capture(device: Device) -> Iterator[None]:
+    """Makes the handles that it may need. No other thread is making one while the block marks it as begun."""
+    if not BlasLt._breaks_captures(device._backend):
+        yield
+        return
+    with _leasing:
+        if not device._is_capturing():
+            with contextlib.suppress(MissingLibraryError):
+                for_planning(device, BlasLt)
+                _stock(device, BlasLt, 0)
+        yield
 
 
 def _stock(device: Device, kind: type[Handle], needed: int) -> list[Handle]:

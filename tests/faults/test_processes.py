@@ -28,7 +28,10 @@ def work():
 
 def forever():
     while True:
-        work()
+        try:
+            work()
+        except rt.UnsupportedError as error:  # on AMD, a long capture can use up the spare handles
+            assert "handle can be made during a capture" in str(error)
 
 work()
 for _ in range(3):
