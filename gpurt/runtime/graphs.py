@@ -72,7 +72,7 @@ class Graph(Resource):
             for stream in self._capturing:
                 self._origin._follow(stream)
         finally:
-            with self.device._steady_streams:
+            with handles.none_being_made(self.device), self.device._steady_streams:
                 for stream in self._capturing:
                     stream._graph = stream._latest = None
                 self._capturing = []
@@ -94,7 +94,8 @@ class Graph(Resource):
 @contextlib.contextmanager
 def capture(stream: Stream) -> Iterator[Graph]:
     graph = Graph(stream)
-    with handles.beginning_a_capture(stream.device):
+    with handles.none_being_made(stream.device):
+        handles.prepare_for_capture(stream.device)
         graph._join(stream)
     stream.device._driver.begin_capture(stream.handle)
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpurt.errors import UnsupportedError
@@ -54,18 +53,16 @@ def for_planning(device: Device, kind: type[H]) -> H:
     return of(device._side_stream, kind)
 
 
-@contextlib.contextmanager
-def beginning_a_capture(device: Device) -> Iterator[None]:
-    """Makes the handles that it may need. No other thread is making one while the block marks it as begun."""
-    if not BlasLt._breaks_captures(device._backend):
-        yield
-        return
-    with _leasing:
-        if not device._is_capturing():
-            with contextlib.suppress(MissingLibraryError):
-                for_planning(device, BlasLt)
-                _stock(device, BlasLt, 0)
-        yield
+def none_being_made(device: Device) -> contextlib.AbstractContextManager[object]:
+    """For a block that begins or ends a capture, which another thread's new handle could break."""
+    return _leasing if BlasLt._breaks_captures(device._backend) else contextlib.nullcontext()
+
+
+def prepare_for_capture(device: Device) -> None:
+    if BlasLt._breaks_captures(device._backend) and not device._is_capturing():
+        with _leasing, contextlib.suppress(MissingLibraryError):
+            for_planning(device, BlasLt)
+            _stock(device, BlasLt, 0)
 
 
 def _stock(device: Device, kind: type[Handle], needed: int) -> list[Handle]:
