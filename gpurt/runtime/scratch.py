@@ -44,10 +44,16 @@ def workspace(stream: Stream, nbytes: int, most: int) -> tuple[int, list[Buffer]
         return kept["workspace"]
     if buffers.is_intercepted() or stream._is_capturing():
         return own_workspace(stream, nbytes)
+    return lasting(stream, "workspace", most), []
+
+
+def lasting(stream: Stream, name: str, nbytes: int) -> int:
+    """The address of the memory that the stream keeps under this name. The first call allocates it."""
     with _keeping:
-        if "workspace" not in stream._kept:
-            _keep(stream, "workspace", buffers.allocate(stream, most))
-        return stream._kept["workspace"]._ptr, []
+        if name not in stream._kept:
+            _keep(stream, name, buffers.allocate(stream, nbytes))
+        buffer: Buffer = stream._kept[name]
+        return buffer._ptr
 
 
 def own_workspace(stream: Stream, nbytes: int) -> tuple[int, list[Buffer]]:

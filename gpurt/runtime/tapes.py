@@ -9,7 +9,7 @@ from typing import Any
 from gpurt import layout, settings
 from gpurt.backends.protocol import Launch, LibraryWork, Work
 from gpurt.errors import GpurtError
-from gpurt.runtime import buffers
+from gpurt.runtime import buffers, scratch
 from gpurt.runtime.rehearsals import ALIGNMENT, Rehearsal, UnrecordableError, moved_words
 from gpurt.runtime.streams import Stream
 
@@ -31,7 +31,9 @@ class Tape:
         self._patches: list[tuple[memoryview, int, int]] = []  # a word, the address it follows, and its offset
         kept = 0
         if 0 < self.scratch_bytes <= _KEPT_SCRATCH_BYTES and not buffers.is_intercepted():
-            self.scratch_bytes, kept = 0, _kept_scratch(stream)
+            # Allocating and freeing would cost as much as two launches.
+            kept = layout.round_up(scratch.lasting(stream, "tapes", _KEPT_SCRATCH_BYTES), ALIGNMENT)
+            self.scratch_bytes = 0
         if [len(step[1]) for step in first.steps] != [len(step[1]) for step in second.steps]:
             raise UnrecordableError("its launches differ from call to call")
         for (work, arguments), (_, shifted) in zip(first.steps, second.steps, strict=True):
@@ -65,15 +67,6 @@ class Tape:
             for launch in self._launches:
                 launch()
         return True
-
-
-def _kept_scratch(stream: Stream) -> int:
-    """Allocating and freeing would cost as much as two launches."""
-    if "tapes" not in stream._kept:
-        buffer = buffers.allocate(stream, _KEPT_SCRATCH_BYTES)
-        buffer._usage.writer = None  # the stream frees it, and a reference back would keep the stream alive
-        stream._kept.setdefault("tapes", buffer)
-    return layout.round_up(stream._kept["tapes"].ptr, ALIGNMENT)
 
 
 class _LibraryCall:
