@@ -23,7 +23,7 @@ inline void check_extents(const std::vector<Extent>& extents, int device) {
   for (auto [start, size] : extents) {
     if (!size) continue;
     Block* block = find_block(start);
-    require(block && block->is_live() && (!block->pool || block->device == device), illegal_address);
+    require(block && block->is_reachable_from(device), illegal_address);
     require(size <= size_t(block->start + block->size - static_cast<const char*>(start)), illegal_address);
   }
 }

@@ -1,4 +1,4 @@
-// Pools, pinned memory, copies and fills.
+// Device memory, pools, pinned memory, copies and fills.
 #pragma once
 
 #include <sys/mman.h>
@@ -12,13 +12,15 @@ constexpr size_t kStagingBytes = 1 << 20;
 
 struct Block {
   char* start;
-  size_t size;
+  size_t size, mapped_size;  // they differ once an allocator on top of hipMalloc has said how much is in use
   int device;
-  struct Pool* pool;  // null for pinned host memory
-  StreamPtr freed_on;
+  enum Kind { pinned, plain, pooled } kind;
+  struct Pool* pool;
+  std::set<StreamPtr> safe_streams;  // those to which its pool would give it before its free has run
   WorkPtr freeing;
 
   bool is_live() const { return !freeing; }
+  bool is_reachable_from(int user) const { return is_live() && (kind == pinned || device == user); }
 };
 
 struct Pool {
@@ -54,20 +56,49 @@ inline void poison(char* start, size_t size) {
   }
 }
 
-inline Block& map_block(size_t size, int device, Pool* pool) {
-  require(size <= kMemoryBytes - (pool ? devices[device].reserved_bytes : 0), out_of_memory);
+inline Block& map_block(size_t size, int device, Block::Kind kind, Pool* pool = nullptr) {
+  require(size <= kMemoryBytes - (kind == Block::pinned ? 0 : devices[device].reserved_bytes), out_of_memory);
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   require(pages != MAP_FAILED, out_of_memory);
   char* start = static_cast<char*>(pages);
   poison(start, size);
-  if (pool) devices[device].reserved_bytes += size;
-  return blocks[start] = {start, size, device, pool};
+  if (kind != Block::pinned) devices[device].reserved_bytes += size;
+  return blocks[start] = {start, size, size, device, kind, pool};
 }
 
 inline void unmap_block(Block block) {
-  if (block.pool) devices[block.device].reserved_bytes -= block.size;
-  munmap(block.start, block.size);
+  if (block.kind != Block::pinned) devices[block.device].reserved_bytes -= block.mapped_size;
+  munmap(block.start, block.mapped_size);
   blocks.erase(block.start);
+}
+
+// Stricter: AMD's frees take any kind of block.
+inline Block& block_at(const void* address, Block::Kind kind) {
+  Block* block = find_block(address);
+  require(block && block->start == address && block->kind == kind, invalid_value);
+  return *block;
+}
+
+// The block is dead at once for new work, and is poisoned after the stream's earlier work.
+inline void free_in_order(Block& block, const StreamPtr& stream) {
+  require(!is_capturing(stream), not_supported);
+  require(block.is_live(), invalid_value);
+  block.freeing = enqueue(stream, [start = block.start, size = block.size] { poison(start, size); });
+}
+
+// These are for hipMalloc and hipHostMalloc. A relaxed thread may call them beside any capture.
+inline void allocate_now(void** out, size_t size, Block::Kind kind) {
+  refuse_in_strict_captures();
+  require(out, invalid_value);
+  *out = size ? map_block(size, current_device, kind).start : nullptr;
+}
+
+inline void free_now(void* address, Block::Kind kind) {
+  refuse_in_strict_captures();
+  if (!address) return;
+  Block& block = block_at(address, kind);
+  wait_for_device(block.device);
+  unmap_block(block);
 }
 
 // Gives back spare blocks whose frees have run, until at most `kept` bytes of them are left.
@@ -84,13 +115,13 @@ inline void trim(Pool& pool, size_t kept) {
   }
 }
 
-// The latest block of this size that `stream` may have: one that it freed itself, or whose free has run.
+// The latest block of this size that `stream` may have: one that it allocated or freed, or whose free has run.
+// CUDA trusts only the stream that freed it. HIP trusts the one that allocated it too, and makes it wait for nothing.
 inline Block* reuse(Pool& pool, size_t size, const StreamPtr& stream) {
   for (auto [first, at] = pool.spare.equal_range(size); at != first;) {
     Block* block = (--at)->second;
-    if (block->freed_on != stream && !block->freeing->done) continue;
+    if (!block->safe_streams.count(stream) && !block->freeing->done) continue;
     pool.spare.erase(at);
-    block->freed_on = nullptr;
     block->freeing = nullptr;
     return block;
   }
@@ -150,42 +181,51 @@ EXPORTED Status hipMallocFromPoolAsync(void** out, size_t size, Handle handle, H
     Block* block = reuse(*pool, size, stream);
     if (!block) {
       trim(*pool, pool->release_threshold);
-      block = &map_block(size, pool->device, pool.get());
+      block = &map_block(size, pool->device, Block::pooled, pool.get());
     }
+    block->safe_streams = {stream};
     *out = block->start;
   });
 }
 
 EXPORTED Status hipFreeAsync(void* address, Handle stream_handle) {
   return call([&] {
-    require(address, invalid_value);
     StreamPtr stream = find_stream(stream_handle, invalid_handle);
-    require(!is_capturing(stream), not_supported);
-    Block* block = find_block(address);
-    require(block && block->start == address && block->pool && block->is_live(), invalid_value);
-    block->freed_on = stream;
-    block->freeing = enqueue(stream, [block] { poison(block->start, block->size); });
-    block->pool->spare.emplace(block->size, block);
+    Block& block = block_at(address, Block::pooled);
+    free_in_order(block, stream);
+    block.safe_streams.insert(stream);
+    block.pool->spare.emplace(block.size, &block);
   });
+}
+
+EXPORTED Status hipMalloc(void** out, size_t size) {
+  return call([&] { allocate_now(out, size, Block::plain); });
+}
+
+EXPORTED Status hipFree(void* address) {
+  return call([&] { free_now(address, Block::plain); });
 }
 
 EXPORTED Status hipHostMalloc(void** out, size_t size, unsigned /* flags */) {
-  return call([&] {
-    refuse_in_strict_captures();
-    require(out, invalid_value);
-    *out = size ? map_block(size, current_device, nullptr).start : nullptr;
-  });
+  return call([&] { allocate_now(out, size, Block::pinned); });
 }
 
 EXPORTED Status hipHostFree(void* address) {
+  return call([&] { free_now(address, Block::pinned); });
+}
+
+// These two are not HIP's; see annotations.py.
+EXPORTED Status standInMarkUsed(void* address, size_t size) {
   return call([&] {
-    refuse_in_strict_captures();
-    if (!address) return;
-    Block* block = find_block(address);
-    require(block && block->start == address && !block->pool, invalid_value);
-    wait_for_device(block->device);
-    unmap_block(*block);
+    Block& block = block_at(address, Block::plain);
+    require(size <= block.mapped_size, invalid_value);
+    block.size = size;
+    block.freeing = nullptr;
   });
+}
+
+EXPORTED Status standInMarkIdle(void* address, Handle stream) {
+  return call([&] { free_in_order(block_at(address, Block::plain), find_stream(stream)); });
 }
 
 EXPORTED Status hipPointerGetAttribute(int* out, int attribute, const void* address) {

@@ -54,7 +54,7 @@ inline void check_shape(const Shape& shape, const Function& function) {
 inline void check_pointers(const Function& function, const Arguments& arguments) {
   auto is_reachable = [&](const char* address) {
     Block* block = find_block(address);
-    return block && block->is_live() && (!block->pool || block->device == function.device);
+    return block && block->is_reachable_from(function.device);
   };
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!function.kernel.parameters[i].is_pointer) continue;
