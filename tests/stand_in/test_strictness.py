@@ -9,6 +9,7 @@ import pytest
 
 import gpurt as rt
 from gpurt.jit.build import build
+from stand_in import annotations
 
 hip = pytest.importorskip("rocm.bindings.hip", reason="needs hip-python")
 pytestmark = pytest.mark.usefixtures("stand_in")
@@ -139,10 +140,49 @@ def test_work_runs_only_when_something_waits_for_it(stream, memory):
     ok(hip.hipEventQuery(event))
 
 
-def test_freed_memory_is_reused_at_once_on_its_own_stream_only(pool, stream, memory):
-    ok(hip.hipFreeAsync(memory, stream))
+@pytest.mark.parametrize("taker", ["allocating", "freeing"])
+def test_a_pool_reuses_memory_at_once_on_the_streams_that_allocated_and_freed_it(pool, stream, memory, taker):
+    streams = {"allocating": stream, "freeing": new_stream()}
+    ok(hip.hipMemsetAsync(memory, 7, 64, streams["freeing"]))
+    ok(hip.hipFreeAsync(memory, streams["freeing"]))
     assert int(ok(hip.hipMallocFromPoolAsync(64, pool, new_stream()))) != memory
-    assert int(ok(hip.hipMallocFromPoolAsync(64, pool, stream))) == memory
+    assert int(ok(hip.hipMallocFromPoolAsync(64, pool, streams[taker]))) == memory
+    pending = record(streams["freeing"])
+    ok(hip.hipStreamSynchronize(stream))
+    assert status(hip.hipEventQuery(pending)) == Error.hipErrorNotReady
+
+
+def test_hipfree_waits_for_every_stream(stream):
+    address = int(ok(hip.hipMalloc(64)))
+    ok(hip.hipMemsetAsync(address, 7, 64, stream))
+    event = record(stream)
+    assert status(hip.hipEventQuery(event)) == Error.hipErrorNotReady
+    ok(hip.hipFree(address))
+    ok(hip.hipEventQuery(event))
+    assert status(hip.hipFree(address)) == status(hip.hipMemsetAsync(address, 7, 1, 0)) == Error.hipErrorInvalidValue
+
+
+@pytest.mark.parametrize("name", ["hipMalloc", "hipFree"])
+def test_hipmalloc_and_hipfree_abort_a_strict_capture(stream, name):
+    address = int(ok(hip.hipMalloc(64)))
+    ok(hip.hipStreamBeginCapture(stream, hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal))
+    refusal = status(hip.hipMalloc(64) if name == "hipMalloc" else hip.hipFree(address))
+    assert status(hip.hipStreamEndCapture(stream)) == Error.hipErrorStreamCaptureInvalidated
+    assert refusal == Error.hipErrorStreamCaptureUnsupported
+    ok(hip.hipFree(address))
+
+
+def test_annotations_expose_misuse_of_a_cached_block(stream):
+    annotations.install()
+    driver = rt.device("hip")._driver
+    address = driver.allocate(60, stream)
+    ok(hip.hipMemsetAsync(address, 7, 60, stream))
+    assert status(hip.hipMemsetAsync(address, 7, 61, stream)) == Error.hipErrorInvalidValue
+    driver.free(address, stream)
+    assert status(hip.hipMemsetAsync(address, 7, 1, stream)) == Error.hipErrorInvalidValue
+    assert driver.allocate(64, stream) == address
+    assert read(address, stream) == 0xFF
+    driver.free(address, stream)
 
 
 @pytest.mark.parametrize("joined", [True, False])

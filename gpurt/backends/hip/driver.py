@@ -11,10 +11,11 @@ from typing import Any
 
 from gpurt.backends.arguments import pointers_into
 from gpurt.backends.hip import loading, targets
+from gpurt.backends.hip.block_cache import BlockCache
 from gpurt.backends.hip.loading import check
 from gpurt.backends.hip.relays import Relays
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Launch
+from gpurt.backends.protocol import DeviceInfo, Dim3, Launch
 from gpurt.errors import DeviceError
 
 _NOT_READY = 600
@@ -31,7 +32,7 @@ class HipDriver:
         self._relays = Relays(lambda: self.create_stream(0))
         self._originals: dict[int, int] = {}  # of relayed events, since those have the true time
         self.info = self._describe()
-        self._pool = self._create_pool()
+        self.blocks = BlockCache(self, self._hip_malloc, self._hip_free)
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("HIP")))
 
     def call(self, function: Any, *args: Any) -> Any:
@@ -74,17 +75,11 @@ class HipDriver:
             max_grid=tuple(found.maxGridSize),
         )
 
-    def _create_pool(self) -> Any:
-        api = self.api
-        properties = api.hipMemPoolProps()
-        properties.allocType = api.hipMemAllocationType.hipMemAllocationTypePinned
-        properties.location.type = api.hipMemLocationType.hipMemLocationTypeDevice
-        properties.location.id = self._index
-        pool = check(self._beside_captures(api.hipMemPoolCreate, properties))
-        threshold = api.hipMemPoolAttr.hipMemPoolAttrReleaseThreshold
-        kept = ctypes.c_uint64(self.info.memory_bytes // POOL_SHARE)
-        check(self._beside_captures(api.hipMemPoolSetAttribute, pool, threshold, ctypes.addressof(kept)))
-        return pool
+    def _hip_malloc(self, nbytes: int) -> int:
+        return int(check(self._beside_captures(self.api.hipMalloc, nbytes)))
+
+    def _hip_free(self, address: int) -> None:
+        check(self._beside_captures(self.api.hipFree, address))
 
     def synchronize(self) -> None:
         self.call(self.api.hipDeviceSynchronize)
@@ -93,10 +88,10 @@ class HipDriver:
         return int(self._beside_captures(function, *args))
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        return int(check(self._beside_captures(self.api.hipMallocFromPoolAsync, nbytes, self._pool, stream)))
+        return self.blocks.allocate(nbytes, stream)
 
     def free(self, address: int, stream: int) -> None:
-        check(self._beside_captures(self.api.hipFreeAsync, address, stream))
+        self.blocks.free(address, stream)
 
     def allocate_pinned(self, nbytes: int) -> int:
         return int(check(self._beside_captures(self.api.hipHostMalloc, nbytes, self.api.hipHostMallocDefault)))
@@ -105,7 +100,7 @@ class HipDriver:
         check(self._beside_captures(self.api.hipHostFree, address))
 
     def trim(self) -> None:
-        check(self._beside_captures(self.api.hipMemPoolTrimTo, self._pool, 0))
+        self.blocks.trim()
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.api.hipMemcpyAsync, target, source, nbytes, self.api.hipMemcpyKind.hipMemcpyDefault, stream)
@@ -167,6 +162,7 @@ class HipDriver:
 
     def begin_capture(self, stream: int) -> None:
         self.call(self.api.hipStreamBeginCapture, stream, self._relaxed)
+        self.blocks.capture_began(stream)
 
     def end_capture(self, stream: int) -> int:
         try:
@@ -176,6 +172,8 @@ class HipDriver:
                 self.begin_capture(stream)
                 self.call(self.api.hipGraphDestroy, self.call(self.api.hipStreamEndCapture, stream))
             raise
+        finally:
+            self.blocks.capture_ended(stream)
         try:
             return int(self.call(self.api.hipGraphInstantiateWithFlags, graph, 0))
         finally:
