@@ -55,9 +55,9 @@ class DiskCache:
     def store(self, key: str, payload: bytes) -> None:
         data = _seal(key, payload) + payload
         try:
-            if len(data) <= self.max_bytes:
+            if len(data) <= self.max_bytes:  # A process that stores nothing must not make room either.
                 self._write(self._path(key), data)
-            self._evict()
+                self._evict()
         except OSError as error:
             reason = error.strerror or error
             settings.warn_once(f"kernels are not being cached in {self.folder} ({reason}); set GPURT_CACHE_DIR")

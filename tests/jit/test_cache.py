@@ -144,3 +144,11 @@ def test_with_a_warm_cache_a_new_process_compiles_nothing(cache_dir, device):
     """
     assert "compiled ragged_dot" in run_python(code)
     assert run_python(code) == "512.0"
+
+
+@pytest.mark.parametrize("megabytes", ["0", "0.00001"])
+def test_a_process_that_stores_nothing_deletes_nothing(cache_dir, monkeypatch, megabytes):
+    DiskCache.from_environment().store("a" * 64, b"another process's kernel")
+    monkeypatch.setenv("GPURT_CACHE_MAX_MB", megabytes)
+    DiskCache.from_environment().store("b" * 64, b"this one's")
+    assert [path.stem for path in cache_dir.iterdir()] == ["a" * 64]
