@@ -5,14 +5,16 @@
 
 using namespace gpurt;
 using T = GPURT_TYPE;
+using Wide = GPURT_WIDE;
 using Weight = GPURT_WEIGHT;
 using Activation = ExpertActivation<Expert::GPURT_ACTIVATION>;
 
-// Each row of these belongs to a slot, and is replaced in place.
+// Each row of these belongs to a slot.
 struct Rows {
-  Matrix<T> inputs;  // the pre-activations, and then their gradient
-  Matrix<T> hidden;  // the gradient of the activations before weighting, and then the weighted activations
-  Matrix<T> weights;  // receives the slot's routing weight
+  Matrix<T> inputs;             // the pre-activations, and then their gradient
+  Matrix<const Wide> d_hidden;  // the gradient of the activations before weighting
+  Matrix<T> hidden;             // receives the weighted activations, and may be the same memory
+  Matrix<T> weights;            // receives the slot's routing weight
 };
 
 GPURT_INLINE Matrix<const T> readable(Matrix<T> matrix) {
@@ -25,12 +27,17 @@ GPURT_INLINE float differentiate_row(const Rows& rows, int slot, int width, floa
   for (int column = lane_index() * kPerChunk<T>; column < width; column += kWarpSize * kPerChunk<T>) {
     Activation::Columns<T> where(column, width);
     auto inputs = where.load(readable(rows.inputs), slot);
-    Chunk<T> incoming = load_chunk(readable(rows.hidden), slot, column, width - column);
+    constexpr int kParts = sizeof(Wide) / sizeof(T), kPart = kPerChunk<Wide>;
+    Chunk<Wide> incoming[kParts];
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) {
+      incoming[i] = load_chunk(rows.d_hidden, slot, column + i * kPart, width - column - i * kPart);
+    }
     float weighted[kPerChunk<T>], slopes[2 * kPerChunk<T>];
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) {
       Activated at = inputs.at(i);
-      float gradient = convert<float>(incoming.items[i]);
+      float gradient = convert<float>(incoming[i / kPart].items[i % kPart]);
       sum += gradient * at.value;
       weighted[i] = weight * at.value;
       slopes[inputs.gate(i)] = weight * gradient * at.by_gate, slopes[inputs.up(i)] = weight * gradient * at.by_up;

@@ -79,13 +79,17 @@ class _Pass:
     def run(self, d_out: Array, gradients: Mapping[str, Array]) -> None:
         operands, route, stream = self._operands, self._route, self._stream
         tokens, incoming = (rows.gather(each, route, stream) for each in (operands.x, Factor(d_out)))
-        # These three are changed in place, and are named for what they become.
-        d_inputs = self._product(tokens, operands.w_up, bias=operands.bias_up)
-        weighted_hidden = self._product(incoming, operands.w_down.mT)
+        layer = self._problem
+        d_inputs = self._product(tokens, operands.w_up, bias=operands.bias_up)  # It becomes that in place.
+        d_hidden = matrices.padded(stream, (layer.pairs, layer.width), layer.unweighted_type)
+        self._product(incoming, operands.w_down.mT, out=d_hidden)
+        is_alike = d_hidden._type is layer.dtype
+        weighted_hidden = d_hidden if is_alike else matrices.padded(stream, d_hidden.shape, layer.dtype)
         slot_weights = matrices.padded(stream, (len(d_inputs), 1), d_inputs._type)
         d_weights = gradients["weights"] if "weights" in gradients else _like(operands.weights, stream)
-        in_place, activation = (d_inputs, weighted_hidden, slot_weights), self._problem.activation
-        rows.differentiate(d_weights, in_place, operands.weights, d_out, operands.bias_down, activation, route, stream)
+        by_slot, activation = (d_inputs, d_hidden, weighted_hidden, slot_weights), layer.activation
+        rows.differentiate(d_weights, by_slot, operands.weights, d_out, operands.bias_down, activation, route, stream)
+        del by_slot, d_hidden
 
         for name, left, right in (("w_down", weighted_hidden, incoming.data), ("w_up", tokens.data, d_inputs)):
             if name in gradients:
@@ -93,7 +97,7 @@ class _Pass:
         for name, weights, right in (("bias_down", slot_weights, incoming.data), ("bias_up", None, d_inputs)):
             if name in gradients:
                 self._bias_gradient(weights, right, gradients[name])
-        del tokens, incoming, weighted_hidden, in_place, left, right  # the last product can have their memory
+        del tokens, incoming, weighted_hidden, left, right  # the last product can have their memory
         if "x" in gradients:
             rows.combine(gradients["x"], self._product(Factor(d_inputs), operands.w_up.mT), None, route, stream)
 

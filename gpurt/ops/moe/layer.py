@@ -31,11 +31,10 @@ def products(problem: MoeProblem) -> tuple[RaggedProblem, RaggedProblem]:
     if _stays_in_fp8(problem):
         scales = Spec.dense((problem.pairs, ceil_div(problem.width, BLOCK)), dtypes.FLOAT32, (1, 0))
         hidden = FactorSpec(Spec.dense(shape, problem.x.data.dtype), scales, (1, BLOCK))
+    tokens = rows.gathered(problem.x, problem.pairs)
     common = problem.experts, problem.dtype, problem.dtype, problem.tf32, False
-    return (
-        RaggedProblem(problem.device, rows.gathered(problem.x, problem.pairs), problem.w_up, problem.bias_up, *common),
-        RaggedProblem(problem.device, hidden, problem.w_down, problem.bias_down, *common),
-    )
+    up = RaggedProblem(problem.device, tokens, problem.w_up, problem.bias_up, *common)
+    return up, up._replace(lhs=hidden, rhs=problem.w_down, bias=problem.bias_down, out_type=problem.unweighted_type)
 
 
 class FirstHalf(Protocol):
@@ -76,7 +75,7 @@ class Layer:
         self.description = f"{first.description}; then {between}{second.description}"
         own = routing.scratch_bytes(problem.pairs, problem.experts)
         own += matrices.padded_bytes((problem.pairs, problem.width), problem.dtype)
-        own += matrices.padded_bytes(self._results, problem.dtype)
+        own += matrices.padded_bytes(self._results, problem.unweighted_type)
         if self._quantizes:
             own += problem.pairs * (problem.width + 4 * ceil_div(problem.width, BLOCK))
         self.workspace_bytes = first.workspace_bytes + second.workspace_bytes + own
@@ -90,6 +89,6 @@ class Layer:
         hidden = Factor(self._first(operands, route, stream))
         if self._quantizes:
             hidden = quantize(hidden.data, operands.x.data._type, block=(1, BLOCK), stream=stream)._factor
-        results = matrices.padded(stream, self._results, problem.dtype)
+        results = matrices.padded(stream, self._results, problem.unweighted_type)
         self._second(RaggedOperands(hidden, operands.w_down, route.sizes, operands.bias_down), results, stream)
         rows.combine(out, results, operands.weights, route, stream)

@@ -88,6 +88,11 @@ class MoeProblem(NamedTuple):
         return self.w_down.data.shape[1]
 
     @property
+    def unweighted_type(self) -> DType:
+        """Of a product that the routing weights have yet to scale. float16 may lack the range for it."""
+        return dtypes.FLOAT32 if self.dtype is dtypes.FLOAT16 else self.dtype
+
+    @property
     def output(self) -> ArrayOutput:
         return ArrayOutput(self.x.data.shape, self.dtype)
 

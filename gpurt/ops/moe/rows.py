@@ -33,8 +33,8 @@ def default_variants() -> list[Variant]:
     return [
         _variant("gather", bf16),
         _variant("activate", bf16, activation="swiglu"),
-        *(_variant("combine", bf16, weight=weight) for weight in (bf16, dtypes.FLOAT32)),
-        _variant("differentiate", bf16, weight=bf16, bias=bf16, activation="swiglu", batch=routing.BATCH),
+        *(_variant("combine", bf16, weight=weight, result=bf16) for weight in (bf16, dtypes.FLOAT32)),
+        _variant("differentiate", bf16, weight=bf16, bias=bf16, wide=bf16, activation="swiglu", batch=routing.BATCH),
     ]
 
 
@@ -86,14 +86,14 @@ def activate(inputs: Array, activation: str, route: Routing, stream: Stream) -> 
 
 
 def combine(out: Array, results: Array, weights: Array | None, route: Routing, stream: Stream) -> None:
-    variant = _variant("combine", out._type, weight=(out if weights is None else weights)._type)
+    variant = _variant("combine", out._type, weight=(out if weights is None else weights)._type, result=results._type)
     values = pack(out), pack(results), pack(weights), route.slots._ptr, *route.ids.shape, out.shape[1]
     _launch(variant, _chunks(out), values, [results, weights, route.slots], [out], stream)
 
 
 def differentiate(
     d_weights: Array,
-    in_place: tuple[Array, Array, Array],
+    by_slot: tuple[Array, Array, Array, Array],
     weights: Array,
     d_out: Array,
     bias: Array | None,
@@ -101,10 +101,10 @@ def differentiate(
     route: Routing,
     stream: Stream,
 ) -> None:
-    """``in_place`` is the kernel's ``Rows``."""
-    types = {"weight": weights._type, "bias": (d_out if bias is None else bias)._type}
+    """``by_slot`` is the kernel's ``Rows``."""
+    types = {"weight": weights._type, "bias": (d_out if bias is None else bias)._type, "wide": by_slot[1]._type}
     variant = _variant("differentiate", d_out._type, **types, activation=activation, batch=routing.BATCH)
-    values = pack(d_weights), b"".join(map(pack, in_place)), route.choices, route.slots._ptr
-    rest = pack(weights), pack(d_out), pack(bias), in_place[1].shape[1], d_out.shape[1]
+    values = pack(d_weights), b"".join(map(pack, by_slot)), route.choices, route.slots._ptr
+    rest = pack(weights), pack(d_out), pack(bias), by_slot[1].shape[1], d_out.shape[1]
     reads, threads = [weights, d_out, bias, route.slots, route.ids], weights.size * stream.device.info.warp_size
-    _launch(variant, threads, (*values, *rest), reads, [d_weights, *in_place], stream)
+    _launch(variant, threads, (*values, *rest), reads, [d_weights, *by_slot], stream)

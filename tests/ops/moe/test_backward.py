@@ -121,3 +121,14 @@ def test_a_layer_and_its_gradients_match_transformers(torch, torch_device, devic
     assert len(pairs) == len(leaves)
     for got, wanted in [(rt.moe(**arguments), expected.detach()), *pairs]:
         assert (torch.from_dlpack(got).float() - wanted).norm() < TOLERANCE["bfloat16"] * wanted.norm()
+
+
+def test_float16_gradients_are_not_rounded_before_their_weights(runner):
+    """The hidden layer's gradient is 16 * 2,000 * 4 before its weight."""
+    shapes = {(3, 16): 2**-6, (1, 16, 24): 1, (1, 24, 16): 4}
+    x, w_up, w_down = (rt.asarray(np.full(shape, value), "float16", runner[0]) for shape, value in shapes.items())
+    ids, weights = (rt.asarray(np.full((3, 1), value), kind, runner[0]) for value, kind in ((0, "i4"), (2**-7, "f4")))
+    d_out = rt.asarray(np.full((3, 16), 2000), "float16", runner[0])
+    gradients = moe_backward(d_out, x, w_up, w_down, ids, weights, activation="relu", impl=runner[1])
+    found = {name: np.unique(exact(each)).tolist() for name, each in gradients.items()}
+    assert found == {"x": [24000], "w_up": [46.875], "w_down": [11.71875], "weights": [768000]}

@@ -171,3 +171,14 @@ def test_autotuning_rejects_no_candidate(gpu, cache_dir):
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=f"moe: .*{message}"):
         rt.moe(**layer("cpu", 4, 2, 3, 8, 16) | changes)
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_float16_results_are_not_rounded_before_their_weights(runner, tokens):
+    """Each expert gives 81,920, which float16 cannot hold."""
+    shapes = {(tokens, 16): 1, (1, 16, 32): 2, (1, 16, 16): 5}
+    operands = [rt.asarray(np.full(shape, value), "float16", runner[0]) for shape, value in shapes.items()]
+    ids, weights = (
+        rt.asarray(np.full((tokens, 1), value), kind, runner[0]) for value, kind in ((0, "i4"), (0.25, "f4"))
+    )
+    assert (rt.moe(*operands, ids, weights, impl=runner[1]).numpy() == 20480).all()
