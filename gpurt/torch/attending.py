@@ -123,10 +123,18 @@ def _backward(ctx: Any, dout: Tensor | None, d_stats: Tensor | None) -> tuple[Te
         # A score's gradient is its weight times (dout . v - dout . output). With these, that factor is d_stats.
         unit = torch.zeros_like(output)
         unit[..., 0] = 1
-        shifted = unit * -d_stats.to(unit.dtype)[..., None]
+        gain = _gain_for_float16(d_stats) if unit.dtype is torch.float16 else None
+        shifted = unit * -(d_stats if gain is None else d_stats / gain).to(unit.dtype)[..., None]
         more = _backward_op(unit, shifted, stats, q, k, torch.zeros_like(v), *others, *ctx.options)
-        dq, dk = more[:2] if dout is None else (dq + more[0], dk + more[1])
+        more = [each if gain is None else each.float() * gain for each in more[:2]]
+        dq, dk = (each.to(q.dtype) for each in (more if dout is None else (dq + more[0], dk + more[1])))
     return dq, dk, dv, *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+def _gain_for_float16(values: Tensor) -> Tensor:
+    """A power of two that, divided out, leaves the largest finite magnitude well within float16's range."""
+    largest = values.abs().nan_to_num(0, 0, 0).amax().clamp(min=2**-126) if values.numel() else values.new_ones(())
+    return (largest / largest.clamp(1, 2**14)).log2().ceil().exp2()
 
 
 _op.differentiate(_save, _backward)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -52,6 +52,28 @@ def is_fp8(data: Tensor) -> bool:
 
 def product_type(first: Tensor, second: Tensor) -> torch.dtype:
     return next((each.dtype for each in (first, second) if not is_fp8(each)), torch.bfloat16)
+
+
+def mixed_product(product: Callable[..., Tensor], left: Factor, right: Factor) -> Tensor:
+    """``product(left, right, float32)`` of a 16-bit operand and an incoming gradient of another type.
+
+    Narrowing the gradient could overflow, vanish or cancel. So each factor is split into bfloat16 terms, which have
+    the range of float32, keep 16 bits, and still run on the matrix unit.
+    """
+    (first, *first_rest), (second, *second_rest) = _bfloat16_terms(left), _bfloat16_terms(right)
+    total = product(first, second, torch.float32)
+    for pair in [(each, second) for each in first_rest] + [(first, each) for each in second_rest]:
+        total = total + product(*pair, torch.float32)
+    return total
+
+
+def _bfloat16_terms(factor: Factor) -> list[Factor]:
+    """Its rounding, and what that leaves out."""
+    if factor.data.dtype is torch.bfloat16 or is_fp8(factor.data):
+        return [factor]
+    rounded = factor.data.bfloat16()
+    remainder = (factor.data.float() - rounded).nan_to_num(0, 0, 0)
+    return [Factor(rounded), Factor(remainder.bfloat16())]
 
 
 def _as_tensor(array: Array) -> Tensor:

@@ -104,27 +104,46 @@ def _backward(ctx: Any, d_out: Tensor, d_scale: Tensor) -> tuple[Tensor | None, 
         aten = torch.ops.aten
         d_out = d_out.where(before > 0, 0) if is_relu else aten.gelu_backward(d_out, before, approximate="tanh")
 
-    incoming = d_out.to(factors.product_type(a.data, b.data))
+    wanted = factors.product_type(a.data, b.data)
+    incoming = d_out.float() if wanted is torch.float32 else d_out
     if b.data.ndim == 1:
         b, incoming = _as_row(b).mT, incoming.unsqueeze(-1)
     if a.data.ndim == 1:
         a, incoming = _as_row(a), incoming.unsqueeze(-2)
 
-    def product(left: Factor, right: Factor) -> Tensor:
-        return _op(*left, *right, None, None, None, None, _conjugate(alpha), 0, incoming.dtype, *choices)[0]
+    def plain(left: Factor, right: Factor, dtype: torch.dtype) -> Tensor:
+        return _op(*left, *right, None, None, None, None, _conjugate(alpha), 0, dtype, *choices)[0]
+
+    def product(left: Factor, right: Factor, shape: Sequence[int]) -> Tensor:
+        if incoming.dtype is not wanted:
+            return factors.mixed_product(plain, left, right).sum_to_size(shape).to(wanted)
+        is_summed = max(left.data.ndim, right.data.ndim) > 2 and incoming.shape[:-2] != shape[:-2]
+        return plain(left, right, _sum_type(wanted) if is_summed else wanted).sum_to_size(shape).to(wanted)
 
     gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ctx.needs_input_grad[0]:
-        gradients[0] = product(Factor(incoming), _adjoint(b)).sum_to_size(a.data.shape).view_as(saved[0])
+        gradients[0] = product(Factor(incoming), _adjoint(b), a.data.shape).view_as(saved[0])
     if ctx.needs_input_grad[3]:
         if b.data.ndim == 2 and a.scale is None:  # one product, and not one for each matrix of the batch
             a, incoming = Factor(a.data.flatten(0, -2)), incoming.flatten(0, -2)
-        gradients[3] = product(_adjoint(a), Factor(incoming)).sum_to_size(b.data.shape).view_as(saved[2])
+        gradients[3] = product(_adjoint(a), Factor(incoming), b.data.shape).view_as(saved[2])
     if ctx.needs_input_grad[6]:
-        gradients[6] = d_out.sum_to_size(bias.shape)
+        gradients[6] = _summed(d_out, bias.shape).to(bias.dtype)
     if ctx.needs_input_grad[7]:
-        gradients[7] = d_out.sum_to_size(c.shape) * _conjugate(beta)
+        gradients[7] = (_summed(d_out, c.shape) * _conjugate(beta)).to(c.dtype)
     return tuple(gradients)
+
+
+def _sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _summed(d_out: Tensor, shape: Sequence[int]) -> Tensor:
+    """The gradient of an addend that was broadcast from ``shape``. Its type may have more range than ``d_out``'s."""
+    padded = [1] * (d_out.ndim - len(shape)) + list(shape)
+    axes = [axis for axis, extent in enumerate(padded) if extent == 1]
+    wide = _sum_type(d_out.dtype)
+    return (d_out.sum(axes, dtype=wide) if axes else d_out.to(wide)).reshape(shape)
 
 
 def _as_row(vector: Factor) -> Factor:

@@ -74,10 +74,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     *saved, sizes = ctx.saved_tensors
     lhs, rhs = Factor(saved[0], saved[1], ctx.blocks[0]), Factor(saved[2], saved[3], ctx.blocks[1])
-    incoming, splits_k = Factor(d_out.to(factors.product_type(lhs.data, rhs.data))), rhs.data.ndim == 2
+    wanted, splits_k = factors.product_type(lhs.data, rhs.data), rhs.data.ndim == 2
+    incoming = Factor(d_out.float() if wanted is torch.float32 else d_out)
 
-    def product(left: Factor, right: Factor, dtype: torch.dtype = incoming.data.dtype) -> Tensor:
+    def plain(left: Factor, right: Factor, dtype: torch.dtype) -> Tensor:
         return _op(*left, *right, sizes, ctx.listed_sizes, None, dtype, *ctx.options)
+
+    def product(left: Factor, right: Factor, dtype: torch.dtype = wanted) -> Tensor:
+        if incoming.data.dtype is wanted:
+            return plain(left, right, dtype)
+        return factors.mixed_product(plain, left, right).to(dtype)
 
     gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ctx.needs_input_grad[0]:
@@ -86,7 +92,8 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         stored_transposed = not splits_k and rhs.data.stride(1) == 1  # a gradient in another order would be copied
         gradients[3] = product(incoming.mT, lhs).mT if stored_transposed else product(lhs.mT, incoming)
     if ctx.needs_input_grad[8]:  # the weight gradient of an input that is always one
-        gradients[8] = product(Factor(incoming.data.new_ones(1, d_out.shape[0])), incoming, ctx.bias_type)[:, 0]
+        ones = incoming.data.new_ones(1, d_out.shape[0], dtype=wanted)
+        gradients[8] = product(Factor(ones), incoming, ctx.bias_type)[:, 0]
     return tuple(gradients)
 
 

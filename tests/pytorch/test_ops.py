@@ -252,3 +252,41 @@ def ones(*shape, needs_gradient=False, dtype=torch.float32):
 def test_what_cannot_be_done_is_refused_by_name(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(("value", "incoming"), [(2**-10, 1e5), (2**10, 1e-9)], ids=["large", "small"])
+@pytest.mark.parametrize("out_dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("op", ["matmul", "ragged_dot"])
+def test_an_incoming_gradient_keeps_its_range(torch_device, op, out_dtype, value, incoming):
+    a, b = (torch.full((16, 16), value, dtype=torch.float16, device=torch_device, requires_grad=True) for _ in "ab")
+    bias = leaf(torch_device, 1, 16)
+    operands = (a, b) if op == "matmul" else (a, b[None], [16])
+    out = getattr(ops, op)(*operands, bias=bias, out_dtype=out_dtype)
+    out.backward(d_out := torch.full_like(out, incoming))
+    total = 16 * d_out[0, 0].item()
+    for operand, expected in ((a, total * value), (b, total * value), (bias, total)):
+        torch.testing.assert_close(operand.grad, torch.full_like(operand, expected), rtol=2**-10, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
+def test_an_incoming_gradient_keeps_its_precision(torch_device, dtype):
+    a, b = leaf(torch_device, 1, 1, dtype=dtype), torch.full((1, 2), 3, dtype=dtype, device=torch_device)
+    ops.matmul(a, b, out_dtype=torch.float32).backward(torch.tensor([[1 + 2**-13, -1]], device=torch_device))
+    assert a.grad.item() == 3 * 2**-13
+
+
+def test_gradients_are_summed_before_they_are_rounded(torch_device):
+    a, bias, c = leaf(torch_device, 2, 1, dtype=torch.float16), leaf(torch_device, 1), leaf(torch_device, 2, 2, 1)
+    b = torch.tensor([[[8]], [[-7]]], dtype=torch.float16, device=torch_device)
+    out = ops.matmul(a, b, bias=bias, c=c, beta=4)
+    out.backward(torch.full_like(out, 2**15))
+    assert [each.grad.unique().tolist() for each in (a, bias, c)] == [[2**15], [2**17], [2**17]]
+
+
+@pytest.mark.parametrize(("incoming", "spread"), [(1e6, 2**-8), (1e-8, 2**12)], ids=["large", "small"])
+def test_the_gradient_of_the_stats_keeps_its_range(torch_device, incoming, spread):
+    q = torch.zeros(1, 1, 4, 16, dtype=torch.float16, device=torch_device, requires_grad=True)
+    k = torch.full_like(q, spread)
+    stats = ops.attention(q, k, k, scale=4, return_stats=True)[1]
+    stats.backward(torch.full_like(stats, incoming))
+    torch.testing.assert_close(q.grad, torch.full_like(q, 4 * incoming * spread), rtol=2**-9, atol=0)
