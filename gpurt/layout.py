@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -23,6 +25,17 @@ def as_int(value: int, what: str) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{what} must be an integer, not {value!r}") from None
+
+
+def as_float(value: Any, what: str, itemsize: int = 8) -> float:
+    """A real number that a float of this size holds without overflow. Infinities and NaN pass."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {type(value).__name__}")
+    try:
+        struct.pack("=f" if itemsize == 4 else "=d", number := float(value))
+    except OverflowError:
+        raise ValueError(f"{what} is too large for float{8 * itemsize}") from None
+    return number
 
 
 def as_ints(value: int | Iterable[int], what: str) -> Ints:

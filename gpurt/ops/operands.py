@@ -11,6 +11,7 @@ import numpy as np
 
 from gpurt import dtypes, settings
 from gpurt.dtypes import DType, DTypeLike
+from gpurt.layout import as_int
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.devices import Device
 
@@ -24,7 +25,10 @@ MAX_EXTENT = 2**31 - 2**16  # kernels count along one axis in 32 bits, with room
 
 
 def cached_checks(check: Callable[..., T]) -> Callable[..., T]:
-    """Runs a function of specs and options once for each combination. An unhashable option is a bad one."""
+    """Run a function of specs and options once for each combination. An unhashable option is a bad one.
+
+    Numbers among the options must be converted first: as a key 2.0 equals 2, and a tensor can change.
+    """
     cached = functools.lru_cache(maxsize=_CACHED_PROBLEMS)(check)
 
     def call(*arguments: Any) -> T:
@@ -37,11 +41,13 @@ def cached_checks(check: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def frozen(value: Any) -> Any:
-    """An option with tuples for its lists, so that it can be a key."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+def frozen_integers(value: Any, what: str) -> Any:
+    """A string, an integer or nested sequences of integers, as plain values that can be a key."""
+    if isinstance(value, int | str):
+        return value
+    if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
+        return tuple([frozen_integers(each, what) for each in value])
+    return as_int(value, what)
 
 
 def present(names: Iterable[str], arrays: Iterable[Any]) -> dict[str, Array]:

@@ -89,6 +89,8 @@ class Plan(Repeatable, Generic[P, A]):
         result = output.complete(given, chosen)
         if not output.is_empty:
             self._chosen.runner(operands, result, chosen)
+        for array in given:
+            array._buffer._note_write()
         return result
 
     def _passed_over(self, name: str) -> str:

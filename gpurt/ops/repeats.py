@@ -17,14 +17,13 @@ import numpy as np
 from gpurt import layout, settings
 from gpurt.dtypes import DType
 from gpurt.errors import GpurtError
-from gpurt.ops.operands import frozen
 from gpurt.ops.outputs import Output, TupleOutput, arrays_of
 from gpurt.ops.preferences import Preferences
 from gpurt.ops.scaled import Scaled
-from gpurt.runtime import buffers, importing, streams
+from gpurt.runtime import buffers, captures, importing, streams
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.buffers import ALLOCATOR, Buffer
-from gpurt.runtime.frameworks import LOWEST_ADDRESS, TORCH
+from gpurt.runtime.frameworks import LOWEST_ADDRESS, TORCH, TensorMemory
 from gpurt.runtime.ordering import Ordered, Usage, is_settled
 from gpurt.runtime.redzones import _zones
 from gpurt.runtime.rehearsals import ALIGNMENT, Rehearsal, UnrecordableError
@@ -52,7 +51,14 @@ class Repeatable(abc.ABC):
         """``arrays`` are the arguments that may hold arrays, the last being ``out``."""
         among = self._preferences
         preferred = (among.stated or among.in_block.get() or among.variable in VARIABLES) and among.current()
-        outline = [self, options, preferred or None, not ALLOCATOR.get(), VARIABLES.get(b"GPURT_AUTOTUNE")]
+        outline = [
+            self,
+            options,
+            _types(options),
+            preferred or None,
+            not ALLOCATOR.get(),
+            VARIABLES.get(b"GPURT_AUTOTUNE"),
+        ]
         addresses: list[int] = []
         tensors: list[Any] = []
         ours: list[Array] = []
@@ -65,14 +71,14 @@ class Repeatable(abc.ABC):
                     raise ValueError  # the tensors would need ordering
             else:
                 chosen = streams.resolve(stream, ours[0].device, [array._buffer for array in ours])
-            if _zones.get() is not None or chosen.device._is_host or not chosen._is_plain():
+            if _zones.get() is not None or captures.PENDING_WRITES or chosen.device._is_host or not chosen._is_plain():
                 raise ValueError
             alike = chosen._tapes.get(key := tuple(outline), ())
         except (TypeError, ValueError, LookupError, RuntimeError):  # it is unusual, or the checks have more to say
             alike = None
         if alike is None:
             if list in map(type, options):
-                return self._call(arrays, frozen(options), stream)
+                return self._call(arrays, _frozen(options), stream)
             return self._call_thoroughly(arrays, options, stream)[0]
 
         for repeat in alike:
@@ -141,17 +147,21 @@ class _Repeat:
 
     def play(self, addresses: list[int], tensors: list[Any], ours: list[Array], stream: Stream) -> Any:
         """The result, or None if these very addresses need the thorough call."""
+        for tensor, nbytes in zip(tensors, self._storage_bytes, strict=True):
+            if tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize < nbytes:
+                return None
         given, writes = [], []
         for index, place, layout_of_tensor in self._given:
             if layout_of_tensor:  # importing.view would check it all again
                 shape, strides, dtype, nbytes = layout_of_tensor
                 tensor, address = tensors[index], addresses[place]
-                owner = tensor, tensor.untyped_storage()
+                owner = TensorMemory(tensor, tensor.untyped_storage())
                 buffer = Buffer(stream.device, address, nbytes, owner, Usage(stream), TORCH)
                 given.append(Array(buffer, address, shape, strides, dtype))
             else:
                 given.append(ours[index])
                 writes.append(ours[index]._buffer)
+            given[-1]._buffer._note_write()
         if self._is_bare:  # tensors alone need no ordering
             return given[0] if self.tape.play(addresses) else None
 
@@ -193,6 +203,7 @@ class _Repeat:
             settings.log().debug("a call on %s is not taped: %s", views, error)
             return
         is_ours = [type(leaf) is Array for leaf in inputs + given]
+        self._storage_bytes = [view._buffer.nbytes for view, ours in zip(views, is_ours, strict=True) if not ours]
         self._given = []  # for each array of out, its index among its kind and its place among all
         for place, view in list(enumerate(views))[len(inputs) :]:
             layout_of_tensor = () if is_ours[place] else (view.shape, view.strides, view._type, view._buffer.nbytes)
@@ -221,6 +232,16 @@ def _replaced(values: Iterable[Any], leaves: Iterator[Array]) -> list[Any]:
         return None if value is None else next(leaves)
 
     return list(map(replace, values))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _types(options: Values) -> Values:
+    """As a key, 2.0 is the same as 2."""
+    kinds = tuple(map(type, options))
+    return (*kinds, *[_types(each) for each in options if type(each) is tuple]) if tuple in kinds else kinds
 
 
 def _is_constant(value: Any) -> bool:

@@ -133,8 +133,7 @@ def as_factor(operand: Operand | Scaled, what: str) -> Factor:
 def as_scale(what: str, scale: Operand | float, beside: Array) -> Array:
     """A number goes to the device of ``beside``."""
     if isinstance(scale, numbers.Real):
-        uploaded = copies.from_small_host_array(np.array(scale, np.float32), beside._stream(None))
-        return arrays.asarray(uploaded, device=beside.device)
+        return copies.upload_number(layout.as_float(scale, what, itemsize=4), beside.device)
     array = importing.view(scale, what)
     check_type(what, array._type, [dtypes.FLOAT32])
     return array

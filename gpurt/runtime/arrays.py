@@ -11,7 +11,7 @@ import numpy as np
 from gpurt import dtypes, layout
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
-from gpurt.runtime import buffers, copies, devices, exporting, importing, streams
+from gpurt.runtime import buffers, copies, devices, dlpack, exporting, importing, streams
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
@@ -112,6 +112,7 @@ class Array:
         copies.copy(
             self, source, streams.resolve(stream, where, operands if where is self.device else [source._buffer])
         )
+        self._buffer._note_write()
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host, once the work that fills this array is done. Pinned memory is not copied."""
@@ -125,7 +126,7 @@ class Array:
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if exporting.is_on_host(self):
-            exporting.wait_for(self)
+            exporting.wait_to_read(self)
             return np.array(exporting.host_view(self), dtype, copy=copy)
         if copy is False:
             raise ValueError(f"an array on {self.device} cannot reach NumPy without a copy")
@@ -143,12 +144,14 @@ class Array:
         copy: bool | None = None,
     ) -> Any:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise BufferError(f"this array is on {self.device}; move it with gpurt.asarray(x, device=...) first")
+            if copy is False or tuple(dl_device) != (dlpack.HOST, 0):
+                raise BufferError(f"this array is on {self.device}; move it with gpurt.asarray(x, device=...) first")
+            return exporting.to_dlpack(importing.view(self.numpy(), "the copy"), None, max_version, is_copy=True)
         # Most consumers cannot hold negative strides, and PyTorch aborts the process on them.
         if any(stride < 0 for stride in self.strides) and copy is False:
             raise BufferError("an array with negative strides is exported only as a copy")
         copied = copy or any(stride < 0 for stride in self.strides)
-        return exporting.to_dlpack(self.astype(self._type) if copied else self, stream, max_version)
+        return exporting.to_dlpack(self.astype(self._type) if copied else self, stream, max_version, copied)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -70,6 +70,12 @@ class Buffer:
     def _check_open(self) -> None:
         if self._owner is None:
             raise ValueError("this Buffer is closed")
+        if type(self._owner) is frameworks.TensorMemory and not self._owner.holds(self._ptr, self.nbytes):
+            raise ValueError("the storage of the tensor that this array views has been resized; view the tensor again")
+
+    def _note_write(self) -> None:
+        if type(self._owner) is frameworks.TensorMemory:
+            frameworks.TORCH.note_write(self._owner.tensor)
 
     def __repr__(self) -> str:
         return f"Buffer({self.nbytes} bytes, {'pinned for ' * self.pinned}{self.device})"

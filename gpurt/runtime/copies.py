@@ -14,11 +14,12 @@ from gpurt.backends.cpu.driver import CpuDriver
 from gpurt.backends.protocol import Launch
 from gpurt.dtypes import DType
 from gpurt.errors import UnsupportedError
-from gpurt.runtime import arrays, copy_kernels, exporting, importing
+from gpurt.runtime import arrays, buffers, copy_kernels, exporting, importing
 from gpurt.runtime.ordering import Ordered
 
 if TYPE_CHECKING:
     from gpurt.runtime.arrays import Array
+    from gpurt.runtime.devices import Device
     from gpurt.runtime.streams import Stream
 
 _OVERLAP_EFFORT = 10_000
@@ -150,6 +151,17 @@ def from_small_host_array(values: np.ndarray[Any, Any], stream: Stream) -> Array
     target = arrays.new(stream, source.shape, source._type)
     copy_kernels.write_words(target, values.tobytes(), stream)
     return target
+
+
+def upload_number(number: float, device: Device) -> Array:
+    """A float32 that is valid from now on, for any stream or graph, whatever is being captured."""
+    array = buffers.allocate(device._side_stream, 4).view((), "float32")
+    array._buffer._usage.is_internal = True
+    if device._is_host:
+        exporting.host_view(array)[...] = number
+    else:
+        copy_kernels.write_words(array, struct.pack("f", number), device._side_stream)
+    return array
 
 
 def assign_number(target: Array, number: float, stream: Stream) -> None:

@@ -16,7 +16,7 @@ HOST = 1
 # Pinned memory is the host's, and managed memory the device's.
 SAME_DEVICE_AS = {3: HOST, 11: HOST, 13: 2}
 
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -77,7 +77,7 @@ class _Carrier(np.ndarray[Any, Any]):
     cargo: Any
 
 
-def make(array: Strided, device: tuple[int, int], owner: Any, versioned: bool) -> Any:
+def make(array: Strided, device: tuple[int, int], owner: Any, versioned: bool, is_copy: bool) -> Any:
     """A capsule that keeps ``owner`` alive until its consumer is done.
 
     A deleter written in Python would turn any exception in flight into a SystemError. So NumPy exports
@@ -91,6 +91,8 @@ def make(array: Strided, device: tuple[int, int], owner: Any, versioned: bool) -
     carrier.cargo = owner, shape, strides
     carrier.flags.writeable = array.writable
     capsule = carrier.__dlpack__(max_version=VERSION if versioned else None)
+    if versioned and is_copy:
+        _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned")).flags |= _IS_COPIED
     tensor, _ = _contents(capsule)
     tensor.data, tensor.byte_offset, tensor.device = array.ptr, 0, device
     tensor.code, tensor.bits = array.dtype.dlpack_code, 8 * array.dtype.itemsize

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpurt.runtime import dlpack, frameworks, streams
+from gpurt.runtime import captures, dlpack, frameworks, streams
 from gpurt.runtime.ordering import Ordered
 
 if TYPE_CHECKING:
@@ -38,20 +38,27 @@ def wait_for(array: Array) -> None:
         mark.synchronize()
 
 
+def wait_to_read(array: Array) -> None:
+    """The same, for the host itself to read it."""
+    wait_for(array)
+    captures.refuse_pending([array._buffer])
+
+
 def dlpack_device(array: Array) -> tuple[int, int]:
     return (dlpack.HOST, 0) if is_on_host(array) else (array.device._backend.DLPACK_DEVICE, array.device.index)
 
 
-def to_dlpack(array: Array, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+def to_dlpack(array: Array, stream: int | None, max_version: tuple[int, int] | None, is_copy: bool) -> Any:
     memory = dlpack.Strided(array.ptr, array.shape, array.strides, array._type, array._writable)
     if is_on_host(array):
         wait_for(array)
     elif stream != _NO_ORDERING:
         frameworks.current_streams(array.device)  # they vouch for their own
         consumer = streams.borrow(array.device, stream or 0)
-        with Ordered(consumer, writes=[array._buffer]):
+        with Ordered(consumer, writes=[array._buffer], runs=False):
             array._buffer._usage.guests |= {consumer}
-    return dlpack.make(memory, dlpack_device(array), array._buffer._owner, (max_version or (0, 0)) >= (1, 0))
+    versioned = (max_version or (0, 0)) >= (1, 0)
+    return dlpack.make(memory, dlpack_device(array), array._buffer._owner, versioned, is_copy)
 
 
 def to_cuda_array_interface(array: Array) -> dict[str, Any]:

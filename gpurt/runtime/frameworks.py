@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gpurt import backends
 from gpurt.runtime import devices, streams
@@ -23,6 +23,23 @@ class Framework(Protocol):
         """Whether it has been imported and may have used a GPU."""
 
     def current_stream(self, device: Device) -> Stream: ...
+
+
+class TensorMemory(NamedTuple):
+    """What keeps a tensor's memory alive. It has the storage too, because ``tensor.data = ...`` swaps that."""
+
+    tensor: Any
+    storage: Any
+
+    def holds(self, address: int, nbytes: int) -> bool:
+        """Whether the storage has these bytes. Its ``resize_`` moves it, and leaves its tensors' shapes as they are."""
+        if not nbytes:
+            return True
+        try:
+            start: int = self.storage.data_ptr()
+        except RuntimeError:  # A wrapper subclass has a storage with no memory behind it.
+            return False
+        return 0 < start <= address <= start + int(self.storage.nbytes()) - nbytes
 
 
 class _Torch:
@@ -63,6 +80,10 @@ class _Torch:
     def tracks_gradient(self, x: Any) -> bool:
         return getattr(x, "requires_grad", False) and bool(sys.modules["torch"].is_grad_enabled())
 
+    def note_write(self, tensor: Any) -> None:
+        """Autograd then refuses a backward pass that needs the tensor's earlier values."""
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
     def allocate(self, nbytes: int, stream: Stream) -> Any:
         torch, device = sys.modules["torch"], stream.device
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu" if device._is_host else device.index)
@@ -83,7 +104,7 @@ class _Torch:
     def source_of(self, array: Array) -> Any:
         """The tensor that an Array views, or None."""
         owner = array._buffer._owner
-        return owner[0] if isinstance(owner, tuple) else None
+        return owner.tensor if type(owner) is TensorMemory else None
 
 
 class _CuPy:
@@ -105,8 +126,9 @@ TORCH, CUPY = _Torch(), _CuPy()
 def address_on(x: Any, stream: Stream) -> int:
     """That of a plain array whose framework is using ``stream`` itself, so that it needs no ordering. Otherwise 0."""
     if type(x) in TORCH.tensor_types:
-        is_plain = x.is_cuda and TORCH.stream_of(x) is stream and not (x.is_neg() or x.is_conj())
-        return address if is_plain and (address := x.data_ptr()) >= LOWEST_ADDRESS else 0
+        is_plain = x.is_cuda and x.is_contiguous() and TORCH.stream_of(x) is stream and not (x.is_neg() or x.is_conj())
+        is_whole = is_plain and TensorMemory(x, x.untyped_storage()).holds(x.data_ptr(), x.nbytes)
+        return int(x.data_ptr()) if is_whole else 0
     if (cupy := sys.modules.get("cupy")) and type(x) is cupy.ndarray and not stream.device._is_host:
         return (
             x.data.ptr

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpurt.errors import GpurtError, UnsupportedError
-from gpurt.runtime import handles, streams
+from gpurt.runtime import captures, handles, streams
 from gpurt.runtime.ordering import Ordered, Usage
 from gpurt.runtime.resource import Resource
 
@@ -75,6 +75,7 @@ class Graph(Resource):
             with handles.none_being_made(self.device), self.device._steady_streams:
                 for stream in self._capturing:
                     stream._graph = stream._latest = None
+                    captures.PENDING_WRITES.pop(stream, None)
                 self._capturing = []
                 self._handle = self.device._driver.end_capture(self._origin.handle)
         self._reads = [buffer for buffer, usage in self._usages.items() if not usage.writer]

@@ -64,10 +64,13 @@ def _from_torch(tensor: Any) -> Array:
         raise TypeError(f"this tensor has no strided memory that gpurt can reach ({error})") from None
     device, dtype = frameworks.TORCH.device(tensor.device), dtypes.resolve(tensor.dtype)
     memory = Strided(ptr, tuple(tensor.shape), tuple([step * dtype.itemsize for step in steps]), dtype, True)
-    # The storage as well, because `tensor.data = ...` swaps it for another.
-    array = _wrap(device, memory, (tensor, storage), Usage(), None if device._is_host else frameworks.TORCH)
-    if array._buffer.nbytes and (not ptr or storage.nbytes() < array._buffer.nbytes):
-        raise TypeError("this tensor has no memory of its own; if it is distributed, call to_local() or wait() on it")
+    owner = frameworks.TensorMemory(tensor, storage)
+    array = _wrap(device, memory, owner, Usage(), None if device._is_host else frameworks.TORCH)
+    if not owner.holds(ptr, array._buffer.nbytes):
+        raise TypeError(
+            "this tensor has no memory of its own, or its storage has shrunk; "
+            "if it is distributed, call to_local() or wait() on it"
+        )
     return array
 
 
@@ -116,7 +119,7 @@ def _from_cuda_array_interface(x: Any, interface: dict[str, Any], untyped_as: DT
     producer = streams.borrow(device, handle or 0)
     usage = Usage()
     array = _wrap(device, Strided(ptr, shape, strides, dtype, not read_only), buffers.Loan(device, x, usage), usage)
-    with Ordered(producer, writes=[array._buffer]):
+    with Ordered(producer, writes=[array._buffer], runs=False):
         return array
 
 

@@ -16,7 +16,7 @@ from gpurt.bounded import Bounded
 from gpurt.errors import UnsupportedError
 from gpurt.jit import build
 from gpurt.jit.build import Build, Defines, KernelInfo, Variant
-from gpurt.runtime import buffers, devices, parameters, streams
+from gpurt.runtime import buffers, captures, devices, parameters, streams
 from gpurt.runtime.ordering import Ordered, Usage
 from gpurt.runtime.resource import Resource
 from gpurt.runtime.streams import entered_streams
@@ -52,7 +52,7 @@ class _Code:
     def buffer(self) -> Buffer:
         """Code is memory that launches read, so streams and graphs keep it as they do any other."""
         assert self.device is not None
-        loaded, usage = _Loaded(self.device, self.binary), Usage()
+        loaded, usage = _Loaded(self.device, self.binary), Usage(is_internal=True)
         return buffers.Buffer(self.device, loaded.handle, 0, buffers.Loan(self.device, loaded, usage), usage)
 
 
@@ -92,8 +92,11 @@ class Kernel:
             is_default = stream is None and not entered_streams()
             chosen = device._default_stream if is_default else streams.resolve(stream, device)
             launch, pack, users = self._ready[grid, block, shared, chosen._handle, get_ident()]
+            if not type(grid) is type(block) is type(shared) is int:  # As a key, 2.0 is the same as 2.
+                layout.as_ints(grid, "grid"), layout.as_ints(block, "block"), layout.as_int(shared, "shared")
             values = self._usual_values(args, chosen)
-            if values is not None and chosen in users and not (chosen._graph or chosen._transient):
+            is_plain = (is_default or chosen._is_plain()) and not captures.PENDING_WRITES
+            if values is not None and chosen in users and is_plain:
                 pack(*values)
                 return launch()
         except (LookupError, TypeError, OverflowError, struct.error):  # it is new, or the checks have more to say

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpurt.errors import UnsupportedError
+from gpurt.runtime import captures
 
 if TYPE_CHECKING:
     from gpurt.runtime.buffers import Buffer
@@ -18,10 +19,11 @@ _NONE: frozenset[Stream] = frozenset()
 class Usage:
     """The streams that may still be using some memory. While there is one, ordering costs nothing."""
 
-    __slots__ = ("guests", "readers", "writer")
+    __slots__ = ("guests", "is_internal", "readers", "writer")
 
-    def __init__(self, writer: Stream | None = None) -> None:
+    def __init__(self, writer: Stream | None = None, is_internal: bool = False) -> None:
         self.writer = writer
+        self.is_internal = is_internal  # code, a plan or an uploaded number, which users cannot know to keep alive
         self.readers: set[Stream] = set()  # since the last write, and all ordered after it
         self.guests: frozenset[Stream] = _NONE  # where a framework may use it without telling us
 
@@ -72,16 +74,25 @@ def is_settled(stream: Stream, reads: Sequence[Buffer], writes: Sequence[Buffer]
 
 
 class Ordered:
-    """Wraps the submission of work that reads and writes these buffers on ``stream``."""
+    """Wraps the submission of work that reads and writes these buffers on ``stream``.
 
-    __slots__ = ("_others", "_reads", "_stream", "_writes")
+    Without ``runs``, nothing is submitted: the memory only passes to or from another library on that stream.
+    """
 
-    def __init__(self, stream: Stream, reads: Sequence[Buffer] = (), writes: Sequence[Buffer] = ()) -> None:
-        self._stream, self._reads, self._writes = stream, reads, writes
+    __slots__ = ("_others", "_reads", "_runs", "_stream", "_writes")
+
+    def __init__(
+        self, stream: Stream, reads: Sequence[Buffer] = (), writes: Sequence[Buffer] = (), runs: bool = True
+    ) -> None:
+        self._stream, self._reads, self._writes, self._runs = stream, reads, writes, runs
         self._others: set[Stream] = set()  # where a framework uses the same memory without telling us
 
     def __enter__(self) -> None:
         stream, others = self._stream, self._others
+        if stream._is_capturing():
+            captures.record(stream, (*self._reads, *self._writes), self._writes if self._runs else ())
+        elif captures.PENDING_WRITES and self._runs:
+            captures.refuse_pending([*self._reads, *self._writes])
         if stream._graph:
             stream._graph._use(stream, self._reads, self._writes)
             return

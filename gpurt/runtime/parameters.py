@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpurt import dtypes
+from gpurt import dtypes, layout
 from gpurt.dtypes import DType
 from gpurt.jit.signature import Parameter, Passing
 from gpurt.runtime import arrays, buffers, frameworks, importing
@@ -89,6 +89,7 @@ class UsualArguments:
                 if (
                     arg._type not in types
                     or buffer._owner is None
+                    or type(buffer._owner) is frameworks.TensorMemory
                     or buffer._framework
                     or usage.guests
                     or (usage.writer is not stream and (is_written or stream not in usage.readers))
@@ -111,7 +112,8 @@ def _value(parameter: Parameter, arg: Any) -> Any:
     if parameter.kind == "f":
         if not isinstance(arg, numbers.Real):
             raise TypeError(f"got {_describe(arg)}; pass a number")
-        return ctypes.c_float(float(arg)).value if parameter.size == 4 else float(arg)
+        number = layout.as_float(arg, "its value")
+        return ctypes.c_float(number).value if parameter.size == 4 else number
     if not isinstance(arg, numbers.Integral | np.bool_):
         raise TypeError(f"got {_describe(arg)}; pass an integer")
     count = 2 if parameter.kind == "b" else 256**parameter.size

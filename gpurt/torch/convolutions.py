@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -108,6 +109,7 @@ def _operands(op: str, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _triple(what: str, value: Triple, least: int) -> list[int]:
     values: list[Any] = list(value) if isinstance(value, (list, tuple)) else [value]
+    values = [operator.index(each) for each in values]  # The backward pass keeps them, and a tensor could change.
     if len(values) not in (1, 3) or min(values) < least:
         raise ValueError(f"{what} is {value}; use one or three integers of at least {least}")
     return values * (3 // len(values))

@@ -9,6 +9,7 @@ import pytest
 from support import FP8, add, fill, normal, stall
 
 import gpurt as rt
+from gpurt.runtime import dlpack
 
 EXOTIC = ["bfloat16", *FP8]
 
@@ -219,3 +220,22 @@ def test_cupy_both_ways_on_its_current_stream(gpu):
         assert theirs.tolist() == [3] * 8
         ours = rt.zeros(8, "float32", gpu)
         assert cupy.asarray(ours).data.ptr == cupy.from_dlpack(ours).data.ptr == ours.ptr
+
+
+def test_dlpack_says_when_it_has_copied(device):
+    array = rt.asarray(np.arange(4.0), device=device)
+
+    def is_copied(exported, **options):
+        return bool(dlpack._contents(capsule := exported.__dlpack__(max_version=(1, 0), **options))[1] & 2 and capsule)
+
+    assert [is_copied(array), is_copied(array, copy=False)] == [False, False]
+    assert [is_copied(array, copy=True), is_copied(array[::-1])] == [True, True]
+    assert is_copied(array, dl_device=(1, 0)) == (device.backend != "cpu")
+
+
+def test_dlpack_copies_to_the_host_on_request(gpu):
+    array = rt.asarray(np.arange(6.0).reshape(2, 3), device=gpu).T
+    for copy in (None, True):
+        assert np.from_dlpack(array, device="cpu", copy=copy).tolist() == [[0, 3], [1, 4], [2, 5]]
+    with pytest.raises(BufferError, match="move it"):
+        np.from_dlpack(array, device="cpu", copy=False)

@@ -130,3 +130,51 @@ def test_an_earlier_event_stays_usable_during_a_capture_of_its_stream(device):
         fill(array, 2)
     graph.launch()
     assert array.numpy().tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda written, spare, other: written.astype("float16", stream=other),
+        lambda written, spare, other: add(spare, written, other),
+        lambda written, spare, other: fill(written, 1, other),
+        lambda written, spare, other: rt.top_k(written[2:], 1, stream=other),
+    ],
+)
+def test_a_stream_that_has_not_joined_may_not_use_what_the_capture_writes(device, use):
+    written, read, spare = (rt.zeros(8, "float32", device) for _ in range(3))
+    origin, other = device.stream(), device.stream()
+    for _ in range(4):  # so that the quick paths know the call
+        use(written, spare, other)
+    with origin.capture() as graph:
+        add(written, read)
+        with pytest.raises(rt.UnsupportedError, match="writes this array"):
+            use(written, spare, other)
+        with other, pytest.raises(rt.UnsupportedError, match="writes this array"):
+            np.asarray(written)
+        fill(read, 3, other)  # the capture only reads it
+    fill(written, 0)
+    graph.launch()
+    assert (written.astype("float16", stream=other).numpy() == 3).all()
+
+
+def test_a_stream_that_has_not_joined_may_not_use_a_tensor_that_the_capture_writes(torch, torch_device, device):
+    a, out = (torch.ones(8, 8, device=torch_device) for _ in range(2))
+    with device.stream().capture():
+        rt.matmul(a, a, out=out)
+        with pytest.raises(rt.UnsupportedError, match="writes this array"):
+            rt.matmul(a, out.T, stream=device.stream())
+
+
+def test_a_number_holds_before_the_graph_that_saw_it_is_launched(device):
+    data = rt.asarray(np.ones(4), "float8_e4m3fn", device)
+    with device.stream().capture():
+        scaled = rt.Scaled(data, 0.5)
+    assert (scaled.dequantize().numpy() == 0.5).all()
+
+
+def test_what_a_capture_writes_can_still_be_exported(gpu):
+    with gpu.stream().capture() as graph:
+        exported = rt.zeros(8, "float32", gpu).__dlpack__()
+    graph.close()
+    assert "dltensor" in repr(exported)

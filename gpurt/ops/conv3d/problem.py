@@ -19,7 +19,7 @@ from gpurt.ops.operands import (
     cached_checks,
     check_type,
     common_device,
-    frozen,
+    frozen_integers,
     permits_tf32,
     present,
 )
@@ -57,9 +57,11 @@ class Settings(NamedTuple):
     precision: str
 
     @classmethod
-    def of(cls, stride: Any, padding: Any, dilation: Any, *others: Any) -> Settings:
-        """As they are given, but hashable."""
-        return cls(frozen(stride), frozen(padding), frozen(dilation), *others)
+    def of(cls, stride: Any, padding: Any, dilation: Any, groups: int, *others: Any) -> Settings:
+        """As they are given, but with plain integers, so that they can be a key."""
+        given = {"stride": stride, "padding": padding, "dilation": dilation}
+        sizes = [frozen_integers(value, f"conv3d: {name}") for name, value in given.items()]
+        return cls._make((*sizes, as_int(groups, "conv3d: groups"), *others))
 
 
 class ConvProblem(NamedTuple):
@@ -186,7 +188,6 @@ def checked(device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec 
         if other and other.dtype is not dtype:
             raise TypeError(f"conv3d: x is {dtype} but {name} is {other.dtype}; convert one with astype")
     chosen = given._replace(
-        groups=as_int(given.groups, "conv3d: groups"),
         padding_mode=settings.one_of(given.padding_mode, ("zeros", "replicate"), "conv3d: padding_mode"),
         layout=settings.one_of(given.layout, ("ndhwc", "ncdhw"), "conv3d: layout").upper(),
         activation=None

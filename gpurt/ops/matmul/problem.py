@@ -146,6 +146,9 @@ def _problem(
         raise ValueError(f"matmul: out_scale needs an fp8 out_dtype, and the result is {out_type}")
     if (alpha.imag or beta.imag) and dtype.kind != "c":
         raise TypeError(f"matmul: alpha is {alpha} and beta {beta}, but for {dtype} each must be a real number")
+    for name, number in (("alpha", alpha), ("beta", beta)):
+        for part in (number.real, number.imag):
+            layout.as_float(part, f"matmul: {name}", itemsize=8 if dtype.name in ("float64", "complex128") else 4)
     if beta and not c:
         raise ValueError(f"matmul: beta is {beta}, but there is no c to multiply by it")
     if activation is not None:
@@ -177,11 +180,9 @@ def _result_shape(a: Ints, b: Ints) -> Ints:
 
 
 def _scalar(name: str, value: complex) -> complex:
-    if type(value) is int or type(value) is float:
-        return value
-    if not isinstance(value, numbers.Complex):
+    if not isinstance(value, int | float | numbers.Complex):
         raise TypeError(f"matmul: {name} is a {type(value).__name__}, and must be a number")
-    return complex(value) if value.imag else float(value.real)
+    return complex(value) if value.imag else layout.as_float(value.real, f"matmul: {name}")
 
 
 def _check_addend(what: str, addend: Spec, shape: Ints, types: tuple[DType, ...]) -> None:

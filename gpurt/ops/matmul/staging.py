@@ -124,7 +124,7 @@ class Staging:
 
     def _native(self, name: str, factor: Factor) -> Factor:
         native = self._problem.device.info.fp8_types
-        if factor.data._type is dtypes.E4M3FN and dtypes.E4M3FNUZ.name in native:
+        if factor.data._type is dtypes.E4M3FN and dtypes.E4M3FNUZ.name in native and abs(self._alpha) < 1e38:
             self._alpha *= 2
             factor = scales.halved_to_fnuz(self.script, name, factor)
         if factor.data._type.name not in native or not scales.follows_blocks(factor):

@@ -71,6 +71,7 @@ def describe(
     operands = QuantizeOperands(x, None if scale is None else as_scale("quantize: scale", scale, x))
     scale_spec = None if operands.scale is None else Spec.of(operands.scale)
     device = common_device("quantize", operands.arrays())
+    block = None if block is None else layout.as_ints(block, "quantize: block")
     return _problem(device, Spec.of(x), dtype, block, scale_spec, as_number(scale)), operands
 
 
@@ -80,11 +81,11 @@ def as_number(scale: Operand | float | None) -> float | None:
 
 @cached_checks
 def _problem(
-    device: Device, x: Spec, dtype: DTypeLike, block: Sequence[int] | None, scale: Spec | None, number: float | None
+    device: Device, x: Spec, dtype: DTypeLike, block: Ints | None, scale: Spec | None, number: float | None
 ) -> QuantizeProblem:
     check_type("quantize: x", x.dtype, (*FLOATS, dtypes.FLOAT64))
     limits.check_elements("quantize", x=x.shape)
     wanted, extents = check_type("quantize: dtype", dtype, dtypes.FP8), as_block("quantize", block, x.shape)
     if scale:
         check_scale_shape("quantize", x.shape, scale.shape, extents)
-    return QuantizeProblem(device, x, wanted, None if block is None else layout.as_ints(block, "block"), scale, number)
+    return QuantizeProblem(device, x, wanted, block, scale, number)
