@@ -65,7 +65,9 @@ def run(attender, values, backward=True, **options):
     except rt.UnsupportedError as refusal:
         if impl != "cudnn":
             raise
-        pytest.skip(str(refusal))
+        if "backward pass" not in str(refusal) or "dropout" in options:
+            pytest.skip(str(refusal))
+        rt.attention_backward(dout, q, k, v, *forward, **options, out=gradients)  # portable's, from cuDNN's stats
     return *forward, *gradients[: 3 * backward]
 
 

@@ -15,9 +15,10 @@ GPURT_FLASH key_gradients(Heads<T> dk, int key_features, Heads<T> dv, int value_
         auto visit = [&](int own, int column, float& score, float& gradient) {
           const RowFacts& known = sweep.facts(column);
           int key = job.row + Scores::row(own);
-          int position = row + column < sequence.rows() ? known.position : sequence.queries;
+          int position = kAddsMask ? sequence.query(row + column).position : known.position;
+          position = row + column < sequence.rows() ? position : sequence.queries;
           int head = (sequence.kv_head - position) * int(problem.group.value) + row + column;
-          score = score_of(score, in, sequence, {head, position}, key, checks);
+          score = weight_of(score_of(score, in, sequence, {head, position}, key, checks), known);
           differentiate(score, gradient, known, problem.dropout, key);
         };
         scores.for_each(visit, gradients);

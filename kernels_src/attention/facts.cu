@@ -25,5 +25,5 @@ find_facts(RowFacts* facts, Heads<const T> dout, Heads<const T> out, Heads<const
   for (int lanes = 1; lanes < kLanes; lanes *= 2) delta += shuffle(delta, lane_index() ^ lanes);
   if (threadIdx.x % kLanes || int(row) >= problem.rows()) return;
   facts[u64(index) * problem.rows() + row] =
-      {attends ? stat : infinity(), delta, sequence.noise(query), query.position};
+      {attends ? stat : infinity(), delta, sequence.noise(query), {query.position}};
 }

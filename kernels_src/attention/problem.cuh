@@ -144,5 +144,8 @@ struct alignas(16) RowFacts {
   float stat;   // infinite if the row attends to nothing, which makes all its weights zero
   float delta;  // the sum of dout * out
   u32 noise;
-  int position;
+  union {
+    int position;
+    float inverse_sum;  // with an added mask; see backward.cuh
+  };
 };

@@ -15,7 +15,7 @@ from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ExecutionPlan
 from gpurt.libraries.handle import MissingLibraryError
 from gpurt.ops import hopper
-from gpurt.ops.attention import cudnn_graphs, cudnn_staging, packing
+from gpurt.ops.attention import cudnn_faults, cudnn_graphs, cudnn_staging, packing
 from gpurt.ops.attention.cudnn_graphs import Layouts
 from gpurt.ops.attention.cudnn_staging import Staging
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
@@ -29,7 +29,6 @@ from gpurt.runtime.streams import Stream
 
 NAME = "cudnn"
 
-_OLDEST, _FAULTY = (9, 12), (9, 14, 0)  # that one gets long windows wrong
 _LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # it compares some positions in float32
 _SMALLEST_SCALE, _LARGEST_GRID = 1e-30, 65535
 _SMALL_MASK_BYTES = 64 << 20
@@ -46,7 +45,7 @@ def _build(device: Device, layouts: Layouts) -> _Built | str:
         plan = cudnn_graphs.build(handles.for_planning(device, Cudnn), layouts)
     except UnsupportedError as error:
         return f"has no engine for this problem: {error}"
-    usage = Usage()
+    usage = Usage(is_internal=True)
     return _Built(plan, Buffer(device, 0, 0, Loan(device, plan, usage), usage))
 
 
@@ -76,8 +75,6 @@ def _distinct(spec: Spec) -> int:
 def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
     queries, keys = problem.scores_shape[2:]
     sizes = problem.q.shape[3], problem.v.shape[3]
-    if library._release < _OLDEST or library._release == _FAULTY:
-        return f"needs cuDNN 9.12 or later, other than 9.14.0, and this is {library.version}"
     if not problem.device.info.matrix_types:
         return f"needs sm_80 or later, and this is {problem.device.info.arch}"
     if problem.dtype is dtypes.FLOAT32:
@@ -93,9 +90,11 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
         return "needs a positive scale, since it finds the largest score before it scales"
     if any(size % 8 or size > _LARGEST_HEAD for size in sizes):
         return f"needs head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
+    if problem.adds_mask and problem.is_backward:
+        return "takes no added mask in the backward pass, since a huge one would spoil its gradients"
     if problem.mask and cudnn_staging.mask_bytes(problem) > max(4 * _distinct(problem.mask), _SMALL_MASK_BYTES):
         return "would need this mask spread over all the queries and keys"
-    return None
+    return cudnn_faults.refusal(problem, library._release, problem.device.info.arch)
 
 
 def exists_for(device: Device) -> bool:
@@ -108,10 +107,10 @@ def refusal(problem: AttentionProblem) -> str | None:
         library = handles.for_planning(problem.device, Cudnn)
     except MissingLibraryError as error:
         return str(error)
-    if reason := _known_limit(problem, library):
-        return reason
     # Only one implementation can drop the same weights twice.
     directions = _both_directions(problem) if problem.settings.dropout else [problem]
+    if reason := next(filter(None, (_known_limit(each, library) for each in directions)), None):
+        return reason
     for each in directions:
         if isinstance(built := _build(problem.device, _stage(each).layouts), str):
             return built

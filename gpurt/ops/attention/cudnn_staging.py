@@ -25,7 +25,7 @@ from gpurt.runtime import arrays, copies, elementwise
 from gpurt.runtime.arrays import Array
 from gpurt.runtime.streams import Stream
 
-_KEY_TILE = 128  # unless it has lengths, its backward pass can overflow on the keys that pad a tile
+_KEY_TILE = 128  # Unless it has lengths, its backward pass can overflow on the keys, or the queries, that pad a tile.
 _OF_KEYS = ("k", "v", "dk", "dv")
 _INPUTS = ("q", "k", "v", "dout", "output", "stats")
 _LENGTHS = {"q": "q_lengths", "k": "kv_lengths"}  # each is clipped as that input is copied
@@ -92,10 +92,8 @@ class Staging:
         left, right = settings.band
         queries, keys = problem.scores_shape[2:]
         left, right = (None if side is None or side >= queries + keys else side for side in (left, right))
-        self._pads = problem.is_backward and keys % _KEY_TILE > 0 and not problem.has_lengths
-        self._may_be_empty = bool(
-            problem.has_lengths or problem.mask or (queries > keys and (left is not None or settings.from_end))
-        )
+        self._pads = problem.is_backward and (keys % _KEY_TILE > 0 or queries == 1) and not problem.has_lengths
+        self._may_be_empty = bool(problem.has_lengths or problem.mask)
 
         given = {"q": problem.q, "k": problem.k, "v": problem.v, "dout": problem.dout, "output": problem.result}
         specs = {name: spec for name, spec in (given | {"stats": problem.stats} | results).items() if spec}

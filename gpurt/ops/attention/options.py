@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpurt import settings
-from gpurt.layout import as_int
+from gpurt.layout import as_float, as_int
 from gpurt.ops.operands import MAX_EXTENT
 
 
@@ -35,7 +34,7 @@ class Options(NamedTuple):
         if isinstance(causal, str):
             corner = settings.one_of(causal, ("top_left", "bottom_right"), f"{op}: causal")
             causal = True if corner == "top_left" else corner
-        elif causal not in (True, False) or not isinstance(causal, int | np.bool_):
+        elif not isinstance(causal, int | np.bool_) or causal not in (True, False):
             raise ValueError(f'{op}: causal is {causal!r}; use False, True or "bottom_right"')
         scale = 1 / math.sqrt(head or 1) if scale is None else _as_float(scale, f"{op}: scale")
         if not 0 <= (dropout := _as_float(dropout, f"{op}: dropout")) < 1:
@@ -44,9 +43,7 @@ class Options(NamedTuple):
 
 
 def _as_float(value: Any, what: str) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{what} must be a number, not {type(value).__name__}")
-    if not abs(float(value)) < 1e38:
+    if not abs(as_float(value, what)) < 1e38:
         raise ValueError(f"{what} is {value}, and must be finite in float32")
     return float(value)
 
@@ -54,7 +51,7 @@ def _as_float(value: Any, what: str) -> float:
 def _window(op: str, window: Any) -> tuple[int | None, ...] | None:
     if window is None:
         return None
-    is_pair = isinstance(window, tuple) and len(window) == 2
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
     sides = [None if side is None else as_int(side, f"{op}: window") for side in window] if is_pair else []
     if not is_pair or any(side is not None and side < 0 for side in sides):
         raise ValueError(f"{op}: window is {window}; use (left, right), each a number of keys or None for all")

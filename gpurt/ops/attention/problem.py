@@ -63,6 +63,10 @@ class AttentionProblem(NamedTuple):
         return self.dout is not None
 
     @property
+    def adds_mask(self) -> bool:
+        return self.mask is not None and self.mask.dtype is not dtypes.BOOL
+
+    @property
     def scores_shape(self) -> Ints:
         return *self.q.shape[:3], self.k.shape[2]
 
@@ -148,8 +152,7 @@ def _describe(
         None if tensor is None and name in optional else importing.view(tensor, f"{op}: {name}")
         for name, tensor in zip(AttentionOperands._fields, tensors, strict=False)
     ]
-    if isinstance(given.window, list):
-        given = given._replace(window=tuple(given.window))
+    given = given.checked(op, arrays[0].shape[-1] if arrays[0].shape else 0)
     specs = [None if array is None else Spec.of(array) for array in arrays]
     if lengths is not None and not (isinstance(lengths, tuple | list) and len(lengths) == 2):
         raise TypeError(f"{op}: lengths must be a pair (q, kv), each with an entry for every batch element, or None")
@@ -191,7 +194,7 @@ def _problem(op: str, device: Device, q: Spec, k: Spec, v: Spec, *others: Any) -
             raise ValueError(f"{op}: {name} has shape {spec.shape}, and must be {shape}")
     if problem.stats:
         check_type(f"{op}: stats", problem.stats.dtype, (dtypes.FLOAT32,))
-    return problem._replace(settings=problem.settings.checked(op, q.shape[3]))
+    return problem
 
 
 def _lengths(op: str, side: str, given: Any, operand: Spec) -> Lengths:

@@ -83,13 +83,18 @@ class _Blocks:
         return np.asarray(kept(seed, rows, keys, dropout) / (1 - dropout), self._sums)
 
 
+def _exponentials(scores: Values) -> tuple[Values, Values, Values]:
+    """The unnormalised weights, and each row's largest score and sum."""
+    largest = scores.max(1, keepdims=True)
+    weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
+    return weights, largest, weights.sum(1, keepdims=True)
+
+
 def _forward(problem: AttentionProblem, blocks: _Blocks, sums: type) -> list[Values]:
     out: Values = np.zeros(problem.out_shape, sums)
     stats: Values = np.full(problem.q.shape[:3], -np.inf, sums)
     for mine, theirs, scores, gains in blocks:
-        largest = scores.max(1, keepdims=True)
-        weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
-        total = weights.sum(1, keepdims=True)
+        weights, largest, total = _exponentials(scores)
         out[mine] = np.where(total == 0, 0, weights * gains @ blocks.read("v", theirs) / total)
         stats[mine] = (largest + np.log(total))[:, 0]
     return [out, stats]
@@ -100,7 +105,11 @@ def _backward(problem: AttentionProblem, blocks: _Blocks, sums: type) -> list[Va
     dq, dk, dv = gradients
     for mine, theirs, scores, gains in blocks:
         stats, dout = blocks.read("stats", mine)[:, None], blocks.read("dout", mine)
-        weights = np.exp(scores - np.where(stats == -np.inf, np.inf, stats))
+        if problem.adds_mask:  # A huge one swallows the logarithm of the sum in a float32 stat.
+            weights, _, total = _exponentials(scores)
+            weights /= np.where(total == 0, 1, total)
+        else:
+            weights = np.exp(scores - np.where(stats == -np.inf, np.inf, stats))
         delta = (dout * blocks.read("output", mine)).sum(1, keepdims=True)
         slopes = weights * (dout @ blocks.read("v", theirs).T * gains - delta) * problem.settings.scale
         dq[mine] = slopes @ blocks.read("k", theirs)

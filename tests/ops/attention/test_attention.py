@@ -47,13 +47,14 @@ def test_rows_with_nothing_to_attend_to(attender, keys):
     check(attender, operands(keys=keys), mask=mask)
 
 
-def test_a_log_sum_exp_far_below_zero(attender):
-    """At 704 keys some versions of cuDNN take exp(0 - stat) for the keys that pad a tile."""
-    queries = 40 if attender[0]._is_small else 704
-    values = operands(batch=1, heads=1, kv_heads=1, queries=queries, keys=704, head=64)
-    expected, sizes = reference(*values, mask=(mask := np.full((queries, 704), -100, BF16)))
+@pytest.mark.parametrize(("queries", "keys"), [(40, 704), (1, 128)])
+def test_scores_far_below_zero(attender, queries, keys):
+    """Some versions of cuDNN take exp(0 - stat) for the keys and queries that pad a tile."""
+    q, k, v, dout = operands(batch=1, heads=1, kv_heads=1, queries=queries, keys=keys, head=64)
+    q[..., 0], k[..., 0] = 32, -32
+    expected, sizes = reference(q, k, v, dout)
     assert expected[1].max() < -89
-    assert_matches(run(attender, values, mask=mask), expected, sizes)
+    assert_matches(run(attender, (q, k, v, dout)), expected, sizes)
 
 
 def test_the_lowest_float_as_a_mask(attender):
@@ -230,3 +231,24 @@ def test_the_reference_matches_pytorch(torch):
     (mine, _, *gradients), _ = reference(*values, causal=True)
     for got, expected in zip((mine, *gradients), (out.detach(), q.grad, k.grad, v.grad), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16], ids=["bf16", "f16"])
+@pytest.mark.parametrize("hidden", [-1e9, np.finfo(np.float32).min])
+def test_a_row_hidden_by_a_huge_finite_mask_has_uniform_weights(attender, hidden, dtype):
+    chooser = attender[0], None if attender[1] == "cudnn" else attender[1]
+    q, k, v, dout = operands(batch=1, heads=1, kv_heads=1, queries=1, keys=4, dtype=dtype)
+    _, stats, _, _, dv = run(chooser, [0 * q, k, v, 1 + 0 * dout], mask=np.full(4, hidden, np.float32))
+    assert (stats.numpy() == np.float32(hidden)).all()
+    assert (exact(dv) == 0.25).all()
+
+    # In float32 such a mask swallows the products, so the scores of these rows are equal. Their slopes are not zero.
+    values, rows = operands(keys=136, dtype=dtype), np.s_[[0, 41, 69]]
+    mask = normal((70, 136), np.float32)
+    mask[rows] = hidden
+    cancelling = np.broadcast_to(exact(mask), (2, 4, 70, 136)).copy()
+    cancelling[:, :, rows] = -(exact(values[0]) @ exact(values[1]).repeat(2, 1).mT)[:, :, rows] / 32**0.5
+    expected, sizes = reference(*values, mask=cancelling, causal=True)
+    expected[1][:, :, rows] = hidden
+    assert_matches(run(chooser, values, mask=mask, causal=True), expected, sizes)
+    assert_matches(run(attender, values, backward=False, mask=mask, causal=True), expected, sizes)
