@@ -90,6 +90,8 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
         return "needs a positive scale, since it finds the largest score before it scales"
     if any(size % 8 or size > _LARGEST_HEAD for size in sizes):
         return f"needs head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
+    if problem.mask and problem.mask.dtype in (dtypes.BFLOAT16, dtypes.FLOAT32):
+        return f"takes no {problem.mask.dtype} mask, whose lowest values would overflow in it; pass a boolean one"
     if problem.adds_mask and problem.is_backward:
         return "takes no added mask in the backward pass, since a huge one would spoil its gradients"
     if problem.mask and cudnn_staging.mask_bytes(problem) > max(4 * _distinct(problem.mask), _SMALL_MASK_BYTES):

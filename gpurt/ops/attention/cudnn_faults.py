@@ -6,7 +6,6 @@ cuDNN's release notes and PyTorch's own checks.
 
 from __future__ import annotations
 
-from gpurt.dtypes import FLOAT32
 from gpurt.layout import Ints
 from gpurt.ops.attention.problem import AttentionProblem
 
@@ -34,8 +33,6 @@ def _fault(problem: AttentionProblem, release: Ints, major: int) -> str | None:
         return "one causal query with grouped heads"
     if major == _BLACKWELL and head <= 128 < value and (9, 23, 1) <= release < (9, 29):
         return "values of over 128 features with keys of fewer"
-    if major == _BLACKWELL and problem.mask and problem.mask.dtype is FLOAT32 and release >= (9, 28):
-        return "a float32 mask"
     return None
 
 

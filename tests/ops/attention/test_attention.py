@@ -29,7 +29,9 @@ def test_each_option(attender, name, queries, keys):
 
 @pytest.mark.parametrize("shape", [(2, 4, 70, 72), (2, 1, 1, 72), (70, 72), (4, 70, 1)])
 @pytest.mark.parametrize(
-    "dtype", [bool, BF16, pytest.param(np.float32, marks=pytest.mark.full)], ids=["bool", "bf16", "f32"]
+    "dtype",
+    [bool, np.float16, *(pytest.param(each, marks=pytest.mark.full) for each in (BF16, np.float32))],
+    ids=["bool", "f16", "bf16", "f32"],
 )
 def test_masks(attender, shape, dtype):
     mask = normal(shape, np.float32, 9)
@@ -251,4 +253,3 @@ def test_a_row_hidden_by_a_huge_finite_mask_has_uniform_weights(attender, hidden
     expected, sizes = reference(*values, mask=cancelling, causal=True)
     expected[1][:, :, rows] = hidden
     assert_matches(run(chooser, values, mask=mask, causal=True), expected, sizes)
-    assert_matches(run(attender, values, backward=False, mask=mask, causal=True), expected, sizes)

@@ -43,7 +43,7 @@ def test_the_backward_pass_at_16k_needs_under_a_gigabyte(nvidia, impl):
 
 def test_it_serves_each_kind_of_option(nvidia):
     q, k, v, _ = (rt.asarray(each, device=nvidia) for each in operands(keys=136))
-    masks = ({"mask": rt.zeros((70, 136), dtype, nvidia)} for dtype in (bool, BF16))
+    masks = ({"mask": rt.zeros((70, 136), dtype, nvidia)} for dtype in (bool, np.float16))
     for options in (
         {"causal": "bottom_right"},
         {"window": (9, 5)},

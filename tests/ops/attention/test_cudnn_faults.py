@@ -32,7 +32,6 @@ def refusal(version, arch, sizes, options, backward):
         ),
         ({"queries": 1}, {"causal": True}, False, "grouped heads", ["9.18.1 sm_80"], ["9.19.0 sm_80"]),
         ({"value": 256}, {}, False, "values of over", ["9.23.1 sm_100"], ["9.29.0 sm_100", "9.23.1 sm_90a"]),
-        ({}, {"mask": np.ones(70, "f4")}, False, "float32 mask", ["9.28.0 sm_100"], ["9.27.0 sm_100"]),
         ({"head": 256}, {}, True, "over 128", ["9.19.0 sm_80", "9.19.0 sm_100", "9.19.0 sm_120"], ["9.19.0 sm_90a"]),
         ({"head": 192, "value": 128}, {}, True, "over 128", ["9.19.0 sm_89"], ["9.19.0 sm_100"]),
         ({"head": 256}, {}, False, "", [], ["9.19.0 sm_80"]),
