@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import rocm_setup
 import stand_in as stand_in_rocm
+from stand_in import annotations
 from support import in_torch
 
 import gpurt as rt
@@ -28,6 +29,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ.setdefault("GPURT_CACHE_DIR", str(scratch / "cache"))
     if rocm_setup.USES_STAND_IN:
         os.environ["ROCM_PATH"] = str(stand_in_rocm.build(scratch / "rocm"))
+if rocm_setup.USES_STAND_IN:
+    annotations.install()
 
 GPUS = [str(device) for device in rt.devices()[:-1] if device.index == 0]
 NO_GPU = pytest.param(None, marks=pytest.mark.skip(reason="needs a GPU"), id="gpu")

@@ -1,7 +1,6 @@
 """Calls every shape in each of many rounds, and watches the memory of the host and of the device."""
 
 import contextlib
-import ctypes
 import gc
 import mmap
 import random
@@ -34,10 +33,8 @@ def _cuda_figures(driver):
 
 
 def _hip_figures(driver):
-    api, names, used, reserved = driver.api, driver.api.hipMemPoolAttr, ctypes.c_uint64(), ctypes.c_uint64()
-    for name, value in ((names.hipMemPoolAttrUsedMemCurrent, used), (names.hipMemPoolAttrReservedMemCurrent, reserved)):
-        driver.call(api.hipMemPoolGetAttribute, driver._pool, name, ctypes.addressof(value))
-    return used.value, reserved.value, driver.on_device(api.hipMemGetInfo)
+    blocks = driver.blocks
+    return blocks.used_bytes, blocks.used_bytes + blocks.idle_bytes, driver.on_device(driver.api.hipMemGetInfo)
 
 
 def figures(device):
