@@ -1,7 +1,7 @@
 // Attention as the kernels take it. gpurt/ops/attention/packing.py packs it.
 //
-// The heads that share keys are interleaved into one matrix, so that they read those keys together:
-// its row r is query r / group of head r % group.
+// Query heads that share keys (grouped-query attention) are interleaved into one matrix, so that they read those keys
+// together. Its row r is query r / group of head r % group.
 #pragma once
 
 #include "gpurt/divisor.cuh"
@@ -15,16 +15,16 @@ constexpr float kLog2E = 1.4426950408889634f;
 GPURT_INLINE float infinity() { return bit_cast<float>(0x7f800000); }
 
 #if __CUDA_ARCH__
-GPURT_INLINE float greatest(float a, float b) { return fmaxf(a, b); }
-GPURT_INLINE float logarithm(float x) { return logf(x); }
-GPURT_INLINE float two_to_the(float x) {
+GPURT_INLINE float max_float(float a, float b) { return fmaxf(a, b); }
+GPURT_INLINE float natural_log(float x) { return logf(x); }
+GPURT_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 #else
-GPURT_INLINE float greatest(float a, float b) { return __builtin_fmaxf(a, b); }
-GPURT_INLINE float logarithm(float x) { return __builtin_logf(x); }
-GPURT_INLINE float two_to_the(float x) { return __builtin_exp2f(x); }
+GPURT_INLINE float max_float(float a, float b) { return __builtin_fmaxf(a, b); }
+GPURT_INLINE float natural_log(float x) { return __builtin_logf(x); }
+GPURT_INLINE float fast_exp2(float x) { return __builtin_exp2f(x); }
 #endif
 
 // Indexed (batch, head, position, feature).
@@ -39,7 +39,7 @@ struct Heads {
 };
 
 struct Lengths {
-  const void* data;  // or null, if all are the longest
+  const void* data;  // null if every length is `longest`
   i64 stride;
   IntegerType type;
   int longest;
@@ -47,21 +47,21 @@ struct Lengths {
   GPURT_INLINE int of(int batch) const { return data ? read_integer(data, type, batch * stride, 0, longest) : longest; }
 };
 
-// A hash of the seed and an element's place decides whether it is kept. reference.py has the same.
+// A hash of the seed and an element's position decides whether dropout keeps it. reference.py has the same hash.
 struct Dropout {
   const u64* seed_on_device;
   u64 seed;
   u32 threshold;
   float gain;
 
-  GPURT_INLINE u32 noise_of_row(u64 row) const {
+  GPURT_INLINE u32 seed_of_row(u64 row) const {
     u64 hash = ((seed_on_device ? *seed_on_device : seed) + 1) * 0x9e3779b97f4a7c15ull;
     for (int round = 0; round < 3; ++round) hash = (hash ^ hash >> 29 ^ (round == 1 ? row : 0)) * 0xd6e8feb86659fd93ull;
     return hash >> 32;
   }
 
-  GPURT_INLINE bool keeps(u32 noise, u32 key) const {
-    u32 hash = noise ^ key * 0x9e3779b9u;
+  GPURT_INLINE bool keeps(u32 row_seed, u32 key) const {
+    u32 hash = row_seed ^ key * 0x9e3779b9u;
     for (int round = 0; round < 2; ++round) hash = (hash ^ hash >> 16) * 0x45d9f3bu;
     return (hash ^ hash >> 16) >= threshold;
   }
@@ -75,7 +75,7 @@ struct Problem {
   Lengths queries, keys;
   Dropout dropout;
   Divisor group, kv_heads;
-  int left, right, from_end;  // the keys beside the diagonal, and whether that ends at the last query and key
+  int left, right, from_end;  // the window on each side of the diagonal; whether that is aligned bottom-right
   float scale;
 
   GPURT_INLINE int rows() const { return queries.longest * group.value; }
@@ -85,7 +85,7 @@ struct Query {
   int head, position;
 };
 
-// One batch element's one head of keys.
+// The attention problem of one batch element and one key/value head.
 struct Sequence {
   const Problem& problem;
   u32 index;
@@ -111,9 +111,9 @@ struct Sequence {
     return heads.row(batch, query.head, query.position);
   }
 
-  GPURT_INLINE u32 noise(Query query) const {
+  GPURT_INLINE u32 row_seed(Query query) const {
     u64 head = u64(batch) * problem.kv_heads.value * problem.group.value + query.head;
-    return problem.dropout.noise_of_row(head * problem.queries.longest + query.position);
+    return problem.dropout.seed_of_row(head * problem.queries.longest + query.position);
   }
 
   GPURT_INLINE bool sees(int position, int key) const {
@@ -140,12 +140,12 @@ struct Sequence {
 };
 
 // What the backward pass needs of each row.
-struct alignas(16) RowFacts {
-  float stat;   // infinite if the row attends to nothing, which makes all its weights zero
+struct alignas(16) RowStats {
+  float stat;   // the log-sum-exp; infinite if the row attends to nothing, which makes all its weights zero
   float delta;  // the sum of dout * out
-  u32 noise;
+  u32 row_seed;
   union {
     int position;
-    float inverse_sum;  // with an added mask; see backward.cuh
+    float inverse_sum;  // with an additive mask; see backward.cuh
   };
 };

@@ -1,21 +1,21 @@
-// Rows of q, k, v or dout in shared memory, and a warp's two products with them.
+// Tiles of q, k, v or dout in shared memory, and the two kinds of product that a warp computes with them.
 #pragma once
 
 #include "attention/problem.cuh"
 #include "gpurt/tile/atom.cuh"
 
 using T = GPURT_IN;
-using Unit = Atom<T, false>;
+using Mma = Atom<T, false>;
 
 constexpr int kWarps = GPURT_WARPS, kThreads = kWarps * kWarpSize;
-constexpr int kDown = GPURT_DOWN;  // a warp's atoms, down its block's own rows
-constexpr int kTeam = GPURT_TEAM;  // the warps that have the same rows, and each a part of every step
-constexpr int kOwn = kWarps / kTeam * kDown * 16, kStep = GPURT_STEP, kPart = kStep / kTeam;
+constexpr int kAtomsM = GPURT_ATOMS_M;  // a warp's atoms along the block's resident rows
+constexpr int kSplitWarps = GPURT_SPLIT_WARPS;  // the warps that share the same rows, and split each step
+constexpr int kBlockRows = kWarps / kSplitWarps * kAtomsM * 16, kStep = GPURT_STEP, kWarpStep = kStep / kSplitWarps;
 constexpr int kPanelChunks = 8, kPanel = kPanelChunks * kPerChunk<T>;
-constexpr int kUnrolledDepths = Unit::kDepth < 8 ? 1 : 32;  // plain steps are long
+constexpr int kUnrolledDepths = Mma::kDepth < 8 ? 1 : 32;  // plain steps are long
 
-GPURT_INLINE int first_own_row() { return warp_index() / kTeam * kDown * 16; }
-GPURT_INLINE int first_of_part() { return warp_index() % kTeam * kPart; }
+GPURT_INLINE int first_warp_row() { return warp_index() / kSplitWarps * kAtomsM * 16; }
+GPURT_INLINE int first_warp_column() { return warp_index() % kSplitWarps * kWarpStep; }
 
 // The rows of one sequence of an operand. Each is contiguous, and fills whole chunks.
 template <bool kOfQueries>
@@ -44,7 +44,7 @@ GPURT_INLINE void start_copy(void* to, const void* from, bool present) {
   }
 }
 
-// In panels of one cache line's features, so that any head size keeps the swizzle.
+// A tile of rows, stored in panels of one cache line's features, so that the swizzle works for any head size.
 template <int kRows, int kFeatures>
 struct Rows {
   static constexpr int kPanels = ceil_div(kFeatures, kPanel);
@@ -55,49 +55,49 @@ struct Rows {
 
   GPURT_INLINE ByRow& by_row(int panel) { return reinterpret_cast<ByRow&>(panels[panel]); }
 
-  // What lies past the source's end becomes zero, whatever its memory holds.
+  // Rows and features past the source's end are filled with zeros, whatever its memory holds.
   template <bool kOfQueries>
   GPURT_INLINE void start_load(const Source<kOfQueries>& source, int first_row, int first_feature = 0) {
-    using Share = ChunkShare<ByFeature, kThreads>;
-    if (Share::is_idle()) return;
-    int feature = first_feature + Share::column();
-    constexpr int kUnrolled = kHasAsyncCopies ? Share::kCount : 2;  // other loads wait in registers
+    using Map = ThreadMap<ByFeature, kThreads>;
+    if (Map::is_idle()) return;
+    int feature = first_feature + Map::column();
+    constexpr int kUnrolled = kHasAsyncCopies ? Map::kCount : 2;  // synchronous loads each hold registers
 #pragma unroll kUnrolled
-    for (int i = 0; i < Share::kCount; ++i) {
-      int row = first_row + Share::row() + i * Share::kRowStep;
+    for (int i = 0; i < Map::kCount; ++i) {
+      int row = first_row + Map::row() + i * Map::kRowStep;
       const T* from = source.row(row) + feature;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         bool present = (row < source.end()) & (feature + panel * kPanel < source.features);
-        start_copy(&Share::chunk(panels[panel], i), from + panel * kPanel, present);
+        start_copy(&Map::chunk(panels[panel], i), from + panel * kPanel, present);
       }
     }
   }
 };
 
-// A warp's sums for its rows, by kColumns.
+// A warp's accumulator: its resident rows by kColumns.
 template <int kColumns>
-struct Sums {
-  static constexpr int kAcross = kColumns / 16, kOwnRows = kDown * Unit::kOwnRows;
+struct Accumulator {
+  static constexpr int kAtomsN = kColumns / 16, kOwnRows = kAtomsM * Mma::kOwnRows;
 
-  float values[kDown][kAcross][Unit::kSums] = {};
+  float values[kAtomsM][kAtomsN][Mma::kAccs] = {};
 
-  // The block's row that is a lane's `own`-th.
+  // Returns the block's row that is this lane's `own`-th row.
   static GPURT_INLINE int row(int own) {
     int i = 0;
-    while (Unit::own_row(i) != own % Unit::kOwnRows) ++i;
-    return first_own_row() + own / Unit::kOwnRows * 16 + Unit::row(i);
+    while (Mma::own_row(i) != own % Mma::kOwnRows) ++i;
+    return first_warp_row() + own / Mma::kOwnRows * 16 + Mma::row(i);
   }
 
-  // Calls visit(which of the lane's rows, column, the sum, and that of each other in the same place).
+  // Calls visit(the lane's row index, column, value, the same element of each of `others`) for each of a lane's values.
   template <class Visit, class... Others>
   GPURT_INLINE void for_each(Visit visit, Others&... others) {
 #pragma unroll
-    for (int j = 0; j < kAcross; ++j) {
+    for (int j = 0; j < kAtomsN; ++j) {
 #pragma unroll
-      for (int at = 0; at < kDown * Unit::kSums; ++at) {
-        int down = at / Unit::kSums, i = at % Unit::kSums;
-        visit(down * Unit::kOwnRows + Unit::own_row(i), j * 16 + Unit::column(i), values[down][j][i],
+      for (int at = 0; at < kAtomsM * Mma::kAccs; ++at) {
+        int down = at / Mma::kAccs, i = at % Mma::kAccs;
+        visit(down * Mma::kOwnRows + Mma::own_row(i), j * 16 + Mma::column(i), values[down][j][i],
               others.values[down][j][i]...);
       }
     }
@@ -112,11 +112,11 @@ struct Sums {
   GPURT_INLINE void store_row(int own, Out* to, i64 stride, int columns, float factor) const {
     bool in_pairs = stride == 1 && columns % 2 == 0 && u64(to) % sizeof(Vector<Out, 2>) == 0;
 #pragma unroll
-    for (int at = 0; at < kAcross * Unit::kSums; at += 2) {
-      int j = at / Unit::kSums, i = at % Unit::kSums, column = j * 16 + Unit::column(i);
-      if (Unit::own_row(i) != own % Unit::kOwnRows || column >= columns) continue;
-      const float* sums = values[own / Unit::kOwnRows][j] + i;
-      Vector<Out, 2> pair = narrow_pair<Out>(sums[0] * factor, sums[1] * factor);
+    for (int at = 0; at < kAtomsN * Mma::kAccs; at += 2) {
+      int j = at / Mma::kAccs, i = at % Mma::kAccs, column = j * 16 + Mma::column(i);
+      if (Mma::own_row(i) != own % Mma::kOwnRows || column >= columns) continue;
+      const float* acc = values[own / Mma::kOwnRows][j] + i;
+      Vector<Out, 2> pair = narrow_pair<Out>(acc[0] * factor, acc[1] * factor);
       if (in_pairs) {
         *reinterpret_cast<Vector<Out, 2>*>(to + column) = pair;
       } else {
@@ -127,69 +127,71 @@ struct Sums {
   }
 };
 
-using Scores = Sums<kPart>;
+using Scores = Accumulator<kWarpStep>;
 
 // Combines the values of the lanes that share a row.
 template <class Combine>
-GPURT_INLINE float across_row(float value, Combine combine) {
+GPURT_INLINE float reduce_row(float value, Combine combine) {
 #pragma unroll
-  for (int lanes = 1; lanes < Unit::kRowLanes; lanes *= 2) {
-    value = combine(value, shuffle(value, lane_index() ^ lanes * Unit::kRowStep));
+  for (int lanes = 1; lanes < Mma::kRowLanes; lanes *= 2) {
+    value = combine(value, shuffle(value, lane_index() ^ lanes * Mma::kRowStep));
   }
   return value;
 }
 
-// scores += own * the transpose of others.
+// scores += own * the transpose of others, as in S = Q K^T.
 template <int kFeatures>
-GPURT_INLINE void compare(Scores& scores, Rows<kOwn, kFeatures>& own, Rows<kStep, kFeatures>& others) {
+GPURT_INLINE void multiply_transposed(Scores& scores, Rows<kBlockRows, kFeatures>& own,
+                                      Rows<kStep, kFeatures>& others) {
 #pragma unroll kUnrolledDepths
-  for (int k = 0; k < kFeatures; k += Unit::kDepth) {
-    typename Unit::A a[kDown];
+  for (int k = 0; k < kFeatures; k += Mma::kDepth) {
+    typename Mma::A a[kAtomsM];
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) a[i] = Unit::load_a(own.panels[k / kPanel], first_own_row() + i * 16, k % kPanel);
+    for (int i = 0; i < kAtomsM; ++i) a[i] = Mma::load_a(own.panels[k / kPanel], first_warp_row() + i * 16, k % kPanel);
 #pragma unroll
-    for (int j = 0; j < Scores::kAcross; ++j) {
-      typename Unit::B b = Unit::load_b(others.panels[k / kPanel], first_of_part() + j * 16, k % kPanel);
+    for (int j = 0; j < Scores::kAtomsN; ++j) {
+      typename Mma::B b = Mma::load_b(others.panels[k / kPanel], first_warp_column() + j * 16, k % kPanel);
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) Unit::multiply(scores.values[i][j], a[i], b);
+      for (int i = 0; i < kAtomsM; ++i) Mma::multiply(scores.values[i][j], a[i], b);
     }
   }
 }
 
-static_assert(kTeam == 1 || Unit::kKeepsLayout);
+static_assert(kSplitWarps == 1 || Mma::kKeepsLayout);
 
-// Where scores change lanes to become an operand, if they must.
-using Handover = OperandTile<T, Unit::kKeepsLayout ? 1 : kOwn, Unit::kKeepsLayout ? kPerChunk<T> : kStep, Major::k>;
+// Shared memory through which scores become an A operand, on atoms whose accumulator has a different layout.
+using ScoreStaging =
+    OperandTile<T, Mma::kKeepsLayout ? 1 : kBlockRows, Mma::kKeepsLayout ? kPerChunk<T> : kStep, Major::k>;
 
-// totals += weights * some features of others, from `first` on. Every warp of the block takes part.
-template <int kColumns, int kFeatures, class AnyUnit = Unit>
-GPURT_INLINE void mix(Sums<kColumns>& totals, Scores& weights, Rows<kStep, kFeatures>& others, int first,
-                      Handover& handover) {
-  if constexpr (!AnyUnit::kKeepsLayout) {
+// acc += weights * the features of `others` from `first` on, as in O += P V. Every warp of the block must call this.
+template <int kColumns, int kFeatures, class AnyMma = Mma>
+GPURT_INLINE void accumulate_weighted(Accumulator<kColumns>& acc, Scores& weights, Rows<kStep, kFeatures>& others,
+                                      int first, ScoreStaging& staging) {
+  if constexpr (!AnyMma::kKeepsLayout) {
     __syncthreads();
     weights.for_each([&](int own, int column, float weight) {
-      handover.at(Scores::row(own), column) = convert<T>(weight);
+      staging.at(Scores::row(own), column) = convert<T>(weight);
     });
     __syncthreads();
   }
 #pragma unroll kUnrolledDepths
-  for (int k = 0; k < kPart; k += Unit::kDepth) {
-    typename Unit::A a[kDown];
+  for (int k = 0; k < kWarpStep; k += Mma::kDepth) {
+    typename Mma::A a[kAtomsM];
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-      if constexpr (AnyUnit::kKeepsLayout) {
-        a[i] = AnyUnit::as_a(weights.values[i][k / 16]);
+    for (int i = 0; i < kAtomsM; ++i) {
+      if constexpr (AnyMma::kKeepsLayout) {
+        a[i] = AnyMma::as_a(weights.values[i][k / 16]);
       } else {
-        a[i] = Unit::load_a(handover, first_own_row() + i * 16, k);
+        a[i] = Mma::load_a(staging, first_warp_row() + i * 16, k);
       }
     }
 #pragma unroll
     for (int j = 0; j < kColumns / 16; ++j) {
       if (kFeatures % kColumns && first + j * 16 >= kFeatures) break;
       auto& panel = others.by_row(first / kPanel + j * 16 / kPanel);
-      typename Unit::B b = Unit::load_b(panel, j * 16 % kPanel, first_of_part() + k);
+      typename Mma::B b = Mma::load_b(panel, j * 16 % kPanel, first_warp_column() + k);
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) Unit::multiply(totals.values[i][j], a[i], b);
+      for (int i = 0; i < kAtomsM; ++i) Mma::multiply(acc.values[i][j], a[i], b);
     }
   }
 }

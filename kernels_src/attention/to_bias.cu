@@ -1,4 +1,4 @@
-// A boolean mask as one that is added.
+// Converts a boolean mask to an additive one.
 #include "gpurt/elementwise.cuh"
 
 using namespace gpurt;

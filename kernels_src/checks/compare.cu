@@ -1,4 +1,4 @@
-// The largest difference between two arrays, and their largest value. A NaN in either makes both NaN.
+// Finds the largest difference between two arrays, and the first's largest magnitude. NaN counts as the largest of all.
 #include "gpurt/elementwise.cuh"
 
 using namespace gpurt;

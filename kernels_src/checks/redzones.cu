@@ -1,14 +1,15 @@
-// Paints the guard bands on both sides of a buffer, or checks them.
+// Fills the redzones on both sides of a buffer with a pattern, or checks them.
 #include "gpurt/prelude.cuh"
 
 using namespace gpurt;
 
 constexpr int kBandBytes = GPURT_BAND_BYTES;
 
-// Never 0 or 255, and it varies, so that no constant passes for the pattern over two bytes.
+// The pattern is never 0 or 255, and it varies, so that a constant written over two or more bytes is always detected.
 GPURT_INLINE u8 pattern(int distance) { return 0xa3 + distance % 29; }
 
-// Without a report it paints. Otherwise report[side] gets kBandBytes less the nearest damage's distance.
+// Fills the redzones if `report` is null. Otherwise report[side] gets kBandBytes minus the distance to the nearest
+// overwritten byte.
 extern "C" __global__ void bands(u8* first_band, u64 nbytes, int* report) {
   for (int distance = threadIdx.x; distance < kBandBytes; distance += blockDim.x) {
     for (int side = 0; side < 2; ++side) {

@@ -1,12 +1,12 @@
-// Sums dy over its pixels. A block's threads lie `across` the channels and down a line of pixels. `splits` blocks
-// take turns at those channels, and each writes its share.
+// Sums dy over its pixels. A block has `across` threads along the channels, and the rest along a line of pixels.
+// `splits` blocks interleave their steps over the same channels, and each writes a partial sum.
 #include "gpurt/prelude.cuh"
 
 using namespace gpurt;
 using T = GPURT_TYPE;
 
 constexpr int kThreads = 256, kInFlight = 8, kAxes = 4;
-constexpr int kChannels = GPURT_CHANNELS, kPixels = GPURT_PIXELS;  // in one access; at least one of them is 1
+constexpr int kChannels = GPURT_CHANNELS, kPixels = GPURT_PIXELS;  // per access; at least one of them is 1
 using Access = Vector<T, kChannels * kPixels>;
 
 struct Lines {
@@ -15,16 +15,16 @@ struct Lines {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-bias_gradient(float* shares, Lines dy, u64 turns, int channels, int across, int splits) {
+bias_gradient(float* partials, Lines dy, u64 steps, int channels, int across, int splits) {
   __shared__ float sums[kChannels][kThreads];
   int split = blockIdx.x % splits, down = kThreads / across;
   i64 channel = (i64(blockIdx.x / splits) * across + threadIdx.x % across) * kChannels;
-  u64 turn_pixels = down * kInFlight * kPixels, line_turns = (dy.extents[0] + turn_pixels - 1) / turn_pixels;
+  u64 step_pixels = down * kInFlight * kPixels, line_steps = (dy.extents[0] + step_pixels - 1) / step_pixels;
 
   float total[kChannels] = {};
-  for (u64 turn = split; turn < turns && channel < channels; turn += splits) {
-    u64 line = turn / line_turns;
-    i64 pixel = (turn - line * line_turns) * turn_pixels + threadIdx.x / across * kPixels;
+  for (u64 step = split; step < steps && channel < channels; step += splits) {
+    u64 line = step / line_steps;
+    i64 pixel = (step - line * line_steps) * step_pixels + threadIdx.x / across * kPixels;
     const T* first = dy.data + channel * dy.channel_stride;
 #pragma unroll
     for (int a = 1; a < kAxes; ++a) {
@@ -35,7 +35,7 @@ bias_gradient(float* shares, Lines dy, u64 turns, int channels, int across, int 
     for (int i = 0; i < kInFlight; ++i, pixel += down * kPixels) {
       if (pixel < dy.extents[0]) read[i] = *reinterpret_cast<const Access*>(first + pixel * dy.strides[0]);
     }
-    float part[kChannels] = {};  // so that fewer additions round at the total's size
+    float part[kChannels] = {};  // summing each step separately reduces the rounding error
 #pragma unroll
     for (int i = 0; i < kInFlight * kChannels * kPixels; ++i) {
       part[i % kChannels] += convert<float>(read[i / (kChannels * kPixels)].items[i % (kChannels * kPixels)]);
@@ -54,5 +54,5 @@ bias_gradient(float* shares, Lines dy, u64 turns, int channels, int across, int 
   }
   if (int(threadIdx.x) >= across || channel >= channels) return;
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) shares[i64(split) * channels + channel + c] = total[c];
+  for (int c = 0; c < kChannels; ++c) partials[i64(split) * channels + channel + c] = total[c];
 }

@@ -10,7 +10,7 @@ using namespace gpurt;
 using T = GPURT_TYPE;
 
 constexpr int kThreads = 128, kRun = GPURT_RUN;
-constexpr int kLanes = GPURT_CHUNKED ? kPerChunk<T> : 1;  // a chunk promises chunked channels in x and w
+constexpr int kLanes = GPURT_CHUNKED ? kPerChunk<T> : 1;  // GPURT_CHUNKED promises whole, aligned chunks in x and w
 
 // The width's taps are taken kTaps at a time: all at once, unless the filter is long.
 constexpr int kTaps = GPURT_TAPS;
@@ -23,8 +23,8 @@ using Floats = Vector<float, kLanes>;
 struct Work {
   u64 items;
   Divisor lanes;       // the filters, in groups of kLanes
-  Divisor runs;        // in a row of the output
-  Divisor phases;      // how many runs interleave
+  Divisor runs;        // in one row of the output
+  Divisor phases;      // the number of runs that interleave
   Divisor multiplier;  // the filters that read one channel
 };
 
@@ -44,7 +44,7 @@ GPURT_INLINE u32 take_remainder(u64& number, const Divisor& divisor) {
   return remainder;
 }
 
-// Neighbouring threads follow memory first, and then the height, where they share inputs through L1.
+// Neighbouring threads step along the contiguous axis first, and then along the height, where they share inputs in L1.
 GPURT_INLINE Run find_run(u64 item, const Work& work, const Geometry& geometry) {
   u32 lanes, index;
   (GPURT_CHANNELS_LAST ? lanes : index) = take_remainder(item, GPURT_CHANNELS_LAST ? work.lanes : work.runs);
@@ -64,7 +64,7 @@ GPURT_INLINE Floats load(const T* from, bool present) {
 }
 
 // Adds the products of the width's taps from `first_tap` on, at every depth and height.
-GPURT_INLINE void accumulate(Floats (&sums)[kRun], const Tensor<const T>& x, const Tensor<const T>& w,
+GPURT_INLINE void accumulate(Floats (&acc)[kRun], const Tensor<const T>& x, const Tensor<const T>& w,
                              const Geometry& geometry, const Run& run, u32 channel, int first_tap) {
   const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
   int taps = GPURT_LONG ? width.taps.value - first_tap : kTaps;
@@ -75,7 +75,7 @@ GPURT_INLINE void accumulate(Floats (&sums)[kRun], const Tensor<const T>& x, con
 #pragma unroll 1
     for (int ty = 0; ty < int(height.taps.value); ++ty) {
       int d = depth.origin(run.d) + tz * depth.dilation, h = height.origin(run.h) + ty * height.dilation;
-      bool inside = depth.reach(d) && height.reach(h);
+      bool inside = depth.apply_padding(d) && height.apply_padding(h);
       const T *row = &x.at(run.sample, d, h, 0, channel), *filter = &w.at(run.filter, tz, ty, first_tap, 0);
       Floats weights[kTaps];
 #pragma unroll
@@ -83,23 +83,23 @@ GPURT_INLINE void accumulate(Floats (&sums)[kRun], const Tensor<const T>& x, con
 
 #pragma unroll
       for (int i = 0; i < kInputs; ++i) {
-        // It wraps only for outputs past the end of the row, which are dropped.
+        // This overflows only for outputs past the end of the row, which are dropped.
         int at = origin + (u32(i / kStride) * width.stride + i % kStride + first_tap) * width.dilation;
-        bool present = width.reach(at) && inside;
+        bool present = width.apply_padding(at) && inside;
         Floats input = load(row + at * x.strides[3], present);
 #pragma unroll
         for (int r = 0; r < kRun; ++r) {
           int tap = i - r * kStride;
           if (tap < 0 || tap >= kTaps || tap >= taps) continue;
 #pragma unroll
-          for (int j = 0; j < kLanes; ++j) sums[r].items[j] += input.items[j] * weights[tap].items[j];
+          for (int j = 0; j < kLanes; ++j) acc[r].items[j] += input.items[j] * weights[tap].items[j];
         }
       }
     }
   }
 }
 
-// A run as a matrix, indexed (output, lane).
+// Views a run's outputs as a matrix, indexed (output, lane).
 template <class Element>
 GPURT_INLINE Matrix<Element> outputs_of(const Tensor<Element>& tensor, const Run& run, int dilation) {
   return {&tensor.at(run.sample, run.d, run.h, run.w, run.filter), dilation * tensor.strides[3], tensor.strides[4]};
@@ -115,10 +115,10 @@ conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_B
     u32 channel = run.filter;
     work.multiplier.divide(channel);
 
-    Floats sums[kRun] = {}, biases = {};
+    Floats acc[kRun] = {}, biases = {};
 #pragma unroll 1
     for (int tap = 0; tap < (GPURT_LONG ? int(width.taps.value) : kTaps); tap += kTaps) {
-      accumulate(sums, x, w, geometry, run, channel, tap);
+      accumulate(acc, x, w, geometry, run, channel, tap);
     }
 
     if (bias.data) {
@@ -132,7 +132,7 @@ conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_B
       if (run.w + u64(r) * width.dilation >= width.outputs.value) break;
       Floats addend = {};
       auto result = [&](int j) GPURT_INLINED {
-        return activate<Activation::GPURT_ACTIVATION>(sums[r].items[j] + biases.items[j] + addend.items[j]);
+        return activate<Activation::GPURT_ACTIVATION>(acc[r].items[j] + biases.items[j] + addend.items[j]);
       };
 #if GPURT_CHUNKED
       if (residual.data) addend = widen_all(load_chunk(addends, r, 0, kLanes));

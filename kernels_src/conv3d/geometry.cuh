@@ -12,8 +12,8 @@ struct Axis {
 
   GPURT_INLINE int origin(int output) const { return output * stride - before; }
 
-  // Moves `at` into the input if the padding replicates, and says whether it is then inside.
-  GPURT_INLINE bool reach(int& at) const {
+  // Clamps `at` into the input if the padding replicates. Returns whether it is then inside the input.
+  GPURT_INLINE bool apply_padding(int& at) const {
     if (GPURT_REPLICATE) at = clamp(at, 0, size - 1);
     return u32(at) < u32(size);
   }

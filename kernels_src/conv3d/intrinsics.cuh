@@ -5,7 +5,7 @@
 
 namespace gpurt {
 
-// copy_async by way of the L1 cache, for chunks that the block will soon read again.
+// Like copy_async, but through the L1 cache, for chunks that the block will soon read again.
 GPURT_INLINE void copy_async_cached(void* to, const void* from, bool present) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"

@@ -18,7 +18,7 @@ conv3d(Tensor<GPURT_OUT> out, Tensor<const T> x, Tensor<const T> w, Tensor<const
         for (int tx = 0; tx < int(width.taps.value); ++tx) {
           int id = depth.origin(od) + tz * depth.dilation, ih = height.origin(oh) + ty * height.dilation;
           int iw = width.origin(ow) + tx * width.dilation;
-          bool inside = depth.reach(id) && height.reach(ih) && width.reach(iw);
+          bool inside = depth.apply_padding(id) && height.apply_padding(ih) && width.apply_padding(iw);
           for (int c = 0; c < channels; ++c) {
             float value = inside ? convert<float>(x.at(n, id, ih, iw, first_channel + c)) : 0;
             sum += value * convert<float>(w.at(k, tz, ty, tx, c));

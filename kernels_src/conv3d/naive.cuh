@@ -1,4 +1,4 @@
-// What the kernels that follow the definitions share. They keep every offset in 64 bits.
+// Common code of the naive kernels, which follow the definitions directly. They keep every offset in 64 bits.
 #pragma once
 
 #include "conv3d/geometry.cuh"

@@ -1,13 +1,13 @@
 // conv3d's data gradient by its definition: a thread for each input, which looks for every tap that reads it.
 #include "conv3d/naive.cuh"
 
-// Calls visit(output, tap) for each such pair along one axis.
+// Calls visit(output, tap) for each output and tap that read `input`, along one axis.
 template <class Visit>
 GPURT_INLINE void for_each_reader(const Axis& axis, int input, Visit visit) {
   bool from_start = GPURT_REPLICATE && input == 0, to_end = GPURT_REPLICATE && input == axis.size - 1;
 #pragma unroll 1
   for (int tap = 0; tap < int(axis.taps.value); ++tap) {
-    int distance = input + axis.before - tap * axis.dilation;  // of that window from the first
+    int distance = input + axis.before - tap * axis.dilation;  // from the first window to this tap's
     int last = axis.outputs.value - 1;
     int low = from_start || distance < 0 ? 0 : ceil_div(distance, axis.stride);
     int high = to_end ? last : distance < 0 ? -1 : smaller(distance / axis.stride, last);

@@ -1,9 +1,9 @@
-// conv3d's weight gradient by its definition: `splits` threads for each weight, which take dy's lines in turn.
+// conv3d's weight gradient by its definition. Each weight has `splits` threads, which interleave dy's lines.
 #include "conv3d/naive.cuh"
 
-// `share` is the first of them, and the rest follow it. `channels` is for one group, and so is `group_filters`.
-GPURT_NAIVE weight_gradient(Tensor<float> share, Tensor<const T> x, Tensor<const T> dy, Geometry geometry, u64 weights,
-                            u64 lines, int splits, int filters, int group_filters, int channels) {
+// `partial` is the first split's, and the other splits' follow it. `channels` and `group_filters` are per group.
+GPURT_NAIVE weight_gradient(Tensor<float> partial, Tensor<const T> x, Tensor<const T> dy, Geometry geometry,
+                            u64 weights, u64 lines, int splits, int filters, int group_filters, int channels) {
   const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
   for_each_item(weights * splits, [&](u64 split) {
     int k = take_remainder(split, filters), c = take_remainder(split, channels);
@@ -15,16 +15,16 @@ GPURT_NAIVE weight_gradient(Tensor<float> share, Tensor<const T> x, Tensor<const
       u64 n = line;
       int oh = take_remainder(n, height.outputs.value), od = take_remainder(n, depth.outputs.value);
       int id = depth.origin(od) + tz * depth.dilation, ih = height.origin(oh) + ty * height.dilation;
-      bool inside = depth.reach(id) && height.reach(ih);
+      bool inside = depth.apply_padding(id) && height.apply_padding(ih);
       float sum = 0;
 #pragma unroll 4
       for (int ow = 0; ow < int(width.outputs.value); ++ow) {
         int iw = width.origin(ow) + tx * width.dilation;
-        float value = inside && width.reach(iw) ? convert<float>(x.at(n, id, ih, iw, channel)) : 0;
+        float value = inside && width.apply_padding(iw) ? convert<float>(x.at(n, id, ih, iw, channel)) : 0;
         sum += value * convert<float>(dy.at(n, od, oh, ow, k));
       }
       total += sum;
     }
-    (&share.at(k, tz, ty, tx, c))[split * weights] = total;
+    (&partial.at(k, tz, ty, tx, c))[split * weights] = total;
   });
 }

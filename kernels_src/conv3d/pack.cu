@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 pack(Chunk<u32>* out, const Bits* source, Walk walk, u32 chunks) {
   constexpr u32 kPerBlock = kThreads * kInFlight;
   for (u32 first = blockIdx.x * kPerBlock + threadIdx.x; first < chunks; first += gridDim.x * kPerBlock) {
-    // A register for each element, since joining two would wait for their loads.
+    // Each element gets its own register, since packing two together would wait for their loads.
     u32 held[kInFlight][kPerChunk<Bits>];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

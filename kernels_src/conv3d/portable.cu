@@ -1,5 +1,5 @@
-// conv3d on any device, as an implicit product: its rows are output pixels, its columns filters, and its k
-// runs over the taps and then the channels. Blocks take the tiles in turn.
+// conv3d on any device, as an implicit GEMM: its rows are output pixels, its columns are filters, and its k runs over
+// the taps and then the channels. Blocks stride over the tiles.
 // gpurt/ops/conv3d/portable.py sets the GPURT_ macros, and keeps a launch below 2^31 pixels.
 #include "conv3d/windows.cuh"
 
@@ -11,8 +11,8 @@ constexpr int kStepChunks = Product::TileA::kRowChunks;
 // A small tile in two stages hides latency behind other blocks, so its registers must leave room for them.
 constexpr int kBlocks = kHasAsyncCopies && Shape::kStages == 2 && Shape::kRows * kFilters <= 128 * 32 ? 4 : 1;
 
-// A Window for padding of zeros and at most 31 taps along the three axes together. All that depends on the tap is
-// common to a thread's rows, which leaves one addition and one test for each.
+// A faster Window, for zero padding and at most 31 taps along the three axes together. Everything that depends on the
+// tap is common to a thread's rows, which leaves one addition and one test for each row.
 struct alignas(16) MaskedWindow {
   static constexpr u32 kPastTheEnd = 1u << 31;
 
@@ -30,7 +30,7 @@ struct alignas(16) MaskedWindow {
 #pragma unroll 1
       for (int tap = axis.taps.value - 1; tap >= 0; --tap) {
         int at = window.origin[a] + tap * axis.dilation;
-        outside = outside << 1 | !axis.reach(at);
+        outside = outside << 1 | !axis.apply_padding(at);
       }
     }
     return {x.data + offset, outside | kPastTheEnd};
@@ -65,17 +65,17 @@ static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 class PixelLoader : public ChunkMover<Product::TileA, Shape::kRows, GPURT_CACHED> {
  public:
   GPURT_INLINE PixelLoader(const Input& x, const Geometry& geometry, const RowWindow* windows)
-      : x_(x), geometry_(geometry), windows_(windows + Share::row() % Shape::kRows) {
+      : x_(x), geometry_(geometry), windows_(windows + Map::row() % Shape::kRows) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) kept_[i] = windows_[i * Share::kRowStep];
+    for (int i = 0; i < kCount; ++i) kept_[i] = windows_[i * Map::kRowStep];
   }
 
   GPURT_INLINE void start_step(Product::TileA& tile, int step) {
-    if (Share::is_idle()) return;
+    if (Map::is_idle()) return;
     Tap tap(x_, geometry_, step * kStepChunks + threadIdx.x % kStepChunks);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      RowWindow window = GPURT_MASKED ? kept_[i] : windows_[i * Share::kRowStep];  // the others would spill
+      RowWindow window = GPURT_MASKED ? kept_[i] : windows_[i * Map::kRowStep];  // keeping Windows would spill
       const Words* from;
       bool present = window.locate(x_, geometry_, tap, from);
       start(tile, i, from, present);
@@ -89,19 +89,19 @@ class PixelLoader : public ChunkMover<Product::TileA, Shape::kRows, GPURT_CACHED
   RowWindow kept_[kCount];
 };
 
-// Filters are dense and end on a chunk, so this needs none of MatrixLoader's care at the edges.
+// Filters are dense and end on a chunk, so this needs none of MatrixLoader's edge handling.
 class FilterLoader : public ChunkMover<Product::TileB, kFilters, false> {
  public:
   GPURT_INLINE FilterLoader(const Words* first, int filters, u32 depth)
-      : first_(first + u64(Share::row()) * depth), filters_(filters - Share::row()), depth_(depth) {}
+      : first_(first + u64(Map::row()) * depth), filters_(filters - Map::row()), depth_(depth) {}
 
   GPURT_INLINE void start_step(Product::TileB& tile, int step) {
-    if (Share::is_idle()) return;
+    if (Map::is_idle()) return;
     u32 chunk = step * kStepChunks + threadIdx.x % kStepChunks;
     int filters = chunk < depth_ ? filters_ : 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      start(tile, i, first_ + chunk + u64(i * Share::kRowStep) * depth_, i * Share::kRowStep < filters);
+      start(tile, i, first_ + chunk + u64(i * Map::kRowStep) * depth_, i * Map::kRowStep < filters);
     }
   }
 

@@ -1,23 +1,23 @@
-// conv3d's weight gradient on any device, as an implicit product: its rows run over the taps and then the channels,
-// its columns are filters, and its k is the pixels, which are dealt into `splits` shares.
+// conv3d's weight gradient on any device, as an implicit GEMM: its rows run over the taps and then the channels, its
+// columns are filters, and its k is the pixels. Split-K divides those into `splits` partials.
 #include "conv3d/windows.cuh"
 
 using Product = BlockProduct<In, float, Shape, Major::mn, Major::mn, GPURT_TF32>;
 using DyLoader = MatrixLoader<Product::TileB, Shape::kThreads, true>;
 static_assert(sizeof(Product::Shared) == GPURT_SHARED_BYTES);
 
-// A thread's chunks all belong to one tap, each of another pixel.
+// A thread's chunks all belong to one tap, and each to a different pixel.
 class WindowLoader : public ChunkMover<Product::TileA, Shape::kDepth, false> {
  public:
   GPURT_INLINE WindowLoader(const Input& x, const Geometry& geometry, u32 first_chunk, u32 begin, u32 end)
       : x_(x), geometry_(geometry), tap_(x, geometry, first_chunk + threadIdx.x % Product::TileA::kRowChunks),
-        first_(begin + Share::row()), end_(end) {}
+        first_(begin + Map::row()), end_(end) {}
 
   GPURT_INLINE void start_step(Product::TileA& tile, int step) {
-    if (Share::is_idle()) return;
+    if (Map::is_idle()) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      u32 pixel = first_ + step * Shape::kDepth + i * Share::kRowStep;
+      u32 pixel = first_ + step * Shape::kDepth + i * Map::kRowStep;
       const Words* from;
       bool present = Window::of(x_, geometry_, pixel).locate(x_, geometry_, tap_, from);
       start(tile, i, from, present && pixel < end_);
@@ -31,9 +31,10 @@ class WindowLoader : public ChunkMover<Product::TileA, Shape::kDepth, false> {
   u32 first_, end_;
 };
 
-// `shares` is indexed (split, filter, tap and channel), and `dy` (filter, pixel). The last two are for one group.
+// `partials` is indexed (split, filter, tap and channel), and `dy` (filter, pixel). `filters` and `padded_filters` are
+// per group.
 extern "C" __global__ void __launch_bounds__(Shape::kThreads, 1)
-weight_gradient(float* shares, Input x, Matrix<const In> dy, Geometry geometry, int pixels, int splits, int groups,
+weight_gradient(float* partials, Input x, Matrix<const In> dy, Geometry geometry, int pixels, int splits, int groups,
                 int filters, int padded_filters) {
   int height = x.depth * kPerChunk<In>;
   u32 down = ceil_div(height, Shape::kRows), across = ceil_div(filters, Shape::kColumns);
@@ -41,10 +42,10 @@ weight_gradient(float* shares, Input x, Matrix<const In> dy, Geometry geometry, 
 
   for (u64 item = blockIdx.x; item < u64(splits) * groups * across * down; item += gridDim.x) {
     u64 column_tile = item / down;
-    u32 share = column_tile / across, group = share % groups;
+    u32 partial = column_tile / across, group = partial % groups;
     int row = (item - column_tile * down) * Shape::kRows, rows = smaller(height - row, Shape::kRows);
-    int column = (column_tile - u64(share) * across) * Shape::kColumns, columns = filters - column;
-    int begin = smaller<u64>(u64(share / groups) * length, pixels), depth = smaller<u32>(pixels - begin, length);
+    int column = (column_tile - u64(partial) * across) * Shape::kColumns, columns = filters - column;
+    int begin = smaller<u64>(u64(partial / groups) * length, pixels), depth = smaller<u32>(pixels - begin, length);
 
     Input channels = x;
     channels.data += group * x.group_chunks.value;
@@ -52,7 +53,7 @@ weight_gradient(float* shares, Input x, Matrix<const In> dy, Geometry geometry, 
     product.multiply(ceil_div(depth, Shape::kDepth), rows,
                      WindowLoader(channels, geometry, row / kPerChunk<In>, begin, begin + depth),
                      DyLoader(dy.from(group * padded_filters + column, begin), padded_filters - column, depth));
-    Matrix<float> out = {shares + u64(share) * filters * height, 1, height};
+    Matrix<float> out = {partials + u64(partial) * filters * height, 1, height};
     product.store(out.from(row, column), rows, columns, [](float sum, int, int) { return sum; });
   }
 }

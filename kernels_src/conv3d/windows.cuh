@@ -52,7 +52,7 @@ struct alignas(16) Window {
 #pragma unroll
     for (int a = 0; a < 3; ++a) {
       int at = origin[a] + tap.index[a] * geometry.axes[a].dilation;
-      present &= geometry.axes[a].reach(at);
+      present &= geometry.axes[a].apply_padding(at);
       offset += u64(u32(at)) * x.strides[a];
     }
     from = x.data + tap.channel + offset;
@@ -60,28 +60,28 @@ struct alignas(16) Window {
   }
 };
 
-// Moves a thread's chunks of the first kRows rows of a tile, through registers if the device must.
+// Copies a thread's chunks of a tile's first kRows rows, through registers on a device without asynchronous copies.
 template <class Tile, int kRows, bool kCached>
 class ChunkMover {
  public:
-  using Share = ChunkShare<Tile, Shape::kThreads>;
-  static constexpr int kCount = ceil_div(kRows, Share::kRowStep);
+  using Map = ThreadMap<Tile, Shape::kThreads>;
+  static constexpr int kCount = ceil_div(kRows, Map::kRowStep);
 
   GPURT_INLINE void start(Tile& tile, int i, const Words* from, bool present) {
     if constexpr (!kHasAsyncCopies) {
       held_[i] = present ? *from : Words{};
     } else if constexpr (kCached) {
-      copy_async_cached(&Share::chunk(tile, i), from, present);
+      copy_async_cached(&Map::chunk(tile, i), from, present);
     } else {
-      copy_async(&Share::chunk(tile, i), from, present);
+      copy_async(&Map::chunk(tile, i), from, present);
     }
   }
 
   GPURT_INLINE void finish(Tile& tile) {
     if constexpr (!kHasAsyncCopies) {
-      if (Share::is_idle()) return;
+      if (Map::is_idle()) return;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) Share::chunk(tile, i) = bit_cast<Chunk<In>>(held_[i]);
+      for (int i = 0; i < kCount; ++i) Map::chunk(tile, i) = bit_cast<Chunk<In>>(held_[i]);
     }
   }
 

@@ -1,4 +1,4 @@
-// out = x * scale * factor, or one part of that.
+// out = x * scale * factor, or one part of that product when it is split into a rounded value and a remainder.
 #include "gpurt/elementwise.cuh"
 
 using namespace gpurt;
@@ -6,11 +6,12 @@ using namespace gpurt;
 using To = GPURT_TO;
 using Product = GPURT_PRODUCT;
 
-// A value is `rounded` plus `remainder`. `finite` is `rounded` where there is a remainder to speak of, and else 0.
+// A value is `rounded` plus `remainder`. `finite` equals `rounded`, except that it is 0 where that is infinite or NaN.
 enum class Part { rounded, finite, remainder };
 constexpr Part kPart = Part::GPURT_PART;
 
-GPURT_ELEMENTWISE rescale(Shape shape, Strided<To> out, Strided<const GPURT_SOURCE> x, Strided<const float> scale, float factor) {
+GPURT_ELEMENTWISE rescale(Shape shape, Strided<To> out, Strided<const GPURT_SOURCE> x, Strided<const float> scale,
+                          float factor) {
   for_each_run(shape, [&](ThreadRun run) {
     auto values = run.load(x);
     auto scales = GPURT_HAS_SCALE ? run.load(scale) : Vector<float, kRun>{};

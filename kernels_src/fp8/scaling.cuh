@@ -6,8 +6,8 @@
 namespace gpurt {
 
 template <class Fp8>
-GPURT_INLINE float scale_for(u32 largest_magnitude) {
-  float scale = bit_cast<float>(largest_magnitude) / Fp8{Fp8::kLargest}.widen();
+GPURT_INLINE float scale_for(u32 amax_bits) {
+  float scale = bit_cast<float>(amax_bits) / Fp8{Fp8::kLargest}.widen();
   return scale == 0 ? 1 : scale;
 }
 
@@ -31,7 +31,7 @@ class SharedScale {
  public:
   GPURT_INLINE explicit SharedScale(float scale) : scale_(scale), inverse_(1 / scale) {}
 
-  // The scale is kFound from these values, or else they may be far larger.
+  // kFound says that the scale was computed from these values. Otherwise they may be far larger than it allows.
   template <class Fp8, bool kFound, class T, int kCount>
   GPURT_INLINE Vector<Fp8, kCount> quantized(const Vector<T, kCount>& values) const {
     if (!(scale_ > 0x1p-60f && scale_ < 0x1p60f)) {
@@ -39,7 +39,7 @@ class SharedScale {
     }
     return quantize<Fp8>(values, [&](float x, int) {
       float guess = x * inverse_;
-      float quotient = fmaf(-fmaf(scale_, guess, -x), inverse_, guess);  // these signs keep that of a zero
+      float quotient = fmaf(-fmaf(scale_, guess, -x), inverse_, guess);  // this form keeps the sign of a zero
       return kFound || fabsf(guess) < 0x1p20f ? quotient : guess;
     });
   }

@@ -1,4 +1,4 @@
-// out = alpha * a @ b for a batch of matrices, on any device. Blocks take the tiles in turn.
+// out = alpha * a @ b for a batch of matrices, on any device. Blocks stride over the tiles.
 // gpurt/ops/matmul/portable.py sets the GPURT_ macros.
 #include "gpurt/tile/main_loop.cuh"
 
@@ -21,7 +21,7 @@ matmul(Batch<const In> a, Batch<const In> b, Batch<Out> out, int batch, int m, i
 
   for (u64 item = blockIdx.x; item < u64(batch) * tiles; item += gridDim.x) {
     u32 index = item / tiles;
-    Place place = Place::in_bands(item - u64(index) * tiles, down, across, kBand);
+    TileCoord place = TileCoord::rasterize(item - u64(index) * tiles, down, across, kBand);
     int row = place.down * Shape::kRows, column = place.across * Shape::kColumns;
     int rows = smaller(m - row, Shape::kRows), columns = n - column;
 

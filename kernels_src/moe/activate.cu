@@ -1,4 +1,4 @@
-// The activation on its own, where no epilogue has applied it.
+// Applies the activation as a separate kernel, for products whose epilogue does not fuse it.
 #include "moe/activation.cuh"
 #include "moe/rows.cuh"
 

@@ -9,7 +9,7 @@ namespace gpurt {
 enum class Expert { swiglu, geglu, gpt_oss, gelu, relu };
 
 struct Activated {
-  float value, by_gate, by_up;  // and its derivatives
+  float value, by_gate, by_up;  // the activation, and its derivatives by the gate and by the up projection
 };
 
 GPURT_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1 + __expf(-x)); }
@@ -19,7 +19,7 @@ struct ExpertActivation {
   static constexpr bool kGated = kKind != Expert::gelu && kKind != Expert::relu;
   static constexpr bool kInterleaved = kKind == Expert::gpt_oss;  // or else the gates are the first half of a row
 
-  // A NaN stays one.
+  // NaN propagates.
   static GPURT_INLINE Activated of(float gate, float up) {
     if constexpr (kKind == Expert::relu) {
       return {gate < 0 ? 0 : gate, float(gate > 0), 0};
@@ -56,7 +56,7 @@ struct ExpertActivation {
     GPURT_INLINE Chunk<T> results() const { return make_chunk<T>([&](int i) { return at(i).value; }); }
   };
 
-  // Where the two chunks of those lie, for the results from `column` on, in a row of `width` results.
+  // Locates the two chunks of pre-activations for the results from `column` on, in a row of `width` results.
   template <class T>
   struct Columns {
     int first, second, first_count, second_count;
@@ -75,8 +75,8 @@ struct ExpertActivation {
  private:
   // x * sigmoid(inner) * factor, where `slope` is the derivative of `inner` by x.
   static GPURT_INLINE Activated times_sigmoid(float x, float inner, float slope, float factor) {
-    float share = sigmoid(inner);
-    return {x * share * factor, (share + x * share * (1 - share) * slope) * factor, x * share};
+    float sig = sigmoid(inner);
+    return {x * sig * factor, (sig + x * sig * (1 - sig) * slope) * factor, x * sig};
   }
 };
 

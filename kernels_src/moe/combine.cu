@@ -5,17 +5,17 @@ using namespace gpurt;
 using T = GPURT_TYPE;
 using Result = GPURT_RESULT;
 
-constexpr int kParts = sizeof(Result) / sizeof(T), kPart = kPerChunk<Result>;  // of one chunk of the output
+constexpr int kParts = sizeof(Result) / sizeof(T), kPart = kPerChunk<Result>;  // Result chunks per chunk of the output
 constexpr int kAtOnce = 4 / kParts;                                            // rows in flight
 
 // `results` has chunked rows, padded to whole chunks.
 GPURT_ROW_KERNEL combine(Matrix<T> out, Matrix<const Result> results, Matrix<const GPURT_WEIGHT> weights,
                          const int* slots, int tokens, int choices, int columns) {
   for_each_chunk<T>(tokens, columns, [&](int token, int column) {
-    float sums[kPerChunk<T>] = {};
+    float acc[kPerChunk<T>] = {};
     for (int first = 0; first < choices; first += kAtOnce) {
       Chunk<u32> rows[kAtOnce][kParts] = {};
-      float shares[kAtOnce] = {};
+      float factors[kAtOnce] = {};
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
         if (int slot = first + j < choices ? slots[token * choices + first + j] : -1; slot >= 0) {
@@ -24,17 +24,17 @@ GPURT_ROW_KERNEL combine(Matrix<T> out, Matrix<const Result> results, Matrix<con
           for (int part = 0; part < kParts; ++part) {
             if (part == 0 || column + part * kPart < columns) rows[j][part] = row[part];
           }
-          shares[j] = weights.data ? convert<float>(weights.at(token, first + j)) : 1;
+          factors[j] = weights.data ? convert<float>(weights.at(token, first + j)) : 1;
         }
       }
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
 #pragma unroll
         for (int i = 0; i < kPerChunk<T>; ++i) {
-          sums[i] += shares[j] * convert<float>(bit_cast<Chunk<Result>>(rows[j][i / kPart]).items[i % kPart]);
+          acc[i] += factors[j] * convert<float>(bit_cast<Chunk<Result>>(rows[j][i / kPart]).items[i % kPart]);
         }
       }
     }
-    store_chunk(out, token, column, make_chunk<T>([&](int i) { return sums[i]; }), columns - column);
+    store_chunk(out, token, column, make_chunk<T>([&](int i) { return acc[i]; }), columns - column);
   });
 }

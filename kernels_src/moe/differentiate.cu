@@ -9,7 +9,7 @@ using Wide = GPURT_WIDE;
 using Weight = GPURT_WEIGHT;
 using Activation = ExpertActivation<Expert::GPURT_ACTIVATION>;
 
-// Each row of these belongs to a slot.
+// Each of these matrices has a row for each slot.
 struct Rows {
   Matrix<T> inputs;             // the pre-activations, and then their gradient
   Matrix<const Wide> d_hidden;  // the gradient of the activations before weighting

@@ -1,22 +1,21 @@
-// Gives each pair its slot, each slot its token, and each expert its size. Skipped pairs, and the slots that are left,
-// get -1.
+// Writes each pair's slot, each slot's token, and each expert's size. Skipped pairs and unused slots get -1.
 #include "moe/routing.cuh"
 
 using namespace gpurt;
 
 extern "C" __global__ void __launch_bounds__(kBatch)
-place(Choices choices, Tally tally, int* slots, int* tokens, int* sizes) {
-  // The pairs of earlier batches come before the same expert's in this one.
+place(Choices choices, ExpertCounts counts, int* slots, int* tokens, int* sizes) {
+  // Within one expert, the pairs of earlier batches come before those of this batch.
   auto sum_over_batches = [&](u32 expert, u32 earlier) {
     int count = 0;
 #pragma unroll 16
-    for (u32 batch = 0; batch < gridDim.x; ++batch) count += tally.below(batch, expert + (batch < earlier));
+    for (u32 batch = 0; batch < gridDim.x; ++batch) count += counts.below(batch, expert + (batch < earlier));
     return count;
   };
   u32 pair = blockIdx.x * kBatch + threadIdx.x, expert = choices.expert(pair);
   if (pair < choices.pairs) {
     int slot = expert < choices.experts
-                   ? sum_over_batches(expert, blockIdx.x) - tally.below(blockIdx.x, expert) + slots[pair]
+                   ? sum_over_batches(expert, blockIdx.x) - counts.below(blockIdx.x, expert) + slots[pair]
                    : -1;
     slots[pair] = slot;
     if (slot >= 0) tokens[slot] = pair / choices.per_token;

@@ -1,9 +1,9 @@
-// Tallies each batch, and leaves in `slots` each pair's rank within its own.
+// Counts each batch's pairs by expert, and writes to `slots` each pair's rank within its sorted batch.
 #include "moe/routing.cuh"
 
 using namespace gpurt;
 
-extern "C" __global__ void __launch_bounds__(kBatch) rank(Choices choices, Tally tally, int* slots) {
+extern "C" __global__ void __launch_bounds__(kBatch) rank(Choices choices, ExpertCounts counts, int* slots) {
   __shared__ Chunk<u32> keys[kBatch / 4];
   u32 first = blockIdx.x * kBatch, pair = first + threadIdx.x, key = choices.expert(pair) * kBatch + threadIdx.x;
   keys[threadIdx.x / 4].items[threadIdx.x % 4] = key;
@@ -21,6 +21,6 @@ extern "C" __global__ void __launch_bounds__(kBatch) rank(Choices choices, Tally
   };
   if (pair < choices.pairs) slots[pair] = keys_below(key);
   for (u32 expert = threadIdx.x; expert <= choices.experts; expert += kBatch) {
-    tally.below(blockIdx.x, expert) = keys_below(expert * kBatch);
+    counts.below(blockIdx.x, expert) = keys_below(expert * kBatch);
   }
 }

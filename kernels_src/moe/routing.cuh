@@ -15,7 +15,7 @@ struct Choices {
   IntegerType type;
   u32 per_token, pairs, experts;
 
-  // A pair that is skipped, or does not exist, has the expert after the last.
+  // A pair that is skipped or out of range gets the index `experts`, so that it sorts last.
   GPURT_INLINE u32 expert(u32 pair) const {
     if (pair >= pairs) return experts;
     return read_integer(data, type, pair / per_token * token_stride + pair % per_token * choice_stride, experts,
@@ -23,8 +23,8 @@ struct Choices {
   }
 };
 
-// For each batch and each e up to the number of experts, how many of its pairs have an expert below e.
-struct Tally {
+// Prefix counts: for each batch, and each e up to the number of experts, how many of its pairs have an expert below e.
+struct ExpertCounts {
   int* counts;
   i64 batch_stride;
 

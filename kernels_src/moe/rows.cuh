@@ -1,4 +1,4 @@
-// The frame of the kernels that stream a layer's rows. gpurt/ops/moe/rows.py launches them.
+// Common code of the kernels that stream over a layer's rows. gpurt/ops/moe/rows.py launches them.
 #pragma once
 
 #include "gpurt/matrix.cuh"

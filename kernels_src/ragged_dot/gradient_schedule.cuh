@@ -1,4 +1,4 @@
-// Cuts a ragged dot whose sizes split k into tiles. Every group has a whole matrix of them.
+// The tile scheduler of a ragged dot whose sizes split k. Every group has a whole output matrix of tiles.
 #pragma once
 
 #include "gpurt/matrix.cuh"
@@ -13,14 +13,14 @@ struct alignas(16) GradientTile {
   GPURT_INLINE bool exists() const { return group >= 0; }
 };
 
-// A whole warp uses it together, and looks at one group a lane.
+// A whole warp uses the scheduler together, and each lane looks at one group.
 template <int kMaxBand>
 class GradientSchedule {
  public:
   GPURT_INLINE GradientSchedule(GroupSizes sizes, int k, u32 down, u32 across)
       : sizes_(sizes), limit_(k), down_(down), across_(across) {}
 
-  // The tile with this index, which must not be lower than the last one asked for.
+  // Returns the tile with this index. Indices must not decrease from call to call.
   GPURT_INLINE GradientTile find(u32 index) {
     u32 group = index / (down_ * across_), lane = group % kWarpSize;
     if (group >= u32(sizes_.count)) return {-1};
@@ -29,7 +29,7 @@ class GradientSchedule {
       end_ = running_sum(before_, sizes_.at(next_group_ + lane_index(), limit_), limit_);
     }
     u32 begin = lane == 0 ? before_ : shuffle(end_, lane - 1);
-    Place place = Place::in_bands(index - group * down_ * across_, down_, across_, kMaxBand);
+    TileCoord place = TileCoord::rasterize(index - group * down_ * across_, down_, across_, kMaxBand);
     return {int(group), int(begin), int(shuffle(end_, lane) - begin), place.down * across_ + place.across};
   }
 

@@ -1,8 +1,8 @@
 // Ragged dot on Hopper, in 16-bit types.
 #include "ragged_dot/hopper.cuh"
 
-using Sink = OutputSink<ResultSlab, View::windows>;
-using Shared = Block<Ring<Stage, kStages, kCluster>, Tile, Sink::Slabs>;
+using Sink = OutputSink<ResultSubtile, View::windows>;
+using Shared = Block<Pipeline<Stage, kStages, kCluster>, Tile, Sink::Subtiles>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
 GPURT_PERSISTENT(kCluster)
@@ -12,16 +12,17 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
   if (threadIdx.x == 0) prefetch(lhs), prefetch(rhs);
 
   auto produce = [&] {
-    block.produce(problem.schedule(), *problem.tickets, [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
+    block.produce(problem.schedule(), *problem.tile_counter,
+                  [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
   };
-  auto consume = [&](auto reader) GPURT_INLINED {
-    Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, windows, reader.warpgroup});
-    Sums sums = {};
+  auto consume = [&](auto consumer) GPURT_INLINED {
+    Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, windows, consumer.warpgroup});
+    Accumulator acc = {};
     block.for_each_tile([&](Tile tile) GPURT_INLINED {
-      Patch patch{0, tile.row, tile.rows, first_column(tile) + reader.warpgroup * kWgmmaM};
-      Biases biases(problem, tile.group, patch.column);
-      multiply<Lhs, kRhsMajor, Major::k>(reader, sums, {problem.steps(), tile.rows}, [&] { epilogue.advance(); });
-      epilogue.store(patch, sums, biases);
+      OutputTile out_tile{0, tile.row, tile.rows, first_column(tile) + consumer.warpgroup * kWgmmaM};
+      Biases biases(problem, tile.group, out_tile.column);
+      multiply<Lhs, kRhsMajor, Major::k>(consumer, acc, {problem.steps(), tile.rows}, [&] { epilogue.advance(); });
+      epilogue.store(out_tile, acc, biases);
     });
     epilogue.drain();
   };

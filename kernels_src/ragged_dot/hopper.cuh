@@ -17,10 +17,10 @@ using Lhs = GPURT_LHS;
 using Rhs = GPURT_RHS;
 using Out = GPURT_OUT;
 using Bias = GPURT_BIAS;
-using ResultSlab = Slab<Out, GPURT_SLAB_BYTES>;
+using ResultSubtile = Subtile<Out, GPURT_SUBTILE_BYTES>;
 constexpr Major kRhsMajor = Major::GPURT_RHS_MAJOR;
 constexpr int kRows = GPURT_ROWS, kStages = GPURT_STAGES, kCluster = GPURT_CLUSTER;
-constexpr int kLoadRows = GPURT_LOAD_ROWS;  // tokens in a box
+constexpr int kLoadRows = GPURT_LOAD_ROWS;  // tokens per TMA box
 constexpr int kColumns = kConsumers * kWgmmaM, kDepth = kStageDepth<Rhs>;
 constexpr int kTokenBoxes = kDepth / kStageDepth<Lhs>;  // along k, where the tokens are wider than the weights
 
@@ -30,7 +30,7 @@ struct Problem {
   GroupSizes sizes;
   Matrix<const Bias> bias;
   Output<Out> out;
-  Tickets* tickets;
+  TileCounter* tile_counter;
   int m, n, k;
   int clears;  // whether the rows of no group are set to zero
 
@@ -39,7 +39,7 @@ struct Problem {
     return {sizes, m, int(ceil_div(n, kColumns * kCluster))};
   }
 
-  // For the helpers.
+  // The helper warps call this.
   GPURT_INLINE void clear_uncovered_rows() const {
     if (!clears) return;
     int warp = blockIdx.x * kHelperWarps + helper_thread() / kWarpSize;
@@ -49,7 +49,7 @@ struct Problem {
 
 GPURT_INLINE int first_column(Tile tile) { return (tile.column_block * kCluster + blockIdx.x % kCluster) * kColumns; }
 
-// Loads the weights, with the second warpgroup's `gap` columns after the first's.
+// Loads the weights. The second warpgroup's columns start `gap` columns after the first's.
 struct WeightLoader {
   const Problem& problem;
   const TensorMap& rhs;
@@ -61,12 +61,12 @@ struct WeightLoader {
 #pragma unroll
     for (int i = 0; i < kConsumers; ++i) {
       int k = step * kDepth, n = column + i * gap;
-      load_box(&stage.a[i], rhs, kRhsMajor == Major::k ? Corner{k, n, group} : Corner{n, k, group}, full);
+      tma_load(&stage.a[i], rhs, kRhsMajor == Major::k ? TmaCoord{k, n, group} : TmaCoord{n, k, group}, full);
     }
   }
 };
 
-// Loads the tokens too. The last box may run into the next group's rows, which only reach sums that are never stored.
+// Loads the weights and the tokens. The last box may include the next group's rows, whose results are never stored.
 struct TileLoader : WeightLoader {
   const TensorMap& lhs;
   Tile tile;
@@ -83,14 +83,14 @@ struct TileLoader : WeightLoader {
     for (int row = blockIdx.x % kCluster * kLoadRows; row < tile.rows; row += kCluster * kLoadRows) {
 #pragma unroll
       for (int i = 0; i < kTokenBoxes; ++i) {
-        broadcast_box<kCluster>(stage.b.rows[i * kRows + row], lhs,
-                                {step * kDepth + i * kStageDepth<Lhs>, tile.row + row, 0}, full);
+        tma_load_multicast<kCluster>(stage.b.rows[i * kRows + row], lhs,
+                                     {step * kDepth + i * kStageDepth<Lhs>, tile.row + row, 0}, full);
       }
     }
   }
 };
 
-// Something for each of the two columns in which a thread's sums lie. It is read early, to hide the latency.
+// A value for each of the two columns in which a thread's accumulator lies. It is read early, to hide the latency.
 template <class T>
 struct PerColumn {
   T values[2] = {};
@@ -99,11 +99,11 @@ struct PerColumn {
   GPURT_INLINE PerColumn(int first, int end, Read read) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (int column = first + Sums::m(2 * i); column < end) values[i] = read(column);
+      if (int column = first + Accumulator::m(2 * i); column < end) values[i] = read(column);
     }
   }
 
-  GPURT_INLINE float of_sum(int i) const { return convert<float>(values[i / 2 % 2]); }
+  GPURT_INLINE float of_acc(int i) const { return convert<float>(values[i / 2 % 2]); }
 };
 
 struct Biases : PerColumn<Bias> {
@@ -111,5 +111,5 @@ struct Biases : PerColumn<Bias> {
       : PerColumn(first, GPURT_HAS_BIAS ? problem.n : first,
                   [&](int column) { return problem.bias.at(group, column); }) {}
 
-  GPURT_INLINE float operator()(float sum, int i) const { return GPURT_HAS_BIAS ? sum + of_sum(i) : sum; }
+  GPURT_INLINE float operator()(float sum, int i) const { return GPURT_HAS_BIAS ? sum + of_acc(i) : sum; }
 };

@@ -15,25 +15,25 @@ using Out = GPURT_OUT;
 constexpr int kRows = GPURT_ROWS, kCluster = GPURT_CLUSTER;
 constexpr int kColumns = kConsumers * kWgmmaM, kDepth = kStageDepth<In>, kBoxWidth = kSwizzleBytes / sizeof(In);
 
-using Sink = OutputSink<Slab<Out, GPURT_SLAB_BYTES>, View::matrices>;
-using Shared = Block<Ring<Operands<kRows>, GPURT_STAGES, kCluster>, GradientTile, Sink::Slabs>;
+using Sink = OutputSink<Subtile<Out, GPURT_SUBTILE_BYTES>, View::matrices>;
+using Shared = Block<Pipeline<Operands<kRows>, GPURT_STAGES, kCluster>, GradientTile, Sink::Subtiles>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
 struct Problem {
   GroupSizes sizes;
   Output<Out> out;
-  Tickets* tickets;
+  TileCounter* tile_counter;
   int m, n, k, unused;
 
   GPURT_INLINE u32 across() const { return ceil_div(n, kColumns * kCluster); }
   GPURT_INLINE GradientSchedule<GPURT_BAND> schedule() const { return {sizes, k, ceil_div(m, kRows), across()}; }
-  GPURT_INLINE Patch patch(GradientTile tile) const {
+  GPURT_INLINE OutputTile out_tile(GradientTile tile) const {
     int row = tile.place / across() * kRows, column = (tile.place % across() * kCluster + Shared::rank()) * kColumns;
     return {tile.group, row, smaller(m - row, kRows), column};
   }
 };
 
-// A group is padded with zeros, in front, to whole stages. An empty one takes a stage of nothing else.
+// A group is padded in front with zeros, to whole stages. An empty group takes one stage of zeros.
 GPURT_INLINE int steps_of(GradientTile tile) { return larger<int>(ceil_div(tile.depth, kDepth), 1); }
 GPURT_INLINE int padding_of(GradientTile tile) { return steps_of(tile) * kDepth - tile.depth; }
 
@@ -42,17 +42,17 @@ GPURT_INLINE int padding_of(GradientTile tile) { return steps_of(tile) * kDepth 
 struct Loader {
   const TensorMap &lhs, &rhs;
   GradientTile tile;
-  Patch patch;
+  OutputTile out_tile;
 
   GPURT_INLINE int steps() const { return steps_of(tile); }
-  GPURT_INLINE int bytes() const { return (kConsumers + ceil_div(patch.rows, kBoxWidth)) * sizeof(Box<kDepth>); }
+  GPURT_INLINE int bytes() const { return (kConsumers + ceil_div(out_tile.rows, kBoxWidth)) * sizeof(Box<kDepth>); }
   GPURT_INLINE void load(Operands<kRows>& stage, int step, Barrier& full) const {
     int start = step * kDepth - padding_of(tile), y = smaller(start, 0), z = tile.first_k + larger(start, 0);
 #pragma unroll
-    for (int i = 0; i < kConsumers; ++i) load_box(&stage.a[i], rhs, {patch.column + i * kWgmmaM, y, z}, full);
+    for (int i = 0; i < kConsumers; ++i) tma_load(&stage.a[i], rhs, {out_tile.column + i * kWgmmaM, y, z}, full);
 #pragma unroll 1
-    for (int row = Shared::rank() * kBoxWidth; row < patch.rows; row += kCluster * kBoxWidth) {
-      broadcast_box<kCluster>(stage.b.rows[row], lhs, {patch.row + row, y, z}, full);
+    for (int row = Shared::rank() * kBoxWidth; row < out_tile.rows; row += kCluster * kBoxWidth) {
+      tma_load_multicast<kCluster>(stage.b.rows[row], lhs, {out_tile.row + row, y, z}, full);
     }
   }
 };
@@ -64,18 +64,18 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
   if (threadIdx.x == 0) prefetch(lhs), prefetch(rhs);
 
   auto produce = [&] {
-    block.produce(problem.schedule(), *problem.tickets,
-                  [&](GradientTile tile) { return Loader{lhs, rhs, tile, problem.patch(tile)}; });
+    block.produce(problem.schedule(), *problem.tile_counter,
+                  [&](GradientTile tile) { return Loader{lhs, rhs, tile, problem.out_tile(tile)}; });
   };
-  auto consume = [&](auto reader) GPURT_INLINED {
-    Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, out, reader.warpgroup});
-    Sums sums = {};
+  auto consume = [&](auto consumer) GPURT_INLINED {
+    Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, out, consumer.warpgroup});
+    Accumulator acc = {};
     block.for_each_tile([&](GradientTile tile) GPURT_INLINED {
-      Patch patch = problem.patch(tile);
-      patch.column += reader.warpgroup * kWgmmaM;
-      Extent extent{steps_of(tile), patch.rows, smaller(padding_of(tile) / (kDepth / kSlices), kSlices - 1)};
-      multiply<In, Major::mn, Major::mn, true>(reader, sums, extent, [&] { epilogue.advance(); });
-      epilogue.store(patch, sums, [](float sum, int) { return sum; });
+      OutputTile out_tile = problem.out_tile(tile);
+      out_tile.column += consumer.warpgroup * kWgmmaM;
+      Extent extent{steps_of(tile), out_tile.rows, smaller(padding_of(tile) / (kDepth / kSlices), kSlices - 1)};
+      multiply<In, Major::mn, Major::mn, true>(consumer, acc, extent, [&] { epilogue.advance(); });
+      epilogue.store(out_tile, acc, [](float sum, int) { return sum; });
     });
     epilogue.drain();
   };

@@ -1,16 +1,16 @@
-// The scales of the fp8 kernels. The helpers copy each token's into every stage, and the weights'
-// if a block's columns share one.
+// The scales of the fp8 kernels. The helpers copy each token's scale into every stage. They also copy the weights'
+// scale, if a block's columns all share one.
 #pragma once
 
 #include "gpurt/scales.cuh"
 #include "ragged_dot/hopper.cuh"
 
-using ScaleRing = Ring<ScaledOperands<kRows>, kStages, kCluster, kHelperThreads>;
+using ScalePipeline = Pipeline<ScaledOperands<kRows>, kStages, kCluster, kHelperThreads>;
 
 struct Scaling {
   Scales lhs, rhs;
 
-  // Then they are constant along k, and are applied at the end.
+  // Weight scales that differ by column are constant along k, and the epilogue applies them.
   GPURT_INLINE bool differs_by_column() const { return rhs.grid.first.row_stride != 0 && rhs.lines % kColumns != 0; }
 };
 
@@ -20,13 +20,14 @@ GPURT_INLINE void copy_scale_async(u32 to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(to), "l"(from) : "memory");
 }
 
-// This loop must neither divide nor wait for a load, or it would be the kernel's limit.
-// Each token has a scale of its own, or all share one.
+// This loop must neither divide nor wait for a load, or it would be the kernel's bottleneck. Either each token has its
+// own scale, or all tokens share one.
 template <class Shared>
 GPURT_INLINE void supply_scales(Shared& block, const Problem& problem, const Scaling& scaling) {
-  ScaleRing::Writer writer{block.ring};
+  ScalePipeline::Producer producer{block.pipeline};
   int thread = helper_thread();
-  u32 first_offset = opaque(shared_address(&block.ring.stages[0].b_scale(thread)) - shared_address(block.ring.stages));
+  u32 first_offset =
+      opaque(shared_address(&block.pipeline.stages[0].b_scale(thread)) - shared_address(block.pipeline.stages));
   i64 next_token = opaque(kHelperThreads * scaling.lhs.grid.first.row_stride);
 
   block.for_each_tile([&](Tile tile) GPURT_INLINED {
@@ -38,7 +39,7 @@ GPURT_INLINE void supply_scales(Shared& block, const Problem& problem, const Sca
 
 #pragma unroll 1
     for (int left = problem.steps() - 1; left >= 0; --left, tokens.advance(scaling.lhs), weights.advance(scaling.rhs)) {
-      writer.fill([&](auto& stage, Barrier& full) {
+      producer.fill([&](auto& stage, Barrier& full) {
         if (GPURT_ALONG_K || left == 0) {
           const float* scale = tokens.at;
           u32 to = shared_address(&stage) + first_offset;

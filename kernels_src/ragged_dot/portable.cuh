@@ -1,5 +1,5 @@
 // What the portable ragged dots have in common. gpurt/ops/ragged_dot/portable.py sets the GPURT_ macros.
-// A persistent grid takes the tiles in turn, and every warp of a block both loads and multiplies.
+// A persistent grid strides over the tiles, and every warp of a block both loads and multiplies.
 #pragma once
 
 #include "gpurt/tile/main_loop.cuh"

@@ -1,4 +1,4 @@
-// Group sizes on the device. Nothing has checked them.
+// Group sizes on the device. The host has not validated them, so kernels clamp them.
 #pragma once
 
 #include "gpurt/integers.cuh"
@@ -19,7 +19,7 @@ struct GroupSizes {
   }
 };
 
-// `before`, plus `mine` of this lane and all lower ones. Stopping at `limit` both clips the groups and rules out
+// A warp's inclusive prefix sum of `mine`, added to `before`. Saturating at `limit` both clips the groups and rules out
 // overflow.
 GPURT_INLINE u32 running_sum(u32 before, u32 mine, u32 limit) {
 #pragma unroll

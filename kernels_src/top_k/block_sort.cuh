@@ -5,7 +5,7 @@
 
 namespace gpurt {
 
-constexpr u32 kMostCounted = 192;  // up to here, comparing all pairs costs less than a network's barriers
+constexpr u32 kMaxRankedByCounting = 192;  // up to this, comparing all pairs beats a network's barriers
 
 // A bitonic network whose exchanges all point one way, so that entries past `count` need not exist.
 GPURT_INLINE void sort_in_place(Entry* entries, u32 count) {
@@ -27,10 +27,10 @@ GPURT_INLINE void sort_in_place(Entry* entries, u32 count) {
   }
 }
 
-// Calls emit(rank, entry) for the first k.
+// Calls emit(rank, entry) for the first k entries in sorted order.
 template <class Emit>
 GPURT_INLINE void emit_sorted(Entry* entries, u32 count, u32 k, Emit emit) {
-  bool counts = count <= kMostCounted;
+  bool counts = count <= kMaxRankedByCounting;
   if (!counts) sort_in_place(entries, count);
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < count; i += blockDim.x) {

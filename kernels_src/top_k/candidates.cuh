@@ -1,4 +1,4 @@
-// What one block searches: a whole row, or some groups of one.
+// The elements that one block searches: a whole row, or selected groups of a row.
 #pragma once
 
 #include "top_k/rows.cuh"

@@ -1,14 +1,16 @@
-// A block's radix select. It finds a cutoff: an entry that enough candidates reach, and not too many.
+// A block's radix select. It finds a cutoff: an entry such that at least k candidates, but not too many, precede or
+// equal it.
 //
-// Each pass spreads the range still in doubt over a histogram. The first range is that of the keys themselves, so one
-// pass is usually enough. If too many share the last key, the passes go on over their indices.
+// Each pass builds a histogram of the range that still contains the cutoff. The first range spans only the keys that
+// occur, so one pass is usually enough. If too many candidates tie on the last key, further passes select on their
+// indices.
 #pragma once
 
 #include "top_k/order.cuh"
 
 namespace gpurt {
 
-constexpr int kMostThreads = 1024, kBinsPerThread = 4;
+constexpr int kMaxThreads = 1024, kBinsPerThread = 4;
 using Bins = Vector<u32, kBinsPerThread>;
 
 struct Range {
@@ -30,13 +32,13 @@ GPURT_INLINE Range warp_range(Range range) {
   return range;
 }
 
-// A range of keys that holds the first k.
+// Returns a range of keys that contains the first k.
 template <class Source>
 GPURT_INLINE Range first_range(const Source& source, u32 k) {
-  __shared__ Range of_warps[kMostThreads / kWarpSize];
+  __shared__ Range of_warps[kMaxThreads / kWarpSize];
   Range mine = {kTopKey, 0};
   source.for_each([&](Entry entry) { mine = {smaller(mine.low, entry.key), larger(mine.high, entry.key)}; });
-  // k threads each have a key as great as the least of their maxima, which keeps most keys out of the histogram.
+  // The smallest of k threads' maxima is a lower bound on the k-th key, which keeps most keys out of the histogram.
   if (k <= blockDim.x && k * Source::kRun <= source.count) mine.low = threadIdx.x < k ? mine.high : kTopKey;
   mine = warp_range(mine);
   if (lane_index() == 0) of_warps[warp_index()] = mine;
@@ -46,7 +48,7 @@ GPURT_INLINE Range first_range(const Source& source, u32 k) {
 
 // The bin in which the running total reaches `wanted`.
 GPURT_INLINE Bin find_bin(const Bins* histogram, u32 wanted) {
-  __shared__ u32 of_warps[kMostThreads / kWarpSize];
+  __shared__ u32 of_warps[kMaxThreads / kWarpSize];
   __shared__ Bin found;
   Bins mine = histogram[threadIdx.x];
   u32 sum = 0;
@@ -75,10 +77,10 @@ GPURT_INLINE Bin find_bin(const Bins* histogram, u32 wanted) {
   return found;
 }
 
-// From k to `room` candidates precede or equal the result. The block's size is a power of two.
+// Returns an entry that between k and `capacity` candidates precede or equal. The block's size must be a power of two.
 template <class Source>
-GPURT_INLINE Entry find_cutoff(const Source& source, u32 k, u32 room, Bins* histogram) {
-  if (source.count <= room) return {kLastIndex, 0};
+GPURT_INLINE Entry find_cutoff(const Source& source, u32 k, u32 capacity, Bins* histogram) {
+  if (source.count <= capacity) return {kLastIndex, 0};
   Range range = first_range(source, k);
   int bin_bits = bit_length(blockDim.x * kBinsPerThread - 1);
   u32 above = 0;        // candidates beyond the range
@@ -105,20 +107,21 @@ GPURT_INLINE Entry find_cutoff(const Source& source, u32 k, u32 room, Bins* hist
     Key depth = Key(bin.number) << shift;
     range = {range.high - smaller(depth + ((Key(1) << shift) - 1), span), range.high - depth};
     above += bin.above;
-    if (above + bin.size <= room) return in_tie ? Entry{~u32(range.low), tied} : Entry{kLastIndex, range.low};
+    if (above + bin.size <= capacity) return in_tie ? Entry{~u32(range.low), tied} : Entry{kLastIndex, range.low};
   }
 }
 
-// Counts the candidates that reach `cutoff`, and calls store(place, entry) for up to `room` of them, in no order.
+// Counts the candidates that precede or equal `cutoff`, and calls store(place, entry) for up to `capacity` of them, in
+// no particular order.
 template <class Source, class Store>
-GPURT_INLINE u32 collect(const Source& source, Entry cutoff, u32 room, Store store) {
+GPURT_INLINE u32 collect(const Source& source, Entry cutoff, u32 capacity, Store store) {
   __shared__ u32 count;
   __syncthreads();
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
   source.for_each([&](Entry entry) {
     if (cutoff.precedes(entry)) return;
-    if (u32 place = atomicAdd(&count, 1u); place < room) store(place, entry);
+    if (u32 place = atomicAdd(&count, 1u); place < capacity) store(place, entry);
   });
   __syncthreads();
   return count;

@@ -1,5 +1,5 @@
-// The order of elements, as unsigned keys of which the greater comes first. A kernel is compiled for an element's
-// size alone: what the bits mean, and which end is wanted, are arguments.
+// Maps elements to unsigned keys, of which the greater comes first. A kernel is compiled only for an element's size:
+// its type, and whether the largest or the smallest are wanted, are run-time arguments.
 #pragma once
 
 #include "gpurt/prelude.cuh"
@@ -14,10 +14,10 @@ constexpr u32 kLastIndex = ~0u;
 
 struct Order {
   u64 sign;           // a float's sign bit; 0 for an integer
-  u64 last_positive;  // greater bits are a sign and a magnitude
+  u64 last_positive;  // bit patterns above this are negative, as a sign and a magnitude
   u64 last_number;    // greater magnitudes are NaN
   u64 lone_nan;       // the fnuz types have their NaN in place of -0
-  u64 flip;           // an integer's sign bit, and all the bits again if the smallest come first
+  u64 flip;           // XORed into the key: an integer's sign bit, inverted entirely if the smallest come first
 
   GPURT_INLINE Key operator()(Bits bits) const {
     Key wide = bits, key = wide > Key(last_positive) ? Key(Bits(0 - wide)) : wide | Key(sign);
@@ -26,7 +26,7 @@ struct Order {
   }
 };
 
-// No two entries of a row are equal, so the order in which threads find them never shows in the result.
+// No two entries of a row are equal, so the result does not depend on the order in which threads find them.
 struct alignas(2 * sizeof(Key)) Entry {
   u32 index;
   Key key;
@@ -40,7 +40,7 @@ struct alignas(2 * sizeof(Key)) Entry {
   }
 };
 
-// The key of the lane whose number differs from this one's by the bits of `distance`.
+// A butterfly shuffle: returns the key of lane `lane_index() ^ distance`.
 GPURT_INLINE Key partner_key(Key key, int distance) {
   auto words = bit_cast<Vector<u32, sizeof(Key) / 4>>(key);
 #pragma unroll

@@ -1,5 +1,5 @@
-// Short rows and a small k. A team of lanes holds a row in registers, each lane kHeld adjacent elements.
-// Sorting networks on the bare keys find the k-th. Only the k elements that reach it are then ranked with indices.
+// Top-k for short rows and a small k. A few lanes hold a row in registers, each with kHeld adjacent elements. Sorting
+// networks on the keys alone find the k-th key. Only the k selected elements are then ranked with their indices.
 #include "top_k/networks.cuh"
 #include "top_k/rows.cuh"
 
@@ -21,7 +21,7 @@ GPURT_INLINE void read_keys(Rows<Bits> x, Order order, u32 row, u32 first, Key (
   for (int i = 0; i < kHeld; ++i) keys[i] = first + i < x.length ? keys[i] : 0;  // padding loses a tie by its index
 }
 
-GPURT_INLINE Key kth_key(const Key (&keys)[kHeld], u32 team, u32 k) {
+GPURT_INLINE Key kth_key(const Key (&keys)[kHeld], u32 lanes, u32 k) {
   Key best[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) best[i] = keys[i];
@@ -31,7 +31,7 @@ GPURT_INLINE Key kth_key(const Key (&keys)[kHeld], u32 team, u32 k) {
     if (i) keep_best<kKept>(best, best + i);
   }
 #pragma unroll 1
-  for (u32 distance = 1; distance < team; distance *= 2) {
+  for (u32 distance = 1; distance < lanes; distance *= 2) {
     Key others[kKept];
 #pragma unroll
     for (int i = 0; i < kKept; ++i) others[i] = partner_key(best[i], distance);
@@ -43,8 +43,8 @@ GPURT_INLINE Key kth_key(const Key (&keys)[kHeld], u32 team, u32 k) {
   return kth;
 }
 
-// Lists the indices of the keys above `kth`, and then of the first that equal it, k in all.
-GPURT_INLINE void list_winners(const Key (&keys)[kHeld], Key kth, u32 team, u32 member, u32 k, Entry* winners) {
+// Lists the indices of the keys above `kth`, and then of the earliest keys that equal it, k in all.
+GPURT_INLINE void list_winners(const Key (&keys)[kHeld], Key kth, u32 lanes, u32 lane, u32 k, Entry* winners) {
   u32 above = 0, equal = 0;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
@@ -53,35 +53,35 @@ GPURT_INLINE void list_winners(const Key (&keys)[kHeld], Key kth, u32 team, u32 
   }
   u32 mine = __popc(above) | __popc(equal) << 16, before = 0, all = mine;  // two counts in one word
 #pragma unroll 1
-  for (u32 distance = 1; distance < team; distance *= 2) {
+  for (u32 distance = 1; distance < lanes; distance *= 2) {
     u32 theirs = shuffle(all, lane_index() ^ distance);
-    before += member & distance ? theirs : 0;
+    before += lane & distance ? theirs : 0;
     all += theirs;
   }
   auto list = [&](u32 held, u32 place) {
 #pragma unroll 1
-    for (; held && place < k; held &= held - 1) winners[place++].index = member * kHeld + __ffs(held) - 1;
+    for (; held && place < k; held &= held - 1) winners[place++].index = lane * kHeld + __ffs(held) - 1;
   };
   list(above, before & 0xffff);
   list(equal, (all & 0xffff) + (before >> 16));
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    short_rows(Rows<Bits> x, Order order, Result result, u32 rows, u32 k, u32 team_bits) {
-  u32 team = 1 << team_bits, member = threadIdx.x & (team - 1), slot = threadIdx.x >> team_bits;
-  u32 wanted_row = blockIdx.x * (kThreads >> team_bits) + slot, row = smaller(wanted_row, rows - 1);
-  Entry* winners = &shared_memory<Entry>() + slot * (k | 1);  // an odd stride spreads the teams over the banks
+    short_rows(Rows<Bits> x, Order order, Result result, u32 rows, u32 k, u32 log2_lanes) {
+  u32 lanes = 1 << log2_lanes, lane = threadIdx.x & (lanes - 1), slot = threadIdx.x >> log2_lanes;
+  u32 wanted_row = blockIdx.x * (kThreads >> log2_lanes) + slot, row = smaller(wanted_row, rows - 1);
+  Entry* winners = &shared_memory<Entry>() + slot * (k | 1);  // an odd stride avoids bank conflicts
 
   Key keys[kHeld];
-  read_keys(x, order, row, member * kHeld, keys);
-  list_winners(keys, kth_key(keys, team, k), team, member, k, winners);
+  read_keys(x, order, row, lane * kHeld, keys);
+  list_winners(keys, kth_key(keys, lanes, k), lanes, lane, k, winners);
   __syncthreads();
 #pragma unroll 1
-  for (u32 i = member; i < k; i += team) winners[i].key = order(x[row][winners[i].index]);
+  for (u32 i = lane; i < k; i += lanes) winners[i].key = order(x[row][winners[i].index]);
   __syncthreads();
   if (wanted_row >= rows) return;
 #pragma unroll 1
-  for (u32 i = member; i < k; i += team) {
+  for (u32 i = lane; i < k; i += lanes) {
     Entry mine = winners[i];
     Bits value = x[row][mine.index];
     u32 rank = 0;

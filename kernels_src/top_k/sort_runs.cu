@@ -1,4 +1,4 @@
-// A large k's first step: each block sorts one run of the selected entries or, if there are none, of the row itself.
+// The first step for a large k. Each block sorts one run of the selected entries or, without a selection, of the row.
 #include "top_k/block_sort.cuh"
 #include "top_k/runs.cuh"
 

@@ -1,70 +1,73 @@
-// conv3d on Hopper, as an implicit product. A tile is kPatches patches of 64 pixels for each of two warpgroups
-// (wgmma's A) by kFilters filters (its B). Persistent blocks take the tiles in turn.
+// conv3d on Hopper, as an implicit GEMM. In a block's tile, each of two warpgroups has kMTiles M tiles of 64 pixels
+// (wgmma's A), by kFilters filters (its B). Persistent blocks stride over the tiles.
 //
-// A step is one pass over the filter's taps (squares.cuh and runs.cuh say what that is) for kRowBytes of channels.
-// The helpers feed one ring with a stage of pixels for each step, and the producer another with its weights, kTerms
-// terms at a time. If there are few tiles, the blocks of a cluster share one tile's steps and add up their sums.
+// A step is one pass over the filter's taps, for kRowBytes of channels. halo_tiles.cuh and im2col_tiles.cuh each define
+// a pass. The helpers fill one pipeline with a stage of pixels for each step, and the producer fills another with the
+// step's weights, kTerms terms at a time. If there are few tiles, the blocks of a cluster split one tile's steps
+// (split-K), and reduce their partials.
 //
-// A wgmma under 64 filters wide is limited by reading its pixels. So few filters are stacked with themselves, once
-// for each plane of the filter, and a tile sweeps through the depth: each input plane is then read once, adds to kStack
-// output planes, and completes the oldest of them.
+// A wgmma under 64 filters wide is limited by reading its pixels. So with few filters, the filter's kStack planes are
+// stacked along N, and a tile sweeps through the depth. Each input plane is then read once, adds to kStack output
+// planes, and completes the oldest of them.
 #include "conv3d/hopper/forward.cuh"
-#include "conv3d/hopper/results.cuh"
+#include "conv3d/hopper/epilogue.cuh"
 
 constexpr bool kGathers = GPURT_GATHERS;
 constexpr int kTermBytes = kStack * kFilters * GPURT_WEIGHT_ROW_BYTES;
-using Weights = Window<Major::k, GPURT_WEIGHT_ROW_BYTES>;
+using Weights = OperandView<Major::k, GPURT_WEIGHT_ROW_BYTES>;
 
-struct TileSums {
-  float values[kPatches * kStack * kPatchSums];
+struct TileAccumulator {
+  float values[kMTiles * kStack * kMTileAccs];
 
-  GPURT_INLINE float* of(int patch, int plane = 0) { return values + (patch * kStack + plane) * kPatchSums; }
+  GPURT_INLINE float* of(int m_tile, int plane = 0) { return values + (m_tile * kStack + plane) * kMTileAccs; }
 };
 
-using PixelRing =
-    Ring<Bytes<kTilePatches * Patches::kPatchBytes>, GPURT_PIXEL_STAGES, 1, kGathers * (kHelperThreads - 1)>;
-using WeightRing = Ring<Bytes<kTerms * kTermBytes>, GPURT_WEIGHT_STAGES, 1>;
+using PixelPipeline =
+    Pipeline<Bytes<kBlockMTiles * PixelTiles::kMTileBytes>, GPURT_PIXEL_STAGES, 1, kGathers * (kHelperThreads - 1)>;
+using WeightPipeline = Pipeline<Bytes<kTerms * kTermBytes>, GPURT_WEIGHT_STAGES, 1>;
 
 struct Shared {
-  PixelRing pixels;
-  WeightRing weights;
-  Chunk<u32> zeros[kRowChunks == 1 ? Patches::kPatchBytes / kChunkBytes : 1];  // the partner of an odd last tap
+  PixelPipeline pixels;
+  WeightPipeline weights;
+  Chunk<u32> zeros[kRowChunks == 1 ? PixelTiles::kMTileBytes / kChunkBytes : 1];  // pairs with an odd last tap
   Exchange exchanges[kConsumers * 4];
-  Chunk<float> shares[kSplit > 1 ? sizeof(TileSums) / kChunkBytes : 1][kSplit > 1 ? kConsumers * kWarpgroupThreads : 1];
+  Chunk<float> partials[kSplit > 1 ? sizeof(TileAccumulator) / kChunkBytes : 1]
+                         [kSplit > 1 ? kConsumers * kWarpgroupThreads : 1];
 };
 static_assert(sizeof(Shared) <= GPURT_SHARED_BYTES);
 
 // The map's axes are the channel, the filter, the pass, and the term within it.
-GPURT_INLINE void load_weights(WeightRing& ring, const Problem& problem, const TensorMap& w) {
-  WeightRing::Writer writer{ring};
-  bool lapped = false;
+GPURT_INLINE void load_weights(WeightPipeline& pipeline, const Problem& problem, const TensorMap& w) {
+  WeightPipeline::Producer producer{pipeline};
+  bool wrapped = false;
   problem.for_each_tile([&](Tile tile) {
     problem.for_each_step(tile, [&](int pass, int channel) {
 #pragma unroll 1
       for (int term = 0; term < kPassTerms; term += kTerms) {
         if (!tile.has_term(term)) continue;
         int plane = kPhased ? tile.phase.tap(0, pass) : kStack > 1 ? 0 : pass;
-        int tap = kPhased ? tile.phase.tap_in_plane(term / Patches::kTapsAcross, term % Patches::kTapsAcross) : term;
-        writer.fill([&](auto& stage, Barrier& full) {
-          if (lapped && problem.weights_stay) return full.arrive();
+        int tap = kPhased ? tile.phase.tap_in_plane(term / PixelTiles::kTapsAcross, term % PixelTiles::kTapsAcross)
+                          : term;
+        producer.fill([&](auto& stage, Barrier& full) {
+          if (wrapped && problem.weights_resident) return full.arrive();
           int filter = tile.group * problem.filters + tile.filter;
-          full.arrive_expecting(kTerms * kTermBytes);
-          load_box_5d(&stage, w, {channel, filter, plane, tap, 0}, full);
+          full.arrive_expect_tx(kTerms * kTermBytes);
+          tma_load_5d(&stage, w, {channel, filter, plane, tap, 0}, full);
         });
-        lapped |= writer.turn.slot == 0;
+        wrapped |= producer.state.slot == 0;
       }
     });
   });
 }
 
-template <class Loader = Patches::Loader<kTilePatches>>
-GPURT_INLINE void load_pixels(PixelRing& ring, const Problem& problem, const TensorMap& x) {
-  PixelRing::Writer writer{ring};
+template <class Loader = PixelTiles::Loader<kBlockMTiles>>
+GPURT_INLINE void load_pixels(PixelPipeline& pipeline, const Problem& problem, const TensorMap& x) {
+  PixelPipeline::Producer producer{pipeline};
   problem.for_each_tile([&](Tile tile) GPURT_INLINED {
-    Loader loader(problem.patching, tile.patch);
+    Loader loader(problem.tiling, tile.m_tile);
     int first = tile.group * problem.channels;
     problem.for_each_step(tile, [&](int pass, int channel) GPURT_INLINED {
-      writer.fill([&](auto& stage, Barrier& full) GPURT_INLINED {
+      producer.fill([&](auto& stage, Barrier& full) GPURT_INLINED {
         if constexpr (kGathers) {
           loader.gather(stage.bytes, problem.x, pass, {first + channel, first + problem.channels}, full);
         } else {
@@ -76,54 +79,54 @@ GPURT_INLINE void load_pixels(PixelRing& ring, const Problem& problem, const Ten
   if constexpr (kGathers) commit_copies(), wait_for_copies<0>();
 }
 
-// Each plane's sums move up the stack, and a new plane's start as the bias.
-GPURT_INLINE void begin_plane(TileSums& sums, const Problem& problem, Tile tile) {
+// Starts an output plane: each plane's accumulator moves up the stack, and the new plane's is set to the bias.
+GPURT_INLINE void begin_plane(TileAccumulator& acc, const Problem& problem, Tile tile) {
   const GPURT_BIAS* biases = problem.bias + tile.group * problem.filters * problem.bias_stride;
-  bool stays = kStack > 1 && problem.tiles == 0;  // never; but it makes the compiler move them in place, and not spill
+  bool stays = kStack > 1 && problem.tiles == 0;  // always false; it makes the compiler move in place, not spill
 #pragma unroll
-  for (int i = 0; i < kPatchSums; ++i) {
-    int filter = smaller(tile.filter + Sums::n(i), problem.filters - 1);
+  for (int i = 0; i < kMTileAccs; ++i) {
+    int filter = smaller(tile.filter + Accumulator::n(i), problem.filters - 1);
     float bias = GPURT_HAS_BIAS ? convert<float>(biases[filter * problem.bias_stride]) : 0;
-    // Only one of a tile's blocks adds it. With a branch here, ptxas would serialise the wgmmas.
+    // Only one block of the split adds the bias. With a branch here, ptxas would serialise the wgmmas.
     if constexpr (kSplit > 1) bias = bit_cast<float>(bit_cast<u32>(bias) & -u32(blockIdx.x % kSplit == 0));
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
 #pragma unroll
       for (int plane = kStack - 1; plane >= 0; --plane) {
-        float& sum = sums.of(patch, plane)[i];
-        sum = stays ? sum : plane ? sums.of(patch, plane - 1)[i] : bias;
+        float& sum = acc.of(m_tile, plane)[i];
+        sum = stays ? sum : plane ? acc.of(m_tile, plane - 1)[i] : bias;
       }
     }
   }
-  if constexpr (GPURT_HAS_BIAS) pin(sums);
+  if constexpr (GPURT_HAS_BIAS) fence_operands(acc);
 }
 
-// Starts one patch's wgmmas for one term. `pixels` and `zeros` are shared addresses.
-GPURT_INLINE void multiply_term(float* sums, u32 pixels, int patch, int first, int term, Weights weights, u32 zeros) {
-  using View = Window<Major::k, kRowBytes, Patches::kGroupBytes>;
-  int start = patch * Patches::kPatchBytes + Patches::offset_of_tap(term * kTermTaps);
+// Issues one M tile's wgmmas for one term. `pixels` and `zeros` are shared-memory addresses.
+GPURT_INLINE void multiply_term(float* acc, u32 pixels, int m_tile, int first, int term, Weights weights, u32 zeros) {
+  using View = OperandView<Major::k, kRowBytes, PixelTiles::kGroupBytes>;
+  int start = m_tile * PixelTiles::kMTileBytes + PixelTiles::offset_of_tap(term * kTermTaps);
   auto view = [&](u32 next) {
-    return View::at_address(pixels, next).moved(Patches::offset_of_tap(first * kTermTaps)).moved(start);
+    return View::at_address(pixels, next).moved(PixelTiles::offset_of_tap(first * kTermTaps)).moved(start);
   };
   if constexpr (kRowChunks > 1) {
 #pragma unroll
     for (int slice = 0; slice < kRowChunks / 2; ++slice) {
-      wgmma<In, kStack * kFilters>(sums, view(0).slice(slice), weights.slice(slice));
+      wgmma<In, kStack * kFilters>(acc, view(0).slice(slice), weights.slice(slice));
     }
   } else {
 #pragma unroll
     for (int tap = 0; tap < kTermTaps; tap += 2) {
-      int offset = Patches::offset_of_tap(tap);
-      u32 next = tap + 1 < kTermTaps ? Patches::offset_of_tap(tap + 1) - offset
-                                     : zeros - pixels - patch * Patches::kPatchBytes;
-      wgmma<In, kStack * kFilters>(sums, view(next).moved(offset), weights.slice(tap / 2));
+      int offset = PixelTiles::offset_of_tap(tap);
+      u32 next = tap + 1 < kTermTaps ? PixelTiles::offset_of_tap(tap + 1) - offset
+                                     : zeros - pixels - m_tile * PixelTiles::kMTileBytes;
+      wgmma<In, kStack * kFilters>(acc, view(next).moved(offset), weights.slice(tap / 2));
     }
   }
 }
 
-// The last stage's wgmmas stay in flight while the next are issued, so the tensor cores never drain.
-GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing::Reader& weights, u32 zeros,
-                           const Tile& tile, int steps) {
+// The main loop. One stage's wgmmas stay in flight while the next stage's are issued, so the tensor cores never idle.
+GPURT_INLINE void multiply(TileAccumulator& acc, PixelPipeline::Consumer& pixels, WeightPipeline::Consumer& weights,
+                           u32 zeros, const Tile& tile, int steps) {
   if (steps == 0) return;
   int last_pixels = -1, last_weights = -1;
   auto release = [&] {
@@ -133,10 +136,10 @@ GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing
   };
 #pragma unroll 1
   do {
-    u32 patches = shared_address(&pixels.stage()) + pixels.warpgroup * kPatches * Patches::kPatchBytes;
-    // Unless loading is the limit, in which case it must not wait for a stage.
-    if (!pixels.is_ready()) wait_for_wgmmas<0>(), release(), pixels.wait();
-    if constexpr (kGathers) fence_for_async_reads();
+    u32 m_tiles = shared_address(&pixels.stage()) + pixels.warpgroup * kMTiles * PixelTiles::kMTileBytes;
+    // If the pixels are late, loading is the bottleneck. Release the previous stage first, so the loader never waits.
+    if (!pixels.is_ready()) wgmma_wait<0>(), release(), pixels.wait();
+    if constexpr (kGathers) fence_proxy_async();
 #pragma unroll 1
     for (int first = 0; first < kPassTerms; first += kTerms) {
       if (!tile.has_term(first)) continue;
@@ -144,39 +147,40 @@ GPURT_INLINE void multiply(TileSums& sums, PixelRing::Reader& pixels, WeightRing
       weights.wait();
 #pragma unroll
       for (int term = 0; term < kTerms; ++term) {
-        if (term < 2) begin_wgmmas();
+        if (term < 2) wgmma_fence();
 #pragma unroll
-        for (int patch = 0; patch < kPatches; ++patch) {
-          multiply_term(sums.of(patch), patches, patch, first, term, stage.moved(term * kTermBytes), zeros);
+        for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+          multiply_term(acc.of(m_tile), m_tiles, m_tile, first, term, stage.moved(term * kTermBytes), zeros);
         }
-        if (term == 0) commit_wgmmas(), wait_for_wgmmas<1>(), release();
+        if (term == 0) wgmma_commit(), wgmma_wait<1>(), release();
       }
-      if (kTerms > 1) commit_wgmmas();
-      last_weights = weights.take();
+      if (kTerms > 1) wgmma_commit();
+      last_weights = weights.advance();
     }
-    last_pixels = pixels.take();
+    last_pixels = pixels.advance();
   } while (--steps);
-  wait_for_wgmmas<0>();
+  wgmma_wait<0>();
   release();
-  pin(sums);
+  fence_operands(acc);
 }
 
-// A sweep stores often. With one warpgroup behind the other, each multiplies while the other stores.
-GPURT_INLINE void fall_behind(PixelRing::Reader& pixels) {
-  constexpr int kCycles = 500 * kPatches;
+// A depth sweep stores often. Delaying one warpgroup lets each multiply while the other stores.
+GPURT_INLINE void stagger_warpgroup(PixelPipeline::Consumer& pixels) {
+  constexpr int kCycles = 500 * kMTiles;
   pixels.wait();
   for (i64 start = clock64(); clock64() - start < kCycles;) {}
 }
 
-// Each warp's sums are added up in one block of the cluster, in a fixed order. Returns whether that is this one.
-GPURT_INLINE bool add_shares(TileSums& sums, Shared& shared) {
-  constexpr int kChunks = sizeof(shared.shares) / sizeof(shared.shares[0]);
+// Reduces each warp's split-K partials in one block of the cluster, in a fixed order. Returns whether this is that
+// block.
+GPURT_INLINE bool reduce_partials(TileAccumulator& acc, Shared& shared) {
+  constexpr int kChunks = sizeof(shared.partials) / sizeof(shared.partials[0]);
   u32 thread = threadIdx.x - kWarpgroupThreads, rank = blockIdx.x % kSplit;
   bool collects = thread / kWarpSize % kSplit == rank;
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
-    const float* own = sums.values + 4 * i;
-    if (!collects) shared.shares[i][thread] = {own[0], own[1], own[2], own[3]};
+    const float* own = acc.values + 4 * i;
+    if (!collects) shared.partials[i][thread] = {own[0], own[1], own[2], own[3]};
   }
   sync_cluster();
   if (!collects) return false;
@@ -184,29 +188,29 @@ GPURT_INLINE bool add_shares(TileSums& sums, Shared& shared) {
   for (int other = 1; other < kSplit; ++other) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      Chunk<float> share = read_in_block(&shared.shares[i][thread], (rank + other) % kSplit);
+      Chunk<float> partial = load_remote(&shared.partials[i][thread], (rank + other) % kSplit);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums.values[4 * i + j] += share.items[j];
+      for (int j = 0; j < 4; ++j) acc.values[4 * i + j] += partial.items[j];
     }
   }
   return true;
 }
 
-GPURT_INLINE void store(TileSums& sums, const Problem& problem, u32 first_patch, int plane, Tile tile,
+GPURT_INLINE void store(TileAccumulator& acc, const Problem& problem, u32 first_m_tile, int plane, Tile tile,
                         Exchange& exchange) {
   int filter = tile.group * problem.filters + tile.filter, filters = smaller(problem.filters - tile.filter, kFilters);
 #pragma unroll
-  for (int patch = 0; patch < kPatches; ++patch) {
+  for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
     Destination to[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Pixel pixel = Patches::pixel(problem.patching, first_patch + patch, Sums::m(2 * half));
+      Pixel pixel = PixelTiles::pixel(problem.tiling, first_m_tile + m_tile, Accumulator::m(2 * half));
       pixel.at[0] += plane;
-      bool exists = problem.patching.has(pixel);
-      if constexpr (kPhased) exists &= tile.phase.spread(pixel);
+      bool exists = problem.tiling.has(pixel);
+      if constexpr (kPhased) exists &= tile.phase.to_result(pixel);
       to[half] = {problem.out.of(pixel) + filter, problem.residual.of(pixel) + filter, exists ? filters : 0};
     }
-    store_patch(sums.of(patch, kStack - 1), to, exchange);
+    store_m_tile(acc.of(m_tile, kStack - 1), to, exchange);
   }
 }
 
@@ -218,12 +222,12 @@ conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
   if (threadIdx.x == kWarpSize) shared.pixels.init();
   if constexpr (kRowChunks == 1) {
     for (u32 i = threadIdx.x; i < sizeof(shared.zeros) / kChunkBytes; i += kBlockThreads) shared.zeros[i] = {};
-    fence_for_async_reads();
+    fence_proxy_async();
   }
   publish_barriers<1>();
 
   auto produce = [&] {
-    if (elected()) load_weights(shared.weights, problem, w);
+    if (elect_one()) load_weights(shared.weights, problem, w);
     if constexpr (kSplit > 1) sync_cluster();
   };
   auto help = [&] {
@@ -232,22 +236,22 @@ conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
   };
   auto consume = [&](int warpgroup) GPURT_INLINED {
     Shared& block = held_in_register(shared);
-    PixelRing::Reader pixels{block.pixels, warpgroup};
-    WeightRing::Reader weights{block.weights, warpgroup};
-    if (kStack > 1 && warpgroup > 0) fall_behind(pixels);
+    PixelPipeline::Consumer pixels{block.pixels, warpgroup};
+    WeightPipeline::Consumer weights{block.weights, warpgroup};
+    if (kStack > 1 && warpgroup > 0) stagger_warpgroup(pixels);
     problem.for_each_tile([&](Tile tile) GPURT_INLINED {
-      TileSums sums = {};
+      TileAccumulator acc = {};
       int steps = kStack > 1 ? problem.channel_blocks.value : tile.steps.end - tile.steps.begin;
 #pragma unroll 1
-      for (int plane = 1 - kStack; plane < (kStack > 1 ? problem.patching.sweep_planes : 1); ++plane) {
-        begin_plane(sums, problem, tile);
-        multiply(sums, pixels, weights, shared_address(block.zeros), tile, steps);
-        if (plane >= 0 && (kSplit == 1 || add_shares(sums, block))) {
-          store(sums, problem, tile.patch + warpgroup * kPatches, plane, tile, block.exchanges[warp_index() - 4]);
+      for (int plane = 1 - kStack; plane < (kStack > 1 ? problem.tiling.sweep_planes : 1); ++plane) {
+        begin_plane(acc, problem, tile);
+        multiply(acc, pixels, weights, shared_address(block.zeros), tile, steps);
+        if (plane >= 0 && (kSplit == 1 || reduce_partials(acc, block))) {
+          store(acc, problem, tile.m_tile + warpgroup * kMTiles, plane, tile, block.exchanges[warp_index() - 4]);
         }
       }
     });
   };
-  take_roles<kGathers ? 224 : 232>(produce, help, consume);
-  if constexpr (kSplit > 1) sync_cluster();  // a block must outlive its neighbours' reads of it
+  dispatch_roles<kGathers ? 224 : 232>(produce, help, consume);
+  if constexpr (kSplit > 1) sync_cluster();  // a block must not exit while its neighbours read its partials
 }

@@ -1,27 +1,27 @@
-// How forward.cu deals a convolution into tiles, steps and terms.
+// How forward.cu divides a convolution into tiles, steps and terms.
 #pragma once
 
 #include "conv3d/hopper/phases.cuh"
-#include "conv3d/hopper/runs.cuh"
-#include "conv3d/hopper/squares.cuh"
+#include "conv3d/hopper/im2col_tiles.cuh"
+#include "conv3d/hopper/halo_tiles.cuh"
 
-using Patches = GPURT_KIND;
-constexpr int kPatches = GPURT_PATCHES, kTilePatches = kConsumers * kPatches;
+using PixelTiles = GPURT_KIND;
+constexpr int kMTiles = GPURT_M_TILES, kBlockMTiles = kConsumers * kMTiles;
 constexpr int kTerms = GPURT_TERMS, kSplit = GPURT_SPLIT, kStack = GPURT_STACK;
 constexpr bool kPhased = GPURT_PHASED;
 
-// A term is what one row of a stage of weights multiplies. That is one tap, unless pixels are a single chunk: a wgmma
-// is two chunks deep, so it then takes two taps, and a term is a row of the filter.
-constexpr int kTermTaps = kRowChunks == 1 ? Patches::kTapsAcross : 1;
-constexpr int kPassTerms = Patches::kTapsDown * Patches::kTapsAcross / kTermTaps;
+// A term is the taps that one row of a weight stage multiplies. That is one tap, unless a pixel is a single chunk wide.
+// A wgmma is two chunks deep, so it then takes two taps, and a term is a whole row of the filter.
+constexpr int kTermTaps = kRowChunks == 1 ? PixelTiles::kTapsAcross : 1;
+constexpr int kPassTerms = PixelTiles::kTapsDown * PixelTiles::kTapsAcross / kTermTaps;
 static_assert(kPassTerms % kTerms == 0 && (!kPhased || kTerms * kTermTaps * kStack == 1));
 
 struct Tile {
-  u32 patch;
-  int group, filter;  // the first, within its group
+  u32 m_tile;
+  int group, filter;  // `filter` is the tile's first, counted within its group
   Range steps;
   Phase phase;
-  u32 terms;  // a bit for each that its phase has
+  u32 terms;  // a bit for each term that the tile's phase uses
 
   GPURT_INLINE bool has_term(int term) const { return !kPhased || terms >> term & 1; }
 };
@@ -31,12 +31,12 @@ struct Problem {
   Pixels<const In> x, residual;
   const GPURT_BIAS* bias;
   i64 bias_stride;
-  Patching patching;
-  Phasing phasing[3];
+  PixelTiling tiling;
+  PhaseAxis phase_axes[3];
   Divisor filter_blocks, groups, channel_blocks;
-  int filters, channels;  // of a group
+  int filters, channels;  // per group
   u32 tiles;
-  int weights_stay;  // whether each lap of their ring holds the same
+  int weights_resident;  // whether each pipeline stage always holds the same weights, and so is loaded once
 
   template <class Visit>
   GPURT_INLINE void for_each_tile(Visit visit) const {
@@ -44,18 +44,19 @@ struct Problem {
     for (u32 index = blockIdx.x / kSplit; index < tiles; index += gridDim.x / kSplit) {
       u32 down = index, filter = filter_blocks.divide(down) * kFilters, group = groups.divide(down);
       u32 in_phase = down;
-      Phase phase(phasing, in_phase);
-      u32 patch = (kPhased ? in_phase : down) * kTilePatches, terms = 0;
-      Range passes = kStack > 1 ? Range{0, patching.sweep_planes + kStack - 1}
-                                : Patches::passes(patching, patch, smaller(patch + kTilePatches, patching.patches) - 1);
+      Phase phase(phase_axes, in_phase);
+      u32 m_tile = (kPhased ? in_phase : down) * kBlockMTiles, terms = 0;
+      Range passes = kStack > 1
+                         ? Range{0, tiling.sweep_planes + kStack - 1}
+                         : PixelTiles::passes(tiling, m_tile, smaller(m_tile + kBlockMTiles, tiling.m_tiles) - 1);
       if constexpr (kPhased) {
-        terms = phase.places<Patches::kTapsDown, Patches::kTapsAcross>();
+        terms = phase.tap_mask<PixelTiles::kTapsDown, PixelTiles::kTapsAcross>();
         passes = terms ? phase.planes(passes) : Range{};
       }
       u32 first = passes.begin * channel_blocks.value, count = (passes.end - passes.begin) * channel_blocks.value;
       u32 rank = blockIdx.x % kSplit;
       Range steps = {int(first + count * rank / kSplit), int(first + count * (rank + 1) / kSplit)};
-      visit(Tile{patch, int(group), int(filter), steps, phase, terms});
+      visit(Tile{m_tile, int(group), int(filter), steps, phase, terms});
     }
   }
 

@@ -1,33 +1,35 @@
-// The data gradient of a strided convolution, in one launch. Its pixels that lie a stride apart are a phase, and a
-// plain convolution of dy. All phases share one window, and each uses the places where the filter has a tap.
+// The data gradient of a strided convolution, in one launch. The pixels of dx that lie a stride apart form a phase, and
+// each phase is a plain convolution of dy. All phases share one window, and each uses only the positions in it where
+// the filter has a tap.
 #pragma once
 
 #include "conv3d/hopper/problem.cuh"
 
-struct Phasing {
+struct PhaseAxis {
   Divisor stride;
-  int first_tap;     // of the filter, that phase 0 has at the start of the window
-  int taps, length;  // of the filter, and of the result
+  int first_tap;     // the filter's tap that phase 0 has at the start of the window
+  int taps, length;  // the extents of the filter and of the result
 };
 
 class Phase {
  public:
-  // Takes it from the low digits of `index`.
-  GPURT_INLINE Phase(const Phasing* axes, u32& index) : axes_(axes) {
+  // Decodes the phase from the low digits of `index`, and leaves the quotient there.
+  GPURT_INLINE Phase(const PhaseAxis* axes, u32& index) : axes_(axes) {
 #pragma unroll
     for (int a = 2; a >= 0; --a) offsets_[a] = axes[a].stride.divide(index);
   }
 
-  // The filter's tap at a place in the window.
+  // Returns the filter's tap at position `place` of the window, along axis `a`.
   GPURT_INLINE int tap(int a, int place) const {
     return axes_[a].first_tap + offsets_[a] - place * axes_[a].stride.value;
   }
   GPURT_INLINE bool has_tap(int a, int place) const { return u32(tap(a, place)) < u32(axes_[a].taps); }
   GPURT_INLINE int tap_in_plane(int down, int across) const { return tap(1, down) * axes_[2].taps + tap(2, across); }
 
-  // A bit for each place in a plane of the window that has a tap. The host keeps them to 32.
+  // Returns a bit for each position in a plane of the window that has a tap. The host ensures that there are at most
+  // 32.
   template <int kDown, int kAcross>
-  GPURT_INLINE u32 places() const {
+  GPURT_INLINE u32 tap_mask() const {
     u32 bits = 0;
 #pragma unroll
     for (int i = 0; i < smaller(kDown * kAcross, 32); ++i) {
@@ -42,8 +44,8 @@ class Phase {
     return window;
   }
 
-  // Moves one of its pixels to its place in the result, and says whether that is inside.
-  GPURT_INLINE bool spread(Pixel& pixel) const {
+  // Maps one of this phase's pixels to its position in the result. Returns whether that is in bounds.
+  GPURT_INLINE bool to_result(Pixel& pixel) const {
     bool inside = true;
 #pragma unroll
     for (int a = 0; a < 3; ++a) {
@@ -54,6 +56,6 @@ class Phase {
   }
 
  private:
-  const Phasing* axes_;
+  const PhaseAxis* axes_;
   int offsets_[3];
 };

@@ -10,7 +10,7 @@ using namespace gpurt::hopper;
 using In = GPURT_IN;
 using Out = GPURT_OUT;
 
-constexpr int kFilters = GPURT_FILTERS;  // of a tile
+constexpr int kFilters = GPURT_FILTERS;  // per tile
 
 // A stage holds this much of each pixel's channels.
 constexpr int kRowBytes = GPURT_ROW_BYTES, kRowChannels = kRowBytes / sizeof(In), kRowChunks = kRowBytes / kChunkBytes;
@@ -31,13 +31,13 @@ struct Pixels {
   }
 };
 
-// The output's pixels are dealt into patches of 64.
-struct Patching {
+// How the output's pixels are divided into M tiles. An M tile is 64 pixels, the M of one wgmma.
+struct PixelTiling {
   Geometry geometry;
-  Divisor across, down;  // the squares that cover a plane
-  Divisor sweeps;        // that cover the depth
+  Divisor across, down;  // the number of halo tiles that cover a plane
+  Divisor sweeps;        // the number of sweeps that cover the depth
   int sweep_planes, samples;
-  u32 patches;
+  u32 m_tiles;
 
   // Where the window of an output starts.
   GPURT_INLINE Pixel origin(Pixel pixel) const {

@@ -1,4 +1,4 @@
-// Activation functions. Each keeps a NaN.
+// Activation functions. Each propagates NaN.
 #pragma once
 
 #include "gpurt/numbers.cuh"
@@ -15,7 +15,7 @@ GPURT_INLINE T activate(T x) {
   if constexpr (kKind == Activation::relu) {
     return x < 0 ? 0 : x;
   } else if constexpr (kKind == Activation::gelu) {
-    // The tanh form, as the libraries have it, written so that nothing cancels.
+    // The tanh approximation, as cuBLASLt and hipBLASLt use, rearranged to avoid cancellation.
     constexpr T kTwiceRoot = 1.5957691216057308;  // 2 sqrt(2 / pi)
     return x / (1 + exponential(-kTwiceRoot * (x + T(0.044715) * x * x * x)));
   } else if constexpr (kKind == Activation::silu) {

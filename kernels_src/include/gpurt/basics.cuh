@@ -32,7 +32,7 @@ struct Selection<false, A, B> {
 template <bool kFirst, class A, class B>
 using Select = typename Selection<kFirst, A, B>::Type;
 
-// Which axis of a matrix operand is contiguous: the one summed over, or the other.
+// Which axis of a matrix operand is contiguous: k, which is summed over, or m or n.
 enum class Major { k, mn };
 
 // `N` adjacent elements that move as one access.
@@ -64,7 +64,7 @@ GPURT_CONSTEXPR T larger(T a, T b) { return a < b ? b : a; }
 template <class T>
 GPURT_CONSTEXPR T clamp(T value, T low, T high) { return smaller(larger(value, low), high); }
 
-// Unsigned, so that it holds up to the largest int.
+// The arguments are unsigned, so that the sum cannot overflow for any int.
 GPURT_CONSTEXPR u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 }  // namespace gpurt

@@ -1,4 +1,4 @@
-// Division by a multiplication and a shift. gpurt/ops/divisors.py packs it.
+// Fast division by a run-time constant, as a multiplication and a shift. gpurt/families/structs.py packs it.
 #pragma once
 
 #include "gpurt/basics.cuh"
@@ -8,7 +8,7 @@ namespace gpurt {
 struct Divisor {
   u32 value, multiplier, shift;
 
-  // Divides `number`, which must be below 2^31, and returns the remainder.
+  // Replaces `number`, which must be below 2^31, with the quotient, and returns the remainder.
   GPURT_INLINE u32 divide(u32& number) const {
     u32 quotient = u64(number) * multiplier >> shift, remainder = number - quotient * value;
     number = quotient;

@@ -1,4 +1,4 @@
-// Visits every element of some strided arrays. gpurt/runtime/elementwise.py launches such kernels.
+// Visits every element of some strided arrays. gpurt/runtime/arrays/elementwise.py launches such kernels.
 #pragma once
 
 #include "gpurt/prelude.cuh"
@@ -14,10 +14,11 @@ struct Position {
 };
 
 struct Shape {
-  u64 items;  // the units of work; what one is, the kernel says
+  u64 items;  // the number of work items; each kernel defines what an item is
   i64 axes, extents[kMaxAxes];
 
-  // Where `item` lies, if the first two axes have these numbers of items, and the others one an element.
+  // Converts an item's index to its position. The first two axes have `first` and `second` items, and every other axis
+  // has one item for each element.
   GPURT_INLINE Position locate(u64 item, u64 first, u64 second) const {
     Position position = {{}, int(axes)};
 #pragma unroll
@@ -48,8 +49,9 @@ struct Strided {
   }
 };
 
-// A thread's kCount elements of the first axis. Adjacent ones move as one access, which needs every
-// array aligned or constant along that axis. Otherwise 32 threads interleave, and so still coalesce.
+// A run is one thread's kCount elements of the first axis. If kAdjacent, they move as one vector access, which needs
+// every array to be aligned or broadcast along that axis. Otherwise 32 threads interleave their elements, so that the
+// accesses still coalesce.
 template <int kCount, bool kAdjacent>
 class Run {
  public:
@@ -114,7 +116,7 @@ GPURT_INLINE void for_each_run(const Shape& shape, Visit visit) {
 
 #endif
 
-// The largest `value` among each aligned kLanes of a warp.
+// Returns the maximum of `value` over each aligned group of kLanes lanes.
 template <int kLanes>
 GPURT_INLINE u32 largest_of_lanes(u32 value) {
 #pragma unroll
@@ -124,7 +126,7 @@ GPURT_INLINE u32 largest_of_lanes(u32 value) {
   return value;
 }
 
-// As integers these order like the magnitudes, with NaN above infinity.
+// The bits of |value|. As integers they sort like the magnitudes, with NaN above infinity.
 GPURT_INLINE u32 magnitude_bits(float value) { return bit_cast<u32>(value) & 0x7fffffffu; }
 
 }  // namespace gpurt

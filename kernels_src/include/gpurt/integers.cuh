@@ -7,8 +7,8 @@ namespace gpurt {
 
 enum class IntegerType : int { int32, int64, uint64 };
 
-// One that is negative gives `if_negative`, and one above `limit` gives that. It has no branch, so that loads can
-// overlap.
+// Reads the integer at `index`, clamped to `limit`. A negative one gives `if_negative`. There is no branch, so that
+// several calls' loads can overlap.
 GPURT_INLINE u32 read_integer(const void* data, IntegerType type, i64 index, u32 if_negative, u32 limit) {
   int wide = type != IntegerType::int32;
   const u32* words = static_cast<const u32*>(data) + index * (1 + wide);

@@ -1,4 +1,4 @@
-// A matrix in global memory, as kernels take it. gpurt/ops/matrices.py packs it.
+// A matrix in global memory, as kernels take it. gpurt/families/structs.py packs it.
 #pragma once
 
 #include "gpurt/basics.cuh"
@@ -28,11 +28,12 @@ struct Batch {
 };
 
 // A tile's place in a grid of tiles.
-struct Place {
+struct TileCoord {
   u32 down, across;
 
-  // Tiles go down a band of at most `most_band` before they move across, so that neighbours meet in L2.
-  static GPURT_INLINE Place in_bands(u32 index, u32 height, u32 width, u32 most_band) {
+  // Maps a linear index to a tile, like a threadblock swizzle. Tiles go down a band of at most `most_band` rows before
+  // they move across, so that blocks that run together share their operands in L2.
+  static GPURT_INLINE TileCoord rasterize(u32 index, u32 height, u32 width, u32 most_band) {
     u32 band = ceil_div(height, ceil_div(height, most_band)), top = index / width / band * band;
     u32 in_band = index - top * width, this_band = smaller(band, height - top);
     return {top + in_band % this_band, in_band / this_band};

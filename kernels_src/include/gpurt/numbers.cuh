@@ -84,7 +84,7 @@ using c128 = Complex<double>;
 template <class T>
 constexpr bool is_complex = is_same<T, c64> || is_same<T, c128>;
 
-// An inexact result gets an odd last bit, so that rounding it again equals rounding once.
+// Rounds to odd: an inexact result gets an odd last bit, so that rounding it again equals rounding once.
 GPURT_INLINE float round_to_odd(double value) {
   float nearest = float(value);
   if (double(nearest) == value || value != value) return nearest;
@@ -92,7 +92,7 @@ GPURT_INLINE float round_to_odd(double value) {
   return bit_cast<float>((bit_cast<u32>(nearest) - rounded_away) | 1);
 }
 
-// The same for an integer, on its way to a double.
+// Converts an integer to a double, also rounding to odd.
 template <class Integer>
 GPURT_INLINE double to_odd_double(Integer value) {
   constexpr u64 kLowBits = 0x7ff;

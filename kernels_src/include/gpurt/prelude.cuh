@@ -1,4 +1,4 @@
-// What every gpurt kernel starts from. Header-free, since run-time compilers ship no C++ library.
+// The header that every gpurt kernel starts from. It uses no standard header, since run-time compilers ship none.
 //
 // Each vendor's prelude provides the same names:
 //   kWarpSize, shuffle, shuffle_up, first_lane     the warp

@@ -1,4 +1,5 @@
-// The scales of a batch of fp8 matrices, each indexed (row of A or column of B, k). gpurt/ops/matrices.py packs them.
+// The scales of a batch of fp8 matrices, each indexed (row of A or column of B, k). gpurt/families/structs.py packs
+// them.
 #pragma once
 
 #include "gpurt/matrix.cuh"
@@ -7,10 +8,10 @@ namespace gpurt {
 
 struct Scales {
   Batch<const float> grid;  // null if there are none
-  u32 matrices, lines, depth;  // that share one scale
+  u32 matrices, lines, depth;  // how many matrices, rows or columns, and elements of k share one scale
   u32 unused;
 
-  // The scales along k of one row or column.
+  // Returns the first of one row's or column's scales, which run along k.
   GPURT_INLINE const float* line(u32 matrix, u32 index) const {
     return grid.from(matrix / matrices, index / lines, 0).data;
   }
@@ -19,11 +20,11 @@ struct Scales {
   }
 };
 
-// Follows a line of scales from stage to stage, without dividing.
+// Steps through one row's or column's scales from stage to stage, without dividing.
 template <int kDepth>
 struct ScaleCursor {
   const float* at;  // null if there are none
-  int stages_left;  // before it moves on
+  int stages_left;  // until the next scale
 
   GPURT_INLINE ScaleCursor(const Scales& scales, const float* line) : at(line), stages_left(scales.depth / kDepth) {}
 

@@ -1,5 +1,5 @@
-// Asynchronous copies on the host. Each lands as late as it may, and leaves NaNs until then, so that
-// a missing wait or barrier shows.
+// Emulates asynchronous copies on the host. Each copy completes as late as is allowed, and its target holds NaNs until
+// then, so that a missing wait or barrier gives a wrong result.
 #pragma once
 
 #include "gpurt/basics.cuh"

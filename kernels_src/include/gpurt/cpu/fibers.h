@@ -25,7 +25,7 @@ constexpr bool kBackwards = warpSize == 64;
 
 alignas(1024) inline unsigned char dynamic_shared[GPURT_CPU_SHARED_BYTES];
 
-// What a lane brings to a warp-wide operation.
+// The value that a lane contributes to a warp-wide operation.
 struct alignas(16) Offer {
   unsigned char bytes[64];
 };
@@ -83,7 +83,7 @@ T offer_of(int lane) {
   return offer;
 }
 
-// Releases every exchange that all its living partners have reached.
+// Completes every exchange that all its unfinished partners have reached.
 inline bool complete_exchanges(Fiber* warp, int lanes) {
   auto lanes_where = [&](auto holds) {
     Lanes found = 0;
@@ -95,7 +95,8 @@ inline bool complete_exchanges(Fiber* warp, int lanes) {
   for (int first = 0; first < lanes; ++first) {
     if (warp[first].state != Fiber::in_exchange) continue;
     Lanes asked = warp[first].partners;
-    Lanes arrived = lanes_where([&](Fiber& fiber) { return fiber.state == Fiber::in_exchange && fiber.partners == asked; });
+    Lanes arrived =
+        lanes_where([&](Fiber& fiber) { return fiber.state == Fiber::in_exchange && fiber.partners == asked; });
     if (asked & living & ~arrived) continue;
     for (int lane = first; lane < lanes; ++lane) {
       if (!(arrived >> lane & 1)) continue;
@@ -128,7 +129,9 @@ inline void run_block(unsigned shared_bytes) {
     for (int i = 0; i < warps; ++i) run_warp(in_order(i, warps));
     running = false;
     for (int i = 0; i < thread_count && !failure; ++i) {
-      if (fibers[i].state == Fiber::in_exchange) failure = "a warp-wide operation waits for a lane that is at a barrier";
+      if (fibers[i].state == Fiber::in_exchange) {
+        failure = "a warp-wide operation waits for a lane that is at a barrier";
+      }
       if (fibers[i].state != Fiber::at_barrier) continue;
       fibers[i].state = Fiber::ready;
       running = true;

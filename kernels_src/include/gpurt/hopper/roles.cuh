@@ -1,5 +1,5 @@
-// The frame of a persistent kernel. One warp finds tiles and feeds the ring by TMA, three helper warps
-// do what TMA cannot, and two warpgroups multiply and store.
+// The skeleton of a persistent, warp-specialised kernel. One producer warp schedules tiles and fills the pipeline by
+// TMA, three helper warps copy what TMA cannot, and two consumer warpgroups multiply and store.
 #pragma once
 
 #include "gpurt/hopper/work_queue.cuh"
@@ -11,14 +11,14 @@ constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
 
 GPURT_INLINE int helper_thread() { return threadIdx.x - kWarpSize; }
 
-// Stops the compiler from working a value out again at each use. A lone warp pays the full latency of every
-// instruction.
+// Hides a value's origin from the compiler, which would otherwise recompute it at each use. That matters in a producer
+// or helper warp, which runs alone and so pays the full latency of every instruction.
 template <class T>
 GPURT_INLINE T opaque(T value) { return shuffle(value, lane_index()); }
 
 // Runs each role on its own warps. The consumers get kRegisters each, and the others what is left.
 template <int kRegisters, class Produce, class Help, class Consume>
-GPURT_INLINE void take_roles(Produce produce, Help help, Consume consume) {
+GPURT_INLINE void dispatch_roles(Produce produce, Help help, Consume consume) {
   if (int warpgroup = warpgroup_index(); warpgroup > 0) {
     grow_registers<kRegisters>();
     consume(warpgroup - 1);
@@ -32,19 +32,20 @@ GPURT_INLINE void take_roles(Produce produce, Help help, Consume consume) {
   }
 }
 
-// Through a shuffle, or the compiler would derive the address from a slow special register at every stage.
+// Keeps a shared-memory address in a register. Without the shuffle, the compiler would derive it again from a slow
+// special register at every stage.
 template <class T>
 GPURT_INLINE T& held_in_register(T& in_shared) {
   return *static_cast<T*>(__cvta_shared_to_generic(shuffle(shared_address(&in_shared), 0)));
 }
 
 // A block's shared memory.
-template <class Ring, class Tile, class Results>
+template <class Pipeline, class Tile, class Results>
 struct Block {
-  static constexpr int kCluster = Ring::kCluster;
-  using Tiles = Mailbox<Tile, Ring::kStages, kCluster>;
+  static constexpr int kCluster = Pipeline::kCluster;
+  using Tiles = Mailbox<Tile, Pipeline::kStages, kCluster>;
 
-  Ring ring;
+  Pipeline pipeline;
   Results results;
   Tiles tiles;
 
@@ -52,18 +53,19 @@ struct Block {
 
   template <int kRegisters, class Produce, class Help, class Consume>
   GPURT_INLINE void run(Produce produce, Help help, Consume consume) {
-    if (threadIdx.x == 0) ring.init(), tiles.init();
+    if (threadIdx.x == 0) pipeline.init(), tiles.init();
     publish_barriers<kCluster>();
-    take_roles<kRegisters>(produce, help, [&](int warpgroup) GPURT_INLINED {
-      consume(typename Ring::Reader{held_in_register(ring), warpgroup});
+    dispatch_roles<kRegisters>(produce, help, [&](int warpgroup) GPURT_INLINED {
+      consume(typename Pipeline::Consumer{held_in_register(pipeline), warpgroup});
     });
-    if constexpr (kCluster > 1) sync_cluster();  // a block must outlive its neighbour's signals to it
+    if constexpr (kCluster > 1) sync_cluster();  // a block must not exit while its neighbour may still signal it
   }
 
-  // The producer's role. loader_of(tile) has steps(), the bytes() of each, and load(stage, step, full).
+  // The producer warp's loop. loader_of(tile) returns an object with steps(), bytes() per step, and load(stage, step,
+  // full).
   template <class Schedule, class LoaderOf>
-  GPURT_INLINE void produce(Schedule schedule, Tickets& tickets, LoaderOf loader_of) {
-    typename Ring::Writer writer{ring};
+  GPURT_INLINE void produce(Schedule schedule, TileCounter& tile_counter, LoaderOf loader_of) {
+    typename Pipeline::Producer producer{pipeline};
     typename Tiles::Position position;
     bool leads = rank() == 0;
     u32 clusters = gridDim.x / kCluster, index = blockIdx.x / kCluster;
@@ -71,25 +73,26 @@ struct Block {
     for (;;) {
       if (leads) {
         Tile found = schedule.find(index);
-        if (elected()) tiles.post(position, found);
+        if (elect_one()) tiles.post(position, found);
       }
       Tile tile = tiles.receive(position);
       if (!tile.exists()) break;
-      u32 ticket = 0;
+      u32 taken = 0;
       auto loader = loader_of(tile);
-      if (elected()) {
-        // The next ticket is taken late enough to balance the load, and early enough to hide its latency.
-        int steps = loader.steps(), early_steps = larger(steps - Ring::kStages, 0);
-        load_steps(writer, loader, 0, early_steps);
-        if (leads) ticket = tickets.take();
-        load_steps(writer, loader, early_steps, steps);
+      if (elect_one()) {
+        // Fetch the next tile's index late enough to balance the load, but early enough to hide the atomic's latency.
+        int steps = loader.steps(), early_steps = larger(steps - Pipeline::kStages, 0);
+        load_steps(producer, loader, 0, early_steps);
+        if (leads) taken = tile_counter.fetch_next();
+        load_steps(producer, loader, early_steps, steps);
       }
-      index = clusters + __reduce_max_sync(~0u, ticket);  // each cluster began with the tile of its own index
+      index = clusters + __reduce_max_sync(~0u, taken);  // each cluster began with the tile of its own index
     }
-    if (leads && elected()) tickets.leave(clusters);
+    if (leads && elect_one()) tile_counter.finish(clusters);
   }
 
-  // For the other roles. A helper that uses it must help to fill every stage, or it would be overtaken.
+  // The tile loop of the consumers and helpers. A helper that uses it must arrive on every stage. Otherwise the
+  // producer could run ahead and overwrite a tile that the helper has not yet read.
   template <class Visit>
   GPURT_INLINE void for_each_tile(Visit visit) {
     typename Tiles::Position position;
@@ -98,11 +101,11 @@ struct Block {
 
  private:
   template <class Loader>
-  static GPURT_INLINE void load_steps(typename Ring::Writer& writer, const Loader& loader, int step, int end) {
+  static GPURT_INLINE void load_steps(typename Pipeline::Producer& producer, const Loader& loader, int step, int end) {
 #pragma unroll 1
     for (; step < end; ++step) {
-      writer.fill([&](auto& stage, Barrier& full) {
-        full.arrive_expecting(loader.bytes());
+      producer.fill([&](auto& stage, Barrier& full) {
+        full.arrive_expect_tx(loader.bytes());
         loader.load(stage, step, full);
       });
     }

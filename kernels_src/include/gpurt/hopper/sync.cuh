@@ -1,4 +1,4 @@
-// Hopper's means of ordering: warpgroups, clusters, and barriers in shared memory.
+// Synchronisation on Hopper: warpgroups, clusters and mbarriers.
 #pragma once
 
 #include "gpurt/prelude.cuh"
@@ -8,12 +8,12 @@ namespace gpurt::hopper {
 constexpr int kWarpgroupThreads = 128;
 constexpr int kConsumers = 2;  // the warpgroups that multiply
 
-// The shuffle tells the compiler that the warp agrees, which frees its uniform registers.
+// The shuffle tells the compiler that the value is warp-uniform, so that it can use uniform registers.
 GPURT_INLINE int warpgroup_index() { return shuffle(int(threadIdx.x / kWarpgroupThreads), 0); }
 GPURT_INLINE int warp_in_warpgroup() { return warp_index() % 4; }
 
 // True in one lane of a converged warp, always the same one.
-GPURT_INLINE bool elected() {
+GPURT_INLINE bool elect_one() {
   u32 chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
@@ -36,23 +36,23 @@ GPURT_INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned
 template <int kRegisters>
 GPURT_INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kRegisters)); }
 
-// Where `pointer` lies in the shared memory of the cluster's block `rank`.
-GPURT_INLINE u32 address_in_block(const void* pointer, int rank) {
+// Maps `pointer` to the same place in the shared memory of the cluster's block `rank`.
+GPURT_INLINE u32 remote_address(const void* pointer, int rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
 
-// Reads what lies at `pointer` in the cluster's block `rank`.
-GPURT_INLINE Chunk<float> read_in_block(const Chunk<float>* pointer, int rank) {
+// Loads from distributed shared memory: reads `pointer` in the cluster's block `rank`.
+GPURT_INLINE Chunk<float> load_remote(const Chunk<float>* pointer, int rank) {
   Chunk<float> read;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(read.items[0]), "=f"(read.items[1]), "=f"(read.items[2]), "=f"(read.items[3])
-               : "r"(address_in_block(pointer, rank)));
+               : "r"(remote_address(pointer, rank)));
   return read;
 }
 
-// A phase ends when all its arrivals, and all the bytes they announced, have come.
+// An mbarrier. A phase completes when all its arrivals have come, and all the bytes that they expect have landed.
 class Barrier {
  public:
   GPURT_INLINE void init(int arrivals) {
@@ -61,28 +61,28 @@ class Barrier {
   GPURT_INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
   }
-  GPURT_INLINE void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(address_in_block(this, rank)) : "memory");
+  GPURT_INLINE void arrive_remote(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(remote_address(this, rank)) : "memory");
   }
   // Arrives once all this thread's copy_async calls so far have landed.
   GPURT_INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory");
   }
-  GPURT_INLINE void arrive_expecting(int bytes) {
+  GPURT_INLINE void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(shared_address(this)), "r"(bytes) : "memory");
   }
-  GPURT_INLINE void arrive_in_block_expecting(int rank, int bytes) {
+  GPURT_INLINE void arrive_remote_expect_tx(int rank, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
-                 :: "r"(address_in_block(this, rank)), "r"(bytes) : "memory");
+                 :: "r"(remote_address(this, rank)), "r"(bytes) : "memory");
   }
-  GPURT_INLINE bool has_ended(u32 parity) {
+  GPURT_INLINE bool test_wait(u32 parity) {
     u32 ended;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
     return ended;
   }
-  // Waits for the end of the phase with this parity. A new barrier counts as having ended phase 1.
+  // Waits for the phase with this parity to complete. A new barrier counts as having completed phase 1.
   GPURT_INLINE void wait(u32 parity) {
     asm volatile("{ .reg .pred ended;\n"
                  "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"

@@ -1,4 +1,4 @@
-// wgmma: a warpgroup's asynchronous product of 64 rows by N columns, 32 bytes of k deep, into registers.
+// wgmma is a warpgroup's asynchronous matrix product. It adds 64 rows by N columns, 32 bytes of k deep, to registers.
 #pragma once
 
 #include "gpurt/hopper/tma.cuh"
@@ -6,18 +6,19 @@
 namespace gpurt::hopper {
 
 constexpr int kWgmmaM = 64;
-constexpr int kSlices = 4;  // the wgmmas that a box's worth of k takes
+constexpr int kSlices = 4;  // the number of wgmmas that cover one box's k
 constexpr int kWidthStep = 16, kMaxWidth = 256;  // the values of N that are spelt out below
 
-// One thread's part of a 64 x N result. Registers past N / 2 are never touched, and cost nothing.
-struct Sums {
+// One thread's fragment of a 64 x N accumulator. Values past N / 2 are never touched, and use no registers.
+struct Accumulator {
   float values[kMaxWidth / 2];
 
   static GPURT_INLINE int m(int i) { return warp_in_warpgroup() * 16 + lane_index() / 4 + i / 2 % 2 * 8; }
   static GPURT_INLINE int n(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 };
 
-// Tells wgmma where an operand lies in a Box. An mn-major one is a row of boxes, each 64 by 64 elements of 16 bits.
+// wgmma's shared-memory descriptor of an operand in a Box. An mn-major operand is a row of boxes, each of 64 x 64
+// 16-bit elements.
 template <Major kMajor>
 struct Descriptor {
   u32 low;  // the address, in chunks; the high word never changes
@@ -32,21 +33,21 @@ struct Descriptor {
   }
 };
 
-// The same for an operand whose rows are kRowBytes wide, with the swizzle of that width. The swizzle goes by the
-// address, so the operand may start at any row, and its groups of eight rows may lie any number of rows apart.
+// A descriptor of an operand whose rows are kRowBytes wide, with the swizzle of that width. The swizzle is a function
+// of the address, so the operand may start at any row, and its groups of eight rows may lie any number of rows apart.
 template <Major kMajor, int kRowBytes, int kGroupBytes = 8 * kRowBytes>
-struct Window {
+struct OperandView {
   u32 low;
 
-  // `next` is the distance from a slice's first chunk of k to its second, if rows are one chunk wide.
-  // If the operand is mn-major, it is the distance to its next kRowBytes of m or n.
-  static GPURT_INLINE Window at_address(u32 address, u32 next = 0) {
+  // `next` is the descriptor's leading byte offset. If rows are one chunk wide, it is the distance from a slice's first
+  // chunk of k to its second. If the operand is mn-major, it is the distance to its next kRowBytes of m or n.
+  static GPURT_INLINE OperandView at_address(u32 address, u32 next = 0) {
     return {address % (1 << 18) / kChunkBytes + (next / kChunkBytes << 16)};
   }
 
-  GPURT_INLINE Window moved(int bytes) const { return {low + bytes / kChunkBytes}; }
+  GPURT_INLINE OperandView moved(int bytes) const { return {low + bytes / kChunkBytes}; }
 
-  GPURT_INLINE Window slice(int index) const {
+  GPURT_INLINE OperandView slice(int index) const {
     return moved(index * 2 * (kMajor == Major::k ? kChunkBytes : kGroupBytes));
   }
 
@@ -56,20 +57,22 @@ struct Window {
   }
 };
 
-GPURT_INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-GPURT_INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+GPURT_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GPURT_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kStillPending>
-GPURT_INLINE void wait_for_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kStillPending) : "memory"); }
+GPURT_INLINE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(kStillPending) : "memory"); }
 
-// Keeps the compiler from reading the sums before the wait that precedes this.
+// An operand fence. It keeps the compiler from moving reads of the accumulator above the preceding wgmma_wait.
 template <int kCount>
-GPURT_INLINE void pin(float* sums) {
+GPURT_INLINE void fence_operands(float* acc) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i]) :: "memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(acc[i]) :: "memory");
 }
 
-template <class AnySums>
-GPURT_INLINE void pin(AnySums& sums) { pin<sizeof(sums.values) / sizeof(float)>(sums.values); }
+template <class AnyAccumulator>
+GPURT_INLINE void fence_operands(AnyAccumulator& acc) {
+  fence_operands<sizeof(acc.values) / sizeof(float)>(acc.values);
+}
 
 template <class T>
 constexpr char kTypeName[] = "bf16";
@@ -80,43 +83,43 @@ constexpr char kTypeName<e4m3fn>[] = "e4m3";
 template <>
 constexpr char kTypeName<e5m2>[] = "e5m2";
 
-// Only 16-bit operands may be mn-major, and only their instruction says whether they are.
+// Only 16-bit operands may be mn-major, and only their instructions take the transpose flags.
 template <int kBytes, Major kA, Major kB>
 constexpr char kTransposes[] = {',', '0' + int(kA), ',', '0' + int(kB), '\0'};
 template <>
 constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
 
-// PTX wants every register named. GPURT_SUMS_n(f) applies f to the index of each but the first, for N = n.
-#define GPURT_SUMS_8(f) f(1) f(2) f(3)
-#define GPURT_SUMS_16(f) GPURT_SUMS_8(f) f(4) f(5) f(6) f(7)
-#define GPURT_SUMS_24(f) GPURT_SUMS_16(f) f(8) f(9) f(10) f(11)
-#define GPURT_SUMS_32(f) GPURT_SUMS_16(f) f(8) f(9) f(10) f(11) f(12) f(13) f(14) f(15)
-#define GPURT_SUMS_48(f) GPURT_SUMS_32(f) f(16) f(17) f(18) f(19) f(20) f(21) f(22) f(23)
-#define GPURT_SUMS_64(f) GPURT_SUMS_48(f) f(24) f(25) f(26) f(27) f(28) f(29) f(30) f(31)
-#define GPURT_SUMS_80(f) GPURT_SUMS_64(f) f(32) f(33) f(34) f(35) f(36) f(37) f(38) f(39)
-#define GPURT_SUMS_96(f) GPURT_SUMS_80(f) f(40) f(41) f(42) f(43) f(44) f(45) f(46) f(47)
-#define GPURT_SUMS_112(f) GPURT_SUMS_96(f) f(48) f(49) f(50) f(51) f(52) f(53) f(54) f(55)
-#define GPURT_SUMS_128(f) GPURT_SUMS_112(f) f(56) f(57) f(58) f(59) f(60) f(61) f(62) f(63)
-#define GPURT_SUMS_144(f) GPURT_SUMS_128(f) f(64) f(65) f(66) f(67) f(68) f(69) f(70) f(71)
-#define GPURT_SUMS_160(f) GPURT_SUMS_144(f) f(72) f(73) f(74) f(75) f(76) f(77) f(78) f(79)
-#define GPURT_SUMS_176(f) GPURT_SUMS_160(f) f(80) f(81) f(82) f(83) f(84) f(85) f(86) f(87)
-#define GPURT_SUMS_192(f) GPURT_SUMS_176(f) f(88) f(89) f(90) f(91) f(92) f(93) f(94) f(95)
-#define GPURT_SUMS_208(f) GPURT_SUMS_192(f) f(96) f(97) f(98) f(99) f(100) f(101) f(102) f(103)
-#define GPURT_SUMS_224(f) GPURT_SUMS_208(f) f(104) f(105) f(106) f(107) f(108) f(109) f(110) f(111)
-#define GPURT_SUMS_240(f) GPURT_SUMS_224(f) f(112) f(113) f(114) f(115) f(116) f(117) f(118) f(119)
-#define GPURT_SUMS_256(f) GPURT_SUMS_240(f) f(120) f(121) f(122) f(123) f(124) f(125) f(126) f(127)
+// PTX needs every register listed. GPURT_ACCS_n(f) applies f to the index of each but the first, for N = n.
+#define GPURT_ACCS_8(f) f(1) f(2) f(3)
+#define GPURT_ACCS_16(f) GPURT_ACCS_8(f) f(4) f(5) f(6) f(7)
+#define GPURT_ACCS_24(f) GPURT_ACCS_16(f) f(8) f(9) f(10) f(11)
+#define GPURT_ACCS_32(f) GPURT_ACCS_16(f) f(8) f(9) f(10) f(11) f(12) f(13) f(14) f(15)
+#define GPURT_ACCS_48(f) GPURT_ACCS_32(f) f(16) f(17) f(18) f(19) f(20) f(21) f(22) f(23)
+#define GPURT_ACCS_64(f) GPURT_ACCS_48(f) f(24) f(25) f(26) f(27) f(28) f(29) f(30) f(31)
+#define GPURT_ACCS_80(f) GPURT_ACCS_64(f) f(32) f(33) f(34) f(35) f(36) f(37) f(38) f(39)
+#define GPURT_ACCS_96(f) GPURT_ACCS_80(f) f(40) f(41) f(42) f(43) f(44) f(45) f(46) f(47)
+#define GPURT_ACCS_112(f) GPURT_ACCS_96(f) f(48) f(49) f(50) f(51) f(52) f(53) f(54) f(55)
+#define GPURT_ACCS_128(f) GPURT_ACCS_112(f) f(56) f(57) f(58) f(59) f(60) f(61) f(62) f(63)
+#define GPURT_ACCS_144(f) GPURT_ACCS_128(f) f(64) f(65) f(66) f(67) f(68) f(69) f(70) f(71)
+#define GPURT_ACCS_160(f) GPURT_ACCS_144(f) f(72) f(73) f(74) f(75) f(76) f(77) f(78) f(79)
+#define GPURT_ACCS_176(f) GPURT_ACCS_160(f) f(80) f(81) f(82) f(83) f(84) f(85) f(86) f(87)
+#define GPURT_ACCS_192(f) GPURT_ACCS_176(f) f(88) f(89) f(90) f(91) f(92) f(93) f(94) f(95)
+#define GPURT_ACCS_208(f) GPURT_ACCS_192(f) f(96) f(97) f(98) f(99) f(100) f(101) f(102) f(103)
+#define GPURT_ACCS_224(f) GPURT_ACCS_208(f) f(104) f(105) f(106) f(107) f(108) f(109) f(110) f(111)
+#define GPURT_ACCS_240(f) GPURT_ACCS_224(f) f(112) f(113) f(114) f(115) f(116) f(117) f(118) f(119)
+#define GPURT_ACCS_256(f) GPURT_ACCS_240(f) f(120) f(121) f(122) f(123) f(124) f(125) f(126) f(127)
 #define GPURT_NAME(i) ", %" #i
 #define GPURT_BIND(i) , "+f"(d[i])
-#define GPURT_NAME_SUMS(n) "{%0" GPURT_SUMS_##n(GPURT_NAME) "}"
-#define GPURT_BIND_SUMS(n) "+f"(d[0]) GPURT_SUMS_##n(GPURT_BIND)
+#define GPURT_NAME_ACCS(n) "{%0" GPURT_ACCS_##n(GPURT_NAME) "}"
+#define GPURT_BIND_ACCS(n) "+f"(d[0]) GPURT_ACCS_##n(GPURT_BIND)
 
-// Each bound register costs compile time, so only those in use are, and the other operands' numbers depend on N.
+// Each bound register costs compile time, so only those in use are bound. The other operands' numbers then depend on N.
 #define GPURT_WGMMA(n, a_at, b_at, add_at, k_at, type_a_at, type_b_at, transposes_at)                        \
   if constexpr (kWidth == n)                                                                                 \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_at ", 0;\n"                                     \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k%" #k_at ".f32.%" #type_a_at ".%" #type_b_at       \
-                 " " GPURT_NAME_SUMS(n) ", %" #a_at ", %" #b_at ", add, 1, 1 %" #transposes_at "; }"         \
-                 : GPURT_BIND_SUMS(n)                                                                        \
+                 " " GPURT_NAME_ACCS(n) ", %" #a_at ", %" #b_at ", add, 1, 1 %" #transposes_at "; }"         \
+                 : GPURT_BIND_ACCS(n)                                                                        \
                  : "l"(a), "l"(b), "r"(int(add)), "n"(32 / sizeof(A)), "C"(kTypeName<A>), "C"(kTypeName<B>), \
                    "C"(kTransposes<sizeof(A), kMajorA, kMajorB>));
 
@@ -143,32 +146,32 @@ GPURT_INLINE void issue_wgmma(float* d, u64 a, u64 b, bool add) {
   GPURT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 }
 
-// sums = a * b, or with `add`, sums += a * b.
+// acc = a * b, or with `add`, acc += a * b.
 template <class A, class B, int kWidth, Major kMajorA, Major kMajorB>
-GPURT_INLINE void wgmma(Sums& sums, Descriptor<kMajorA> a, Descriptor<kMajorB> b, int slice, bool add) {
-  issue_wgmma<A, B, kWidth, kMajorA, kMajorB>(sums.values, a.at(slice), b.at(slice), add);
+GPURT_INLINE void wgmma(Accumulator& acc, Descriptor<kMajorA> a, Descriptor<kMajorB> b, int slice, bool add) {
+  issue_wgmma<A, B, kWidth, kMajorA, kMajorB>(acc.values, a.at(slice), b.at(slice), add);
 }
 
-// Adds a * b to the kWidth / 2 registers from `sums` on.
+// Adds a * b to the kWidth / 2 registers that start at `acc`.
 template <class T, int kWidth, Major kMajorA, Major kMajorB, int... kLayoutA, int... kLayoutB>
-GPURT_INLINE void wgmma(float* sums, Window<kMajorA, kLayoutA...> a, Window<kMajorB, kLayoutB...> b) {
-  issue_wgmma<T, T, kWidth, kMajorA, kMajorB>(sums, a.descriptor(), b.descriptor(), true);
+GPURT_INLINE void wgmma(float* acc, OperandView<kMajorA, kLayoutA...> a, OperandView<kMajorB, kLayoutB...> b) {
+  issue_wgmma<T, T, kWidth, kMajorA, kMajorB>(acc, a.descriptor(), b.descriptor(), true);
 }
 
 #define GPURT_WGMMA_FROM_REGISTERS(n)                                                                  \
   if constexpr (kWidth == n)                                                                           \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;\n"                                        \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.%70.%70"                              \
-                 " " GPURT_NAME_SUMS(n) ", {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                 \
-                 : GPURT_BIND_SUMS(128)                                                                \
+                 " " GPURT_NAME_ACCS(n) ", {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                 \
+                 : GPURT_BIND_ACCS(128)                                                                \
                  : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "l"(b.at(slice)), \
                    "r"(int(add)), "C"(kTypeName<T>));
 
-// The same with A in registers, as pairs that are laid out like Sums of width 16.
+// A wgmma whose A is in registers, as pairs that are laid out like an Accumulator of width 16.
 template <class T, int kWidth>
-GPURT_INLINE void wgmma(Sums& sums, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
+GPURT_INLINE void wgmma(Accumulator& acc, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
   static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= 128);
-  float* d = sums.values;
+  float* d = acc.values;
   GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48)
   GPURT_WGMMA_FROM_REGISTERS(64) GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96)
   GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128)
@@ -181,14 +184,14 @@ struct Width {
 
 // Calls use(Width<N>()) for the narrowest N that covers `width`, found by bisection.
 template <int kHigh, int kLow = kWidthStep, class Use>
-GPURT_INLINE void at_width(int width, Use use) {
+GPURT_INLINE void dispatch_width(int width, Use use) {
   constexpr int kMiddle = (kLow + kHigh) / 2 / kWidthStep * kWidthStep;
   if constexpr (kLow == kHigh) {
     use(Width<kLow>());
   } else if (width <= kMiddle) {
-    at_width<kMiddle, kLow>(width, use);
+    dispatch_width<kMiddle, kLow>(width, use);
   } else {
-    at_width<kHigh, kMiddle + kWidthStep>(width, use);
+    dispatch_width<kHigh, kMiddle + kWidthStep>(width, use);
   }
 }
 

@@ -1,11 +1,11 @@
-// An atom is one warp's product of 16 x kDepth by kDepth x 16, summed in float32. It provides:
-//   kDepth, kSums        the k of one step, and how many of the 16 x 16 sums a lane holds
-//   load_a, load_b       a lane's part of an operand, from an OperandTile
-//   multiply             sums += a * b
-//   row, column          where a lane's i-th sum lies; sums 2j and 2j + 1 are neighbours in a row
-//   kOwnRows, own_row    how many rows a lane's sums lie in, and in which of those the i-th does
+// An MMA atom is one warp's product of 16 x kDepth by kDepth x 16, accumulated in float32. It provides:
+//   kDepth, kAccs        the k of one step, and how many of the 16 x 16 accumulator values a lane holds
+//   load_a, load_b       a lane's fragment of an operand, from an OperandTile
+//   multiply             acc += a * b
+//   row, column          where a lane's i-th value lies; values 2j and 2j + 1 are neighbours in a row
+//   kOwnRows, own_row    how many rows a lane's values lie in, and which of those holds the i-th
 //   kRowLanes, kRowStep  how many lanes share a row, and how far apart they are
-//   kKeepsLayout         whether sums can become an A without leaving their lanes, through `as_a`
+//   kKeepsLayout         whether `as_a` can turn an accumulator into an A fragment without moving data between lanes
 //
 // Atom<T, kReduced> is the fastest that the device has for T. kReduced permits TF32 for float.
 #pragma once
@@ -17,7 +17,7 @@ namespace gpurt {
 // Plain multiply-adds: each lane owns two rows by kWidth adjacent columns.
 template <class T>
 struct PlainAtom {
-  static constexpr int kDepth = 2, kSums = 256 / kWarpSize, kWidth = kSums / 2;
+  static constexpr int kDepth = 2, kAccs = 256 / kWarpSize, kWidth = kAccs / 2;
   static constexpr int kOwnRows = 2, kRowLanes = 16 / kWidth, kRowStep = 1;
   static constexpr bool kKeepsLayout = false;
 
@@ -37,11 +37,11 @@ struct PlainAtom {
   template <class Tile>
   static GPURT_INLINE B load_b(Tile& tile, int first, int k) { return load<kWidth>(tile, first, column(0), 1, k); }
 
-  static GPURT_INLINE void multiply(float (&sums)[kSums], const A& a, const B& b) {
+  static GPURT_INLINE void multiply(float (&acc)[kAccs], const A& a, const B& b) {
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[i] += a.values[i / kWidth][k] * b.values[i % kWidth][k];
+      for (int i = 0; i < kAccs; ++i) acc[i] += a.values[i / kWidth][k] * b.values[i % kWidth][k];
     }
   }
 

@@ -23,7 +23,7 @@ struct MatrixLoader : TileLoad<Tile, kThreads, kChunked, Source> {
   }
 };
 
-// Loads the scales of a tile's rows and then of its columns, as they are for one step.
+// Loads one step's scales: those of a tile's rows, and then those of its columns.
 template <class Shape>
 class ScaleLoader {
   static constexpr int kCount = Shape::kRows + Shape::kColumns, kEach = ceil_div(kCount, Shape::kThreads);

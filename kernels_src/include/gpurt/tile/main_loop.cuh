@@ -1,5 +1,5 @@
-// The portable family's main loop: one block's tile of a product, through a ring of stages.
-// An op supplies a loader for each operand, and what is done to each sum at the end.
+// The portable family's main loop. A block computes one tile of a product, through a multi-stage pipeline. An op
+// supplies a loader for each operand, and an epilogue function for each accumulator value.
 #pragma once
 
 #include "gpurt/tile/atom.cuh"
@@ -7,7 +7,7 @@
 
 namespace gpurt {
 
-// gpurt/ops/tiling.py chooses these.
+// gpurt/families/portable.py chooses these.
 template <int kRows_, int kColumns_, int kDepth_, int kStages_, int kWarpRows_, int kWarpColumns_>
 struct Tiling {
   static constexpr int kRows = kRows_, kColumns = kColumns_, kDepth = kDepth_, kStages = kStages_;
@@ -15,11 +15,11 @@ struct Tiling {
   static constexpr int kThreads = kRows / kWarpRows * (kColumns / kWarpColumns) * kWarpSize;
 };
 
-// If it is kScaled, the sums of every 128 of k are multiplied by their scales and added to a total.
+// If kScaled, the accumulator is multiplied by its scales and added to a total after every 128 elements of k.
 template <class T, class Out, class Shape, Major kMajorA, Major kMajorB, bool kReduced, bool kScaled = false>
 class BlockProduct {
-  using Unit = Atom<T, kReduced>;
-  static constexpr int kDown = Shape::kWarpRows / 16, kAcross = Shape::kWarpColumns / 16;
+  using Mma = Atom<T, kReduced>;
+  static constexpr int kAtomsM = Shape::kWarpRows / 16, kAtomsN = Shape::kWarpColumns / 16;
 
  public:
   using TileA = OperandTile<T, Shape::kRows, Shape::kDepth, kMajorA>;
@@ -39,7 +39,7 @@ class BlockProduct {
 
   GPURT_INLINE explicit BlockProduct(Shared& shared) : shared_(shared) {}
 
-  // Sums `steps` stages. A loader has start_step(tile, step) and finish(tile). Only `rows` rows are wanted.
+  // Accumulates `steps` stages. A loader has start_step(tile, step) and finish(tile). Only `rows` rows are needed.
   template <class LoaderA, class LoaderB, class LoaderOfScales = int>
   GPURT_INLINE void multiply(int steps, int rows, LoaderA a, LoaderB b, LoaderOfScales scales = 0) {
     constexpr int kAhead = Shape::kStages - 1;
@@ -76,11 +76,11 @@ class BlockProduct {
   template <class Finish>
   GPURT_INLINE void store(Matrix<Out> out, int rows, int columns, Finish finish) {
 #pragma unroll
-    for (int atom = 0; atom < kDown * kAcross; ++atom) {
+    for (int atom = 0; atom < kAtomsM * kAtomsN; ++atom) {
 #pragma unroll
-      for (int i = 0; i < Unit::kSums; i += 2) {
+      for (int i = 0; i < Mma::kAccs; i += 2) {
         int row = row_of(atom, i), column = column_of(atom, i);
-        const float* pair = (kScaled ? totals_ : sums_)[atom % kDown][atom / kDown] + i;
+        const float* pair = (kScaled ? totals_ : acc_)[atom % kAtomsM][atom / kAtomsM] + i;
         reinterpret_cast<Vector<Out, 2>&>(shared_.result.at(row, column)) =
             narrow_pair<Out>(finish(pair[0], row, column), finish(pair[1], row, column + 1));
       }
@@ -97,33 +97,34 @@ class BlockProduct {
   static GPURT_INLINE int first_column() {
     return warp_index() % (Shape::kColumns / Shape::kWarpColumns) * Shape::kWarpColumns;
   }
-  static GPURT_INLINE int row_of(int atom, int i) { return first_row() + atom % kDown * 16 + Unit::row(i); }
-  static GPURT_INLINE int column_of(int atom, int i) { return first_column() + atom / kDown * 16 + Unit::column(i); }
+  static GPURT_INLINE int row_of(int atom, int i) { return first_row() + atom % kAtomsM * 16 + Mma::row(i); }
+  static GPURT_INLINE int column_of(int atom, int i) { return first_column() + atom / kAtomsM * 16 + Mma::column(i); }
 
   GPURT_INLINE void multiply_stage(Stage& stage) {
-    // Plain steps are long, and a scaled product has no registers to spare for the next step's operands.
-    constexpr int kUnrolled = kScaled ? 1 : Unit::kDepth < 8 ? 2 : Shape::kDepth / Unit::kDepth;
+    // Limit the unrolling: a PlainAtom's step is long, and a scaled product has no registers to spare for the next
+    // step's operands.
+    constexpr int kUnrolled = kScaled ? 1 : Mma::kDepth < 8 ? 2 : Shape::kDepth / Mma::kDepth;
 #pragma unroll kUnrolled
-    for (int k = 0; k < Shape::kDepth; k += Unit::kDepth) {
-      typename Unit::A a[kDown];
+    for (int k = 0; k < Shape::kDepth; k += Mma::kDepth) {
+      typename Mma::A a[kAtomsM];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) a[i] = Unit::load_a(stage.a, first_row() + i * 16, k);
+      for (int i = 0; i < kAtomsM; ++i) a[i] = Mma::load_a(stage.a, first_row() + i * 16, k);
 #pragma unroll
-      for (int j = 0; j < kAcross; ++j) {
-        typename Unit::B b = Unit::load_b(stage.b, first_column() + j * 16, k);
+      for (int j = 0; j < kAtomsN; ++j) {
+        typename Mma::B b = Mma::load_b(stage.b, first_column() + j * 16, k);
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) Unit::multiply(sums_[i][j], a[i], b);
+        for (int i = 0; i < kAtomsM; ++i) Mma::multiply(acc_[i][j], a[i], b);
       }
     }
   }
 
   GPURT_INLINE void promote(const float* scales) {
 #pragma unroll
-    for (int atom = 0; atom < kDown * kAcross; ++atom) {
+    for (int atom = 0; atom < kAtomsM * kAtomsN; ++atom) {
 #pragma unroll
-      for (int i = 0; i < Unit::kSums; ++i) {
-        float& sum = sums_[atom % kDown][atom / kDown][i];
-        totals_[atom % kDown][atom / kDown][i] +=
+      for (int i = 0; i < Mma::kAccs; ++i) {
+        float& sum = acc_[atom % kAtomsM][atom / kAtomsM][i];
+        totals_[atom % kAtomsM][atom / kAtomsM][i] +=
             sum * scales[row_of(atom, i)] * scales[Shape::kRows + column_of(atom, i)];
         sum = 0;
       }
@@ -131,7 +132,7 @@ class BlockProduct {
   }
 
   Shared& shared_;
-  float sums_[kDown][kAcross][Unit::kSums] = {}, totals_[kDown][kAcross][Unit::kSums] = {};
+  float acc_[kAtomsM][kAtomsN][Mma::kAccs] = {}, totals_[kAtomsM][kAtomsN][Mma::kAccs] = {};
 };
 
 }  // namespace gpurt

@@ -6,7 +6,7 @@
 
 namespace gpurt {
 
-// Row-major, with each row's chunks permuted so that a column of chunks meets every bank once.
+// A row-major tile. Each row's chunks are swizzled, so that reading a column of chunks has no bank conflicts.
 template <class T, int kRows_, int kColumns_>
 struct SharedTile {
   using Element = T;
@@ -15,7 +15,7 @@ struct SharedTile {
 
   Chunk<T> chunks[kRows * kRowChunks];
 
-  // The permutation repeats every eight rows. Saying so lets constant steps fold into offsets.
+  // The swizzle repeats every eight rows. Passing a constant step as `further_rows` lets it fold into the address.
   GPURT_INLINE Chunk<T>& chunk_at(u32 row, u32 column, u32 further_rows = 0) {
     row += further_rows % 8;
     u32 position = row * kRowChunks + (column / kPerChunk<T> ^ row / (8 / kPermuted) % kPermuted);
@@ -26,9 +26,9 @@ struct SharedTile {
   }
 };
 
-// How a block's threads share a tile's chunks: each takes one column of them, every kRowStep rows.
+// Maps a block's threads to a tile's chunks: each thread takes one column of chunks, in every kRowStep-th row.
 template <class Tile, int kThreads>
-struct ChunkShare {
+struct ThreadMap {
   static constexpr int kRowStep = kThreads / Tile::kRowChunks, kCount = ceil_div(Tile::kRows, kRowStep);
   static_assert(kThreads % Tile::kRowChunks == 0 && (Tile::kRows % kRowStep == 0 || kCount == 1));
 

@@ -1,32 +1,32 @@
-// Takes a warp's sums for one patch to the output. A thread has two pixels, eight rows apart, and two adjacent
-// filters in each eight.
+// The forward kernel's epilogue, which stores a warp's accumulator for one M tile. A thread has two pixels, eight rows
+// apart, and two adjacent filters out of every eight.
 #pragma once
 
 #include "conv3d/hopper/problem.cuh"
 #include "gpurt/hopper/epilogue.cuh"
 
-constexpr int kPatchSums = kFilters / 2;
+constexpr int kMTileAccs = kFilters / 2;
 
 // Whether every pixel of the output and of the residual starts on a chunk, and has whole chunks.
 constexpr bool kChunked = GPURT_CHUNKED;
 
 using Pair = Vector<In, 2>;
 
-// Where a warp trades pairs for whole chunks: 16 pixels of 32 filters.
+// Shared memory through which a warp regroups pairs into whole chunks. It holds 16 pixels of 32 filters.
 using Exchange = Chunk<u32>[2][kWarpSize];
 
 // Where one of a thread's pixels lies, from the tile's first filter on.
 struct Destination {
   Out* out;
   const In* residual;
-  int filters;  // none, if there is no such pixel
+  int filters;  // zero if the pixel is out of bounds
 };
 
-GPURT_INLINE void add_residual(float* sums, const Destination (&to)[2]) {
+GPURT_INLINE void add_residual(float* acc, const Destination (&to)[2]) {
 #pragma unroll
-  for (int i = 0; i < kPatchSums; i += 2) {
+  for (int i = 0; i < kMTileAccs; i += 2) {
     const Destination& mine = to[i / 2 % 2];
-    int filter = Sums::n(i);
+    int filter = Accumulator::n(i);
     Pair pair = {};
     if constexpr (kChunked) {
       if (filter < mine.filters) pair = bit_cast<Pair>(*reinterpret_cast<const u32*>(mine.residual + filter));
@@ -34,29 +34,29 @@ GPURT_INLINE void add_residual(float* sums, const Destination (&to)[2]) {
       if (filter < mine.filters) pair.items[0] = mine.residual[filter];
       if (filter + 1 < mine.filters) pair.items[1] = mine.residual[filter + 1];
     }
-    sums[i] += convert<float>(pair.items[0]), sums[i + 1] += convert<float>(pair.items[1]);
+    acc[i] += convert<float>(pair.items[0]), acc[i + 1] += convert<float>(pair.items[1]);
   }
 }
 
-GPURT_INLINE Vector<Out, 2> finish_pair(const float* sums) {
+GPURT_INLINE Vector<Out, 2> finish_pair(const float* acc) {
   constexpr Activation kActivation = Activation::GPURT_ACTIVATION;
-  return narrow_pair<Out>(activate<kActivation>(sums[0]), activate<kActivation>(sums[1]));
+  return narrow_pair<Out>(activate<kActivation>(acc[0]), activate<kActivation>(acc[1]));
 }
 
-GPURT_INLINE void store_elements(const float* sums, const Destination (&to)[2]) {
+GPURT_INLINE void store_elements(const float* acc, const Destination (&to)[2]) {
 #pragma unroll
-  for (int i = 0; i < kPatchSums; i += 2) {
+  for (int i = 0; i < kMTileAccs; i += 2) {
     const Destination& mine = to[i / 2 % 2];
-    int filter = Sums::n(i);
-    Vector<Out, 2> pair = finish_pair(sums + i);
+    int filter = Accumulator::n(i);
+    Vector<Out, 2> pair = finish_pair(acc + i);
     if (filter < mine.filters) mine.out[filter] = pair.items[0];
     if (filter + 1 < mine.filters) mine.out[filter + 1] = pair.items[1];
   }
 }
 
 // The four threads that share a pixel each store one chunk of every 32 filters.
-template <class Word = u32>  // a template, as a wider Out has no such pairs
-GPURT_INLINE void store_chunks(const float* sums, const Destination (&to)[2], Exchange& exchange) {
+template <class Word = u32>  // a template, so that it is not compiled for a 32-bit Out
+GPURT_INLINE void store_chunks(const float* acc, const Destination (&to)[2], Exchange& exchange) {
   u32 lane = lane_index();
   u32 given = lane % 8 * 4 + (lane / 8 ^ lane % 8 / 2), taken = lane ^ lane / 8;  // swizzled against bank conflicts
 #pragma unroll
@@ -67,9 +67,9 @@ GPURT_INLINE void store_chunks(const float* sums, const Destination (&to)[2], Ex
       Chunk<u32> blocks = {};
 #pragma unroll
       for (int i = 0; i < smaller(4, (kFilters - first) / 8); ++i) {
-        blocks.items[i] = bit_cast<Word>(finish_pair(sums + first / 2 + 4 * i + 2 * half));
+        blocks.items[i] = bit_cast<Word>(finish_pair(acc + first / 2 + 4 * i + 2 * half));
       }
-      store_blocks<false>(shared_address(&exchange[half][given]), blocks);
+      stmatrix<false>(shared_address(&exchange[half][given]), blocks);
     }
     __syncwarp();
 #pragma unroll
@@ -81,11 +81,11 @@ GPURT_INLINE void store_chunks(const float* sums, const Destination (&to)[2], Ex
   }
 }
 
-GPURT_INLINE void store_patch(float* sums, const Destination (&to)[2], Exchange& exchange) {
-  if constexpr (GPURT_HAS_RESIDUAL) add_residual(sums, to);
+GPURT_INLINE void store_m_tile(float* acc, const Destination (&to)[2], Exchange& exchange) {
+  if constexpr (GPURT_HAS_RESIDUAL) add_residual(acc, to);
   if constexpr (kChunked) {
-    store_chunks(sums, to, exchange);
+    store_chunks(acc, to, exchange);
   } else {
-    store_elements(sums, to);
+    store_elements(acc, to);
   }
 }

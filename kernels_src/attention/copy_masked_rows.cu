@@ -1,19 +1,19 @@
-// Copies rows for cuDNN, or its results back, with zeros past each length. They may be copied onto themselves.
-// It serves the stats too, which have one feature, and the lengths, which it clips. Eight lanes take a row.
+// Copies rows into or out of cuDNN's operands, and overwrites those past each sequence's length. The copy may be in
+// place. It also serves the stats, which have one feature, and writes the clipped lengths. Eight lanes take a row.
 #include "attention/problem.cuh"
 #include "gpurt/matrix.cuh"
 
 using T = GPURT_TYPE;
 constexpr int kThreads = 256, kLanes = 8;
 
-// Rows past the length get `filler`, and so do those whose stat, if there are `stats`, is minus infinity.
-// If the other side's length is zero, so is this one's.
+// Rows past the length get `filler`. If `stats` is given, so do rows whose stat is minus infinity. A sequence whose
+// other side (keys or queries) is empty counts as empty too.
 extern "C" __global__ void __launch_bounds__(kThreads)
-tidy(Heads<T> to, Heads<const T> from, Heads<const float> stats, Lengths lengths, Lengths others, int* clipped,
-     float filler, int features, Divisor tiles, Divisor heads) {
+copy_masked_rows(Heads<T> to, Heads<const T> from, Heads<const float> stats, Lengths lengths, Lengths other_lengths,
+                 int* clipped, float filler, int features, Divisor tiles, Divisor heads) {
   u32 batch = blockIdx.x;
   int position = tiles.divide(batch) * (kThreads / kLanes) + threadIdx.x / kLanes, head = heads.divide(batch);
-  int length = others.of(batch) ? lengths.of(batch) : 0;
+  int length = other_lengths.of(batch) ? lengths.of(batch) : 0;
   if (clipped && head == 0 && position == 0) clipped[batch] = length;
   if (position >= lengths.longest) return;
   bool is_kept = position < length && !(stats.data && *stats.row(batch, head, position) == -infinity());

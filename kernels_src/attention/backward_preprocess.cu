@@ -1,4 +1,5 @@
-// Gathers what the backward pass needs of each row, in the order of the rows. Eight lanes take one.
+// The backward pass's preprocess. It writes each row's RowStats (the log-sum-exp, delta and the dropout seed), in the
+// order of the interleaved rows. Eight lanes take one row.
 #include "attention/problem.cuh"
 #include "gpurt/matrix.cuh"
 
@@ -6,8 +7,8 @@ using T = GPURT_TYPE;
 constexpr int kThreads = 256, kLanes = 8;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-find_facts(RowFacts* facts, Heads<const T> dout, Heads<const T> out, Heads<const float> stats, int features,
-           Problem problem, Divisor tiles) {
+backward_preprocess(RowStats* row_stats, Heads<const T> dout, Heads<const T> out, Heads<const float> stats,
+                    int features, Problem problem, Divisor tiles) {
   u32 index = blockIdx.x, row = tiles.divide(index) * (kThreads / kLanes) + threadIdx.x / kLanes;
   Sequence sequence(problem, index);
   Query query = sequence.query(row);
@@ -24,6 +25,6 @@ find_facts(RowFacts* facts, Heads<const T> dout, Heads<const T> out, Heads<const
 #pragma unroll
   for (int lanes = 1; lanes < kLanes; lanes *= 2) delta += shuffle(delta, lane_index() ^ lanes);
   if (threadIdx.x % kLanes || int(row) >= problem.rows()) return;
-  facts[u64(index) * problem.rows() + row] =
-      {attends ? stat : infinity(), delta, sequence.noise(query), {query.position}};
+  row_stats[u64(index) * problem.rows() + row] =
+      {attends ? stat : infinity(), delta, sequence.row_seed(query), {query.position}};
 }

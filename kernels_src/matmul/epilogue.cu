@@ -1,5 +1,5 @@
-// What a product's engine could not fuse:
-// out = activation(alpha * a_scale * b_scale * sums + beta * c + bias). Absent operands are null.
+// The unfused matmul epilogue, for whatever the engine could not fuse:
+// out = activation(alpha * a_scale * b_scale * acc + beta * c + bias). Absent operands are null.
 #include "gpurt/activations.cuh"
 #include "gpurt/elementwise.cuh"
 
@@ -16,11 +16,11 @@ GPURT_INLINE Complex<T> operator*(Complex<T> a, Complex<T> b) {
 }
 }  // namespace gpurt
 
-GPURT_ELEMENTWISE finish(Shape shape, Strided<GPURT_OUT> out, Strided<const Sum> sums, Strided<const float> a_scale,
-                         Strided<const float> b_scale, Strided<const GPURT_ADDEND> c, Strided<const GPURT_BIAS> bias,
-                         Vector<Sum, 2> alpha_beta) {
+GPURT_ELEMENTWISE epilogue(Shape shape, Strided<GPURT_OUT> out, Strided<const Sum> acc, Strided<const float> a_scale,
+                           Strided<const float> b_scale, Strided<const GPURT_ADDEND> c, Strided<const GPURT_BIAS> bias,
+                           Vector<Sum, 2> alpha_beta) {
   for_each_run(shape, [&](ThreadRun run) {
-    auto values = run.load(sums);
+    auto values = run.load(acc);
     auto combine = [&](auto array, auto with) {
       if (!array.data) return;
       auto others = run.load(array);
