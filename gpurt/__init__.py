@@ -6,107 +6,72 @@ Importing it loads no vendor library and starts no driver. Each name is imported
 import importlib
 from typing import TYPE_CHECKING
 
-from gpurt import lazy
-from gpurt.errors import CompileError, DeviceError, GpurtError, OutOfMemoryError, RedzoneError, UnsupportedError
+from gpurt import catalog, lazy
+from gpurt.errors import (
+    CompileError as CompileError,
+    DeviceError as DeviceError,
+    GpurtError as GpurtError,
+    OutOfMemoryError as OutOfMemoryError,
+    RedzoneError as RedzoneError,
+    UnsupportedError as UnsupportedError,
+)
 from gpurt.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gpurt.ops import plan, prefer
-    from gpurt.ops.attention import attention, attention_backward
-    from gpurt.ops.conv3d import conv3d
-    from gpurt.ops.conv3d.backward_data import conv3d_backward_data
-    from gpurt.ops.conv3d.backward_weight import conv3d_backward_weight
-    from gpurt.ops.matmul import matmul, preferred_blas_library
-    from gpurt.ops.moe import moe
-    from gpurt.ops.plans import Plan
-    from gpurt.ops.quantize import quantize
-    from gpurt.ops.ragged_dot import ragged_dot
-    from gpurt.ops.scaled import Scaled
-    from gpurt.ops.top_k import top_k
-    from gpurt.report import Report, probe
-    from gpurt.runtime.arrays import Array, asarray, empty, zeros
-    from gpurt.runtime.buffers import Buffer, allocator
-    from gpurt.runtime.devices import Device, device, devices
-    from gpurt.runtime.graphs import Graph
-    from gpurt.runtime.kernels import Kernel, Module, compile
-    from gpurt.runtime.redzones import redzones
-    from gpurt.runtime.streams import Event, Stream
-
-__all__ = [
-    "Array",
-    "Buffer",
-    "CompileError",
-    "Device",
-    "DeviceError",
-    "Event",
-    "GpurtError",
-    "Graph",
-    "Kernel",
-    "Module",
-    "OutOfMemoryError",
-    "Plan",
-    "RedzoneError",
-    "Report",
-    "Scaled",
-    "Stream",
-    "UnsupportedError",
-    "allocator",
-    "asarray",
-    "attention",
-    "attention_backward",
-    "compile",
-    "conv3d",
-    "conv3d_backward_data",
-    "conv3d_backward_weight",
-    "device",
-    "devices",
-    "empty",
-    "matmul",
-    "moe",
-    "plan",
-    "prefer",
-    "preferred_blas_library",
-    "probe",
-    "quantize",
-    "ragged_dot",
-    "redzones",
-    "top_k",
-    "zeros",
-]
+    from gpurt.dispatch.plans import Plan as Plan
+    from gpurt.dispatch.registry import plan as plan, prefer as prefer
+    from gpurt.dispatch.report import Report as Report, probe as probe
+    from gpurt.operands.scaled import Scaled as Scaled
+    from gpurt.ops.attention import attention as attention, attention_backward as attention_backward
+    from gpurt.ops.conv3d import conv3d as conv3d
+    from gpurt.ops.conv3d.backward_data import conv3d_backward_data as conv3d_backward_data
+    from gpurt.ops.conv3d.backward_weight import conv3d_backward_weight as conv3d_backward_weight
+    from gpurt.ops.matmul import matmul as matmul, preferred_blas_library as preferred_blas_library
+    from gpurt.ops.moe import moe as moe
+    from gpurt.ops.quantize import quantize as quantize
+    from gpurt.ops.ragged_dot import ragged_dot as ragged_dot
+    from gpurt.ops.top_k import top_k as top_k
+    from gpurt.runtime.arrays.allocator import allocator as allocator
+    from gpurt.runtime.arrays.array import Array as Array, asarray as asarray, empty as empty, zeros as zeros
+    from gpurt.runtime.arrays.redzones import redzones as redzones
+    from gpurt.runtime.core.devices import Device as Device, device as device, devices as devices
+    from gpurt.runtime.core.events import Event as Event
+    from gpurt.runtime.core.graphs import Graph as Graph
+    from gpurt.runtime.core.memory import Buffer as Buffer
+    from gpurt.runtime.core.streams import Stream as Stream
+    from gpurt.runtime.kernels.modules import Kernel as Kernel, Module as Module, compile as compile
 
 _NAMES_BY_MODULE = {
-    "ops": ["plan", "prefer"],
-    "ops.attention": ["attention", "attention_backward"],
-    "ops.conv3d": ["conv3d"],
-    "ops.conv3d.backward_data": ["conv3d_backward_data"],
-    "ops.conv3d.backward_weight": ["conv3d_backward_weight"],
-    "ops.matmul": ["matmul", "preferred_blas_library"],
-    "ops.moe": ["moe"],
-    "ops.plans": ["Plan"],
-    "ops.quantize": ["quantize"],
-    "ops.ragged_dot": ["ragged_dot"],
-    "ops.scaled": ["Scaled"],
-    "ops.top_k": ["top_k"],
-    "report": ["Report", "probe"],
-    "runtime.arrays": ["Array", "asarray", "empty", "zeros"],
-    "runtime.buffers": ["Buffer", "allocator"],
-    "runtime.devices": ["Device", "device", "devices"],
-    "runtime.graphs": ["Graph"],
-    "runtime.kernels": ["Kernel", "Module", "compile"],
-    "runtime.redzones": ["redzones"],
-    "runtime.streams": ["Event", "Stream"],
+    "dispatch.plans": ["Plan"],
+    "dispatch.registry": ["plan", "prefer"],
+    "dispatch.report": ["Report", "probe"],
+    "operands.scaled": ["Scaled"],
+    "ops.matmul": ["preferred_blas_library"],
+    "runtime.arrays.allocator": ["allocator"],
+    "runtime.arrays.array": ["Array", "asarray", "empty", "zeros"],
+    "runtime.arrays.redzones": ["redzones"],
+    "runtime.core.devices": ["Device", "device", "devices"],
+    "runtime.core.events": ["Event"],
+    "runtime.core.graphs": ["Graph"],
+    "runtime.core.memory": ["Buffer"],
+    "runtime.core.streams": ["Stream"],
+    "runtime.kernels.modules": ["Kernel", "Module", "compile"],
 }
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names} | catalog.OPS
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # Otherwise a type checker would accept any name.
+    __all__ = sorted([*_HOMES, *(name for name in tuple(globals()) if name.endswith("Error"))])
 
     def __getattr__(name: str) -> object:
-        for module, names in _NAMES_BY_MODULE.items():
-            if name in names:
-                return globals().setdefault(name, lazy.load(module, name))
-        if name in ("backends", "ops", "runtime"):
-            return importlib.import_module(f"gpurt.{name}")  # unlocked: `from gpurt import ...` asks in mid-import
+        if name in _HOMES:
+            return globals().setdefault(name, lazy.load(_HOMES[name], name))
+        if name in (
+            "backends",
+            "ops",
+            "runtime",
+        ):  # It takes no lock, since `from gpurt import ...` asks in mid-import.
+            return importlib.import_module(f"gpurt.{name}")
         raise AttributeError(f"module 'gpurt' has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__} - {"TYPE_CHECKING", "importlib"})
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__} - {"TYPE_CHECKING", "importlib"})

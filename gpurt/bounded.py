@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -10,13 +10,23 @@ V = TypeVar("V")
 
 
 class Bounded(dict[K, V]):
-    """Setting an item drops the oldest, once there are ``most``."""
+    """Setting an item drops the oldest, once there are ``most``. Any thread may use it."""
 
     def __init__(self, most: int) -> None:
         self._most = most
+        self._order: collections.deque[K] = collections.deque()
 
     def __setitem__(self, key: K, value: V) -> None:
-        while len(self) >= self._most and key not in self:
-            with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread was dropping it too
-                del self[next(iter(self))]
-        super().__setitem__(key, value)
+        before = len(self)
+        dict.__setitem__(self, key, value)
+        if len(self) != before:
+            self._order.append(key)
+        try:
+            while len(self) > self._most:
+                self.pop(self._order.popleft(), None)
+        except IndexError:  # Threads have raced, and some items are not in the queue.
+            self.clear()
+
+    def clear(self) -> None:
+        self._order.clear()
+        super().clear()

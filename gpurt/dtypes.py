@@ -58,6 +58,7 @@ ALL = (
     E5M2FNUZ := DType("float8_e5m2fnuz", 1, "f", 13, "e5m2fnuz"),
 )
 BY_NAME = {dtype.name: dtype for dtype in ALL}
+BITS = {size: BY_NAME[f"uint{8 * size}"] for size in (1, 2, 4, 8)}  # for code that only moves elements
 BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.itemsize): dtype for dtype in ALL}
 
 FP8 = {E4M3FN: 448, E4M3FNUZ: 240, E5M2: 57344, E5M2FNUZ: 57344}  # with the largest finite values

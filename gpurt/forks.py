@@ -6,6 +6,8 @@ import os
 import weakref
 from typing import Any, TypeVar
 
+from gpurt import private
+
 L = TypeVar("L")
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -18,7 +20,7 @@ def freed_in_children(lock: L) -> L:
 
 def _free_all() -> None:
     for lock in _locks:
-        lock._at_fork_reinit()  # as the standard library does for its own
+        private.free_after_fork(lock)
 
 
 os.register_at_fork(after_in_child=_free_all)

@@ -1,13 +1,19 @@
-"""Arithmetic on shapes and strides. Strides are in bytes."""
+"""Arithmetic on shapes and strides. Strides are in bytes, and any size may be a Symbol."""
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from types import SimpleNamespace
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from gpurt import symbols
 
 Ints: TypeAlias = tuple[int, ...]
 
@@ -20,9 +26,17 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _integer(value: Any) -> Any:
+    return value if type(value) is symbols.Symbol and type(value.value) is int else operator.index(value)
+
+
 def as_int(value: int, what: str) -> int:
     try:
-        return operator.index(value)
+        return cast(int, _integer(value))
     except TypeError:
         raise TypeError(f"{what} must be an integer, not {value!r}") from None
 
@@ -41,9 +55,7 @@ def as_float(value: Any, what: str, itemsize: int = 8) -> float:
 def as_ints(value: int | Iterable[int], what: str) -> Ints:
     """An integer, or several, as a tuple."""
     try:
-        if isinstance(value, Iterable):
-            return tuple(map(operator.index, value))
-        return (operator.index(value),)
+        return tuple(map(_integer, value if isinstance(symbols.example(value), Iterable) else [value]))  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"{what} must be an integer or a sequence of integers, not {value!r}") from None
 
@@ -102,6 +114,26 @@ def may_repeat(shape: Ints, strides: Ints, itemsize: int) -> bool:
             return 0 not in shape
         reach += stride * (extent - 1)
     return False
+
+
+@functools.lru_cache(maxsize=1024)
+def overlap(first: tuple[Ints, Ints, int], second: tuple[Ints, Ints, int], distance: int) -> bool:
+    """Whether two arrays share a byte, or might and it is too hard to tell. Each is a shape, strides and item size."""
+
+    def stand_in(shape: Ints, strides: Ints, itemsize: int, address: int) -> Any:  # NumPy only does arithmetic on it.
+        interface = {
+            "data": (address, True),
+            "shape": shape,
+            "strides": strides,
+            "typestr": f"|V{itemsize}",
+            "version": 3,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    try:
+        return np.shares_memory(stand_in(*first, 2**62), stand_in(*second, 2**62 + distance), max_work=10_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def broadcast_strides(shape: Ints, strides: Ints, target: Ints) -> Ints | None:
@@ -168,9 +200,11 @@ def index(shape: Ints, strides: Ints, key: Any) -> tuple[int, Ints, Ints]:
             axes += zip(shape[axis : axis + unnamed], strides[axis : axis + unnamed], strict=True)
             axis += unnamed
         elif isinstance(item, slice):
-            chosen = range(shape[axis])[item]
-            offset += chosen.start * strides[axis] if chosen else 0
-            axes.append((len(chosen), strides[axis] * (chosen.step if len(chosen) > 1 else 1)))
+            start, count, step = 0, shape[axis], 1
+            if not (item.start is item.stop is item.step is None):
+                start, count, step = symbols.apply(_sliced, count, item.start, item.stop, item.step)
+            offset += start * strides[axis]
+            axes.append((count, strides[axis] * step))
             axis += 1
         else:
             offset += _position(item, axis, shape[axis]) * strides[axis]
@@ -178,10 +212,16 @@ def index(shape: Ints, strides: Ints, key: Any) -> tuple[int, Ints, Ints]:
     return offset, tuple(extent for extent, _ in axes), tuple(stride for _, stride in axes)
 
 
+def _sliced(extent: int, *bounds: int | None) -> tuple[int, int, int]:
+    """The first position, the count and the step."""
+    chosen = range(extent)[slice(*bounds)]
+    return chosen.start if chosen else 0, len(chosen), chosen.step if len(chosen) > 1 else 1
+
+
 def _position(item: Any, axis: int, extent: int) -> int:
     if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "shape", None):
         raise TypeError(f"an Array takes integers, slices, None and ... as indices, not {type(item).__name__}")
-    position = operator.index(item)
+    position: int = _integer(item)
     if not -extent <= position < extent:
         raise IndexError(f"index {position} is outside axis {axis}, which has {extent} elements")
-    return position % extent
+    return position + extent if position < 0 else position

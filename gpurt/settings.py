@@ -7,6 +7,8 @@ import logging
 import os
 from collections.abc import Collection
 
+from gpurt import private
+
 _LOG_LEVELS = {
     "debug": logging.DEBUG,
     "info": logging.INFO,
@@ -15,8 +17,7 @@ _LOG_LEVELS = {
     "1": logging.INFO,
     "0": logging.ERROR,
 }
-# Every call reads two variables, and os.environ takes a microsecond to find that one is unset.
-VARIABLES: dict[bytes, bytes] = vars(os.environ)["_data"]
+VARIABLES = private.environment()
 
 
 def read(variable: str) -> str | None:

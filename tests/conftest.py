@@ -16,7 +16,7 @@ from stand_in import annotations
 from support import in_torch
 
 import gpurt as rt
-from gpurt.runtime import devices
+from gpurt.dispatch import calls
 
 # Workers inherit the environment, and so share the stand-in and their kernels.
 for name in [name for name in os.environ if name.startswith("GPURT_") and name != "GPURT_CACHE_DIR"]:
@@ -47,10 +47,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _no_tapes():
-    """A test that patches a limit must not be served by the launches that another test left."""
-    for each in devices._opened.values():
-        each._forget_tapes()
+def _no_scripts():
+    """A test that patches a limit must not be served by the scripts that another test left."""
+    calls.forget_scripts()
 
 
 @pytest.fixture(params=["cpu", *GPUS])
@@ -72,7 +71,7 @@ def gpu(request):
 @pytest.fixture
 def most_of_the_gpu():
     """For a test that takes many gigabytes. Workers take turns, and give the memory back."""
-    if not GPUS or (gpu := rt.device(GPUS[0]))._is_small:
+    if not GPUS or (gpu := rt.device(GPUS[0])).internal.is_small:
         yield
         return
     with open(Path(os.environ["TESTS_SCRATCH"]) / "lock", "w") as lock:
@@ -86,13 +85,13 @@ def most_of_the_gpu():
 def _share_the_gpu():
     """Or each worker's pools would keep gigabytes."""
     yield
-    if GPUS and not (gpu := rt.device(GPUS[0]))._is_small:
+    if GPUS and not (gpu := rt.device(GPUS[0])).internal.is_small:
         _give_memory_back(gpu)
 
 
 def _give_memory_back(gpu):
     gpu.synchronize()
-    gpu._driver.trim()
+    gpu.internal.driver.trim()
     if "torch" in sys.modules:
         sys.modules["torch"].cuda.empty_cache()
 

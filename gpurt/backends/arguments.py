@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import functools
+import struct
 from typing import Any
 
+from gpurt.backends.protocol import Packing
 
-def pointers_into(memory: bytearray, offsets: Sequence[int]) -> Any:
-    """The array keeps ``memory`` alive, and in place."""
-    values = (ctypes.c_char * len(memory)).from_buffer(memory)
-    base = ctypes.addressof(values)
-    pointers: Any = (ctypes.c_void_p * len(offsets))(*[base + offset for offset in offsets])
-    pointers.values = values
-    return pointers
+
+class ArgumentBuffer:
+    """Memory for one launch's values, after a ``header`` of the driver's own, and the pointers into it."""
+
+    def __init__(self, packing: Packing, header: str = "") -> None:
+        packer = struct.Struct(f"={header}{packing.codes}")
+        self.memory = ctypes.create_string_buffer(packer.size)
+        self.pack = functools.partial(packer.pack_into, self.memory, 0)
+        start = ctypes.addressof(self.memory) + struct.calcsize(f"={header}")
+        self.pointers: Any = (ctypes.c_void_p * len(packing.offsets))(*[start + each for each in packing.offsets])

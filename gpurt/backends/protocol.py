@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from gpurt.layout import Ints
 
 Dim3: TypeAlias = tuple[int, int, int]
 
-Launch: TypeAlias = Callable[[], None]
-# Given a stream and packed arguments, a function that submits the work. Each call reads the arguments anew.
-Work: TypeAlias = Callable[[int, bytearray], Launch]
-Step: TypeAlias = tuple[Work, bytes]
-
 POOL_SHARE = 8  # a pool keeps up to an eighth of the memory idle, and leaves the rest to others
-
-
-class LibraryWork(functools.partial[Launch]):
-    """Work that calls a library. A driver that can see what it launches has a method ``kernel_within``."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +64,27 @@ class Compiled:
     kernels: Mapping[str, Resources]  # by symbol
 
 
+class Packing(NamedTuple):
+    """How a launch's values become a kernel's arguments."""
+
+    codes: str  # for the struct module, with all padding spelled out
+    offsets: Ints  # of each parameter among those bytes
+
+
+class TensorMap(NamedTuple):
+    """How TMA sees an array: up to five axes, innermost first, moved in boxes that are swizzled for their width."""
+
+    itemsize: int
+    extents: Ints
+    strides: Ints  # in bytes; the innermost axis is contiguous
+    box: Ints  # its extents, and 1 on any further axes
+    steps: Ints = ()  # from one element that a box takes to the next, likewise
+    # If given, it is an im2col map, and a box is (channels, pixels). On each of the middle axes, a filter's
+    # windows start from the first of these after the first pixel, to the second after the last.
+    corners: tuple[Ints, Ints] | None = None
+    swizzled: bool = True
+
+
 class Compiler(Protocol):
     def identity(self, arch: str) -> str:
         """Its version and options: all that decides its output besides the sources."""
@@ -84,8 +97,8 @@ class Function(Protocol):
 
     max_threads: int
 
-    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
-        """Given its first three arguments, this is Work."""
+    def launch(self, *values: Any) -> None:
+        """Takes the grid's three sizes, the block's three, the shared bytes, the stream, and what its Packing packs."""
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         """How many blocks one multiprocessor runs at once."""
@@ -138,8 +151,7 @@ class Driver(Hashable, Protocol):
 
     def load_module(self, binary: bytes) -> int: ...
     def unload_module(self, module: int) -> None: ...
-    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> Function:
-        """``offsets`` locate each argument among the bytes that a launch passes."""
+    def function(self, module: int, symbol: str, packing: Packing) -> Function: ...
 
 
 class Backend(Protocol):

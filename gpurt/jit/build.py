@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import numbers
+import operator
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -12,8 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 from gpurt import backends, settings
 from gpurt.backends.protocol import Compiler, Resources
+from gpurt.dtypes import DType
 from gpurt.errors import CompileError
-from gpurt.jit import signature, sources
+from gpurt.jit import arguments, signature, sources
 from gpurt.jit.cache import DiskCache
 from gpurt.jit.signature import Parameter
 
@@ -42,17 +44,21 @@ class Variant(NamedTuple):
 
     path: str  # under kernels_src/
     kernel: str
-    defines: tuple[tuple[str, str | int], ...]
+    arguments: type  # a NamedTuple with a field for each parameter; see arguments.py
+    defines: tuple[tuple[str, str | int], ...] = ()
 
-    @classmethod
-    def of(cls, path: str, kernel: str, **defines: str | int) -> Variant:
-        return cls(path, kernel, tuple((f"GPURT_{name.upper()}", value) for name, value in defines.items()))
-
-    def also(self, **defines: str | int) -> Variant:
-        return self._replace(defines=self.defines + Variant.of("", "", **defines).defines)
+    def also(self, **defines: DType | str | int) -> Variant:
+        """With a macro ``GPURT_<NAME>`` for each keyword, less any trailing ``_``. A dtype becomes its C++ name."""
+        values = (each.in_kernels if isinstance(each, DType) else each for each in defines.values())
+        texts = (each if isinstance(each, str) else operator.index(each + 0) for each in values)
+        added = zip((f"GPURT_{name.upper().rstrip('_')}" for name in defines), texts, strict=True)
+        return self._replace(defines=(*self.defines, *added))
 
     def build(self, arch: str) -> Build:
-        return build(sources.read(self.path), arch, dict(self.defines), {}, [self.kernel])
+        source = f"{sources.read(self.path)}\n{arguments.describing(self.kernel, self.arguments)}"
+        built = build(source, arch, dict(self.defines), {}, [self.kernel])
+        arguments.read(built.binary, self.kernel, self.arguments, built.kernels[self.kernel].parameters)
+        return built
 
     def __str__(self) -> str:
         values = " ".join(f"{name.removeprefix('GPURT_').lower()}={value}" for name, value in self.defines)

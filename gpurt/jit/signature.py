@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from gpurt.backends import elf
 
+_CODES = {"b": {1: "?"}, "i": {1: "b", 2: "h", 4: "i", 8: "q"}, "u": {1: "B", 2: "H", 4: "I", 8: "Q"}}
+_CODES["f"] = {4: "f", 8: "d"}
+
 
 class Passing(enum.IntEnum):
     BY_VALUE = 0
@@ -29,6 +32,13 @@ class Parameter(NamedTuple):
         if self.passing == Passing.BY_VALUE:
             return names.get(self.kind, f"struct of {self.size} bytes")
         return f"{'const ' * (self.passing == Passing.CONST_POINTER)}{names.get(self.kind, 'void')}*"
+
+
+def code(parameter: Parameter) -> str:
+    """The struct module's code for it."""
+    if parameter.passing != Passing.BY_VALUE:
+        return "Q"
+    return _CODES.get(parameter.kind, {}).get(parameter.size, f"{parameter.size}s")
 
 
 def kernel_name(symbol: str) -> str:

@@ -31,7 +31,7 @@ class Blas(Handle):
             self._call("SetMathMode", handle, self._table.blas[_FLOAT32_SUMS])
         return handle
 
-    def _attach(self, stream: int) -> None:
+    def attach(self, stream: int) -> None:
         self._stream = stream
         self._call("SetStream", self.handle, stream)
 
@@ -70,4 +70,4 @@ class Blas(Handle):
                 )
             finally:
                 if workspace:  # a user's own call on this handle must not find it
-                    self._attach(self._stream)
+                    self.attach(self._stream)

@@ -10,7 +10,7 @@ import weakref
 from typing import ClassVar, NamedTuple
 
 from gpurt import dtypes
-from gpurt.backends.protocol import Backend, Launch, LibraryWork, Step
+from gpurt.backends.protocol import Backend
 from gpurt.dtypes import DType
 from gpurt.forks import freed_in_children
 from gpurt.libraries.gemm import Arguments, Gemm, Layout
@@ -53,8 +53,8 @@ class BlasLt(Handle):
     }
 
     @classmethod
-    def _breaks_captures(cls, backend: Backend) -> bool:
-        return cls._owns_memory(backend)  # which it clears, on the default stream
+    def breaks_captures(cls, backend: Backend) -> bool:
+        return cls.owns_memory(backend)  # which it clears, on the default stream
 
     def _refusal(self, dtype: DType) -> str | None:
         arch, first_versions = self._driver.info.arch, self._table.lt_first_version

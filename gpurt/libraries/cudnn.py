@@ -39,7 +39,7 @@ class Cudnn(Handle):
     def _release(self) -> tuple[int, ...]:
         return tuple(map(int, self.version.split(".")))
 
-    def _attach(self, stream: int) -> None:
+    def attach(self, stream: int) -> None:
         self._call("SetStream", self.handle, stream)
 
     def _error(self, name: str, status: int) -> GpurtError:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from gpurt.backends.protocol import Backend, Driver
@@ -21,11 +22,22 @@ class MissingLibraryError(UnsupportedError):
     """Its message continues a sentence that begins with an implementation's name."""
 
 
-class Handle:
-    """A library's handle on one device, for one stream at a time.
+@dataclass(frozen=True, repr=False)
+class LibraryHandle:
+    """A stream's handle for one of the vendor's libraries, for calling that library yourself."""
 
-    ``handle`` is its address, ``lib`` the ``ctypes.CDLL``, ``version`` a string and ``path`` the file.
-    """
+    handle: int
+    lib: ctypes.CDLL
+    version: str
+    path: str
+    _title: str
+
+    def __repr__(self) -> str:
+        return f"{self._title} {self.version} handle {self.handle:#x}"
+
+
+class Handle:
+    """A library's handle on one device, for one stream at a time."""
 
     _SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
     _SIGNATURES: ClassVar[dict[str, str]]
@@ -44,22 +56,23 @@ class Handle:
         self.lib = ctypes.CDLL(self.path)
         self._lock = freed_in_children(threading.Lock())  # a call may launch several kernels that share the workspace
         self.handle = self._create()
+        self.public = LibraryHandle(self.handle, self.lib, self.version, self.path, self._title)
 
     @classmethod
-    def _owns_memory(cls, backend: Backend) -> bool:
+    def owns_memory(cls, backend: Backend) -> bool:
         """Whether its kernels use memory in the handle, which a graph must then not share with a stream."""
         table = cls._TABLES.get(backend.NAME)
         return isinstance(table, tables.Table) and table.handles_own_memory
 
     @classmethod
-    def _breaks_captures(cls, backend: Backend) -> bool:
+    def breaks_captures(cls, backend: Backend) -> bool:
         """Whether making one during a capture ends the process."""
         return False
 
     def _create(self) -> int:
         return self._new("Create")
 
-    def _attach(self, stream: int) -> None:
+    def attach(self, stream: int) -> None:
         """From now on it serves this stream."""
 
     @functools.cached_property
@@ -94,6 +107,3 @@ class Handle:
         reason = next((key for key, value in self._table.statuses.items() if value == status), f"status {status}")
         kinds = {"STATUS_ALLOC_FAILED": OutOfMemoryError, "STATUS_NOT_SUPPORTED": UnsupportedError}
         return kinds.get(reason, DeviceError)(f"{self._table.prefix}{self._SUFFIX}{name} failed with {reason}")
-
-    def __repr__(self) -> str:
-        return f"{self._title} {self.version} handle {self.handle:#x}"

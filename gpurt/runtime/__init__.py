@@ -1,16 +1,10 @@
-"""Devices, streams, memory, arrays and kernels.
+"""Devices, streams, memory, launches and arrays. The names here are those that the layers below use most."""
 
-These modules know each other, so they import one another whole. A name with a leading underscore is
-hidden from users, not from the rest of the package.
-"""
-
-import importlib
-import sys
-
-try:
-    importlib.import_module("gpurt.runtime.arrays")  # not every module of the cycle can be the first
-except BaseException:
-    # After Ctrl-C the finished modules would keep the unfinished ones, so the next attempt must start afresh.
-    for name in [name for name in list(sys.modules) if name.startswith("gpurt.runtime.")]:
-        del sys.modules[name]
-    raise
+from gpurt.runtime.arrays import copies, elementwise, importing, views
+from gpurt.runtime.arrays.array import Array
+from gpurt.runtime.arrays.exporting import host_view
+from gpurt.runtime.arrays.views import View
+from gpurt.runtime.core.current import StreamLike
+from gpurt.runtime.core.devices import Device
+from gpurt.runtime.core.queue import Queue
+from gpurt.runtime.launch.launching import Tma, launch, resident_blocks

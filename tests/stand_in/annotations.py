@@ -7,12 +7,12 @@ import ctypes
 import functools
 
 from gpurt.backends.hip import loading
-from gpurt.backends.hip.block_cache import BlockCache
+from gpurt.backends.hip.pool import Pool
 
 
 @functools.cache
 def install():
-    runtime, allocate, free = loading.library("amdhip64"), BlockCache.allocate, BlockCache.free
+    runtime, allocate, free = loading.library("amdhip64"), Pool.allocate, Pool.free
 
     def annotated_allocate(cache, nbytes, stream):
         address = allocate(cache, nbytes, stream)
@@ -25,4 +25,4 @@ def install():
         assert not status, f"the stand-in refused to mark {address:#x} as idle, with error {status}"
         free(cache, address, stream)
 
-    BlockCache.allocate, BlockCache.free = annotated_allocate, annotated_free
+    Pool.allocate, Pool.free = annotated_allocate, annotated_free

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 import mmap
 import os
 import platform
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, TypeAlias
 
-from gpurt.backends.arguments import pointers_into
-from gpurt.backends.protocol import DeviceInfo, Dim3, Launch, Target
+from gpurt.backends.arguments import ArgumentBuffer
+from gpurt.backends.protocol import DeviceInfo, Packing, Target
 from gpurt.errors import DeviceError, OutOfMemoryError
 
 Work: TypeAlias = Callable[[], object]
@@ -167,27 +166,30 @@ class CpuDriver:
         if not _libc.dlopen(f"/proc/self/fd/{module}".encode(), os.RTLD_NOLOAD | os.RTLD_LAZY):
             os.close(module)
 
-    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> CpuFunction:
-        return CpuFunction(self, self._modules[module], symbol, offsets)
+    def function(self, module: int, symbol: str, packing: Packing) -> CpuFunction:
+        return CpuFunction(self, self._modules[module], symbol, packing)
 
 
 class CpuFunction:
     max_threads = _MAX_THREADS
 
-    def __init__(self, driver: CpuDriver, library: ctypes.CDLL, symbol: str, offsets: Sequence[int]) -> None:
-        self._driver, self._symbol, self._offsets = driver, symbol, offsets
+    def __init__(self, driver: CpuDriver, library: ctypes.CDLL, symbol: str, packing: Packing) -> None:
+        self._driver, self._symbol, self._packing = driver, symbol, packing
         self._entry = library[f"gpurt_launch_{symbol}"]
         self._entry.argtypes = (ctypes.c_void_p, ctypes.c_void_p)
         self._entry.restype = ctypes.c_char_p
 
-    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
-        def run(values: bytearray) -> None:
+    def launch(self, *values: Any) -> None:
+        arguments = ArgumentBuffer(self._packing, header="7I4xQ")
+        arguments.pack(*values)
+
+        def run() -> None:
             with _one_launch:
-                failure = self._entry((ctypes.c_uint * 7)(*grid, *block, shared), pointers_into(values, self._offsets))
+                failure = self._entry(arguments.memory, arguments.pointers)
             if failure:
                 raise DeviceError(f"kernel {self._symbol} failed: {failure.decode()}")
 
-        return lambda: self._driver.submit(stream, functools.partial(run, arguments.copy()))
+        self._driver.submit(values[7], run)
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         return 1

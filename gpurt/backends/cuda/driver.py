@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from gpurt.backends.cuda import launches, loading, targets
+from gpurt.backends.arguments import ArgumentBuffer
+from gpurt.backends.cuda import loading, targets
 from gpurt.backends.cuda.loading import check
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Launch, Step, Work
+from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Packing
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _DISABLE_TIMING = 2
 _NOT_READY = 600
 _PER_THREAD_STREAM = 2
+_LAUNCH_CONFIG = "7I4xQ16x"  # CUlaunchConfig, with no attributes
+_MOST_IDLE_EVENTS = 256
 
 
 class CudaDriver:
     def __init__(self, index: int) -> None:
         self.api = api = loading.driver_api()
-        self.raw = loading.driver_library()  # for launches, whose arguments the bindings would convert every time
+        self.raw = loading.driver_library()  # The bindings would convert every argument of a launch anew.
         self._device = check(api.cuDeviceGet(index))
         self._context = check(api.cuDevicePrimaryCtxRetain(self._device))
         self._context_handle = int(self._context)
         self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self.info = self._describe()
         self._pool = self._create_pool(index)
+        self._untimed: set[int] = set()  # Making and destroying an event takes four times as long as recording it.
+        self._idle_events: list[int] = []
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("CUDA")))
 
     def call(self, function: Any, *args: Any) -> Any:
@@ -133,12 +139,23 @@ class CudaDriver:
         self.call(self.api.cuStreamWaitEvent, stream, event, 0)
 
     def record(self, stream: int, timed: bool) -> int:
-        event = self.call(self.api.cuEventCreate, 0 if timed else _DISABLE_TIMING)
+        event = int(self.call(self.api.cuEventCreate, 0)) if timed else self._untimed_event()
         self.call(self.api.cuEventRecord, event, stream)
-        return int(event)
+        return event
+
+    def _untimed_event(self) -> int:
+        try:
+            return self._idle_events.pop()
+        except IndexError:
+            self._untimed.add(event := int(self.call(self.api.cuEventCreate, _DISABLE_TIMING)))
+            return event
 
     def destroy_event(self, event: int) -> None:
-        self.call(self.api.cuEventDestroy, event)
+        if event in self._untimed and len(self._idle_events) < _MOST_IDLE_EVENTS:
+            self._idle_events.append(event)
+        else:
+            self._untimed.discard(event)
+            self.call(self.api.cuEventDestroy, event)
 
     def synchronize_event(self, event: int) -> None:
         check(self._beside_captures(self.api.cuEventSynchronize, event))
@@ -174,36 +191,21 @@ class CudaDriver:
     def destroy_graph(self, graph: int) -> None:
         check(self._beside_captures(self.api.cuGraphExecDestroy, graph))
 
-    def kernel_within(self, work: Work, arguments: bytes) -> Step:
-        """The one launch that some work would make, or else UnsupportedError. Nothing runs."""
-        stream = self.create_stream(0)
-        try:
-            self.begin_capture(stream)
-            try:
-                work(stream, bytearray(arguments))()
-            finally:
-                graph = self.call(self.api.cuStreamEndCapture, stream)
-        finally:
-            self.destroy_stream(stream)
-        try:
-            return launches.of_graph(self, graph)
-        finally:
-            self.call(self.api.cuGraphDestroy, graph)
-
     def load_module(self, binary: bytes) -> int:
         return int(check(self._beside_captures(self.api.cuModuleLoadData, binary)))
 
     def unload_module(self, module: int) -> None:
         check(self._beside_captures(self.api.cuModuleUnload, module))
 
-    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> CudaFunction:
+    def function(self, module: int, symbol: str, packing: Packing) -> CudaFunction:
         handle = check(self._beside_captures(self.api.cuModuleGetFunction, module, symbol.encode()))
-        return CudaFunction(self, handle, offsets)
+        return CudaFunction(self, handle, packing)
 
 
 class CudaFunction:
-    def __init__(self, driver: CudaDriver, handle: Any, offsets: Sequence[int]) -> None:
-        self._driver, self._handle, self._offsets = driver, handle, offsets
+    def __init__(self, driver: CudaDriver, handle: Any, packing: Packing) -> None:
+        self._driver, self._handle, self._packing = driver, handle, packing
+        self._idle: list[tuple[Callable[..., None], tuple[Any, ...]]] = []  # argument buffers that no thread is using
         api, names = driver.api, driver.api.CUfunction_attribute
         self.max_threads = int(
             driver.call(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
@@ -213,10 +215,24 @@ class CudaFunction:
         dynamic = driver.info.shared_bytes - static
         driver.call(api.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
 
-    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
-        return launches.bind(
-            self._driver, int(self._handle), (*grid, *block, shared), self._offsets, b"", stream, arguments
-        )
+    def launch(self, *values: Any) -> None:
+        try:
+            pack, references = prepared = self._idle.pop()
+        except IndexError:
+            pack, references = prepared = self._prepare()
+        pack(*values)
+        driver = self._driver
+        submit = driver.raw.cuLaunchKernelEx
+        status = submit(*references) if driver.is_current() else driver.on_device(submit, *references)
+        self._idle.append(prepared)
+        if status:
+            check((driver.api.CUresult(status),))
+
+    def _prepare(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        """What packs a launch, and cuLaunchKernelEx's arguments as references, which ctypes need not convert."""
+        arguments = ArgumentBuffer(self._packing, _LAUNCH_CONFIG)
+        function = ctypes.c_char.from_address(int(self._handle))
+        return arguments.pack, (*map(ctypes.byref, (arguments.memory, function, arguments.pointers)), None)
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         driver = self._driver

@@ -1,64 +1,47 @@
-"""Descriptors for Hopper's tensor memory accelerator (TMA)."""
-
-from __future__ import annotations
+"""Descriptors for Hopper's tensor memory accelerator (TMA), encoded through ctypes since the bindings are slow."""
 
 import ctypes
 import functools
-from typing import NamedTuple
+import operator
+import struct
 
 from gpurt.backends.cuda.driver import CudaDriver
-from gpurt.backends.protocol import Driver
-from gpurt.layout import Ints
+from gpurt.backends.cuda.loading import check
+from gpurt.backends.protocol import TensorMap
 
 NBYTES = 128
-ALIGNMENT = 16  # of the address and of every stride
+
+_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CU_TENSOR_MAP_DATA_TYPE_UINT*, by size
+_SWIZZLES = {32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*, by the bytes in a box's row
+_NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
+_Memory = ctypes.c_char * (2 * NBYTES)  # with room to align the map
 
 # Drivers up to CUDA 13.1 can set a flag with which TMA faults on a small tensor.
 _SMALL_TENSOR_BYTES = 128 << 10
 _FLAG_BYTE, _FLAG = 10, 1 << 5
 
 
-class TensorMap(NamedTuple):
-    """Up to five axes, innermost first, moved in boxes that are swizzled for the width of their rows."""
-
-    itemsize: int
-    extents: Ints
-    strides: Ints  # in bytes; the innermost axis is contiguous
-    box: Ints  # its extents, and 1 on any further axes
-    steps: Ints = ()  # from one element that a box takes to the next, likewise
-    # If given, it is an im2col map, and a box is (channels, pixels). On each of the middle axes, a filter's
-    # windows start from the first of these after the first pixel, to the second after the last.
-    corners: tuple[Ints, Ints] | None = None
-    swizzled: bool = True
-
-
 @functools.lru_cache(maxsize=4096)
-def encode(driver: Driver, layout: TensorMap, address: int) -> bytes:
-    assert isinstance(driver, CudaDriver)
-    api, rank, row_bytes = driver.api, len(layout.extents), layout.box[0] * layout.itemsize
+def encode(driver: CudaDriver, layout: TensorMap, address: int) -> bytes:
+    itemsize, extents, strides, box, steps, corners, swizzled = layout
+    rank, memory, ones = len(extents), _Memory(), (1,) * 5
+    start = -ctypes.addressof(memory) % NBYTES
+    if corners:
+        function, boxes = driver.raw.cuTensorMapEncodeIm2col, (*map(_ints, corners), *box)
+    else:
+        function, boxes = driver.raw.cuTensorMapEncodeTiled, (_ints(box + ones),)
+    if status := driver.on_device(
+        function,
+        *(ctypes.byref(memory, start), _DATA_TYPES[itemsize], rank, ctypes.c_void_p(address)),
+        *(struct.pack(f"{rank}Q", *extents), struct.pack(f"{rank - 1}Q", *strides), *boxes, _ints(steps + ones)),
+        *(_NO_INTERLEAVE, _SWIZZLES[box[0] * itemsize] if swizzled else 0, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS),
+    ):
+        check((driver.api.CUresult(status),))
+    encoded = bytearray(memory.raw[start : start + NBYTES])
+    if sum(map(operator.mul, extents, (itemsize, *strides))) - itemsize - sum(strides) < _SMALL_TENSOR_BYTES:
+        encoded[_FLAG_BYTE] &= ~_FLAG
+    return bytes(encoded)
 
-    def on_every_axis(values: Ints) -> list[object]:
-        return [api.cuuint32_t(value) for value in (*values, *[1] * (rank - len(values)))]
 
-    box = [*map(list, layout.corners), *layout.box] if layout.corners else [on_every_axis(layout.box)]
-    encoded = driver.call(
-        api.cuTensorMapEncodeIm2col if layout.corners else api.cuTensorMapEncodeTiled,
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.itemsize}"),
-        rank,
-        address,
-        [api.cuuint64_t(extent) for extent in layout.extents],
-        [api.cuuint64_t(stride) for stride in layout.strides],
-        *box,
-        on_every_axis(layout.steps),
-        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{row_bytes}B' if layout.swizzled else 'NONE'}"),
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    raw = bytearray(ctypes.string_at(encoded.getPtr(), NBYTES))
-    reach = sum(
-        (extent - 1) * stride for extent, stride in zip(layout.extents, (layout.itemsize, *layout.strides), strict=True)
-    )
-    if reach < _SMALL_TENSOR_BYTES:
-        raw[_FLAG_BYTE] &= ~_FLAG
-    return bytes(raw)
+def _ints(values: tuple[int, ...]) -> bytes:
+    return struct.pack(f"{len(values)}i", *values)

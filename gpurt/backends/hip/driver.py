@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from gpurt.backends.arguments import pointers_into
+from gpurt.backends.arguments import ArgumentBuffer
 from gpurt.backends.hip import loading, targets
-from gpurt.backends.hip.block_cache import BlockCache
 from gpurt.backends.hip.loading import check
+from gpurt.backends.hip.pool import Pool
 from gpurt.backends.hip.relays import Relays
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import DeviceInfo, Dim3, Launch
+from gpurt.backends.protocol import DeviceInfo, Packing
 from gpurt.errors import DeviceError
 
 _NOT_READY = 600
@@ -32,7 +32,7 @@ class HipDriver:
         self._relays = Relays(lambda: self.create_stream(0))
         self._originals: dict[int, int] = {}  # of relayed events, since those have the true time
         self.info = self._describe()
-        self.blocks = BlockCache(self, self._hip_malloc, self._hip_free)
+        self.blocks = Pool(self, self._hip_malloc, self._hip_free)
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("HIP")))
 
     def call(self, function: Any, *args: Any) -> Any:
@@ -195,24 +195,25 @@ class HipDriver:
         check(self._beside_captures(self.api.hipModuleUnload, module))
         del image
 
-    def function(self, module: int, symbol: str, offsets: Sequence[int]) -> HipFunction:
+    def function(self, module: int, symbol: str, packing: Packing) -> HipFunction:
         handle = check(self._beside_captures(self.api.hipModuleGetFunction, module, symbol.encode()))
-        return HipFunction(self, handle, offsets)
+        return HipFunction(self, handle, packing)
 
 
 class HipFunction:
-    def __init__(self, driver: HipDriver, handle: Any, offsets: Sequence[int]) -> None:
-        self._driver, self._handle, self._offsets = driver, handle, offsets
+    def __init__(self, driver: HipDriver, handle: Any, packing: Packing) -> None:
+        self._driver, self._handle, self._packing = driver, handle, packing
         most = driver.api.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         self.max_threads = int(driver.call(driver.api.hipFuncGetAttribute, most, handle))
 
-    def bind(self, grid: Dim3, block: Dim3, shared: int, stream: int, arguments: bytearray) -> Launch:
+    def launch(self, *values: Any) -> None:
+        grid, block = values[:3], values[3:6]
         if max(blocks * threads for blocks, threads in zip(grid, block, strict=True)) >= 2**32:
             raise ValueError(f"grid {grid} of block {block} has 2^32 threads or more along one axis, which HIP forbids")
-        driver, shape, pointers = self._driver, (*grid, *block, shared), pointers_into(arguments, self._offsets)
-        return lambda: driver.call(
-            driver.api.hipModuleLaunchKernel, self._handle, *shape, stream, ctypes.addressof(pointers), None
-        )
+        driver, arguments = self._driver, ArgumentBuffer(self._packing)
+        arguments.pack(*values[8:])
+        pointers = ctypes.addressof(arguments.pointers)
+        driver.call(driver.api.hipModuleLaunchKernel, self._handle, *values[:8], pointers, None)
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         occupancy = self._driver.api.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
-from gpurt.ops.dispatch import Op
-from gpurt.ops.operands import Operand
-from gpurt.ops.quantize import portable, reference
+from gpurt.operands import Operand, Scaled
 from gpurt.ops.quantize.examples import EXAMPLES
-from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem, describe
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime.streams import StreamLike
+from gpurt.ops.quantize.portable import PORTABLE
+from gpurt.ops.quantize.problem import describe
+from gpurt.ops.quantize.reference import NUMPY
+from gpurt.runtime import StreamLike
 
-QUANTIZE: Op[QuantizeProblem, QuantizeOperands] = Op(
-    "quantize", "x scale out dtype block impl", describe, [reference, portable], {}, EXAMPLES
-)
+QUANTIZE = Op("quantize", describe, [NUMPY, PORTABLE], EXAMPLES, varying="x scale out", fixed="dtype block impl")
 
 
 def quantize(
@@ -32,7 +30,8 @@ def quantize(
 
     ``block`` has one extent for each axis, -1 meaning the whole of it; None gives one scale. ``scale``
     defaults to each block's largest magnitude over the type's maximum, and to 1 where that is 0.
+
+    The result is a Scaled of ``x``'s shape. It raises TypeError or ValueError for bad arguments.
     """
-    arrays, options = (x, scale, out), (dtype, block, impl)
-    result: Scaled = QUANTIZE._call(arrays, options, stream)
+    result: Scaled = QUANTIZE.call((x, scale, out), (dtype, block, impl), stream)
     return result

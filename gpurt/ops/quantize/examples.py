@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from gpurt import dtypes
+from gpurt.dispatch.examples import Example, Examples, normal
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
-from gpurt.ops.example import Example, Examples, normal
+from gpurt.operands import Scaled, Spec, outputs
 from gpurt.ops.quantize import reference
 from gpurt.ops.quantize.problem import QuantizeProblem, describe
-from gpurt.ops.specs import Spec
-from gpurt.runtime import devices, streams
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device
 
 
 def _example(label: str, dtype: DType, shape: Ints, block: Ints | None) -> Example:
     x = normal(dtypes.BFLOAT16, *shape)
     problem, operands = describe(x, dtype, block=block)
-    stream = streams.resolve(None, devices.host())
-    expected = problem.output.complete([], stream)
-    next(reference.runners(problem))(operands, expected, stream)
-    return Example(f"{label}, {dtype}", {"x": x}, expected.dequantize("float64").numpy(), 0, x.size, problem.options())
+    result = problem.output.join(outputs.allocated(problem.output, problem.device.internal.default_stream))
+    reference.prepare(problem, operands, result)()
+    expected = Scaled(*result).dequantize("float64").numpy()
+    return Example(f"{label}, {dtype}", {"x": x}, expected, 0, x.size, {"dtype": dtype, "block": block})
 
 
 def _to_check(small: bool) -> list[Example]:

@@ -2,140 +2,145 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
+from gpurt.dispatch import Implementation
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
-from gpurt.ops import specs
-from gpurt.ops.matrices import CHUNK_BYTES
+from gpurt.layout import ceil_div, next_power_of_two
+from gpurt.operands import CHUNK_BYTES, ScaledView
 from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem
-from gpurt.ops.scaled import Scaled
-from gpurt.ops.script import Script
-from gpurt.ops.specs import Spec
-from gpurt.runtime import copies, elementwise
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.elementwise import THREADS
-from gpurt.runtime.streams import Stream
-
-NAME = "portable"
+from gpurt.runtime import Queue, View, copies, elementwise, launch, views
+from gpurt.runtime.arrays.elementwise import THREADS, Shape, Strided
 
 _USUALLY_HELD, _MOST_HELD = 4, 16  # chunks, in one thread's registers
-_BLOCK = struct.Struct("qqII")
 
 
-def _variant(kernel: str, **types: DType) -> Variant:
-    return Variant.of(f"fp8/{kernel}.cu", kernel, **{name: dtype.in_kernels for name, dtype in types.items()})
+class _FindAmaxArguments(NamedTuple):
+    shape: Shape
+    x: Strided
+    amax: Strided
 
 
-class _Team(NamedTuple):
+class _ToScalesArguments(NamedTuple):
+    shape: Shape
+    scales: Strided
+    amax: Strided
+
+
+class _DivideArguments(NamedTuple):
+    shape: Shape
+    out: Strided
+    x: Strided
+    scales: Strided
+
+
+class _Block(NamedTuple):
+    x_stride: int
+    out_stride: int
+    row_chunks: int
+    chunks: int
+
+
+class _BlocksArguments(NamedTuple):
+    shape: Shape
+    out: Strided
+    x: Strided
+    scales: Strided
+    block: _Block
+
+
+_FIND_AMAX = Variant("fp8/find_amax.cu", "find_amax", _FindAmaxArguments)
+_TO_SCALES = Variant("fp8/to_scales.cu", "to_scales", _ToScalesArguments)
+_DIVIDE = Variant("fp8/divide.cu", "divide", _DivideArguments)
+_QUANTIZE_BLOCKS = Variant("fp8/quantize_blocks.cu", "quantize_blocks", _BlocksArguments)
+
+
+class _ThreadMap(NamedTuple):
     """The threads that share a block, and the chunks that each holds."""
 
-    team: int
+    threads_per_scale: int
     held: int
 
     @classmethod
-    def of(cls, rows: int, row_chunks: int, warp_size: int) -> _Team:
-        team = specs.bucket(max(ceil_div(rows * row_chunks, _USUALLY_HELD), row_chunks if rows > 1 else 1))
-        team = THREADS if team > warp_size else team
-        held = ceil_div(rows, team // row_chunks) if rows > 1 else ceil_div(row_chunks, team)
-        return cls(team, max(specs.bucket(held), 2))
+    def of(cls, rows: int, row_chunks: int, warp_size: int) -> _ThreadMap | None:
+        """None if a block does not fit in their registers."""
+        if rows > 1 and row_chunks > THREADS:
+            return None
+        threads = next_power_of_two(max(ceil_div(rows * row_chunks, _USUALLY_HELD), row_chunks if rows > 1 else 1))
+        threads = THREADS if threads > warp_size else threads
+        held = ceil_div(rows, threads // row_chunks) if rows > 1 else ceil_div(row_chunks, threads)
+        return cls(threads, max(next_power_of_two(held), 2)) if held <= _MOST_HELD else None
 
     def variant(self, wide: DType, fp8: DType) -> Variant:
-        return _variant("quantize_blocks", wide=wide, fp8=fp8).also(**self._asdict())
+        return _QUANTIZE_BLOCKS.also(wide=wide, fp8=fp8, **self._asdict())
 
 
-def default_variants(target: Target) -> list[Variant]:
+def _default_variants(target: Target) -> list[Variant]:
     wide, fp8 = dtypes.BFLOAT16, dtypes.resolve(next(iter(target.fp8_types), dtypes.E4M3FN))
     blocks = ((1, 16), (1, 512), (128, 16))  # 1 x 128, a row of 4096, and 128 x 128
     return [
-        *(_Team.of(*block, target.warp_size).variant(wide, fp8) for block in blocks),
-        *elementwise.specialisations(_variant("find_largest", wide=wide), 2),
-        *elementwise.specialisations(_variant("divide", wide=wide, fp8=fp8), 2),
-        elementwise.specialise(_variant("to_scales", fp8=fp8), 1),
+        *(each.variant(wide, fp8) for block in blocks if (each := _ThreadMap.of(*block, target.warp_size))),
+        *elementwise.specialisations(_FIND_AMAX.also(wide=wide), 2),
+        *elementwise.specialisations(_DIVIDE.also(wide=wide, fp8=fp8), 2),
+        elementwise.specialise(_TO_SCALES.also(fp8=fp8), 1),
     ]
 
 
-def refusal(problem: QuantizeProblem) -> str | None:
-    return None
-
-
-def stage(script: Script, out: Scaled, x: Array, scale: Array | None) -> None:
-    """Add the steps that quantize ``x`` into ``out``."""
-    if scale is not None:
-        script.do(copies.copy, out.scale, scale)
-    elif not x.size:
-        script.fill(out.scale, 1)
-    wide, fp8 = x._type, out.data._type
-    for scales, codes, values in out._factor.pieces(x):
+def quantize_into(out: ScaledView, x: View, scale: View | float | None, stream: Queue) -> None:
+    """Other ops call this too, for their fp8 results."""
+    if isinstance(scale, View):
+        if scale.address != out.scale.address:
+            copies.copy(out.scale, scale, stream)
+    elif scale is not None or not x.size:
+        copies.assign_number(out.scale, 1 if scale is None else scale, stream)
+    for scales, codes, values in out.factor.pieces(x):
         if scale is None:
-            if _in_one_pass(script, scales, codes, values):
+            if _in_one_pass(scales, codes, values, stream):
                 continue
-            largest = script.scratch(scales.shape, dtypes.INT32, zeroed=True)
-            script.elementwise(_variant("find_largest", wide=wide), values, largest, reduces=True)
-            script.elementwise(_variant("to_scales", fp8=fp8), scales, largest)
-            script.notes["x is read twice, first for its scales"] = None
-        script.elementwise(_variant("divide", wide=wide, fp8=fp8), codes, values, scales)
+            stream.note("x is read twice, first for its scales")
+            amax = views.clear(views.new(stream, scales.shape, dtypes.INT32), stream)
+            elementwise.launch(stream, _FIND_AMAX.also(wide=x.dtype), [values, amax], reduces=True)
+            elementwise.launch(stream, _TO_SCALES.also(fp8=codes.dtype), [scales, amax])
+        elementwise.launch(stream, _DIVIDE.also(wide=x.dtype, fp8=codes.dtype), [codes, values, scales])
 
 
-def _in_one_pass(script: Script, scales: Array, codes: Array, x: Array) -> bool:
+def _in_one_pass(scales: View, codes: View, x: View, stream: Queue) -> bool:
     """Quantize a piece if each block is a few aligned rows that fit in registers."""
     axes, chunk = x.ndim // 2, CHUNK_BYTES // x.itemsize
-    within = elementwise.walk([each._view(each.shape[axes:], each.strides[axes:]) for each in (codes, x)])
-    across = elementwise.walk([each._view(each.shape[:axes], each.strides[:axes]) for each in (codes, x, scales)])
-    rows, row_chunks = math.prod(within.extents[1:]), within.extents[0] // chunk
-    if len(within.extents) > 2 or len(across.extents) > elementwise.MAX_AXES or (rows > 1 and row_chunks > THREADS):
+    within = elementwise.walk([each.strided(each.shape[axes:], each.strides[axes:]) for each in (codes, x)])
+    across = elementwise.walk([each.strided(each.shape[:axes], each.strides[:axes]) for each in (codes, x, scales)])
+    if len(within.extents) > 2 or len(across.extents) > elementwise.MAX_AXES:
         return False
-    for index, array in enumerate((codes, x)):
-        step, *outer = within.strides[index]
-        boundary = math.gcd(within.extents[0], array._ptr // array.itemsize, *outer, *across.strides[index])
-        if step != 1 or boundary % chunk:
+    for array, (step, *outer), between in zip((codes, x), within.strides, across.strides, strict=False):
+        starts = within.extents[0], array.address % CHUNK_BYTES // array.itemsize, *outer, *between
+        if step != 1 or any(start % chunk for start in starts):
             return False
-
-    team = _Team.of(rows, row_chunks, x.device.info.warp_size)
-    if team.held > _MOST_HELD:
+    rows, row_chunks = math.prod(within.extents[1:]), within.extents[0] // chunk
+    if not (mapping := symbols.decide(_ThreadMap.of, rows, row_chunks, stream.device.info.warp_size)):
         return False
+
+    threads, count = mapping.threads_per_scale, math.prod(across.extents)
     if rows > 1:
-        block = _BLOCK.pack(within.strides[1][1], within.strides[0][1], row_chunks, rows * row_chunks)
+        block = _Block(within.strides[1][1], within.strides[0][1], row_chunks, rows * row_chunks)
     else:
-        block = _BLOCK.pack(team.team * chunk, team.team * chunk, team.team, row_chunks)
-    count = math.prod(across.extents)
-    blocks = elementwise.grid(x.device, ceil_div(count * team.team, THREADS))
-    launch = elementwise.Launch(team.variant(x._type, codes._type), across, count, blocks, written=(0, 2))
-    script.do(functools.partial(launch, extras=[block]), codes, x, scales)
+        block = _Block(threads * chunk, threads * chunk, threads, row_chunks)
+    arguments = _BlocksArguments._make((*across.arguments(count, (codes, x, scales)), block))
+    blocks = elementwise.grid(stream.device, ceil_div(count * threads, THREADS))
+    launch(stream, mapping.variant(x.dtype, codes.dtype), blocks, THREADS, arguments)
     return True
 
 
-@functools.lru_cache(maxsize=1024)
-def _script(problem: QuantizeProblem, data: Spec, scale: Spec) -> Script:
-    script = Script(problem.device)
-    operands = problem.operands(script.placeholder)
-    out = Scaled(script.placeholder(data), script.placeholder(scale), problem.output.block)
-    script.take([*operands.arrays().values(), out.data, out.scale])
-    stage(script, out, *operands)
-    return script
-
-
 class _Runner:
-    name = ""
+    name, description = "", "one pass over x, where the scales are given or a block fits in registers"
 
-    def __init__(self, problem: QuantizeProblem) -> None:
-        self._problem = problem
-        output = problem.output
-        usual = _script(problem, output.data.spec, Spec.dense(output.scale_shape, dtypes.FLOAT32, output.scale_order))
-        self.description = "; ".join(usual.notes) or "one pass"
-        self.workspace_bytes = usual.scratch_bytes
-
-    def __call__(self, operands: QuantizeOperands, out: Scaled, stream: Stream) -> None:
-        script = _script(self._problem, Spec.of(out.data), Spec.of(out.scale))
-        script.run([*operands.arrays().values(), out.data, out.scale], stream)
+    def __call__(self, operands: QuantizeOperands, out: ScaledView, stream: Queue) -> None:
+        quantize_into(out, *operands, stream)
 
 
-def runners(problem: QuantizeProblem) -> Iterator[_Runner]:
-    yield _Runner(problem)
+PORTABLE: Implementation[QuantizeProblem, QuantizeOperands] = Implementation(
+    "portable", lambda problem: [_Runner()], default_variants=_default_variants
+)

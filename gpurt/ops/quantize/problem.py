@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpurt import dtypes, layout
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
-from gpurt.ops import limits
-from gpurt.ops.operands import FLOATS, Operand, cached_checks, check_type, common_device
-from gpurt.ops.outputs import ArrayOutput, ScaledOutput
-from gpurt.ops.scaled import as_block, as_scale, check_scale_shape, grid_of
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.devices import Device
+from gpurt.operands import FLOATS, ArrayOutput, Operand, ScaledOutput, Spec, checks, limits
+from gpurt.operands.scaled import as_block, as_scale, check_scale_shape, grid_of
+from gpurt.runtime import Device, View, importing
 
 
 class QuantizeOperands(NamedTuple):
-    x: Array
-    scale: Array | None
+    x: View
+    scale: View | float | None
 
-    def arrays(self) -> dict[str, Array]:
-        return {"x": self.x} if self.scale is None else {"x": self.x, "scale": self.scale}
+    def arrays(self) -> dict[str, View]:
+        return checks.present(self._fields, self)
 
 
 class QuantizeProblem(NamedTuple):
@@ -32,8 +26,8 @@ class QuantizeProblem(NamedTuple):
     x: Spec
     dtype: DType
     block: Ints | None  # as it was given, with any -1
-    scale: Spec | None
-    planned_scale: float | None = None  # the scale, if it was a number: a plan is called with the arrays alone
+    scale: Spec | None  # that of a single element, if it is a number
+    planned_scale: float | None = None  # That number is kept here, since a Plan is called with the arrays alone.
 
     @property
     def output(self) -> ScaledOutput:
@@ -51,7 +45,7 @@ class QuantizeProblem(NamedTuple):
     def bucket(self) -> object:
         return self.x.bucket(), self.dtype, self.block, self.scale is None
 
-    def operands(self, make: Callable[[Spec], Array]) -> QuantizeOperands:
+    def operands(self, make: Callable[[Spec], View]) -> QuantizeOperands:
         return QuantizeOperands(make(self.x), make(self.scale) if self.scale else None)
 
     def __str__(self) -> str:
@@ -68,24 +62,16 @@ def describe(
     planned_scale: float | None = None,
 ) -> tuple[QuantizeProblem, QuantizeOperands]:
     x, scale = importing.view(x, "quantize: x"), planned_scale if scale is None else scale
-    operands = QuantizeOperands(x, None if scale is None else as_scale("quantize: scale", scale, x))
-    scale_spec = None if operands.scale is None else Spec.of(operands.scale)
-    device = common_device("quantize", operands.arrays())
-    block = None if block is None else layout.as_ints(block, "quantize: block")
-    return _problem(device, Spec.of(x), dtype, block, scale_spec, as_number(scale)), operands
-
-
-def as_number(scale: Operand | float | None) -> float | None:
-    return float(scale) if isinstance(scale, numbers.Real) else None
-
-
-@cached_checks
-def _problem(
-    device: Device, x: Spec, dtype: DTypeLike, block: Ints | None, scale: Spec | None, number: float | None
-) -> QuantizeProblem:
-    check_type("quantize: x", x.dtype, (*FLOATS, dtypes.FLOAT64))
+    operands = QuantizeOperands(x, given := None if scale is None else as_scale("quantize: scale", scale))
+    device = checks.common_device("quantize", operands.arrays())
+    checks.check_type("quantize: x", x.dtype, (*FLOATS, dtypes.FLOAT64))
     limits.check_elements("quantize", x=x.shape)
-    wanted, extents = check_type("quantize: dtype", dtype, dtypes.FP8), as_block("quantize", block, x.shape)
-    if scale:
-        check_scale_shape("quantize", x.shape, scale.shape, extents)
-    return QuantizeProblem(device, x, wanted, block, scale, number)
+    wanted = checks.check_type("quantize: dtype", dtype, dtypes.FP8)
+    block = None if block is None else layout.as_ints(block, "quantize: block")
+    extents = as_block("quantize", block, x.shape)
+    problem = QuantizeProblem(device, Spec.of(x), wanted, block, None)
+    if given is None:
+        return problem, operands
+    spec, number = (Spec.of(given), None) if isinstance(given, View) else (Spec.dense((), dtypes.FLOAT32), given)
+    check_scale_shape("quantize", x.shape, spec.shape, extents)
+    return problem._replace(scale=spec, planned_scale=number), operands

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from gpurt import dtypes
-from gpurt.ops import on_host
-from gpurt.ops.on_host import Computation
-from gpurt.ops.operands import Values
+from gpurt.families import host
+from gpurt.families.host import Computation
+from gpurt.operands import ScaledView, Values
 from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime import copies
-from gpurt.runtime.exporting import host_view
-
-NAME = on_host.NAME
-refusal = on_host.refusal
-default_variants = on_host.default_variants
+from gpurt.runtime import View, copies, host_view
 
 
 def compute(scales: Values, codes: Values, x: Values, finds_scales: bool) -> None:
@@ -32,10 +24,10 @@ def compute(scales: Values, codes: Values, x: Values, finds_scales: bool) -> Non
         copies.assign(codes, np.asarray(np.clip(values / scales, -largest, largest)))
 
 
-def _prepare(operands: QuantizeOperands, out: Scaled) -> Computation:
+def prepare(problem: QuantizeProblem, operands: QuantizeOperands, out: ScaledView) -> Computation:
     scale = host_view(out.scale)
-    given = None if operands.scale is None else host_view(operands.scale)
-    pieces = [[host_view(array) for array in piece] for piece in out._factor.pieces(operands.x)]
+    given = host_view(operands.scale) if isinstance(operands.scale, View) else operands.scale
+    pieces = [[host_view(array) for array in piece] for piece in out.factor.pieces(operands.x)]
 
     def compute_pieces() -> None:
         scale[...] = 1 if given is None else given
@@ -45,5 +37,4 @@ def _prepare(operands: QuantizeOperands, out: Scaled) -> Computation:
     return compute_pieces
 
 
-def runners(problem: QuantizeProblem) -> Iterator[on_host.Runner[QuantizeOperands]]:
-    yield on_host.Runner("NumPy, in float32", _prepare)
+NUMPY = host.implementation("NumPy, in float32", prepare)

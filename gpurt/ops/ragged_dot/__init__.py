@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
-from gpurt.ops.dispatch import Op
-from gpurt.ops.operands import Operand
-from gpurt.ops.ragged_dot import expand, hopper, portable, reference
+from gpurt.operands import Operand, Scaled
 from gpurt.ops.ragged_dot.examples import EXAMPLES
-from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, describe
+from gpurt.ops.ragged_dot.expand import EXPAND
+from gpurt.ops.ragged_dot.hopper import HOPPER
+from gpurt.ops.ragged_dot.portable import PORTABLE
+from gpurt.ops.ragged_dot.problem import describe
+from gpurt.ops.ragged_dot.reference import NUMPY
 from gpurt.ops.ragged_dot.sizes import Sizes
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
+from gpurt.runtime import Array, StreamLike
 
-RAGGED_DOT: Op[RaggedProblem, RaggedOperands] = Op(
+RAGGED_DOT = Op(
     "ragged_dot",
-    "lhs rhs group_sizes bias out out_dtype precision impl",
     describe,
-    [hopper, reference, portable, expand],
+    [HOPPER, NUMPY, PORTABLE, EXPAND],
+    EXAMPLES,
+    varying="lhs rhs group_sizes bias out",
+    fixed="out_dtype precision impl",
     aliases={"fused": ("hopper", "portable")},
-    examples=EXAMPLES,
-    only_on_request=("expand",),
 )
 
 
@@ -45,7 +46,9 @@ def ragged_dot(
     With ``rhs`` [k, n] the sizes split k instead, and the result is [g, m, n]: the weight gradient.
 
     Sums are kept in float32. ``precision="tf32"`` permits TF32 for float32 operands.
+
+    The operands are bfloat16, float16, float32 or fp8, and the result [m, n] has their type unless ``out_dtype`` is
+    given. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve them.
     """
-    arrays, options = (lhs, rhs, group_sizes, bias, out), (out_dtype, precision, impl)
-    result: Array = RAGGED_DOT._call(arrays, options, stream)
+    result: Array = RAGGED_DOT.call((lhs, rhs, group_sizes, bias, out), (out_dtype, precision, impl), stream)
     return result

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from gpurt import dtypes
+from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
-from gpurt.ops.example import Example, Examples, normal, tolerance
-from gpurt.ops.factors import FactorSpec
-from gpurt.ops.operands import FLOATS
+from gpurt.operands.checks import FLOATS
+from gpurt.operands.factors import FactorSpec
+from gpurt.operands.scaled import Scaled
+from gpurt.operands.specs import Spec
 from gpurt.ops.quantize import quantize
 from gpurt.ops.ragged_dot import reference
 from gpurt.ops.ragged_dot.problem import RaggedProblem, describe
-from gpurt.ops.scaled import Scaled
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device, importing
 
 _BF16 = dtypes.BFLOAT16
 
@@ -26,7 +25,7 @@ def _example(label: str, lhs: Any, rhs: Any, sizes: list[int], **bias: Any) -> E
     arrays = {"lhs": lhs, "rhs": rhs, "group_sizes": np.array(sizes, np.int32), **bias}
     problem, operands = describe(**arrays)
     expected = np.empty(problem.output.shape)
-    reference.prepare(operands, importing.view(expected, "expected"), np.float64)()
+    reference.prepare(problem, operands, importing.view(expected, "expected"), np.float64)()
     flops = 2 * sum(sizes) * problem.n * (problem.m if problem.splits_k else problem.k)
     allowed = tolerance(problem.out_type, fp8_sums=isinstance(lhs, Scaled))
     return Example(f"{label}, {problem.rhs.data.dtype}", arrays, expected, allowed, flops)

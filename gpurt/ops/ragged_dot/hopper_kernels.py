@@ -6,22 +6,64 @@ from typing import NamedTuple
 
 from gpurt import dtypes
 from gpurt.dtypes import DType
+from gpurt.families.hopper import BOX_BYTES, COLUMNS, WIDE_TYPES, Output, Tiling
+from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.layout import round_up
-from gpurt.ops import matrices
-from gpurt.ops.factors import BLOCK
-from gpurt.ops.hopper import BOX_BYTES, COLUMNS, WIDE_TYPES, Tiling
+from gpurt.operands import BLOCK
 from gpurt.ops.ragged_dot.problem import RaggedProblem, weight_order
+from gpurt.ops.ragged_dot.sizes import GroupSizes
+from gpurt.runtime import Tma, View
 
 _NATIVE_FP8 = (dtypes.E4M3FN, dtypes.E5M2)
 _MOST_IN_SHORT_TILES = 1024  # rows
 
 
-class Choice(NamedTuple):
+class KernelProblem(NamedTuple):
+    sizes: GroupSizes
+    bias: Matrix
+    out: Output
+    tile_counter: View
+    m: int
+    n: int
+    k: int
+    clears: bool
+
+
+class Scaling(NamedTuple):
+    lhs: Scales
+    rhs: Scales
+
+
+class _Arguments(NamedTuple):
+    lhs: Tma
+    rhs: Tma
+    windows: Tma
+    problem: KernelProblem
+
+
+class _Fp8Arguments(NamedTuple):
+    lhs: Tma
+    rhs: Tma
+    windows: Tma
+    problem: KernelProblem
+    scaling: Scaling
+
+
+class _WideningArguments(NamedTuple):
+    lhs: Tma
+    rhs: Tma
+    windows: Tma
+    problem: KernelProblem
+    scales: Scales
+
+
+class TiledKernel(NamedTuple):
     path: str
+    arguments: type
     shape: Tiling
 
-    def changed(self, **tiling: int) -> Choice:
+    def changed(self, **tiling: int) -> TiledKernel:
         return self._replace(shape=self.shape._replace(**tiling))
 
     def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:
@@ -32,36 +74,40 @@ class Choice(NamedTuple):
             more = self.shape.rows * BOX_BYTES  # a second box of tokens
         else:
             more = 0
-        types = {"lhs": lhs, "rhs": rhs, "out": out, "bias": bias or out}
-        flags = {"has_bias": int(bias is not None), "rhs_major": major, "along_k": int(along_k and lhs in dtypes.FP8)}
-        names = {name: dtype.in_kernels for name, dtype in types.items()}
-        return Variant.of(self.path, "ragged_dot", **names, **flags, **self.shape.defines(out, more))  # type: ignore[arg-type]
+        variant = Variant(self.path, "ragged_dot", self.arguments).also(lhs=lhs, rhs=rhs, out=out, bias=bias or out)
+        variant = variant.also(has_bias=bool(bias), rhs_major=major, along_k=along_k and lhs in dtypes.FP8)
+        return variant.also(**self.shape.defines(out, more))
 
     def variant_for(self, problem: RaggedProblem) -> Variant:
         lhs, rhs, bias = problem.lhs.data, problem.rhs.data, problem.bias.dtype if problem.bias else None
         return self.variant(lhs.dtype, rhs.dtype, problem.out_type, bias, weight_order(rhs)[0], _along_k(problem))
 
 
-TALL = Choice("ragged_dot/hopper.cu", Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128))
-SHORT = Choice(TALL.path, Tiling(rows=64, stages=8, cluster=1, load_rows=16))
-_TALL_FP8 = Choice("ragged_dot/hopper_fp8.cu", Tiling(rows=192, stages=4, cluster=2, load_rows=64))
-_SHORT_FP8 = Choice(_TALL_FP8.path, SHORT.shape._replace(slab_bytes=4 << 10))
-_BLOCKS = Choice(
+TALL = TiledKernel("ragged_dot/hopper.cu", _Arguments, Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128))
+SHORT = TALL._replace(shape=Tiling(rows=64, stages=8, cluster=1, load_rows=16))
+_TALL_FP8 = TiledKernel("ragged_dot/hopper_fp8.cu", _Fp8Arguments, Tiling(rows=192, stages=4, cluster=2, load_rows=64))
+_SHORT_FP8 = _TALL_FP8._replace(shape=SHORT.shape._replace(subtile_bytes=4 << 10))
+_BLOCKS = TiledKernel(
     "ragged_dot/hopper_blocks.cu",
-    Tiling(rows=256, stages=4, cluster=2, load_rows=64, slab_bytes=4 << 10, row_unit=128),
+    _Fp8Arguments,
+    Tiling(rows=256, stages=4, cluster=2, load_rows=64, subtile_bytes=4 << 10, row_unit=128),
 )
-_TALL_WIDENING = Choice("ragged_dot/hopper_widening.cu", Tiling(rows=128, stages=4, cluster=2, load_rows=64))
-_SHORT_WIDENING = Choice(_TALL_WIDENING.path, Tiling(rows=32, stages=8, cluster=1, load_rows=16, slab_bytes=4 << 10))
+_TALL_WIDENING = TiledKernel(
+    "ragged_dot/hopper_widening.cu", _WideningArguments, Tiling(rows=128, stages=4, cluster=2, load_rows=64)
+)
+_SHORT_WIDENING = _TALL_WIDENING._replace(
+    shape=Tiling(rows=32, stages=8, cluster=1, load_rows=16, subtile_bytes=4 << 10)
+)
 
 
 def default_variants() -> list[Variant]:
     bf16, fp8 = dtypes.BFLOAT16, dtypes.E4M3FN
-    wide = [(choice, dtype, major) for choice in (TALL, SHORT) for dtype in WIDE_TYPES for major in ("k", "mn")]
+    wide = [(kernel, dtype, major) for kernel in (TALL, SHORT) for dtype in WIDE_TYPES for major in ("k", "mn")]
     narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (_BLOCKS, True), (_SHORT_FP8, True)]
     return [
-        *(choice.variant(dtype, dtype, dtype, None, major, False) for choice, dtype, major in wide),
-        *(choice.variant(fp8, fp8, bf16, None, "k", along_k) for choice, along_k in narrow),
-        *(choice.variant(bf16, fp8, bf16, None, "k", False) for choice in (_TALL_WIDENING, _SHORT_WIDENING)),
+        *(kernel.variant(dtype, dtype, dtype, None, major, False) for kernel, dtype, major in wide),
+        *(kernel.variant(fp8, fp8, bf16, None, "k", along_k) for kernel, along_k in narrow),
+        *(kernel.variant(bf16, fp8, bf16, None, "k", False) for kernel in (_TALL_WIDENING, _SHORT_WIDENING)),
     ]
 
 
@@ -81,7 +127,7 @@ def refusal(problem: RaggedProblem) -> str | None:
             f"needs lhs in bfloat16 or float16, or both operands in float8_e4m3fn or float8_e5m2, not {lhs} and {rhs}"
         )
     major, chunked = weight_order(problem.rhs.data)
-    if not chunked or matrices.repeats(problem.rhs.data):
+    if not chunked or problem.rhs.data.is_broadcast():
         return "needs rhs contiguous along k or n, with its address and other strides positive multiples of 16 bytes"
     if rhs in dtypes.FP8 and major != "k":
         return "needs an fp8 rhs to be contiguous along k"
@@ -97,7 +143,7 @@ def is_short(problem: RaggedProblem) -> bool:
     return problem.has_few_rows and problem.m <= _MOST_IN_SHORT_TILES
 
 
-def choices(problem: RaggedProblem) -> list[Choice]:
+def candidates(problem: RaggedProblem) -> list[TiledKernel]:
     """The best guess first."""
     if problem.rhs.data.dtype in WIDE_TYPES:
         tall, short = [TALL, TALL.changed(held=0), TALL.changed(cluster=1)], SHORT

@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
+from gpurt.dispatch import Implementation
 from gpurt.dtypes import DType
+from gpurt.families import portable
+from gpurt.families.portable import Tiling
+from gpurt.families.structs import Batch, Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.ops import matrices, tiling
-from gpurt.ops.operands import FLOATS
-from gpurt.ops.ragged_dot.intake import Intake
+from gpurt.operands import FLOATS
+from gpurt.ops.ragged_dot import layouts
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
-from gpurt.ops.tiling import Tiling
-from gpurt.runtime import kernels
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.kernels import Kernel
-from gpurt.runtime.streams import Stream
+from gpurt.ops.ragged_dot.sizes import GroupSizes
+from gpurt.runtime import Queue, View, launch, resident_blocks
 
-NAME = "portable"
+
+class _Arguments(NamedTuple):
+    lhs: Matrix
+    rhs: Batch
+    lhs_scales: Scales
+    rhs_scales: Scales
+    sizes: GroupSizes
+    bias: Matrix
+    out: Matrix
+    m: int
+    n: int
+    k: int
+    clears: bool
+
+
+class _GradientArguments(NamedTuple):
+    lhs: Matrix
+    rhs: Batch
+    lhs_scales: Scales
+    rhs_scales: Scales
+    sizes: GroupSizes
+    out: Batch
+    m: int
+    n: int
+    k: int
+
+
+_FORWARD = Variant("ragged_dot/portable.cu", "ragged_dot", _Arguments)
+_GRADIENT = Variant("ragged_dot/portable_gradient.cu", "ragged_dot", _GradientArguments)
 
 
 class _Inputs(NamedTuple):
@@ -47,33 +74,30 @@ class _Inputs(NamedTuple):
     def tilings(self, target: Target, few_rows: bool) -> list[Tiling]:
         dtype = self.in_tiles(target)
         direct = self.rhs_chunked and self.lhs is self.rhs is dtype
-        return tiling.candidates(target, dtype, self.tf32, few_rows, direct, self.scaled)
+        return portable.candidates(target, dtype, self.tf32, few_rows, direct, self.scaled)
 
-    def variant(self, target: Target, shape: Tiling, out_type: DType, **types: str | int) -> Variant:
+    def variant(self, target: Target, shape: Tiling, out_type: DType, bias: DType) -> Variant:
         dtype = self.in_tiles(target)
-        return Variant.of(
-            "ragged_dot/portable_gradient.cu" if self.splits_k else "ragged_dot/portable.cu",
-            "ragged_dot",
-            **{"lhs": self.lhs.in_kernels, "rhs": self.rhs.in_kernels, "in": dtype.in_kernels, **types},
+        return (_GRADIENT if self.splits_k else _FORWARD).also(
+            lhs=self.lhs,
+            rhs=self.rhs,
+            in_=dtype,
+            out=out_type,
+            bias=bias,
             lhs_major="mn" if self.splits_k else "k",
             rhs_major=self.rhs_major,
-            rhs_chunked=int(self.rhs_chunked),
-            tf32=int(self.tf32),
-            scaled=int(self.scaled),
+            rhs_chunked=self.rhs_chunked,
+            tf32=self.tf32,
+            scaled=self.scaled,
             tiling=shape.define(),
             shared_bytes=shape.shared_bytes(dtype, out_type, self.scaled),
         )
 
 
-def refusal(problem: RaggedProblem) -> str | None:
-    return None
-
-
-def default_variants(target: Target) -> list[Variant]:
+def _default_variants(target: Target) -> list[Variant]:
     def variant(inputs: _Inputs, few_rows: bool) -> Variant:
         out = inputs.lhs if inputs.lhs in FLOATS else dtypes.BFLOAT16
-        shape = inputs.tilings(target, few_rows)[0]
-        return inputs.variant(target, shape, out, out=out.in_kernels, bias=out.in_kernels, has_bias=0)
+        return inputs.variant(target, inputs.tilings(target, few_rows)[0], out, out).also(has_bias=False)
 
     fp8 = dtypes.resolve(next(iter(target.fp8_types), dtypes.E4M3FN))
     forward = [_Inputs(dtype, dtype, major) for dtype in FLOATS for major in ("k", "mn")]
@@ -83,42 +107,43 @@ def default_variants(target: Target) -> list[Variant]:
 
 
 class _Runner:
-    def __init__(self, problem: RaggedProblem, intake: Intake, inputs: _Inputs, shape: Tiling) -> None:
-        info, dtype = problem.device.info, inputs.in_tiles(problem.device.info)
-        self._problem, self._intake, self._shape = problem, intake, shape
-        self._variant = inputs.variant(info, shape, problem.out_type, **problem.type_defines())
-        self._threads, self._shared = shape.threads(info), shape.shared_bytes(dtype, problem.out_type, inputs.scaled)
+    def __init__(self, problem: RaggedProblem, inputs: _Inputs, shape: Tiling) -> None:
+        self._problem, self._inputs, self._shape, self.name = problem, inputs, shape, shape.define()
+
+    @property
+    def description(self) -> str:
+        info, inputs = self._problem.device.info, self._inputs
+        dtype = inputs.in_tiles(info)
         notes = [f"{each} is widened to {dtype}" for each in dict.fromkeys(inputs[:2]) if each is not dtype]
         if not inputs.rhs_chunked:
             notes.append("rhs is read one element at a time, since it is not 16-byte aligned")
-        self.name, self.workspace_bytes = shape.define(), intake.nbytes
-        self.description = "; ".join([shape.describe(info, dtype, inputs.tf32), *notes, *intake.notes])
+        return "; ".join([self._shape.describe(info, dtype, inputs.tf32), *notes])
 
-    @functools.cached_property
-    def _launch(self) -> tuple[Kernel, int]:
-        """The kernel, and as many blocks as the device runs at once or can have tiles."""
-        problem, shape = self._problem, self._shape
-        kernel = kernels.own(problem.device, self._variant)
-        resident = kernel._loaded[0].resident_blocks(self._threads, self._shared) * problem.device.info.multiprocessors
-        return kernel, min(resident, problem.most_row_tiles(shape.rows) * ceil_div(problem.n, shape.columns))
-
-    def __call__(self, operands: RaggedOperands, out: Array, stream: Stream) -> None:
-        problem = self._problem
-        kernel, blocks = self._launch
-        operands, sizes = self._intake(operands, stream)
-        lhs, rhs, extents = operands.lhs, operands.rhs.mT, (problem.m, problem.n, problem.k)
-        values: list[bytes | int] = [matrices.pack(lhs.data), matrices.pack_batch(rhs.data)]
-        values += matrices.pack_scales(lhs), matrices.pack_scales(rhs), sizes
+    def __call__(self, operands: RaggedOperands, out: View, stream: Queue) -> None:
+        problem, inputs, shape, info = self._problem, self._inputs, self._shape, stream.device.info
+        lhs_route, rhs_route = layouts.routes(problem)
+        lhs, rhs = lhs_route.take(operands.lhs, stream), rhs_route.take(operands.rhs, stream).mT
+        factors = Matrix.of(lhs.data), Batch.of(rhs.data), Scales.of(lhs), Scales.of(rhs)
+        sizes, extents, bias = GroupSizes.of(operands.sizes, stream), (problem.m, problem.n, problem.k), operands.bias
+        arguments: _Arguments | _GradientArguments
         if problem.splits_k:
-            values += matrices.pack_batch(out), *extents
+            arguments = _GradientArguments(*factors, sizes, Batch.of(out), *extents)
         else:
-            values += matrices.pack(operands.bias), matrices.pack(out), *extents, problem.clears
-        kernel._submit(stream, blocks, self._threads, self._shared, values, operands.buffers(), [out._buffer])
+            arguments = _Arguments(*factors, sizes, Matrix.of(bias), Matrix.of(out), *extents, problem.clears)
+        variant = inputs.variant(info, shape, out.dtype, bias.dtype if bias else problem.dtype).also(
+            has_bias=bool(bias)
+        )
+        threads, shared = shape.threads(info), shape.shared_bytes(inputs.in_tiles(info), out.dtype, inputs.scaled)
+        tiles = problem.most_row_tiles(shape.rows) * ceil_div(problem.n, shape.columns)
+        blocks = symbols.minimum(resident_blocks(stream, variant, threads, shared), tiles)
+        launch(stream, variant, blocks, threads, arguments, shared)
 
 
-def runners(problem: RaggedProblem) -> Iterator[_Runner]:
-    intake = Intake(problem)
-    major, chunked = ("mn", True) if problem.splits_k else weight_order(intake.rhs.data)
-    inputs = _Inputs(intake.lhs.data.dtype, intake.rhs.data.dtype, major, problem.splits_k, chunked, problem.tf32)
-    for shape in inputs.tilings(problem.device.info, problem.has_few_rows):
-        yield _Runner(problem, intake, inputs, shape)
+def _runners(problem: RaggedProblem) -> Iterator[_Runner]:
+    lhs, rhs = (route.spec.data for route in layouts.routes(problem))
+    major, chunked = ("mn", True) if problem.splits_k else weight_order(rhs)
+    inputs = _Inputs(lhs.dtype, rhs.dtype, major, problem.splits_k, chunked, problem.tf32)
+    return (_Runner(problem, inputs, shape) for shape in inputs.tilings(problem.device.info, problem.has_few_rows))
+
+
+PORTABLE = Implementation("portable", _runners, default_variants=_default_variants)

@@ -7,32 +7,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.dtypes import DType, DTypeLike
-from gpurt.layout import Ints, ceil_div
-from gpurt.ops import limits, matrices
-from gpurt.ops.factors import Factor, FactorSpec
-from gpurt.ops.operands import (
+from gpurt.layout import Ints, ceil_div, next_power_of_two
+from gpurt.operands import (
     FLOATS,
     MAX_EXTENT,
+    ArrayOutput,
+    Factor,
+    FactorSpec,
     Operand,
-    Values,
-    cached_checks,
-    check_type,
-    common_device,
-    permits_tf32,
-    present,
-    product_type,
+    Scaled,
+    Spec,
+    as_factor,
+    checks,
+    limits,
 )
-from gpurt.ops.outputs import ArrayOutput
 from gpurt.ops.ragged_dot import sizes
 from gpurt.ops.ragged_dot.sizes import Sizes
-from gpurt.ops.scaled import Scaled, as_factor
-from gpurt.ops.specs import Spec, bucket
-from gpurt.runtime import importing
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.buffers import Buffer
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device, View, importing
 
 _FEW_ROWS = 24  # in the average group
 
@@ -40,15 +33,12 @@ _FEW_ROWS = 24  # in the average group
 class RaggedOperands(NamedTuple):
     lhs: Factor
     rhs: Factor
-    sizes: Array | Values  # on the device, or checked int32 on the host
-    bias: Array | None = None
+    sizes: View | Ints  # on the device, or checked and on the host
+    bias: View | None = None
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, View]:
         every = *self.lhs[:2], *self.rhs[:2], *self[2:]
-        return present(("lhs", "lhs's scale", "rhs", "rhs's scale", "group_sizes", "bias"), every)
-
-    def buffers(self) -> list[Buffer]:
-        return [each._buffer for each in (*self.lhs[:2], *self.rhs[:2], *self[2:]) if type(each) is Array]
+        return checks.present(("lhs", "lhs's scale", "rhs", "rhs's scale", "group_sizes", "bias"), every)
 
 
 class RaggedProblem(NamedTuple):
@@ -82,7 +72,7 @@ class RaggedProblem(NamedTuple):
     @property
     def has_few_rows(self) -> bool:
         """Then memory is the limit, and not arithmetic."""
-        return self.m <= _FEW_ROWS * (1 if self.splits_k else max(self.groups, 1))
+        return self.m <= _FEW_ROWS * (1 if self.splits_k else self.groups or 1)
 
     @property
     def output(self) -> ArrayOutput:
@@ -92,7 +82,7 @@ class RaggedProblem(NamedTuple):
         """How many tiles of up to ``rows`` rows any group sizes can need."""
         if self.splits_k:
             return self.groups * ceil_div(self.m, rows)
-        return ceil_div(self.m, rows) + max(min(self.groups, self.m) - 1, 0)
+        return ceil_div(self.m, rows) + symbols.minimum(self.groups or 1, self.m or 1) - 1
 
     def fixed(self) -> dict[str, Any]:
         shape = self.output.shape if self.splits_k else self.rhs.data.shape
@@ -109,17 +99,19 @@ class RaggedProblem(NamedTuple):
         return {"out_dtype": self.out_type, "precision": "tf32" if self.tf32 else "highest"}
 
     def bucket(self) -> object:
-        return self.lhs.bucket(), self.rhs.bucket(), self.bias and self.bias.dtype, bucket(self.groups), self[5:]
+        return (
+            self.lhs.bucket(),
+            self.rhs.bucket(),
+            self.bias and self.bias.dtype,
+            next_power_of_two(self.groups),
+            self[5:],
+        )
 
-    def operands(self, make: Callable[[Spec], Array]) -> RaggedOperands:
+    def operands(self, make: Callable[[Spec], View]) -> RaggedOperands:
         total, shares = self.k if self.splits_k else self.m, sizes.uneven_shares(self.groups)
         uneven = np.random.default_rng(0).multinomial(total, shares) if self.groups else shares
         bias = make(self.bias) if self.bias else None
-        return RaggedOperands(self.lhs.make(make), self.rhs.make(make), uneven.astype(np.int32), bias)
-
-    def type_defines(self) -> dict[str, str | int]:
-        bias = {"bias": (self.bias.dtype if self.bias else self.dtype).in_kernels, "has_bias": int(bool(self.bias))}
-        return {"out": self.out_type.in_kernels, **bias}  # type: ignore[dict-item]
+        return RaggedOperands(self.lhs.make(make), self.rhs.make(make), tuple(uneven.tolist()), bias)
 
     def __str__(self) -> str:
         groups = f" in {self.groups} groups of k" * self.splits_k
@@ -129,9 +121,9 @@ class RaggedProblem(NamedTuple):
 
 def weight_order(rhs: Spec) -> tuple[str, bool]:
     """Which axis of [g, k, n] is contiguous or nearest to it, "k" or "mn", and whether it is chunked."""
-    if matrices.is_chunked(rhs, 1):
+    if rhs.is_chunked(1):
         return "k", True
-    if matrices.is_chunked(rhs, 2):
+    if rhs.is_chunked(2):
         return "mn", True
     return "k" if abs(rhs.strides[1]) < abs(rhs.strides[2]) else "mn", False
 
@@ -147,36 +139,23 @@ def describe(
 ) -> tuple[RaggedProblem, RaggedOperands]:
     lhs, rhs = as_factor(lhs, "ragged_dot: lhs"), as_factor(rhs, "ragged_dot: rhs")
     bias = None if bias is None else importing.view(bias, "ragged_dot: bias")
-    if type(group_sizes) is range:  # before it becomes an array
+    if type(group_sizes) is range:  # It must not become a tuple first.
         _check_groups(len(group_sizes[: limits.MAX_GROUPS + 1]))
-    operands = RaggedOperands(lhs, rhs, sizes.view(group_sizes), bias)
-    device, groups = common_device("ragged_dot", operands.arrays()), operands.sizes.shape[0]
-    problem = _problem(
-        device, lhs.spec(), rhs.spec(), None if bias is None else Spec.of(bias), groups, out_dtype, precision
-    )
-    if isinstance(operands.sizes, Array):
-        return problem, operands
-    ragged_axis = (problem.k, "columns") if problem.splits_k else (problem.m, "rows")
-    return problem, operands._replace(sizes=sizes.checked(operands.sizes, *ragged_axis))
-
-
-@cached_checks
-def _problem(
-    device: Device,
-    lhs: FactorSpec,
-    rhs: FactorSpec,
-    bias: Spec | None,
-    groups: int,
-    out_dtype: DTypeLike,
-    precision: str,
-) -> RaggedProblem:
-    _check_shapes(lhs.data.shape, rhs.data.shape, bias and bias.shape, groups)
-    dtype = product_type("ragged_dot", {"lhs": lhs.data.dtype, "rhs": rhs.data.dtype}, FLOATS)
-    out_type = dtype if out_dtype is None else check_type("ragged_dot: out_dtype", out_dtype, FLOATS)
+    operands = RaggedOperands(lhs, rhs, given := sizes.read(group_sizes), bias)
+    device = checks.common_device("ragged_dot", operands.arrays())
+    groups = given.shape[0] if isinstance(given, View) else len(given)
+    _check_shapes(lhs.data.shape, rhs.data.shape, bias.shape if bias else None, groups)
+    dtype = checks.product_type("ragged_dot", {"lhs": lhs.data.dtype, "rhs": rhs.data.dtype}, FLOATS)
+    out_type = dtype if out_dtype is None else checks.check_type("ragged_dot: out_dtype", out_dtype, FLOATS)
     if bias:
-        check_type("ragged_dot: bias", bias.dtype, FLOATS)
-    tf32 = permits_tf32("ragged_dot", precision) and dtype is dtypes.FLOAT32
-    return RaggedProblem(device, lhs, rhs, bias, groups, dtype, out_type, tf32)
+        checks.check_type("ragged_dot: bias", bias.dtype, FLOATS)
+    tf32 = checks.permits_tf32("ragged_dot", precision) and dtype is dtypes.FLOAT32
+    problem = RaggedProblem(
+        device, lhs.spec(), rhs.spec(), Spec.of(bias) if bias else None, groups, dtype, out_type, tf32
+    )
+    if not isinstance(given, View):
+        symbols.apply(sizes.check, given, *((problem.k, "columns") if problem.splits_k else (problem.m, "rows")))
+    return problem, operands
 
 
 def _check_shapes(lhs: Ints, rhs: Ints, bias: Ints | None, groups: int) -> None:
@@ -198,7 +177,7 @@ def _check_shapes(lhs: Ints, rhs: Ints, bias: Ints | None, groups: int) -> None:
     if bias is not None and bias != (groups, n):
         raise ValueError(f"ragged_dot: bias has shape {bias}, and must be [groups, n] = {(groups, n)}")
     _check_groups(groups)
-    if max(*lhs, *rhs) > MAX_EXTENT:
+    if limits.exceeds(*lhs, *rhs):
         raise ValueError(f"ragged_dot: lhs is {lhs} and rhs {rhs}, but no axis may pass {MAX_EXTENT:,}")
     limits.check_elements("ragged_dot", lhs=lhs, rhs=rhs, result=(*[groups] * (not stacked), lhs[0], n))
 

@@ -54,7 +54,49 @@ struct Table<void(T...)> {
 template <class... T>
 struct Table<void(T...) noexcept> : Table<void(T...)> {};
 
+// The rest describes the fields of gpurt's own kernels' parameters, for gpurt/jit/arguments.py.
+
+template <class T> struct Plain { using type = T; };
+template <class T> struct Plain<T&> : Plain<T> {};
+
+template <int kIndex, class Kernel>
+struct Nth;
+template <class First, class... Others>
+struct Nth<0, void(First, Others...)> : Plain<First> {};
+template <int kIndex, class First, class... Others>
+struct Nth<kIndex, void(First, Others...)> : Nth<kIndex - 1, void(Others...)> {};
+
+struct Field {
+  unsigned passing, letter, size, offset;
+};
+
+template <class T>
+constexpr Field field(unsigned offset) {
+  using Type = Parameter<typename Plain<T>::type>;
+  return {Type::passing, Type::letter, Type::size, offset};
+}
+
+// It converts only to scalars, so a list of them initialises a nested struct field by field.
+template <bool> struct Enable {};
+template <> struct Enable<true> { using type = void; };
+struct Scalar {
+  template <class T, class = typename Enable<!__is_class(T)>::type>
+  operator T() const;
+};
+
+template <class T, class... Scalars, class = decltype(T{Scalars{}...})>
+constexpr bool holds(int, Scalars...) { return true; }
+template <class T, class... Scalars>
+constexpr bool holds(long, Scalars...) { return false; }
+
 }  // namespace gpurt_signature
+
+#ifdef __CUDACC_RTC__
+#define GPURT_OFFSET(Struct, member) __INTADDR__(&((Struct*)0)->member)  // Every NVRTC has this, and no offsetof.
+#else
+#define GPURT_OFFSET(Struct, member) __builtin_offsetof(Struct, member)
+#endif
+#define GPURT_FIELD(Struct, member) field<decltype(static_cast<Struct*>(nullptr)->member)>(GPURT_OFFSET(Struct, member))
 
 #ifndef GPURT_ENTRY_POINT
 #define GPURT_ENTRY_POINT(symbol, ...)

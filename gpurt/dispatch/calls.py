@@ -1,0 +1,121 @@
+"""The one path that every call takes: read the arguments, find the script, bind it to the sizes, and run it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpurt import settings
+from gpurt.bounded import Bounded
+from gpurt.dispatch import tracing
+from gpurt.dispatch.reading import read
+from gpurt.dispatch.scripts import Bound, Call, Script
+from gpurt.operands import outputs
+from gpurt.runtime import Array, StreamLike, View
+from gpurt.runtime.core import current
+
+Arguments: TypeAlias = tuple[Any, ...]
+
+_KEPT_SIZES, _KEPT_PATTERNS, _SCRIPTS_FOR_A_PATTERN = 2048, 1024, 64
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+_paths: weakref.WeakValueDictionary[int, CallPath] = weakref.WeakValueDictionary()
+
+
+class CallPath:
+    """The calls of one function. ``prepare(varying, fixed)`` checks its arguments, whether real or stand-ins.
+
+    ``preference`` gives whatever else decides the work.
+    """
+
+    def __init__(
+        self, prepare: Callable[[Arguments, Arguments], Call], preference: Callable[[], Hashable] = lambda: None
+    ) -> None:
+        self._prepare, self._preference = prepare, preference
+        self.scripts: Bounded[Arguments, tuple[Script, ...]] = Bounded(_KEPT_PATTERNS)  # the latest used first
+        self._bound: Bounded[tuple[Arguments, Arguments], tuple[Script, Bound]] = Bounded(_KEPT_SIZES)
+        _paths[id(self)] = self
+
+    def call(self, varying: Arguments, fixed: Arguments, stream: StreamLike) -> Any:
+        """One script serves many shapes and numbers in ``varying``. Each value in ``fixed`` gets its own."""
+        pattern: list[Any] = [self._preference(), settings.VARIABLES.get(b"GPURT_AUTOTUNE")]
+        sizes: list[Any] = []
+        arrays: list[Any] = []
+        addresses: list[int] = []
+        try:
+            read(varying, pattern, sizes, arrays, addresses)
+            read(fixed, pattern, pattern, arrays, addresses)
+        except (TypeError, ValueError, RuntimeError):  # If the argument is wrong, the op's own checks say why.
+            pattern.clear()
+        if not pattern:
+            return self._plan(varying, fixed, stream)
+        pattern += map(addresses.index, addresses)  # which arrays start at the same place
+        key = tuple(pattern), tuple(sizes)
+        if not (found := self._bound.get(key) or self._bind(key)) or not found[0].admits(found[1], arrays, addresses):
+            return self._plan(varying, fixed, stream, key, arrays, addresses)
+        return found[0].run(found[1], arrays, addresses, stream)
+
+    def _bind(self, key: tuple[Arguments, Arguments]) -> tuple[Script, Bound] | None:
+        pattern, sizes = key
+        scripts = self.scripts.get(pattern, ())
+        for script in scripts:
+            try:
+                bound = script.bind(sizes)
+            except (ValueError, ArithmeticError):  # The slow path raises it again, after the checks that come first.
+                return None
+            if bound:
+                if script is not scripts[0]:
+                    self.scripts[pattern] = script, *[each for each in scripts if each is not script]
+                self._bound[key] = found = script, bound
+                return found
+        return None
+
+    def _plan(self, varying: Arguments, fixed: Arguments, stream_like: StreamLike, *reading: Any) -> Any:
+        """The slow path: check the arguments, and trace the call. One that cannot be traced just runs."""
+        call = self._prepare(varying, fixed)
+        given = outputs.checked(call.op, call.output, call.out, call.device)
+        outputs.check_overlaps(call.op, call.output, given, call.inputs)
+        used = (call.inputs | given).values()
+        stream = current.resolve(stream_like, call.device, [each.memory for each in used])
+        work = call.choose(stream)
+        if reading and work.is_traceable and not any(map(_was_read_as_list, used)):
+            (pattern, sizes), arrays, addresses = reading
+            script = tracing.trace(self._prepare, varying, fixed, arrays, addresses, stream)
+            if not (tunes_unasked() and (stream.is_capturing() or call.device.internal.is_capturing())):
+                self.scripts[pattern] = (script, *self.scripts.get(pattern, ()))[:_SCRIPTS_FOR_A_PATTERN]
+            bound = script.bind(sizes)
+            assert bound, "a call passes its own guards"
+            return script.run(bound, arrays, addresses, stream)
+
+        parts = outputs.allocated(call.output, stream, list(given.values()))
+        if not outputs.is_empty(call.output):
+            work.run(call.output.join(parts), stream)
+        for each in given.values():
+            each.memory.note_write()
+        own = [] if call.out is None else call.output.split(call.op, call.out).values()
+        known = {id(each.internal): each for each in own if type(each) is Array}
+        return call.output.publisher()([known[id(part)] if id(part) in known else Array(part) for part in parts])
+
+    def forget(self) -> None:
+        self.scripts.clear()
+        self._bound.clear()
+
+
+def _was_read_as_list(array: View) -> bool:
+    """On the cpu device a NumPy vector of integers can be an operand, which the key does not describe."""
+    return type(owner := array.memory.owner) is np.ndarray and owner.ndim == 1 and owner.dtype.kind in "iu"
+
+
+def tunes_unasked() -> bool:
+    value = settings.read("GPURT_AUTOTUNE")
+    return bool(value and _SWITCH[settings.one_of(value, _SWITCH, "GPURT_AUTOTUNE")])
+
+
+def forget_scripts() -> None:
+    """They hold the launches of earlier choices."""
+    for reference in _paths.valuerefs():
+        if path := reference():
+            path.forget()

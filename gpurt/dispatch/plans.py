@@ -1,0 +1,69 @@
+"""Plan, the public face of a Choice."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Generic, Self
+
+from gpurt.bounded import Bounded
+from gpurt.dispatch.choices import Choice, Request
+from gpurt.dispatch.protocol import A, P
+from gpurt.dispatch.reading import Constant
+from gpurt.runtime import StreamLike
+
+
+class Terms(Constant):
+    """What every call of a Plan shares. Plans with equal terms have the same object, and so share their scripts."""
+
+    def __init__(self, options: dict[str, Any], fixed: dict[str, Any], request: Request) -> None:
+        self.options, self.fixed, self.request = options, fixed, request
+
+
+_terms: Bounded[str, Terms] = Bounded(1024)
+
+
+class Plan(Generic[P, A]):
+    """An op's implementation, chosen for operands of one shape, type and layout. ``gpurt.plan`` makes it."""
+
+    def __init__(self, choice: Choice[P, A]) -> None:
+        self.internal = choice
+
+    @property
+    def impl(self) -> str:
+        """The name of the implementation that runs."""
+        return self.internal.candidate.implementation.name
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that a call takes, beside its result."""
+        return self.internal.dry_run().workspace_bytes
+
+    def explain(self) -> str:
+        """What runs, and why each other implementation does not."""
+        return self.internal.explain()
+
+    def autotune(self) -> Self:
+        """Time every candidate on random data, and from now on run the fastest that is right.
+
+        The winner is stored on disk for similar shapes and later processes. If one is stored already,
+        nothing is timed. It waits for the device, and raises UnsupportedError during a capture.
+        """
+        self.internal.tune()
+        return self
+
+    def __call__(self, *operands: Any, out: Any = None, stream: StreamLike = None, **named: Any) -> Any:
+        """Run it on array operands like those that it was planned for. Run-time sizes and strides may differ."""
+        return self.internal.op.call_planned(
+            (operands, tuple(named.values()), out), (self._terms, tuple(named)), stream
+        )
+
+    @functools.cached_property
+    def _terms(self) -> Terms:
+        problem = self.internal.problem
+        terms = Terms(problem.options(), problem.fixed(), self.internal.request)
+        if not (known := _terms.get(key := repr((problem.device, vars(terms))))) or known.fixed != terms.fixed:
+            _terms[key] = known = terms
+        return known
+
+    def __repr__(self) -> str:
+        return f"Plan({self.internal.op.name}, {self.impl}, {self.internal.problem})"

@@ -1,0 +1,64 @@
+"""Every op by its name, and the public functions that take an op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gpurt import catalog, lazy, settings
+from gpurt.backends.protocol import Target
+from gpurt.dispatch import tuning_data
+from gpurt.dispatch.op import Op
+from gpurt.dispatch.plans import Plan
+from gpurt.dispatch.preferences import Preference
+from gpurt.jit.build import Variant
+from gpurt.operands import rescaling
+from gpurt.runtime.arrays import copy_kernels, redzones
+
+
+@functools.cache
+def named(name: str) -> Op[Any, Any]:
+    """It is imported when it is first looked up, so that using one op does not pay for all."""
+    found: Op[Any, Any] = lazy.load(catalog.OPS[name], name.upper())
+    return found
+
+
+def all_ops() -> list[Op[Any, Any]]:
+    return list(map(named, catalog.OPS))
+
+
+def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:
+    """The cached Plan that ``op(*args, impl=impl, **options)`` would run. Nothing is launched.
+
+    It raises what that call would raise of its operands, and UnsupportedError if ``impl`` cannot serve them.
+    """
+    chosen = _find(op)
+    for name in ("out", "stream"):  # They belong to the plan's call, and never shape it.
+        options.pop(name, None)
+    try:
+        problem, _ = chosen.describe(*args, **options)
+    except TypeError as error:
+        raise TypeError(str(error).replace("describe()", f"{chosen.name}()")) from None
+    return chosen.plan(problem, chosen.request(impl))
+
+
+def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
+    """Try ``impl`` first for ``op``; None withdraws the preference.
+
+    A plain call holds for the whole process. In a ``with`` statement it holds for that block and thread.
+    """
+    return _find(op).preferences.state(impl)
+
+
+def default_variants(target: Target) -> list[Variant]:
+    """Every kernel that common calls need on this architecture."""
+    own = [
+        variant for op in all_ops() for each in op.implementations.values() for variant in each.default_variants(target)
+    ]
+    shared = [variant for module in (copy_kernels, rescaling, tuning_data) for variant in module.default_variants()]
+    return list(dict.fromkeys((*own, *shared, redzones.BANDS)))
+
+
+def _find(op: Callable[..., Any] | str) -> Op[Any, Any]:
+    return named(settings.one_of(getattr(op, "__name__", op), catalog.OPS, "op"))  # type: ignore[arg-type]

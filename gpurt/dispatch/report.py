@@ -1,0 +1,84 @@
+"""What this machine offers: the result of ``gpurt.probe``."""
+
+from __future__ import annotations
+
+import json
+import platform
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gpurt import backends
+from gpurt.backends.protocol import Backend
+from gpurt.dispatch import registry
+from gpurt.errors import GpurtError
+from gpurt.jit.cache import DiskCache
+from gpurt.runtime import Device
+from gpurt.runtime.core import devices
+from gpurt.version import __version__
+
+
+@dataclass(frozen=True)
+class Report:
+    """The devices, libraries and implementations found. Its fields hold only what JSON can."""
+
+    version: str
+    python: str
+    default_device: str | None
+    devices: list[dict[str, Any]]
+    backends: list[dict[str, Any]]
+    libraries: list[dict[str, Any]]
+    cache: dict[str, Any]
+    problems: list[str]  # what would make a call fail
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def probe() -> Report:
+    """Look at the machine. A missing GPU, library or compiler is a result, never an exception."""
+    problems: list[str] = []
+    found: list[Device] = []
+    states = [_try_backend(backend, found) for backend in backends.GPUS]
+    default = None
+    try:
+        default = str(devices.device())
+    except (GpurtError, ValueError) as error:
+        problems.append(str(error))
+    return Report(
+        version=__version__,
+        python=platform.python_version(),
+        default_device=default,
+        devices=[_describe(device, problems) for device in (*found, devices.host())],
+        backends=states,
+        libraries=[{"backend": each.NAME, **asdict(library)} for each in backends.ALL for library in each.libraries()],
+        cache=_cache(problems),
+        problems=list(dict.fromkeys(problems)),
+    )
+
+
+def _try_backend(backend: Backend, found: list[Device]) -> dict[str, Any]:
+    problem = None
+    try:
+        found += devices.of_backend(backend)
+    except GpurtError as error:
+        problem = str(error)
+    return {"name": backend.NAME, "hardware": backend.has_hardware() or problem is None, "problem": problem}
+
+
+def _describe(device: Device, problems: list[str]) -> dict[str, Any]:
+    ops: dict[str, dict[str, str]] = {}
+    for op in registry.all_ops():
+        try:
+            typical = op.examples.typical(device)
+            ops[op.name] = {label: op.plan(problem, op.request(None)).impl for label, problem in typical.items()}
+        except (GpurtError, ValueError) as error:
+            problems.append(str(error))
+    return {"device": str(device), **json.loads(json.dumps(asdict(device.info))), "ops": ops}
+
+
+def _cache(problems: list[str]) -> dict[str, Any]:
+    try:
+        return DiskCache.from_environment().summary()
+    except ValueError as error:
+        problems.append(str(error))
+        return {}

@@ -1,0 +1,160 @@
+"""The autotuner: it throws out the candidates that are wrong, and times the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from gpurt import dtypes, settings
+from gpurt.dispatch import tuning_data
+from gpurt.dispatch.calls import Arguments, CallPath
+from gpurt.dispatch.protocol import Implementation, Problem, Runner
+from gpurt.dispatch.scripts import Call, Work
+from gpurt.errors import CompileError, DeviceError, RedzoneError, UnsupportedError
+from gpurt.operands import outputs
+from gpurt.operands.outputs import Output
+from gpurt.runtime import Device, View, views
+from gpurt.runtime.arrays import redzones
+from gpurt.runtime.core import allocation
+from gpurt.runtime.core.events import Event
+
+_ROUNDS = 7
+_HOPELESS = 1.5  # times the best, after one round
+_NOISE = 1.01  # the default stays unless another beats it by more
+_FLUSH_BYTES = 128 << 20
+
+_tuning: ContextVar[bool] = ContextVar("gpurt_tuning", default=False)
+
+
+class Candidate(NamedTuple):
+    implementation: Implementation[Any, Any]
+    runner: Runner[Any]
+
+    def __str__(self) -> str:
+        return f"{self.implementation.name} {self.runner.name}".rstrip()
+
+
+class Outcome(NamedTuple):
+    winner: Candidate
+    notes: list[str]
+
+
+def is_under_way() -> bool:
+    """The parts of a candidate, such as a layer's products, must not start a tuning of their own."""
+    return _tuning.get()
+
+
+def tune(
+    problem: Problem,
+    implementations: Mapping[str, Implementation[Any, Any]],
+    eligible: Sequence[str],
+    referees: Collection[str],
+) -> Outcome:
+    """``referees`` are asked only if the eligible implementations' candidates do not all agree."""
+
+    def serving(names: Collection[str]) -> list[Implementation[Any, Any]]:
+        return [implementations[name] for name in names if not implementations[name].refusal(problem)]
+
+    candidates = [Candidate(each, runner) for each in serving(eligible) for runner in each.runners(problem)]
+    if problem.device.internal.is_host and len(candidates) == 1:  # Tuning data would need a compiler.
+        return Outcome(candidates[0], ["tuned: it is the only candidate"])
+    with _undisturbed():
+        contest = _Contest(problem)
+        for candidate in candidates:
+            contest.vet(candidate)
+        if len(contest.camps) != 1:
+            for referee in serving([name for name in referees if name not in eligible]):
+                contest.vet(Candidate(referee, next(iter(referee.runners(problem)))))
+        if not contest.camps and (unjudged := [each for each in contest.not_finite if each in candidates]):
+            return Outcome(unjudged[0], ["not tuned: no implementation gives a finite result for random operands"])
+        sound = [candidate for candidate in contest.majority() if candidate in candidates]
+        for rejection in contest.rejections:
+            settings.log().warning("autotuning %s: %s", problem, rejection)
+        if not sound:
+            raise DeviceError(f"no candidate for {problem} is right: {'; '.join(contest.rejections)}")
+        times = contest.race(sound)
+    winner = min(times, key=lambda candidate: times[candidate] * (1 if candidate is sound[0] else _NOISE))
+    summary = f"tuned: {times[winner]:.4f} ms, the best of {len(sound)}; the first took {times[sound[0]]:.4f} ms"
+    return Outcome(winner, [summary, *contest.rejections])
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    token = _tuning.set(True)
+    try:
+        with allocation.intercepted(None, None):
+            yield
+    finally:
+        _tuning.reset(token)
+
+
+class _Contest:
+    def __init__(self, problem: Problem) -> None:
+        self._output, self._stream = problem.output, problem.device.internal.create_stream()
+        self._operands = problem.operands(functools.partial(tuning_data.random_array, stream=self._stream))
+        self._paths: dict[Candidate, CallPath] = {}
+        self.camps: list[tuple[list[View], list[Candidate]]] = []  # a result, and all who agree with it
+        self.not_finite: list[Candidate] = []
+        self.rejections: list[str] = []
+
+    def vet(self, candidate: Candidate) -> None:
+        try:
+            with redzones.redzones():
+                mine = outputs.allocated(self._output, self._stream)
+                tuning_data.poison(mine, self._stream)
+                self._run(candidate, mine)
+        except (RedzoneError, CompileError, UnsupportedError) as error:
+            self.rejections.append(f"rejected {candidate}: {str(error).splitlines()[0]}")
+            return
+        if not tuning_data.agree(mine, mine, self._stream):
+            self.not_finite.append(candidate)
+            self.rejections.append(f"rejected {candidate}: its result is incomplete or not finite")
+        elif camp := next((camp for theirs, camp in self.camps if tuning_data.agree(theirs, mine, self._stream)), None):
+            camp.append(candidate)
+        else:
+            self.camps.append((mine, [candidate]))
+
+    def majority(self) -> list[Candidate]:
+        """One implementation's candidates can share a fault, so independent ones count for more."""
+        camps = [camp for _, camp in self.camps]
+        largest = max(camps, key=lambda camp: (len({each.implementation for each in camp}), len(camp)), default=[])
+        outvoted = (each for camp in camps if camp is not largest for each in camp)
+        self.rejections += [f"rejected {each}: its result disagrees with the others'" for each in outvoted]
+        self.camps = []
+        return largest
+
+    def race(self, candidates: list[Candidate]) -> dict[Candidate, float]:
+        """Median milliseconds, from a cold cache. The order rotates, since a card slows as it heats."""
+        small, result = self._stream.device.internal.is_small, outputs.allocated(self._output, self._stream)
+        filler = views.new(self._stream, (0 if small else _FLUSH_BYTES,), dtypes.UINT8)
+        times: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
+        for turn in range(1 if small else _ROUNDS):
+            first = turn % len(candidates)
+            for candidate in candidates[first:] + candidates[:first]:
+                times[candidate].append(self._time(candidate, result, filler))
+            best = min(map(min, times.values()))
+            candidates = [each for each in candidates if min(times[each]) <= _HOPELESS * best or not turn] or candidates
+        return {candidate: statistics.median(samples) for candidate, samples in times.items()}
+
+    def _time(self, candidate: Candidate, result: list[View], filler: View) -> float:
+        for _ in range(8 if filler.nbytes else 0):  # That is long enough for the host to get ahead.
+            views.clear(filler, self._stream)
+        start = Event(self._stream, timed=True)
+        self._run(candidate, result)
+        return Event(self._stream, timed=True).elapsed_ms(start)
+
+    def _run(self, candidate: Candidate, result: list[View]) -> None:
+        """Through a script, as a real call would, so that planning is not timed."""
+        if candidate not in self._paths:
+            self._paths[candidate] = CallPath(functools.partial(_prepare, candidate, self._stream.device, self._output))
+        self._paths[candidate].call((), (self._operands, self._output.join(result)), self._stream)
+
+
+def _prepare(candidate: Candidate, device: Device, output: Output, varying: Arguments, fixed: Arguments) -> Call:
+    operands, out = fixed
+    work = Work(functools.partial(candidate.runner, operands), candidate.implementation.is_traceable)
+    return Call(str(candidate), device, operands.arrays(), output, out, lambda stream: work)

@@ -1,0 +1,100 @@
+"""The host's side of the Hopper family; see kernels_src/include/gpurt/hopper/."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpurt import dtypes, symbols
+from gpurt.backends.protocol import Target, TensorMap
+from gpurt.dtypes import DType
+from gpurt.families.structs import Batch
+from gpurt.jit.build import Variant
+from gpurt.layout import ceil_div
+from gpurt.operands import CHUNK_BYTES, Spec
+from gpurt.runtime import Device, Queue, Tma, View
+
+ARCH = "sm_90a"
+WIDE_TYPES = (dtypes.BFLOAT16, dtypes.FLOAT16)
+THREADS = 384
+COLUMNS = 128  # of a block's tile
+BOX_BYTES = 128  # the width of every box
+
+
+class Tiling(NamedTuple):
+    rows: int  # the most in a tile
+    stages: int
+    cluster: int
+    load_rows: int  # in a box
+    held: int = 0  # rows of results that leave during the next tile
+    band: int = 12
+    subtile_bytes: int = 8 << 10  # of the epilogue
+    row_unit: int = 16  # the unit in which a group is divided among its tiles
+
+    def defines(self, out_type: DType, more_stage_bytes: int = 0) -> dict[str, int]:
+        stage = (COLUMNS + self.rows) * BOX_BYTES + more_stage_bytes
+        barriers = 2048  # Little of it is used, but boxes are aligned to 1024.
+        held = self.held if out_type in WIDE_TYPES else 0  # float32 would take twice the registers.
+        return self._asdict() | {"held": held, "shared_bytes": self.stages * stage + 4 * self.subtile_bytes + barriers}
+
+    def blocks(self, device: Device, row_tiles: int, columns: int) -> int:
+        tiles = row_tiles * ceil_div(columns, COLUMNS * self.cluster)
+        return self.cluster * symbols.minimum(device.info.multiprocessors // self.cluster, tiles)
+
+    def describe(self, blocks: int) -> str:
+        return (
+            f"wgmma and TMA, tiles of up to {self.rows} x {COLUMNS} in {self.stages} stages, "
+            f"{blocks} persistent blocks in clusters of {self.cluster}"
+        )
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
+def refusal(target: Target) -> str | None:
+    return None if target.arch == ARCH else f"needs a Hopper GPU ({ARCH}), and this is {target.arch}"
+
+
+def shared_bytes(variant: Variant) -> int:
+    return int(dict(variant.defines)["GPURT_SHARED_BYTES"])
+
+
+def checked_stride(extent: int, stride: int) -> int:
+    """TMA checks even the stride of an axis with one element."""
+    return symbols.apply(_checked_stride, extent, stride)
+
+
+def _checked_stride(extent: int, stride: int) -> int:
+    return stride if extent > 1 else CHUNK_BYTES
+
+
+def tile_counter(stream: Queue) -> View:
+    """See work_queue.cuh."""
+    memory = stream.counters()
+    return View(memory, memory.address, (), (), dtypes.INT32)
+
+
+class Output(NamedTuple):
+    """See output.cuh."""
+
+    matrices: Batch
+    columns: int
+    has_map: bool
+
+
+def output(out: View, shape: Tiling) -> tuple[Tma, Output]:
+    """The arguments for a result that is one matrix, seen in windows, or several."""
+    layout = _output_map(Spec.of(out), shape.subtile_bytes)
+    return Tma(layout, out, is_written=True), Output(Batch.of(out), out.shape[-1], layout is not None)
+
+
+def _output_map(out: Spec, subtile_bytes: int) -> TensorMap | None:
+    *count, m, n = out.shape
+    size = out.dtype.itemsize
+    rows = subtile_bytes // (COLUMNS // 2 * size)
+    box = BOX_BYTES // size, rows
+    if n * size % CHUNK_BYTES or not out.is_chunked(len(out.shape) - 1):
+        return None
+    stride = checked_stride(m, out.strides[-2])
+    if count:
+        return TensorMap(size, (n, m, count[0]), (stride, checked_stride(count[0], out.strides[0])), box)
+    return TensorMap(size, (n, rows, m - rows + 1), (stride, stride), box) if m >= rows else None

@@ -1,0 +1,50 @@
+"""What every op's NumPy implementation shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeAlias
+
+import numpy as np
+
+from gpurt.dispatch.protocol import A, Implementation, Problem
+from gpurt.operands import Values
+from gpurt.runtime import Queue, View, copies
+
+Computation: TypeAlias = Callable[[], None]  # It reads the operands when it is called, not when it is made.
+
+
+def implementation(description: str, prepare: Callable[[Any, A, Any], Computation]) -> Implementation[Any, A]:
+    """It calls ``prepare(problem, operands, out)`` at once, and runs the computation in the stream's order."""
+    return Implementation(
+        "numpy", lambda problem: [_Runner(description, problem, prepare)], _refusal, is_traceable=False
+    )
+
+
+def _refusal(problem: Problem) -> str | None:
+    return None if problem.device.internal.is_host else f"runs on cpu, and the operands are on {problem.device}"
+
+
+class _Runner(Generic[A]):
+    name = ""
+
+    def __init__(self, description: str, problem: Problem, prepare: Callable[[Any, A, Any], Computation]) -> None:
+        self.description, self._problem, self._prepare = description, problem, prepare
+
+    def __call__(self, operands: A, out: Any, stream: Queue) -> None:
+        results = [each for each in (out if isinstance(out, tuple) else [out]) if type(each) is View]
+        copies.run_on_host(
+            stream, self._prepare(self._problem, operands, out), list(operands.arrays().values()), results
+        )
+
+
+def activate(activation: str | None, x: Values) -> Values:
+    """See gpurt/activations.cuh."""
+    if activation == "relu":
+        return np.where(x < 0, 0, x)
+    if activation == "gelu":
+        return np.asarray(x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))))
+    if activation == "silu":
+        return np.asarray(x / (1 + np.exp(-x)))
+    return x

@@ -1,0 +1,91 @@
+"""An operand of a product, with or without scales, and the arithmetic of its blocks."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gpurt.layout import Ints
+from gpurt.operands.specs import Spec
+from gpurt.runtime import View
+
+BLOCK = 128  # the extent along k of the scales that matrix units can follow
+
+
+class Factor(NamedTuple):
+    """``scales`` has the axes of ``data``, and one entry for each block of ``extents`` elements."""
+
+    data: View
+    scales: View | None = None
+    extents: Ints = ()
+
+    @property
+    def mT(self) -> Factor:  # noqa: N802
+        if self.scales is None:
+            return Factor(self.data.mT)
+        *outer, rows, columns = self.extents
+        return Factor(self.data.mT, self.scales.mT, (*outer, columns, rows))
+
+    def with_first_axis(self) -> Factor:
+        if self.scales is None:
+            return Factor(self.data[None])
+        return Factor(self.data[None], self.scales[None], (1, *self.extents))
+
+    def at(self, index: int) -> Factor:
+        """One position of the first axis, which broadcasts."""
+        index = index if self.data.shape[0] > 1 else 0
+        if self.scales is None:
+            return Factor(self.data[index])
+        return Factor(self.data[index], self.scales[index // self.extents[0]], self.extents[1:])
+
+    def varies_along(self, axis: int) -> bool:
+        return self.scales is not None and self.scales.shape[axis] > 1
+
+    def spec(self) -> FactorSpec:
+        return FactorSpec(Spec.of(self.data), None if self.scales is None else Spec.of(self.scales), self.extents)
+
+    def pieces(self, *alike: View) -> Iterator[tuple[View, ...]]:
+        assert self.scales is not None
+        return pieces(self.extents, self.scales, self.data, *alike)
+
+
+class FactorSpec(NamedTuple):
+    data: Spec
+    scales: Spec | None = None
+    extents: Ints = ()
+
+    def make(self, array: Callable[[Spec], View]) -> Factor:
+        return Factor(array(self.data), array(self.scales) if self.scales else None, self.extents)
+
+    def varies_along(self, axis: int) -> bool:
+        return self.scales is not None and self.scales.shape[axis] > 1
+
+    def bucket(self) -> tuple[object, ...]:
+        return self.data.bucket(), self.scales and [count > 1 for count in self.scales.shape]
+
+    def __str__(self) -> str:
+        scales = f" with {list(self.scales.shape)} scales" if self.scales else ""
+        return f"{self.data.dtype} {list(self.data.shape)}{scales}"
+
+
+def pieces(extents: Ints, scales: View, *arrays: View) -> Iterator[tuple[View, ...]]:
+    """Views of ``scales`` and of arrays of one shape, cut so that the scales simply broadcast.
+
+    A piece holds blocks of one size. Its axes first count the blocks, and then run within one.
+    """
+
+    def cuts(size: int, extent: int) -> list[tuple[int, int, int]]:  # the first block, how many, and their length
+        whole, rest = size // extent, size % extent
+        return [cut for cut in ((0, whole, extent), (whole, 1, rest)) if cut[1] and cut[2]]
+
+    def view(array: View, steps: Ints, firsts: Ints, shape: Ints) -> View:
+        strides = [stride * step for stride, step in zip(array.strides, steps, strict=True)]
+        return array.strided(shape, (*strides, *array.strides), sum(map(operator.mul, firsts, strides)))
+
+    ones = (1,) * len(extents)
+    for chosen in itertools.product(*map(cuts, arrays[0].shape, extents)):
+        firsts, counts, lengths = zip(*chosen, strict=True) if chosen else ((), (), ())
+        split = [view(array, extents, firsts, counts + lengths) for array in arrays]
+        yield view(scales, ones, firsts, counts + ones), *split

@@ -1,0 +1,1 @@
+"""Arrays, their copies and conversions, and their exchange with other libraries."""

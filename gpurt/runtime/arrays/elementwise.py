@@ -1,0 +1,106 @@
+"""Launches kernels that visit every element of some strided arrays; see gpurt/elementwise.cuh."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+from gpurt import layout, symbols
+from gpurt.jit.build import Variant
+from gpurt.layout import Ints, ceil_div
+from gpurt.runtime.arrays.views import View
+from gpurt.runtime.core.devices import Device
+from gpurt.runtime.core.queue import Queue
+from gpurt.runtime.launch import launching
+
+THREADS, MAX_AXES = 256, 6
+CHUNK_BYTES = 16  # a thread's widest access
+
+_BLOCKS_PER_MULTIPROCESSOR, _RESIDENT_BLOCKS = 64, 8
+_SPACED_RUN, _SPACING = 16, 32  # as in elementwise.cuh
+
+
+class Shape(NamedTuple):
+    items: int
+    axes: int
+    extents: Annotated[Ints, MAX_AXES]
+
+
+class Strided(NamedTuple):
+    data: View | None
+    strides: Annotated[Ints, MAX_AXES]
+
+
+class Walk(NamedTuple):
+    """The fewest axes that visit some arrays, fastest first. Strides are in elements."""
+
+    extents: Ints
+    strides: tuple[Ints, ...]  # for each array
+
+    def arguments(self, items: int, arrays: Sequence[View | None]) -> list[Any]:
+        """A Shape, and a Strided for each array."""
+        padding = (0,) * (MAX_AXES - len(self.extents))
+        strided = (Strided(array, steps + padding) for array, steps in zip(arrays, self.strides, strict=True))
+        return [Shape(items, len(self.extents), self.extents + padding), *strided]
+
+
+def walk(arrays: Sequence[View | None]) -> Walk:
+    """In the memory order of the first array, to whose shape the others broadcast."""
+    lead = arrays[0]
+    assert lead
+    axes = [axis for axis, extent in enumerate(lead.shape) if extent != 1]
+    axes.sort(key=lambda axis: -abs(lead.strides[axis]))
+    steps = [array.broadcast(lead.shape).steps if array else (0,) * lead.ndim for array in arrays]
+    merged = layout.merge_axes(*(tuple([each[axis] for axis in axes]) for each in (lead.shape, *steps)))
+    extents, *strides = zip(*(merged[::-1] or [(1, *[0] * len(arrays))]), strict=True)
+    return Walk(extents, tuple(strides))
+
+
+def _longest_run(walked: Walk, arrays: Sequence[View | None]) -> int:
+    """How many adjacent elements a thread can move with one access to each array."""
+    moving = [(array, steps) for array, steps in zip(arrays, walked.strides, strict=True) if array and steps[0]]
+    run = CHUNK_BYTES // max((array.itemsize for array, _ in moving), default=CHUNK_BYTES)
+    for array, (inner, *outer) in moving:
+        if inner != 1 or any(
+            each % run for each in (walked.extents[0], array.address % CHUNK_BYTES // array.itemsize, *outer)
+        ):
+            return 1
+    return run
+
+
+def specialise(variant: Variant, run: int, adjacent: bool = True) -> Variant:
+    return variant.also(run=run, adjacent=adjacent)
+
+
+def specialisations(variant: Variant, itemsize: int) -> list[Variant]:
+    """Every form that a kernel takes on arrays whose widest type has this size."""
+    runs = dict.fromkeys((CHUNK_BYTES // itemsize, 1))
+    return [*(specialise(variant, run) for run in runs), specialise(variant, _SPACED_RUN, adjacent=False)]
+
+
+def grid(device: Device, blocks: int, per_multiprocessor: int = _BLOCKS_PER_MULTIPROCESSOR) -> int:
+    """The blocks to launch, for a kernel whose blocks loop over that many units of work."""
+    return symbols.minimum(blocks, device.info.multiprocessors * per_multiprocessor)
+
+
+def launch(stream: Queue, variant: Variant, arrays: Sequence[View | None], *extras: Any, reduces: bool = False) -> None:
+    """The kernel takes a Shape, a Strided for each array, and then the extras. One that ``reduces`` gets few blocks."""
+    lead = arrays[0]
+    assert lead
+    if not lead.size:
+        return
+    if len((walked := walk(arrays)).extents) > MAX_AXES:
+        axis = next(axis for axis, extent in enumerate(lead.shape) if extent > 1)
+        for position in range(lead.shape[axis]):
+            key = (*[slice(None)] * axis, position)
+            launch(
+                stream, variant, [each and each.broadcast(lead.shape)[key] for each in arrays], *extras, reduces=reduces
+            )
+        return
+    (inner, *outer), run = walked.extents, _longest_run(walked, arrays)
+    if run == 1 and inner >= _SPACED_RUN * _SPACING // 2:
+        variant, inner = specialise(variant, _SPACED_RUN, False), ceil_div(inner, _SPACED_RUN * _SPACING) * _SPACING
+    else:
+        variant, inner = specialise(variant, run), inner // run
+    items = inner * math.prod(outer)
+    blocks = grid(stream.device, ceil_div(items, THREADS), _RESIDENT_BLOCKS if reduces else _BLOCKS_PER_MULTIPROCESSOR)
+    launching.launch(stream, variant, blocks, THREADS, variant.arguments(*walked.arguments(items, arrays), *extras))

@@ -1,0 +1,32 @@
+"""What gpurt needs to know of PyTorch's tensors, without importing it."""
+
+import sys
+from typing import Any
+
+from gpurt import backends, dtypes
+from gpurt.dtypes import DType
+from gpurt.runtime.core import devices
+from gpurt.runtime.core.devices import Device
+
+PLAIN_TYPES: set[type] = set()  # Tensor and Parameter, once a tensor has been seen
+
+_devices: dict[Any, Device] = {}
+
+
+def device_of(tensor: Any) -> Device:
+    if (found := _devices.get(theirs := tensor.device)) is None:
+        if theirs.type not in ("cpu", "cuda"):
+            raise TypeError(f"this tensor is on PyTorch's {theirs.type} device, for which gpurt has no back end")
+        torch = sys.modules["torch"]
+        PLAIN_TYPES.update((torch.Tensor, torch.nn.Parameter))
+        name = "cpu" if theirs.type == "cpu" else "hip" if torch.version.hip else "cuda"
+        found = _devices[theirs] = devices.at(backends.BY_NAME[name], theirs.index or 0)
+    return found
+
+
+def dtype_of(tensor: Any) -> DType:
+    return dtypes.resolve(tensor.dtype)
+
+
+def tracks_gradient(x: Any) -> bool:
+    return getattr(x, "requires_grad", False) and bool(sys.modules["torch"].is_grad_enabled())

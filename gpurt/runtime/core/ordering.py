@@ -1,0 +1,143 @@
+"""Orders each use of memory after the uses on other streams that it conflicts with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from gpurt.errors import UnsupportedError
+from gpurt.runtime.core import captures
+
+if TYPE_CHECKING:
+    from gpurt.runtime.core.events import Event
+    from gpurt.runtime.core.memory import Memory
+    from gpurt.runtime.core.stream_state import StreamState
+
+_MANY_READERS = 32
+_NONE: frozenset[StreamState] = frozenset()
+
+
+class Usage:
+    """The streams that may still be using some memory. While there is only one, ordering costs nothing."""
+
+    __slots__ = ("guests", "is_internal", "readers", "writer")
+
+    def __init__(self, writer: StreamState | None = None, is_internal: bool = False) -> None:
+        self.writer = writer
+        self.is_internal = is_internal  # code, a plan or an uploaded number, which users cannot know to keep alive
+        self.readers: set[StreamState] = set()  # since the last write, and all ordered after it
+        self.guests: frozenset[StreamState] = _NONE  # where a framework may use it without telling us
+
+    def read_on(self, stream: StreamState) -> None:
+        if stream is self.writer or stream in self.readers:
+            return
+        if self.writer:
+            stream.follow(self.writer)
+        if len(self.readers) >= _MANY_READERS:  # Long-lived weights must not keep every stream alive.
+            self.readers.difference_update([reader for reader in tuple(self.readers) if _is_idle(reader)])
+        self.readers.add(stream)
+
+    def write_on(self, stream: StreamState) -> None:
+        if self.writer and self.writer is not stream:
+            stream.follow(self.writer)
+        if self.readers:
+            for reader in tuple(self.readers):
+                stream.follow(reader)
+            self.readers.clear()
+        self.writer = stream
+
+    def streams(self) -> list[StreamState]:
+        """All of them, the writer first."""
+        if self.writer and not self.readers and not self.guests:
+            return [self.writer]
+        return list(dict.fromkeys(filter(None, (self.writer, *self.readers, *self.guests))))
+
+    def marks(self) -> list[Event]:
+        return [mark for stream in self.streams() if (mark := stream.mark())]
+
+
+class _Untracked(Usage):
+    """For memory that only ever one stream uses."""
+
+    def write_on(self, stream: StreamState) -> None:
+        pass
+
+    read_on = write_on
+
+
+UNTRACKED = _Untracked()
+
+
+def _is_idle(stream: StreamState) -> bool:
+    mark = stream.mark()
+    return mark is None or mark.query()
+
+
+def is_settled(stream: StreamState, reads: Sequence[Memory], writes: Sequence[Memory]) -> bool:
+    """Whether ``Ordered`` would have nothing to do, as when a stream goes on with the same memory."""
+    for memory in writes:
+        usage = memory.usage
+        if usage.writer is not stream or usage.readers:
+            return False
+    for memory in (*reads, *writes):
+        usage = memory.usage
+        if (usage.writer is not stream and stream not in usage.readers) or (usage.guests and usage.guests != {stream}):
+            return False
+        if memory.framework and memory.framework.current_stream(stream.device) is not stream:
+            return False
+    return stream.is_plain() and not captures.PENDING_WRITES
+
+
+class Ordered:
+    """Wraps the submission of work that reads and writes this memory on ``stream``.
+
+    Without ``runs``, nothing is submitted: the memory only passes to or from another library on that stream.
+    """
+
+    __slots__ = ("_others", "_reads", "_runs", "_stream", "_writes")
+
+    def __init__(
+        self, stream: StreamState, reads: Sequence[Memory] = (), writes: Sequence[Memory] = (), runs: bool = True
+    ) -> None:
+        self._stream, self._reads, self._writes, self._runs = stream, reads, writes, runs
+        self._others: set[StreamState] = set()  # where a framework uses the same memory without telling us
+
+    def __enter__(self) -> None:
+        stream, others, used = self._stream, self._others, (*self._reads, *self._writes)
+        if capturing := stream.capture or stream.is_capturing():
+            captures.record(stream, used, self._writes if self._runs else ())
+        elif captures.PENDING_WRITES and self._runs:
+            captures.refuse_pending(used)
+        if stream.capture:
+            stream.capture.use(stream, self._reads, self._writes)
+            return
+        frameworks = set()
+        for memory in used:
+            frameworks.add(memory.framework)
+            if memory.usage.guests:
+                others.update(guest for guest in memory.usage.guests if guest.is_plain())
+        for framework in frameworks:
+            if framework and (home := framework.current_stream(stream.device)) is not stream:
+                if not capturing and home.in_foreign_capture():
+                    raise UnsupportedError("the operands' framework is capturing a graph; run on its current stream")
+                others.add(home)
+        others.discard(stream)
+        for other in others:
+            other.catch_up()
+            stream.follow(other)
+        for memory in self._reads:
+            memory.usage.read_on(stream)
+        for memory in self._writes:
+            memory.usage.write_on(stream)
+
+    def __exit__(self, *exception: object) -> None:
+        stream = self._stream
+        stream.catch_up()
+        if not self._others:
+            return
+        # The framework knows nothing of this stream: it would read, overwrite or reuse the memory at once.
+        for other in self._others:
+            other.follow(stream)
+        owners = [memory.owner for memory in (*self._reads, *self._writes) if memory.framework]
+        if owners and (mark := stream.mark()):
+            stream.device.internal.retire(owners, [mark])

@@ -1,0 +1,1 @@
+"""Users' own kernels: compiling them, and launching them on arrays."""

@@ -1,0 +1,182 @@
+"""Checks a launch's arguments against the kernel's parameters, and packs them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import numbers
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpurt import dtypes, layout
+from gpurt.backends.protocol import Packing
+from gpurt.dtypes import DType
+from gpurt.jit import signature
+from gpurt.jit.signature import Parameter, Passing
+from gpurt.runtime.arrays import importing, tensors
+from gpurt.runtime.arrays.array import Array
+from gpurt.runtime.core.devices import Device
+from gpurt.runtime.core.frameworks import CUPY, TORCH
+from gpurt.runtime.core.memory import Buffer, Memory, TensorOwner
+from gpurt.runtime.core.stream_state import StreamState
+
+_LOWEST_ADDRESS = 1 << 16  # a smaller number is a size in the wrong place
+_CTYPES_SCALAR: Any = ctypes.c_int.__base__
+_NUMBERS = frozenset((int, float, np.int32, np.int64, np.uint32, np.uint64, np.float32, np.float64))
+
+
+def packing(parameters: Sequence[Parameter]) -> Packing:
+    """The values lie back to back."""
+    codes = list(map(signature.code, parameters))
+    *offsets, _ = itertools.accumulate(map(struct.calcsize, codes), initial=0)
+    return Packing("".join(codes), tuple(offsets))
+
+
+def bind(
+    kernel: str, parameters: Sequence[Parameter], args: Sequence[Any], device: Device
+) -> tuple[list[Any], list[Memory], list[Memory]]:
+    """The values to pack, the buffers that the kernel reads, and those that it may write."""
+    if len(args) != len(parameters):
+        declared = ", ".join(map(str, parameters))
+        raise TypeError(f"{kernel} takes {len(parameters)} arguments ({declared}), but got {len(args)}")
+    values = []
+    reads: list[Memory] = []
+    writes: list[Memory] = []
+    for position, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
+        try:
+            if parameter.passing == Passing.BY_VALUE:
+                values.append(_value(parameter, arg))
+            else:
+                values.append(
+                    _address(parameter, arg, device, writes if parameter.passing == Passing.POINTER else reads)
+                )
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{kernel}: argument {position} is a {parameter}, but {error}") from None
+    return values, reads, writes
+
+
+class UsualArguments:
+    """A quick ``bind``, for numbers and for arrays that need no ordering on the stream."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._numbers: list[tuple[int, frozenset[type]]] = []  # packing checks their range
+        self._pointers: list[tuple[int, set[DType], bool]] = []
+        for position, parameter in enumerate(parameters):
+            if parameter.passing == Passing.BY_VALUE:
+                self._numbers.append((position, _NUMBERS if parameter.kind in "iuf" else frozenset()))
+            else:
+                types = {dtype for dtype in dtypes.ALL if _can_point_at(parameter, dtype)}
+                self._pointers.append((position, types, parameter.passing == Passing.POINTER))
+
+    def values(self, args: Sequence[Any], stream: StreamState) -> list[Any] | None:
+        """None if the launch needs ``bind``."""
+        for position, kinds in self._numbers:
+            if type(args[position]) not in kinds:
+                return None
+        values = [*args]
+        for position, types, is_written in self._pointers:
+            if type(arg := args[position]) is Array:
+                view = arg.internal
+                memory, usage = view.memory, view.memory.usage
+                if (
+                    view.dtype not in types
+                    or memory.owner is None
+                    or type(memory.owner) is TensorOwner
+                    or memory.framework
+                    or usage.guests
+                    or (usage.writer is not stream and (is_written or stream not in usage.readers))
+                    or (is_written and (usage.readers or not view.writable))
+                ):
+                    return None
+                values[position] = view.address
+            elif (address := _address_on(arg, stream)) and dtypes.resolve(arg.dtype) in types:
+                values[position] = address
+            else:
+                return None
+        return values
+
+
+def _address_on(x: Any, stream: StreamState) -> int:
+    """That of a plain array whose framework is using ``stream`` itself, so that it needs no ordering. Otherwise 0."""
+    device = stream.device
+    if type(x) in tensors.PLAIN_TYPES and x.is_cuda and x.is_contiguous() and not (x.is_neg() or x.is_conj()):
+        is_there = tensors.device_of(x) is device and TORCH.current_stream(device) is stream
+        return (
+            int(x.data_ptr()) if is_there and TensorOwner(x, x.untyped_storage()).holds(x.data_ptr(), x.nbytes) else 0
+        )
+    if (cupy := sys.modules.get("cupy")) and type(x) is cupy.ndarray and not device.internal.is_host:
+        return int(x.data.ptr) if x.data.device_id == device.index and CUPY.current_stream(device) is stream else 0
+    return 0
+
+
+def _value(parameter: Parameter, arg: Any) -> Any:
+    if parameter.kind == "V":
+        return _struct_bytes(parameter, arg)
+    if isinstance(arg, _CTYPES_SCALAR):
+        arg = arg.value
+    if parameter.kind == "f":
+        if not isinstance(arg, numbers.Real):
+            raise TypeError(f"got {_describe(arg)}; pass a number")
+        number = layout.as_float(arg, "its value")
+        return ctypes.c_float(number).value if parameter.size == 4 else number
+    if not isinstance(arg, numbers.Integral | np.bool_):
+        raise TypeError(f"got {_describe(arg)}; pass an integer")
+    count = 2 if parameter.kind == "b" else 256**parameter.size
+    lowest = -count // 2 if parameter.kind == "i" else 0
+    if not lowest <= int(arg) < lowest + count:
+        raise ValueError(f"{arg} is outside its range")
+    return int(arg)
+
+
+def _struct_bytes(parameter: Parameter, arg: Any) -> bytes:
+    if isinstance(arg, np.generic) or (isinstance(arg, np.ndarray) and arg.size == 1):
+        data = arg.tobytes()
+    elif isinstance(arg, bytes | bytearray | ctypes.Structure | ctypes.Array):
+        data = bytes(arg)
+    else:
+        raise TypeError(f"got {_describe(arg)}; pass bytes, a ctypes.Structure or a NumPy scalar")
+    if len(data) != parameter.size:
+        raise TypeError(f"got {len(data)} bytes")
+    return data
+
+
+def _address(parameter: Parameter, arg: Any, device: Device, used: list[Memory]) -> int:
+    if isinstance(arg, ctypes.c_void_p):
+        arg = arg.value
+    if arg is None:
+        return 0
+    if isinstance(arg, numbers.Integral) and not isinstance(arg, bool):
+        if int(arg) and not _LOWEST_ADDRESS <= int(arg) < 2**64:
+            raise TypeError(f"got {arg}, which is not an address; pass an array")
+        return int(arg)
+    if isinstance(arg, Buffer):
+        memory, address = arg.internal, arg.ptr
+    else:
+        array = importing.view(arg, "this")
+        if not _can_point_at(parameter, array.dtype):
+            raise TypeError(f"got an array of {array.dtype}; convert it, or pass its ptr to reinterpret it")
+        if parameter.passing == Passing.POINTER and not array.writable:
+            raise ValueError("got a read-only array; declare the pointer const")
+        memory, address = array.memory, array.address
+    if memory.device is not device and not (memory.device.internal.is_host and device.internal.is_host):
+        raise ValueError(f"got memory on {memory.device} for a kernel on {device}; move it with gpurt.asarray")
+    used.append(memory)
+    return address
+
+
+def _can_point_at(parameter: Parameter, dtype: DType) -> bool:
+    if parameter.kind == "f":
+        return dtype.kind in "fc" and dtype.itemsize == parameter.size * (2 if dtype.kind == "c" else 1)
+    if parameter.kind == "V" or parameter.size == 1:  # bytes may view anything
+        return True
+    # With no bfloat16 or half in the language, kernels take those as 16-bit integers.
+    return dtype.itemsize == parameter.size and (dtype.kind in "iu" or dtype.itemsize == 2)
+
+
+def _describe(arg: Any) -> str:
+    return f"{type(arg).__name__} {arg!r}" if isinstance(arg, numbers.Number | str) else type(arg).__name__

@@ -1,0 +1,1 @@
+"""Loaded code, and the launches of gpurt's own kernels."""
