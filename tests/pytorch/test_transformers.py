@@ -1,4 +1,5 @@
 import copy
+import types
 
 import pytest
 from tensors import assert_near, leaf, names, recorded_ops, torch
@@ -97,6 +98,86 @@ def test_a_changed_gate_is_honoured(torch_device):
     for experts in both:
         experts.limit = 0.5
     assert_near(both[1](*inputs), both[0](*inputs), 1e-5)
+
+
+class Experts(torch.nn.Module):
+    """The weights of four gated experts."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.gate_up_proj = torch.nn.Parameter(torch.randn(4, 12, 8))
+        self.down_proj = torch.nn.Parameter(torch.randn(4, 8, 6))
+        self.act_fn = torch.nn.SiLU()
+
+
+def products(experts, x, ids):
+    hidden = experts._apply_gate(torch.einsum("tkoi,ti->tko", experts.gate_up_proj[ids], x))
+    return torch.einsum("tkoi,tki->tko", experts.down_proj[ids], hidden)
+
+
+def experts_pair(forward=None, **attributes):
+    """An eager module and one of ours, of a class with these attributes, and then their inputs."""
+
+    def plain(self, x, ids, weights):
+        return (products(self, x, ids) * weights[..., None]).sum(1)
+
+    body = {"forward": forward or plain, **attributes}
+    kind = transformers.integrations.use_experts_implementation(type("Custom", (Experts,), body))
+    stock, ours = (kind(types.SimpleNamespace(_experts_implementation=each)) for each in ("eager", "gpurt"))
+    ours.load_state_dict(stock.state_dict())
+    return stock, ours, (leaf("cpu", 9, 8), torch.randint(0, 4, (9, 2)), leaf("cpu", 9, 2))
+
+
+def test_a_norm_after_each_expert_is_applied():
+    def norm(self, rows, ids):
+        return torch.nn.functional.rms_norm(rows, [8]) + self.shifts[ids]
+
+    def forward(self, x, ids, weights):
+        rows = self._apply_post_expert_norm(products(self, x, ids).flatten(0, 1), ids.flatten())
+        return (rows.unflatten(0, ids.shape) * weights[..., None]).sum(1)
+
+    stock, ours, (x, ids, weights) = experts_pair(forward, _apply_post_expert_norm=norm, shifts=torch.randn(4, 8))
+    ours.has_post_expert_norm = True
+    skipped = torch.rand(ids.shape) < 0.3
+    got, expected = ours(x, ids.masked_fill(skipped, 4), weights), stock(x, ids, weights * ~skipped)
+    assert_near(got, expected, 1e-5)
+    gradients = (torch.autograd.grad(each.square().sum(), (x, weights)) for each in (got, expected))
+    for mine, theirs in zip(*gradients, strict=True):
+        assert_near(mine, theirs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("has_invented", True), ("is_invented", 1), ("has_post_expert_norm", True), ("is_concatenated", False)],
+)
+def test_an_experts_flag_that_we_lack_is_refused_by_name(flag, value):
+    stock, ours, inputs = experts_pair()
+    setattr(ours, flag, not value)
+    assert_near(ours(*inputs), stock(*inputs), 1e-5)
+    setattr(ours, flag, value)
+    with pytest.raises(NotImplementedError, match=flag):
+        ours(*inputs)
+
+
+def test_a_flag_of_the_class_is_refused_too():
+    _, ours, inputs = experts_pair(has_invented=True)
+    with pytest.raises(NotImplementedError, match="has_invented of Custom"):
+        ours(*inputs)
+
+
+def test_an_attribute_that_only_eager_would_use_is_refused():
+    def forward(self, x, ids, weights):
+        return (products(self, x, ids) * weights[..., None]).sum(1) * self.gain
+
+    _, ours, inputs = experts_pair(forward, gain=2.0)
+    with pytest.raises(NotImplementedError, match="gain of Custom"):
+        ours(*inputs)
+
+
+def test_an_activation_is_not_known_by_its_short_name():
+    stock, ours, inputs = experts_pair()
+    stock.act_fn = ours.act_fn = type("SiLU", (torch.nn.Tanh,), {})()
+    assert_near(ours(*inputs), stock(*inputs), 1e-5)
 
 
 def test_a_position_bias_is_added_but_never_trained():
