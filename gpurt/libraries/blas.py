@@ -14,10 +14,10 @@ _FLOAT32_SUMS = "MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"
 class Blas(Handle):
     """A cuBLAS or hipBLAS handle, set to its stream."""
 
-    _table: Table
+    table: Table
 
-    _SUFFIX = ""
-    _SIGNATURES: ClassVar[dict[str, str]] = {
+    SUFFIX = ""
+    SIGNATURES: ClassVar[dict[str, str]] = {
         "Create": "p",
         "SetStream": "pp",
         "SetMathMode": "pi",
@@ -25,20 +25,20 @@ class Blas(Handle):
         "GemmStridedBatchedEx": "piiiiippiilpiilppiiliii",
     }
 
-    def _create(self) -> int:
-        handle = super()._create()
-        if _FLOAT32_SUMS in self._table.blas:
-            self._call("SetMathMode", handle, self._table.blas[_FLOAT32_SUMS])
+    def _open(self) -> int:
+        handle = super()._open()
+        if _FLOAT32_SUMS in self.table.blas:
+            self.call("SetMathMode", handle, self.table.blas[_FLOAT32_SUMS])
         return handle
 
     def attach(self, stream: int) -> None:
         self._stream = stream
-        self._call("SetStream", self.handle, stream)
+        self.call("SetStream", self.handle, stream)
 
     @property
     def _takes_workspace(self) -> bool:
         """Only where setting the stream is known to withdraw it again."""
-        return _FLOAT32_SUMS in self._table.blas
+        return _FLOAT32_SUMS in self.table.blas
 
     def _serves(self, gemm: Gemm) -> bool:
         types = (
@@ -47,16 +47,16 @@ class Blas(Handle):
         return gemm.is_plain and types
 
     def _multiply(self, gemm: Gemm, arguments: Arguments, workspace: int, workspace_bytes: int) -> None:
-        constants = self._table.blas
+        constants = self.table.blas
 
         def operand(address: int, layout: Layout) -> tuple[int, int, int, int]:
-            return address, self._table.types[layout.dtype.name], layout.leading, layout.batch_stride
+            return address, self.table.types[layout.dtype.name], layout.leading, layout.batch_stride
 
-        with self._lock:
+        with self.lock:
             if workspace:
-                self._call("SetWorkspace", self.handle, workspace, workspace_bytes)
+                self.call("SetWorkspace", self.handle, workspace, workspace_bytes)
             try:
-                self._call(
+                self.call(
                     "GemmStridedBatchedEx",
                     self.handle,
                     *(constants["OP_N" if layout.row_major else "OP_T"] for layout in (gemm.b, gemm.a)),

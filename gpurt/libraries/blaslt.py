@@ -33,10 +33,10 @@ class Algorithm(NamedTuple):
 class BlasLt(Handle):
     """A cuBLASLt or hipBLASLt handle."""
 
-    _table: Table
+    table: Table
 
-    _SUFFIX = "Lt"
-    _SIGNATURES: ClassVar[dict[str, str]] = {
+    SUFFIX = "Lt"
+    SIGNATURES: ClassVar[dict[str, str]] = {
         "Create": "p",
         "GetVersion": "pp",  # AMD's; NVIDIA's is never called
         "MatmulDescCreate": "pii",
@@ -57,12 +57,12 @@ class BlasLt(Handle):
         return cls.owns_memory(backend)  # which it clears, on the default stream
 
     def _refusal(self, dtype: DType) -> str | None:
-        arch, first_versions = self._driver.info.arch, self._table.lt_first_version
+        arch, first_versions = self.driver.info.arch, self.table.lt_first_version
         if first_versions is not None:
-            self._call("GetVersion", self.handle, ctypes.byref(version := ctypes.c_int()))
+            self.call("GetVersion", self.handle, ctypes.byref(version := ctypes.c_int()))
             if arch not in first_versions or version.value < first_versions[arch]:
-                return f"cannot run on {arch}, which {self._title} {self.version} is not known to serve"
-        return f"cannot take {dtype}, which {self._title} lacks" if dtype.name in self._table.lt_refuses else None
+                return f"cannot run on {arch}, which {self.title} {self.version} is not known to serve"
+        return f"cannot take {dtype}, which {self.title} lacks" if dtype.name in self.table.lt_refuses else None
 
     @functools.lru_cache(maxsize=_CACHED_PRODUCTS)  # noqa: B019 - handles live as long as the process
     def _prepare(self, gemm: Gemm) -> Product | None:
@@ -70,7 +70,7 @@ class BlasLt(Handle):
         modes = [f"MATMUL_MATRIX_SCALE_{_SCALE_MODES[mode]}" for mode in gemm.scaling if mode in _SCALE_MODES]
         needed = modes + ["MATMUL_DESC_POINTER_MODE"] * gemm.scalars_on_device
         needed += ["MATMUL_DESC_D_SCALE_POINTER"] * gemm.scales_result
-        known = gemm.d.dtype.name in self._table.types and all(name in self._table.lt for name in needed)
+        known = gemm.d.dtype.name in self.table.types and all(name in self.table.lt for name in needed)
         return Product(self, gemm) if known else None
 
 
@@ -78,23 +78,23 @@ class Product:
     """A Gemm's descriptors. Any handle of the device can run it."""
 
     def __init__(self, library: BlasLt, gemm: Gemm) -> None:
-        self._library, self._gemm, self._lock = library, gemm, freed_in_children(threading.Lock())
+        self._library, self._gemm, self.lock = library, gemm, freed_in_children(threading.Lock())
         self._algorithms: dict[int, list[Algorithm]] = {}
         self._pointers: tuple[int, ...] = ()
-        constants, types = library._table.blas, library._table.types
+        constants, types = library.table.blas, library.table.types
         self._operation = self._create("MatmulDesc", constants[gemm.compute_type], types[gemm.sum_type.name])
         for side, layout in (("A", gemm.b), ("B", gemm.a)):
             self._describe(f"TRANS{side}", constants["OP_N" if layout.row_major else "OP_T"])
         if gemm.bias or gemm.activation:
             epilogue = "_".join(filter(None, (gemm.activation, "bias" if gemm.bias else None))).upper()
-            self._describe("EPILOGUE", library._table.lt[f"EPILOGUE_{epilogue}"])
+            self._describe("EPILOGUE", library.table.lt[f"EPILOGUE_{epilogue}"])
         if gemm.bias:
             self._describe("BIAS_DATA_TYPE", types[gemm.bias.name])
         if gemm.scalars_on_device:
             self._describe("POINTER_MODE", constants["POINTER_MODE_DEVICE"])
         for side, mode in zip("BA", gemm.scaling, strict=True):
             if mode in _SCALE_MODES:
-                self._describe(f"{side}_SCALE_MODE", library._table.lt[f"MATMUL_MATRIX_SCALE_{_SCALE_MODES[mode]}"])
+                self._describe(f"{side}_SCALE_MODE", library.table.lt[f"MATMUL_MATRIX_SCALE_{_SCALE_MODES[mode]}"])
         unread = gemm.d if gemm.d.dtype.itemsize > 1 else gemm.d._replace(dtype=dtypes.BFLOAT16)  # C is never fp8
         self._operands = (gemm.b, gemm.a, gemm.c or unread, gemm.d)
         shapes = ((gemm.k, gemm.n), (gemm.m, gemm.k), (gemm.m, gemm.n), (gemm.m, gemm.n))
@@ -102,7 +102,7 @@ class Product:
 
     def algorithms(self, most: int) -> list[Algorithm]:
         """The library's best guesses, best first. It may have none, even for documented types."""
-        with self._lock, self._library._lock:
+        with self.lock, self._library.lock:
             if most not in self._algorithms:
                 self._point_at((_ANY_ADDRESS,) * 4)
                 self._algorithms[most] = self._ask(most)
@@ -120,7 +120,7 @@ class Product:
     def _bind(
         self, handle: BlasLt, algorithm: Algorithm, scalars: tuple[bytes, bytes] | None, stream: int, memory: bytearray
     ) -> Launch:
-        pointer, driver, function = ctypes.c_void_p, handle._driver, handle._unchecked("Matmul")
+        pointer, driver, function = ctypes.c_void_p, handle.driver, handle.unchecked("Matmul")
         first, second, c, d, workspace, *on_device = (pointer.from_buffer(memory, 8 * word) for word in range(7))
         described, (alpha, beta), layouts = (
             memoryview(memory).cast("Q")[7:],
@@ -136,17 +136,17 @@ class Product:
 
         def launch() -> None:
             nonlocal call
-            with self._lock, handle._lock:
+            with self.lock, handle.lock:
                 if points:
                     self._point_at(tuple(described))
                 if status := call(function, *arguments):
-                    raise handle._error("Matmul", status)
+                    raise handle.error("Matmul", status)
             call = driver.on_device  # it has loaded its kernels now
 
         return launch
 
     def _ask(self, most: int) -> list[Algorithm]:
-        library, table = self._library, self._library._table
+        library, table = self._library, self._library.table
         preference = self._create("MatmulPreference")
         self._set("MatmulPreference", preference, "MATMUL_PREF_MAX_WORKSPACE_BYTES", MAX_WORKSPACE_BYTES, "Q")
         if "REDUCTION_SCHEME_COMPUTE_TYPE" in table.lt:
@@ -158,11 +158,11 @@ class Product:
 
         results, count = ctypes.create_string_buffer(most * table.result_bytes), ctypes.c_int()
         problem = (library.handle, self._operation, *self._layouts, preference)
-        status = library._try("MatmulAlgoGetHeuristic", *problem, most, results, ctypes.byref(count))
+        status = library.attempt("MatmulAlgoGetHeuristic", *problem, most, results, ctypes.byref(count))
         if status in (table.statuses[name] for name in _NO_ALGORITHM):
             return []
         if status:
-            raise library._error("MatmulAlgoGetHeuristic", status)
+            raise library.error("MatmulAlgoGetHeuristic", status)
         result = struct.Struct(f"{table.algorithm_bytes}sQi")
         found = (result.unpack_from(results, i * table.result_bytes) for i in range(count.value))
         return [Algorithm(opaque, workspace) for opaque, workspace, failed in found if not failed]
@@ -177,7 +177,7 @@ class Product:
 
     def _layout(self, layout: Layout, rows: int, columns: int) -> int:
         contiguous, other = (columns, rows) if layout.row_major else (rows, columns)
-        dtype = self._library._table.types[layout.dtype.name]
+        dtype = self._library.table.types[layout.dtype.name]
         described = self._create("MatrixLayout", dtype, contiguous, other, layout.leading)
         if self._gemm.batch > 1:
             self._set("MatrixLayout", described, "MATRIX_LAYOUT_BATCH_COUNT", self._gemm.batch)
@@ -185,8 +185,8 @@ class Product:
         return described
 
     def _create(self, kind: str, *args: int) -> int:
-        created = self._library._new(f"{kind}Create", *args)
-        weakref.finalize(self, self._library._functions[f"{kind}Destroy"], created).atexit = False
+        created = self._library.create(f"{kind}Create", *args)
+        weakref.finalize(self, self._library.functions[f"{kind}Destroy"], created).atexit = False
         return created
 
     def _describe(self, attribute: str, value: int, code: str = "i") -> None:
@@ -194,7 +194,7 @@ class Product:
 
     def _set(self, kind: str, described: int, attribute: str, value: int, code: str = "i") -> None:
         library, packed = self._library, struct.pack(code, value)
-        if status := library._functions[f"{kind}SetAttribute"](
-            described, library._table.lt[attribute], packed, len(packed)
+        if status := library.functions[f"{kind}SetAttribute"](
+            described, library.table.lt[attribute], packed, len(packed)
         ):
-            raise library._error(f"{kind}SetAttribute", status)
+            raise library.error(f"{kind}SetAttribute", status)

@@ -39,29 +39,29 @@ class LibraryHandle:
 class Handle:
     """A library's handle on one device, for one stream at a time."""
 
-    _SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
-    _SIGNATURES: ClassVar[dict[str, str]]
-    _TABLES: ClassVar[Mapping[str, tables.Naming]] = tables.BY_BACKEND
-    _NEEDS: ClassVar[str] = "a GPU"
+    SUFFIX: ClassVar[str]  # of the library's name, after the vendor's prefix
+    SIGNATURES: ClassVar[dict[str, str]]
+    TABLES: ClassVar[Mapping[str, tables.Naming]] = tables.BY_BACKEND
+    NEEDS: ClassVar[str] = "a GPU"
 
     def __init__(self, backend: Backend, driver: Driver) -> None:
-        if backend.NAME not in self._TABLES:
-            raise MissingLibraryError(f"needs {self._NEEDS}, and this is {backend.NAME}")
-        self._table = table = self._TABLES[backend.NAME]
-        self._driver, self._title = driver, table.title + self._SUFFIX
-        found = backend.library(table.prefix + self._SUFFIX)
+        if backend.NAME not in self.TABLES:
+            raise MissingLibraryError(f"needs {self.NEEDS}, and this is {backend.NAME}")
+        self.table = table = self.TABLES[backend.NAME]
+        self.driver, self.title = driver, table.title + self.SUFFIX
+        found = backend.library(table.prefix + self.SUFFIX)
         if found.path is None:
-            raise MissingLibraryError(f"needs {self._title}, and {found.problem}: {found.install}")
+            raise MissingLibraryError(f"needs {self.title}, and {found.problem}: {found.install}")
         self.path, self.version = found.path, str(found.version)
         self.lib = ctypes.CDLL(self.path)
-        self._lock = freed_in_children(threading.Lock())  # a call may launch several kernels that share the workspace
-        self.handle = self._create()
-        self.public = LibraryHandle(self.handle, self.lib, self.version, self.path, self._title)
+        self.lock = freed_in_children(threading.Lock())  # a call may launch several kernels that share the workspace
+        self.handle = self._open()
+        self.public = LibraryHandle(self.handle, self.lib, self.version, self.path, self.title)
 
     @classmethod
     def owns_memory(cls, backend: Backend) -> bool:
         """Whether its kernels use memory in the handle, which a graph must then not share with a stream."""
-        table = cls._TABLES.get(backend.NAME)
+        table = cls.TABLES.get(backend.NAME)
         return isinstance(table, tables.Table) and table.handles_own_memory
 
     @classmethod
@@ -69,41 +69,41 @@ class Handle:
         """Whether making one during a capture ends the process."""
         return False
 
-    def _create(self) -> int:
-        return self._new("Create")
+    def _open(self) -> int:
+        return self.create("Create")
 
     def attach(self, stream: int) -> None:
         """From now on it serves this stream."""
 
     @functools.cached_property
-    def _functions(self) -> dict[str, Any]:
+    def functions(self) -> dict[str, Any]:
         """Those that the library has. Indexing gives objects of our own, so users' argtypes cannot clash."""
         found = {}
-        for name, signature in self._SIGNATURES.items():
-            symbol = f"{self._table.prefix}{self._SUFFIX}{name}"
+        for name, signature in self.SIGNATURES.items():
+            symbol = f"{self.table.prefix}{self.SUFFIX}{name}"
             # Where both exist, the plain name keeps an older signature.
             if spelling := next((each for each in (f"{symbol}_v2", symbol) if hasattr(self.lib, each)), None):
                 found[name] = self.lib[spelling]
                 found[name].argtypes = [_PARAMETERS[letter] for letter in signature]
         return found
 
-    def _unchecked(self, name: str) -> Any:
+    def unchecked(self, name: str) -> Any:
         """For arguments that are all ctypes objects or bytes, which it passes in half the time."""
-        return self.lib[self._functions[name].__name__]
+        return self.lib[self.functions[name].__name__]
 
-    def _try(self, name: str, *args: Any) -> int:
-        return int(self._driver.call_library(self._functions[name], *args))
+    def attempt(self, name: str, *args: Any) -> int:
+        return int(self.driver.call_library(self.functions[name], *args))
 
-    def _call(self, name: str, *args: Any) -> None:
-        if status := self._try(name, *args):
-            raise self._error(name, status)
+    def call(self, name: str, *args: Any) -> None:
+        if status := self.attempt(name, *args):
+            raise self.error(name, status)
 
-    def _new(self, name: str, *args: Any) -> int:
+    def create(self, name: str, *args: Any) -> int:
         created = ctypes.c_void_p()
-        self._call(name, ctypes.byref(created), *args)
+        self.call(name, ctypes.byref(created), *args)
         return created.value or 0
 
-    def _error(self, name: str, status: int) -> GpurtError:
-        reason = next((key for key, value in self._table.statuses.items() if value == status), f"status {status}")
+    def error(self, name: str, status: int) -> GpurtError:
+        reason = next((key for key, value in self.table.statuses.items() if value == status), f"status {status}")
         kinds = {"STATUS_ALLOC_FAILED": OutOfMemoryError, "STATUS_NOT_SUPPORTED": UnsupportedError}
-        return kinds.get(reason, DeviceError)(f"{self._table.prefix}{self._SUFFIX}{name} failed with {reason}")
+        return kinds.get(reason, DeviceError)(f"{self.table.prefix}{self.SUFFIX}{name} failed with {reason}")
