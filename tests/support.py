@@ -48,7 +48,7 @@ def add(out, array, stream=None):
 def stall(device, stream):
     """Hold the stream up for about 50 ms, so that work which is not ordered after it overtakes it."""
     for kernel in kernels(device).values():
-        _ = kernel._loaded  # loading code can wait for the device
+        _ = kernel._loaded  # Loading code can wait for the device.
     kernels(device)["spin"].launch(1, 1, 100_000_000, stream=stream)
 
 

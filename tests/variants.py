@@ -3,7 +3,7 @@
 import pytest
 
 from gpurt import backends
-from gpurt.ops import default_variants
+from gpurt.dispatch.registry import default_variants
 
 
 def cases(architectures, quick):
@@ -22,6 +22,6 @@ def cases(architectures, quick):
 def assert_fits(arch, variant, resources):
     assert resources.registers > 0
     dynamic = dict(variant.defines).get("GPURT_SHARED_BYTES", 0)  # only matrix kernels have any
-    # A compiler may trade a word or two for occupancy, and attention's sums leave it next to no registers.
+    # A compiler may trade a word or two for occupancy, and attention's accumulators leave it next to no registers.
     assert resources.spills <= (32 if variant.path.startswith("attention/") else 0 if dynamic else 16)
     assert resources.shared_bytes + dynamic <= backends.for_arch(arch)[1].shared_bytes
