@@ -9,6 +9,7 @@ So planning code is right whatever it does with a size, and serves more sizes th
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -207,10 +208,15 @@ def decide(function: Callable[..., T], *arguments: Any) -> T:
     return cast(T, pin(apply(function, *arguments)))
 
 
-def minimum(*values: int) -> int:
-    """``min``, with no guard on which is the least."""
-    return apply(min, *values) if len(values) > 1 else values[0]
+def _extreme(function: Callable[[Any, Any], Any], sign: str) -> Callable[..., int]:
+    def of_two(a: Any, b: Any) -> Any:
+        if not (trace := _trace_of((a, b))):
+            return function(example(a), example(b))
+        first, second = trace.render(a), trace.render(b)
+        return trace.assign(f"{first} if {first} {sign} {second} else {second}", function(example(a), example(b)))
+
+    return lambda *values: functools.reduce(of_two, values)
 
 
-def maximum(*values: int) -> int:
-    return apply(max, *values) if len(values) > 1 else values[0]
+# These are min and max, with no guard on which value wins.
+minimum, maximum = _extreme(min, "<="), _extreme(max, ">=")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from gpurt import symbols
 from gpurt.layout import Ints
 
 MAX_EXTENT = 2**31 - 2**16  # Kernels count along one axis in 32 bits, with room to round up.
@@ -17,7 +16,7 @@ MAX_HEAD = 2**12  # each size of head has its own kernels
 
 def exceeds(*extents: int) -> bool:
     """Whether any is too long for one axis."""
-    return symbols.maximum(*extents) > MAX_EXTENT
+    return any(extent > MAX_EXTENT for extent in extents)
 
 
 def check_elements(op: str, most: int = MAX_ELEMENTS, /, **shapes: Ints) -> None:

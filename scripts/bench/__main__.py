@@ -65,7 +65,7 @@ def main() -> int:
         suite, shapes = SUITES[key], sections[SUITES[key].section]
         with contextlib.nullcontext() if suite.clock == "host" else _on(track.stream):
             if names := [name for name in shapes if name in (arguments.only or shapes) and name not in suite.omits]:
-                # The progress bar has a thread, and a second thread changes what a matmul costs the host.
+                # The progress bar has a thread, which would take some of the host's time.
                 chosen = names if suite.clock == "host" else display.progress(names, len(names), "Racing")
                 rows = {
                     name: _race(track, suite, name, shapes[name], arguments.rounds or suite.rounds) for name in chosen

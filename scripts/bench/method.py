@@ -19,7 +19,7 @@ torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torc
 PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
 ROUNDS, ROUND_MS = 12, 12.0
 _MOST_CALLS, _CYCLES_PER_MS = 40, 2e6
-_BURST = 100
+BURST, HOST_ROUNDS = 100, 10  # calls that are timed together, and such bursts for each round
 _FLUSH_BYTES = 256 << 20  # several times any L2
 
 _KERNELS = """
@@ -137,10 +137,10 @@ class Track:
     def race_on_host(self, contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
         """Each one's median in microseconds, over bursts that are too short to fill the launch queue."""
         times: dict[str, list[float]] = {name: [] for name in contestants}
-        for order in itertools.islice(_orders(list(contestants)), 10 * rounds):
+        for order in itertools.islice(_orders(list(contestants)), HOST_ROUNDS * rounds):
             for name in order:
                 self.device.synchronize()
-                times[name].append(1e6 * timeit.timeit(contestants[name], number=_BURST) / _BURST)
+                times[name].append(1e6 * timeit.timeit(contestants[name], number=BURST) / BURST)
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def _pace(self, run: Callable[[], object]) -> tuple[int, float]:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import struct
+from typing import Any
 
 from gpurt.backends.cuda.driver import CudaDriver
 from gpurt.backends.cuda.loading import check
@@ -14,33 +15,49 @@ NBYTES = 128
 _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CU_TENSOR_MAP_DATA_TYPE_UINT*, by size
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*, by the bytes in a box's row
 _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
-_Memory = ctypes.c_char * (2 * NBYTES)  # with room to align the map
+
 
 # Drivers up to CUDA 13.1 can set a flag with which TMA faults on a small tensor.
 _SMALL_TENSOR_BYTES = 128 << 10
 _FLAG_BYTE, _FLAG = 10, 1 << 5
 
 
+_idle: list[tuple[memoryview, Any]] = []  # aligned memory that no thread is using, and a reference to it
+
+
 @functools.lru_cache(maxsize=4096)
 def encode(driver: CudaDriver, layout: TensorMap, address: int) -> bytes:
-    itemsize, extents, strides, box, steps, corners, swizzled = layout
-    rank, memory, ones = len(extents), _Memory(), (1,) * 5
-    start = -ctypes.addressof(memory) % NBYTES
-    if corners:
-        function, boxes = driver.raw.cuTensorMapEncodeIm2col, (*map(_ints, corners), *box)
-    else:
-        function, boxes = driver.raw.cuTensorMapEncodeTiled, (_ints(box + ones),)
-    if status := driver.on_device(
-        function,
-        *(ctypes.byref(memory, start), _DATA_TYPES[itemsize], rank, ctypes.c_void_p(address)),
-        *(struct.pack(f"{rank}Q", *extents), struct.pack(f"{rank - 1}Q", *strides), *boxes, _ints(steps + ones)),
-        *(_NO_INTERLEAVE, _SWIZZLES[box[0] * itemsize] if swizzled else 0, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS),
-    ):
+    itemsize, extents, strides = layout[:3]
+    function, head, pack, tail = _call(driver, itemsize, len(extents), layout[3:])
+    try:
+        encoded, reference = taken = _idle.pop()
+    except IndexError:
+        memory = ctypes.create_string_buffer(2 * NBYTES)
+        start = -ctypes.addressof(memory) % NBYTES
+        encoded, reference = taken = memoryview(memory).cast("B")[start : start + NBYTES], ctypes.byref(memory, start)
+    arguments = reference, *head, ctypes.c_void_p(address), pack(*extents), pack(*strides, 0), *tail
+    if status := function(*arguments) if driver.is_current() else driver.on_device(function, *arguments):
         check((driver.api.CUresult(status),))
-    encoded = bytearray(memory.raw[start : start + NBYTES])
-    if sum(map(operator.mul, extents, (itemsize, *strides))) - itemsize - sum(strides) < _SMALL_TENSOR_BYTES:
+    if itemsize * (extents[0] - 1) + sum(map(operator.mul, extents[1:], strides)) - sum(strides) < _SMALL_TENSOR_BYTES:
         encoded[_FLAG_BYTE] &= ~_FLAG
-    return bytes(encoded)
+    result = encoded.tobytes()
+    _idle.append(taken)
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(driver: CudaDriver, itemsize: int, rank: int, boxing: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What does not change with a tensor's size: the function, its other arguments, and a packer for its sizes."""
+    (box, steps, corners, swizzled), ones = boxing, (1,) * 5
+    function = driver.raw.cuTensorMapEncodeIm2col if corners else driver.raw.cuTensorMapEncodeTiled
+    boxes = (*map(_ints, corners), *box) if corners else (_ints(box + ones),)
+    modes = _NO_INTERLEAVE, _SWIZZLES[box[0] * itemsize] if swizzled else 0, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS
+    return (
+        function,
+        (_DATA_TYPES[itemsize], rank),
+        struct.Struct(f"{rank}Q").pack,
+        (*boxes, _ints(steps + ones), *modes),
+    )
 
 
 def _ints(values: tuple[int, ...]) -> bytes:

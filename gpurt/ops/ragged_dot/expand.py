@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-import gpurt
+from gpurt import lazy
 from gpurt.dispatch import Implementation
 from gpurt.errors import UnsupportedError
 from gpurt.operands import Factor, ScaledView
@@ -35,7 +35,8 @@ class _Runner:
                     "ragged_dot: a graph cannot read sizes back for expand; pass a list, or use fused"
                 )
             sizes = tuple(copies.to_numpy(sizes, stream).tolist())
-        product: Callable[..., object] = functools.partial(gpurt.matmul, stream=stream, **self._options)
+        matmul = lazy.load("ops.matmul", "matmul")  # Most programs never need it for this.
+        product: Callable[..., object] = functools.partial(matmul, stream=stream, **self._options)
 
         def by_rows(factor: Factor) -> Factor:
             return with_row_scales(factor, stream) if shares_scales(factor) else factor
