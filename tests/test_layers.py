@@ -4,25 +4,41 @@ import pytest
 from support import ROOT, run_python
 
 import gpurt as rt
-from gpurt.ops import OPS
+from gpurt.catalog import OPS
+from gpurt.dispatch import registry
 
 LAYERS = [
-    {"version", "errors", "settings", "dtypes", "layout", "bounded", "forks", "lazy"},
+    {"version", "errors", "settings", "dtypes", "layout", "symbols", "bounded", "catalog", "forks", "lazy", "private"},
     {"backends"},
     {"libraries"},
     {"jit"},
+    {"runtime.core"},
+    {"runtime.launch"},
+    {"runtime.arrays"},
+    {"runtime.kernels"},
     {"runtime"},
+    {"operands"},
+    {"dispatch"},
+    {"families"},
     {"ops"},
-    {"report"},
     {"__init__"},
     {"torch", "jax", "cli", "__main__"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 MODULES = sorted(path.relative_to(ROOT / "gpurt") for path in (ROOT / "gpurt").rglob("*.py"))
+REACHES_DOWN = {("runtime/core/memory.py", "runtime.arrays")}  # for the released Buffer.view
+
+
+def layer_of(parts):
+    return next((name for name in (".".join(parts[:2]), *parts[:1]) if name in RANK), "__init__")
+
+
+def tree(path):
+    return ast.parse((ROOT / "gpurt" / path).read_text())
 
 
 def imports(path):
-    for node in ast.walk(ast.parse((ROOT / "gpurt" / path).read_text())):
+    for node in ast.walk(tree(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -31,12 +47,33 @@ def imports(path):
 
 def test_a_layer_imports_only_from_those_above_it():
     for path in MODULES:
-        layer = path.parts[0].removesuffix(".py")
+        layer = layer_of(path.with_suffix("").parts)
         for package, *rest in imports(path):
-            if package == "gpurt":
-                assert RANK[rest[0] if rest else "__init__"] <= RANK[layer], f"{path} imports {rest}"
+            if package == "gpurt" and (str(path), layer_of(rest)) not in REACHES_DOWN:
+                assert RANK[layer_of(rest)] <= RANK[layer], f"{path} imports {rest}"
             assert package not in ("cuda", "hip") or layer == "backends", f"{path} imports {package}"
             assert package != "rich" or layer == "cli", f"{path} imports rich"
+
+
+def test_ops_holds_only_ops():
+    found = {path.parts[1] for path in MODULES if path.parts[0] == "ops"}
+    assert found == {"__init__.py", *(module.split(".")[1] for module in OPS.values())}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+@pytest.mark.parametrize("path", [path for path in MODULES if path.name != "private.py"], ids=str)
+def test_a_name_with_an_underscore_belongs_to_its_module(path):
+    """Subclasses may use their bases' names, and NamedTuple's methods only look private."""
+    nodes = list(ast.walk(tree(path)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {"_replace", "_asdict", "_fields", "_make"}
+    own |= {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    assert not {node.attr for node in attributes if is_private(node.attr)} - {"_release"} - own
+    assert not [parts for parts in imports(path) if any(map(is_private, parts))]
 
 
 @pytest.mark.parametrize("use", ["", "gpurt.ragged_dot(np.ones((2, 2), 'f4'), np.ones((1, 2, 2), 'f4'), [2])"])
@@ -58,7 +95,7 @@ def loaded_by(use):
 
 def test_importing_loads_no_layer():
     own = {name for name in loaded_by("dir(rt), hasattr(rt, 'absent')") if name.startswith("gpurt.")}
-    assert own == {"gpurt.errors", "gpurt.lazy", "gpurt.version"}
+    assert own == {"gpurt.catalog", "gpurt.errors", "gpurt.lazy", "gpurt.version"}
 
 
 @pytest.mark.parametrize(
@@ -67,7 +104,7 @@ def test_importing_loads_no_layer():
         ("rt.device('cpu')", set()),
         ("rt.conv3d", {"conv3d"}),
         ("rt.prefer('top_k', 'portable')", {"top_k"}),
-        ("rt.ragged_dot", {"ragged_dot", "quantize", "matmul"}),
+        ("rt.ragged_dot", {"ragged_dot", "quantize"}),
     ],
 )
 def test_one_op_does_not_load_the_others(use, wanted):
@@ -82,10 +119,10 @@ def test_the_public_names_are_the_same_for_type_checkers_and_at_run_time():
     assert declared == {name: everything[name].__module__ for name in rt.__all__}
     assert set(rt.__all__) <= set(vars(rt))  # so that later uses are plain look-ups
     assert set(rt.__all__) <= set(run_python("import gpurt; print(*dir(gpurt))").split())
-    assert all(op.name == name for name, op in OPS.items())
+    assert [op.name for op in registry.all_ops()] == list(OPS)
 
 
-@pytest.mark.parametrize("layer", ["runtime", "ops"])
+@pytest.mark.parametrize("layer", ["runtime", "operands", "dispatch", "families", "ops"])
 def test_any_module_can_be_imported_first(layer):
     """Python starts with a module's packages, so only one in each package needs to be tried."""
     last = {path.parent: path for path in MODULES if path.parts[0] == layer and path.stem != "__init__"}
@@ -111,7 +148,7 @@ def test_threads_may_race_for_the_first_use():
     """)
 
 
-@pytest.mark.parametrize("module", ["runtime.copies", "runtime.kernels", "ops.plans", "ops.ragged_dot.portable"])
+@pytest.mark.parametrize("module", ["runtime.arrays.copies", "dispatch.plans", "ops.ragged_dot.portable"])
 def test_an_interrupted_first_use_can_be_repeated(module):
     run_python(f"""
         import contextlib, sys, numpy as np, gpurt as rt

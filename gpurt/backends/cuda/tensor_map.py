@@ -11,6 +11,7 @@ from gpurt.backends.cuda.loading import check
 from gpurt.backends.protocol import TensorMap
 
 NBYTES = 128
+_ZEROS = bytes(NBYTES)
 
 _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CU_TENSOR_MAP_DATA_TYPE_UINT*, by size
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*, by the bytes in a box's row
@@ -35,6 +36,7 @@ def encode(driver: CudaDriver, layout: TensorMap, address: int) -> bytes:
         memory = ctypes.create_string_buffer(2 * NBYTES)
         start = -ctypes.addressof(memory) % NBYTES
         encoded, reference = taken = memoryview(memory).cast("B")[start : start + NBYTES], ctypes.byref(memory, start)
+    encoded[:] = _ZEROS
     arguments = reference, *head, ctypes.c_void_p(address), pack(*extents), pack(*strides, 0), *tail
     if status := function(*arguments) if driver.is_current() else driver.on_device(function, *arguments):
         check((driver.api.CUresult(status),))

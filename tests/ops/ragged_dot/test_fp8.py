@@ -59,7 +59,7 @@ def test_every_tile_height(runner, scales):
 
 @pytest.mark.every_chip
 def test_random_problems(runner):
-    rng, on_gpu = np.random.default_rng(7), not runner[0]._is_small
+    rng, on_gpu = np.random.default_rng(7), not runner[0].internal.is_small
     for _ in range(40 if on_gpu else 3):
         sizes = rng.integers(0, rng.choice([3, 40, 700 if on_gpu else 60]), rng.integers(1, 40 if on_gpu else 5))
         k, n = 16 * int(rng.integers(1, 60 if on_gpu else 20)), int(rng.integers(1, 600 if on_gpu else 150))
@@ -144,7 +144,7 @@ def test_all_256_codes_through_expand_and_the_weight_gradient(device, dtype, imp
 def test_long_sums_are_promoted(runner):
     """Without promotion, Hopper's accumulator stops counting ones beside 2^14."""
     device, impl = runner
-    k = 2048 if device._is_small else 65536
+    k = 2048 if device.internal.is_small else 65536
     lhs, rhs = np.ones((4, k), native(device)), np.ones((1, 8, k), native(device))
     lhs[:, :128], rhs[..., :128] = 16, 16
     out = rt.ragged_dot(

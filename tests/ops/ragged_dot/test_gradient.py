@@ -63,13 +63,13 @@ def test_wild_sizes_are_clipped(runner):
 
 @pytest.mark.every_chip
 def test_many_groups(runner):
-    sizes = np.zeros(130 if runner[0]._is_small else 4096, int)
+    sizes = np.zeros(130 if runner[0].internal.is_small else 4096, int)
     sizes[[0, 31, 32, 63, 64, 100, -1]] = [3, 1, 2, 70, 1, 5, 9]
     check(runner, sizes, 8, 95, 8)
 
 
 def test_random_problems(runner):
-    rng, on_gpu = np.random.default_rng(6), not runner[0]._is_small
+    rng, on_gpu = np.random.default_rng(6), not runner[0].internal.is_small
     for seed in range(60 if on_gpu else 4):
         groups = int(rng.integers(1, 40 if on_gpu else 6))
         sizes = rng.integers(0, rng.choice([3, 40, 700 if on_gpu else 90]), groups) * (rng.random(groups) < 0.7)
@@ -98,7 +98,7 @@ def test_a_nan_stays_in_its_own_group(runner):
 
 def test_it_is_bit_identical_from_run_to_run_and_in_a_graph(runner):
     device, impl = runner
-    k, side = (90, 32) if device._is_small else (20_000, 1024)
+    k, side = (90, 32) if device.internal.is_small else (20_000, 1024)
     lhs, rhs = (rt.asarray(normal((k, side), BF16, seed), device=device) for seed in range(2))
     sizes = rt.asarray([0, 0, 0], device=device)
     with device.stream().capture() as graph:

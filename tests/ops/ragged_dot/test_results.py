@@ -58,7 +58,7 @@ def test_every_tile_height(runner):
 @pytest.mark.every_chip
 def test_random_problems(runner):
     rng = np.random.default_rng(5)
-    on_gpu = not runner[0]._is_small
+    on_gpu = not runner[0].internal.is_small
     for seed in range(150 if on_gpu else 12):
         groups, tallest = int(rng.integers(1, 70)), int(rng.choice([3, 40, 700 if on_gpu else 90]))
         sizes = rng.integers(0, tallest, groups) * (rng.random(groups) < 0.7)
@@ -151,7 +151,7 @@ def test_transposed_and_broadcast_operands(runner):
     device, impl = runner
     lhs, rhs, sizes = normal((24, 90), BF16).T, normal((1, 24, 32), BF16, 1), [40, 50]
     one = rt.asarray(rhs, device=device)
-    shared = one._view((2, 24, 32), (0, *one.strides[1:]))
+    shared = rt.Array(one.internal.strided((2, 24, 32), (0, *one.strides[1:])))
     expected = reference(lhs, np.repeat(rhs, 2, 0), sizes)
     for weights, groups, chosen in [(one, [90], impl), (shared, sizes, unless_hopper(runner)[1])]:
         out = poisoned((32, 90), BF16, device).T
@@ -248,4 +248,4 @@ def test_sizes_pick_among_a_few_kernels(device):
     plans = [
         rt.plan(rt.ragged_dot, rt.empty((m, 64), BF16, device), rhs, [0] * 8, impl="fused") for m in range(1, 999, 7)
     ]
-    assert len({plan._chosen.runner.name for plan in plans}) <= 2
+    assert len({plan.internal.candidate.runner.name for plan in plans}) <= 2

@@ -1,7 +1,7 @@
 import numpy as np
 
 import gpurt as rt
-from gpurt.ops.divisors import Divisor
+from gpurt.families.structs import Divisor
 
 LIMIT = 2**31 - 1
 VALUES = sorted({*range(1, 70), *(2**bits + step for bits in range(2, 31) for step in (-1, 0, 1)), 641, 6700417, LIMIT})

@@ -1,11 +1,12 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from products import assert_close, exact, scaled, sum_error
 from support import BF16, normal, run_python
 
 import gpurt as rt
-from gpurt.ops import OPS, tuning, winners
-from gpurt.runtime import buffers
+from gpurt.dispatch import calls, registry, tuning, tuning_cache
 
 
 @pytest.fixture(autouse=True)
@@ -13,17 +14,19 @@ def nothing_tuned(monkeypatch, tmp_path):
     """Winners go to an empty folder, while kernels stay in the shared one."""
 
     class Store:
-        from_environment = staticmethod(lambda cache=winners.DiskCache: cache(tmp_path, 1 << 20))
+        from_environment = staticmethod(lambda cache=tuning_cache.DiskCache: cache(tmp_path, 1 << 20))
 
-    monkeypatch.setattr(winners, "DiskCache", Store)
+    monkeypatch.setattr(tuning_cache, "DiskCache", Store)
     forget_plans()
     yield
     forget_plans()
 
 
 def forget_plans():
-    for op in OPS.values():
-        op.choose.cache_clear()
+    for op in registry.all_ops():
+        op.plan.cache_clear()
+    tuning_cache._known.clear()
+    calls.forget_scripts()
 
 
 def pair(device, m=24):
@@ -33,8 +36,6 @@ def pair(device, m=24):
 class Planted:
     """Another runner with a fault added."""
 
-    workspace_bytes = 0
-
     def __init__(self, honest, fault):
         self.name = self.description = "planted"
         self._honest, self._fault = honest, fault
@@ -43,14 +44,21 @@ class Planted:
         self._fault(lambda: self._honest(operands, out, stream), out, stream)
 
 
+def plant(monkeypatch, impl, change):
+    implementations = registry.named("matmul").implementations
+    honest = implementations[impl]
+    changed = dataclasses.replace(honest, runners=lambda problem: change(list(honest.runners(problem))))
+    monkeypatch.setitem(implementations, impl, changed)
+
+
 def one_wrong_element(run, out, stream):
     run()
-    buffers.fill(stream, out._buffer, out[3, 5].ptr, 2, 0x41)
+    stream.fill(out.memory, out[3, 5].address, 2, 0x41)
 
 
 def one_byte_too_far(run, out, stream):
     run()
-    buffers.fill(stream, out._buffer, out.ptr + out.nbytes, 1)
+    stream.fill(out.memory, out.address + out.nbytes, 1)
 
 
 def nothing_at_all(run, out, stream):
@@ -68,11 +76,7 @@ def nothing_at_all(run, out, stream):
 def test_a_planted_candidate_is_rejected_even_as_the_default(device, monkeypatch, fault, reason):
     a, b = pair(device)
     impl = rt.plan(rt.matmul, a, b).impl
-    implementation = OPS["matmul"].implementations[impl]
-    honest = implementation.runners
-    monkeypatch.setattr(
-        implementation, "runners", lambda problem: iter([Planted(next(honest(problem)), fault), *honest(problem)])
-    )
+    plant(monkeypatch, impl, lambda honest: [Planted(honest[0], fault), *honest])
     plan = rt.plan(rt.matmul, a, b, impl=impl)
     assert f"runs {impl}: planted" in plan.explain()
     assert f"rejected {impl} planted: {reason}" in plan.autotune().explain()
@@ -80,7 +84,7 @@ def test_a_planted_candidate_is_rejected_even_as_the_default(device, monkeypatch
 
 
 def test_the_fastest_wins_and_serves_its_bucket_without_more_timing(gpu, monkeypatch):
-    monkeypatch.setattr(tuning._Contest, "_time", lambda self, candidate, *_: 1 if candidate.impl == "blas" else 2)
+    monkeypatch.setattr(tuning._Contest, "_time", lambda self, candidate, *_: 1 if candidate.implementation.name == "blas" else 2)
     assert rt.plan(rt.matmul, *pair(gpu)).autotune().impl == "blas"
     forget_plans()
     monkeypatch.delattr(tuning, "tune")
@@ -93,12 +97,29 @@ def test_the_fastest_wins_and_serves_its_bucket_without_more_timing(gpu, monkeyp
 def test_an_outdated_or_damaged_winner_is_a_miss(device, monkeypatch, tmp_path, change):
     rt.plan(rt.matmul, *pair(device)).autotune()
     forget_plans()
-    (entry,) = tmp_path.iterdir()
     if change == "versions":
-        monkeypatch.setattr(winners, "_versions", lambda device: {"library": "newer"})
+        monkeypatch.setattr(tuning_cache, "_versions", lambda device: {"library": "newer"})
     else:
-        entry.write_bytes(entry.read_bytes()[:-3])
+        for entry in tmp_path.iterdir():
+            entry.write_bytes(entry.read_bytes()[:-3])
     assert "tuned" not in rt.plan(rt.matmul, *pair(device)).explain()
+
+
+def test_a_script_for_one_bucket_does_not_hide_another_s_winner(gpu, monkeypatch):
+    ran = []
+    plant(monkeypatch, "portable", lambda honest: [honest[0], Planted(honest[0], noting)])
+
+    def noting(run, out, stream):
+        stream.submit(ran.append, (out.shape[0],), [], [])
+        run()
+
+    monkeypatch.setattr(tuning._Contest, "_time", lambda self, candidate, *_: 2 - (candidate.runner.name == "planted"))
+    rt.matmul(*pair(gpu, 12), impl="portable")
+    rt.plan(rt.matmul, *pair(gpu, 24), impl="portable").autotune()
+    ran.clear()
+    for rows in (12, 20, 13, 24, 16):
+        rt.matmul(*pair(gpu, rows), impl="portable")
+    assert ran == [20, 24]
 
 
 def test_no_honest_candidate_is_rejected(gpu):
@@ -159,7 +180,6 @@ def test_the_variable_needs_no_compiler_on_the_cpu(cache_dir):
 
 
 def test_candidates_that_all_write_nothing_are_not_taken_for_an_overflow(gpu, monkeypatch):
-    portable = OPS["matmul"].implementations["portable"]
-    monkeypatch.setattr(portable, "runners", lambda problem: iter([Planted(None, nothing_at_all)]))
+    plant(monkeypatch, "portable", lambda honest: [Planted(None, nothing_at_all)])
     with pytest.raises(rt.DeviceError, match=r"no candidate .* is right"):
         rt.plan(rt.matmul, *pair(gpu), impl="portable").autotune()

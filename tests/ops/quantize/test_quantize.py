@@ -81,7 +81,7 @@ def test_views_and_more_axes(device):
 
 
 def test_real_sizes(gpu):
-    if gpu._is_small:
+    if gpu.internal.is_small:
         pytest.skip("needs a real GPU")
     for block in (None, (1, -1), (-1, 1), (128, 128), (1, 128)):
         check(gpu, uneven((1100, 7168), BF16), FN, block)
