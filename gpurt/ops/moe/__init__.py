@@ -1,23 +1,22 @@
 """A whole mixture-of-experts layer, from the router's choices to the combined result."""
 
-from __future__ import annotations
-
-from gpurt.ops.dispatch import Op
-from gpurt.ops.moe import hopper, portable, reference
+from gpurt.dispatch import Op
+from gpurt.operands import Operand, Scaled
 from gpurt.ops.moe.examples import EXAMPLES
-from gpurt.ops.moe.problem import MoeOperands, MoeProblem, describe
-from gpurt.ops.operands import Operand
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
+from gpurt.ops.moe.hopper import HOPPER
+from gpurt.ops.moe.portable import PORTABLE
+from gpurt.ops.moe.problem import describe
+from gpurt.ops.moe.reference import NUMPY
+from gpurt.runtime import Array, StreamLike
 
-MOE: Op[MoeProblem, MoeOperands] = Op(
+MOE = Op(
     "moe",
-    "x w_up w_down expert_ids weights bias_up bias_down out activation precision impl",
     describe,
-    [hopper, reference, portable],
+    [HOPPER, NUMPY, PORTABLE],
+    EXAMPLES,
+    varying="x expert_ids weights out",
+    fixed="w_up w_down bias_up bias_down activation precision impl",
     aliases={"fused": ("hopper", "portable")},
-    examples=EXAMPLES,
 )
 
 
@@ -43,7 +42,10 @@ def moe(
 
     "swiglu" and "geglu" take their gates from the first half of a row, and "gpt_oss" from its even columns.
     "gelu" and "relu" have no gate, so for them ``w_up`` is [e, h, i].
+
+    Operands are bfloat16, float16, float32 or fp8. The result [t, h] has their type, or bfloat16 if it is fp8.
+    It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve them.
     """
-    arrays, options = (x, w_up, w_down, expert_ids, weights, bias_up, bias_down, out), (activation, precision, impl)
-    result: Array = MOE._call(arrays, options, stream)
+    fixed = w_up, w_down, bias_up, bias_down, activation, precision, impl
+    result: Array = MOE.call((x, expert_ids, weights, out), fixed, stream)
     return result

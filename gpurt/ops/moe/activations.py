@@ -1,13 +1,11 @@
 """An expert's activations in NumPy; see kernels_src/moe/activation.cuh."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from gpurt.ops.operands import Values
+from gpurt.operands import Values
 
 GATED = ("swiglu", "geglu", "gpt_oss")
 NAMES = (*GATED, "gelu", "relu")
@@ -44,5 +42,5 @@ def activate(activation: str, inputs: Values) -> Activated:
 
 
 def _times_sigmoid(x: Values, inner: Values, slope: Values | float, factor: Values) -> Activated:
-    share = 1 / (1 + np.exp(-inner))
-    return Activated(x * share * factor, (share + x * share * (1 - share) * slope) * factor, x * share)
+    sig = 1 / (1 + np.exp(-inner))
+    return Activated(x * sig * factor, (sig + x * sig * (1 - sig) * slope) * factor, x * sig)

@@ -1,20 +1,16 @@
 """Layers that reach each activation and each kernel."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
 from gpurt import dtypes
+from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
-from gpurt.ops.example import Example, Examples, normal, tolerance
-from gpurt.ops.factors import FactorSpec
+from gpurt.operands import FLOATS, FactorSpec, Spec, Values
 from gpurt.ops.moe.problem import MoeProblem, describe
 from gpurt.ops.moe.reference import HostLayer
-from gpurt.ops.operands import FLOATS, Values
-from gpurt.ops.specs import Spec
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device
 
 _EXPERTS, _CHOICES = 6, 2
 _ROUNDINGS = 4  # before and after the activation, of each expert's result, and of their sum

@@ -1,39 +1,45 @@
-"""A layer from its pieces: sort, first product, second product, combine. A family supplies the products."""
+"""A layer from its pieces: sort, first product, second product, combine. An implementation supplies the products."""
 
-from __future__ import annotations
-
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 from gpurt import dtypes
+from gpurt.dispatch import Implementation, Runner
 from gpurt.layout import ceil_div
-from gpurt.ops import matrices
-from gpurt.ops.factors import BLOCK, Factor, FactorSpec
+from gpurt.operands import BLOCK, ArrayOutput, Factor, FactorSpec, ScaledOutput, Spec, outputs, staging
 from gpurt.ops.moe import routing, rows
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.ops.moe.routing import Routing
-from gpurt.ops.protocol import Runner
-from gpurt.ops.quantize import quantize
+from gpurt.ops.quantize.portable import quantize_into
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
-from gpurt.ops.specs import Spec
-from gpurt.runtime import copies
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
+from gpurt.runtime import Queue, View, copies
 
 
-def _stays_in_fp8(problem: MoeProblem) -> bool:
-    """Nothing is quantized unless the caller has quantized x."""
-    return problem.x.data.dtype in dtypes.FP8 and problem.w_down.data.dtype in dtypes.FP8
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MoeImplementation(Implementation[MoeProblem, MoeOperands]):
+    backward: Callable[[MoeProblem, MoeOperands, View, Mapping[str, View], Queue], None]  # from d_out to the gradients
+
+
+def _quantized_hidden(problem: MoeProblem) -> ScaledOutput | None:
+    """The hidden layer in fp8. Nothing is quantized unless the caller has quantized x."""
+    if problem.x.data.dtype not in dtypes.FP8 or problem.w_down.data.dtype not in dtypes.FP8:
+        return None
+    data = ArrayOutput((problem.pairs, problem.width), problem.x.data.dtype)
+    return ScaledOutput(data, (problem.pairs, ceil_div(problem.width, BLOCK)), (1, BLOCK))
 
 
 def products(problem: MoeProblem) -> tuple[RaggedProblem, RaggedProblem]:
-    shape = problem.pairs, problem.width
-    hidden = FactorSpec(matrices.padded_spec(shape, problem.dtype))
-    if _stays_in_fp8(problem):
-        scales = Spec.dense((problem.pairs, ceil_div(problem.width, BLOCK)), dtypes.FLOAT32, (1, 0))
-        hidden = FactorSpec(Spec.dense(shape, problem.x.data.dtype), scales, (1, BLOCK))
-    tokens = rows.gathered(problem.x, problem.pairs)
-    common = problem.experts, problem.dtype, problem.dtype, problem.tf32, False
-    up = RaggedProblem(problem.device, tokens, problem.w_up, problem.bias_up, *common)
+    """The layer's two ragged dots. The first takes x as ``rows.gather`` lays it out."""
+    x, pairs = problem.x, problem.pairs
+    tokens = FactorSpec(Spec.padded((pairs, x.data.shape[1]), x.data.dtype))
+    if x.scales:
+        tokens = FactorSpec(tokens.data, Spec.padded((pairs, x.scales.shape[1]), x.scales.dtype), (1, x.extents[1]))
+    hidden = FactorSpec(Spec.padded((pairs, problem.width), problem.dtype))
+    if quantized := _quantized_hidden(problem):
+        hidden = FactorSpec(quantized.data.spec, quantized.parts[1].spec, (1, BLOCK))
+    common = problem.experts, problem.dtype, problem.dtype, problem.tf32
+    up = RaggedProblem(problem.device, tokens, problem.w_up, problem.bias_up, *common, clears=False)
     return up, up._replace(lhs=hidden, rhs=problem.w_down, bias=problem.bias_down, out_type=problem.unweighted_type)
 
 
@@ -41,54 +47,52 @@ class FirstHalf(Protocol):
     """From x to the hidden activations, a row for each slot."""
 
     name: str
-    description: str
-    workspace_bytes: int
 
-    def __call__(self, operands: MoeOperands, route: Routing, stream: Stream) -> Array: ...
+    @property
+    def description(self) -> str: ...
+    def __call__(self, operands: MoeOperands, route: Routing, stream: Queue) -> View: ...
 
 
 class InThreePasses:
     def __init__(self, problem: MoeProblem, product: Runner[RaggedOperands]) -> None:
-        self._problem, self._product = problem, product
-        self._shape = problem.pairs, problem.w_up.data.shape[2]
-        self.name = product.name
-        self.description = f"a gather, {product.description}, and the activation"
-        tokens = rows.gathered(problem.x, problem.pairs)
-        gathered = sum(matrices.padded_bytes(each.shape, each.dtype) for each in (tokens.data, tokens.scales) if each)
-        self.workspace_bytes = product.workspace_bytes + gathered + matrices.padded_bytes(self._shape, problem.dtype)
+        self._problem, self._product, self.name = problem, product, product.name
 
-    def __call__(self, operands: MoeOperands, route: Routing, stream: Stream) -> Array:
-        inputs = matrices.padded(stream, self._shape, self._problem.dtype)
+    @property
+    def description(self) -> str:
+        return f"a gather, {self._product.description}, and the activation"
+
+    def __call__(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
+        problem, (x, w_up) = self._problem, operands[:2]
+        inputs = staging.padded(stream, (problem.pairs, w_up.data.shape[2]), problem.dtype)
         if inputs.size:
-            tokens = rows.gather(operands.x, route, stream)
-            self._product(RaggedOperands(tokens, operands.w_up, route.sizes, operands.bias_up), inputs, stream)
-        return rows.activate(inputs, self._problem.activation, route, stream)
+            self._product(
+                RaggedOperands(rows.gather(x, route, stream), w_up, route.sizes, operands.bias_up), inputs, stream
+            )
+        hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
+        rows.activate(hidden, inputs, problem.activation, route, stream)
+        return hidden
 
 
 class Layer:
     def __init__(self, problem: MoeProblem, first: FirstHalf, second: Runner[RaggedOperands]) -> None:
-        self._problem, self._first, self._second = problem, first, second
-        self._quantizes = _stays_in_fp8(problem)
-        self._results = problem.pairs, problem.x.data.shape[1]
-        self.name = f"{first.name} {second.name}"
-        between = "quantization, and " if self._quantizes else ""
-        self.description = f"{first.description}; then {between}{second.description}"
-        own = routing.scratch_bytes(problem.pairs, problem.experts)
-        own += matrices.padded_bytes((problem.pairs, problem.width), problem.dtype)
-        own += matrices.padded_bytes(self._results, problem.unweighted_type)
-        if self._quantizes:
-            own += problem.pairs * (problem.width + 4 * ceil_div(problem.width, BLOCK))
-        self.workspace_bytes = first.workspace_bytes + second.workspace_bytes + own
+        self._problem, self._first, self._second, self.name = problem, first, second, f"{first.name} {second.name}"
 
-    def __call__(self, operands: MoeOperands, out: Array, stream: Stream) -> None:
+    @property
+    def description(self) -> str:
+        between = "quantization, and " if _quantized_hidden(self._problem) else ""
+        return f"{self._first.description}; then {between}{self._second.description}"
+
+    def __call__(self, operands: MoeOperands, out: View, stream: Queue) -> None:
         problem = self._problem
         if not problem.pairs or not problem.experts:
             copies.assign_number(out, 0, stream)
             return
         route = routing.sort(operands.expert_ids, problem.experts, stream)
         hidden = Factor(self._first(operands, route, stream))
-        if self._quantizes:
-            hidden = quantize(hidden.data, operands.x.data._type, block=(1, BLOCK), stream=stream)._factor
-        results = matrices.padded(stream, self._results, problem.unweighted_type)
+        if quantized := _quantized_hidden(problem):
+            scaled = quantized.join(outputs.allocated(quantized, stream, purpose="scratch"))
+            quantize_into(scaled, hidden.data, None, stream)
+            hidden = scaled.factor
+        results = staging.padded(stream, (problem.pairs, out.shape[1]), problem.unweighted_type)
         self._second(RaggedOperands(hidden, operands.w_down, route.sizes, operands.bias_down), results, stream)
         rows.combine(out, results, operands.weights, route, stream)

@@ -1,27 +1,25 @@
-"""A layer on any device, round the portable ragged dot."""
+"""A layer on any device, built on the portable ragged dot."""
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Iterator
 
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
-from gpurt.ops.moe import layer, routing, rows
-from gpurt.ops.moe.layer import InThreePasses, Layer
+from gpurt.ops.moe import gradients, layer, routing, rows
+from gpurt.ops.moe.layer import InThreePasses, Layer, MoeImplementation
 from gpurt.ops.moe.problem import MoeProblem
 from gpurt.ops.ragged_dot import portable
 
-NAME = "portable"
+
+def _default_variants(target: Target) -> list[Variant]:
+    return [routing.RANK, routing.PLACE, *rows.default_variants(), gradients.DEFAULT_VARIANT]
 
 
-def refusal(problem: MoeProblem) -> str | None:
-    return None
-
-
-def default_variants(target: Target) -> list[Variant]:
-    return [*routing.VARIANTS, *rows.default_variants()]
-
-
-def runners(problem: MoeProblem) -> Iterator[Layer]:
-    for first, second in zip(*map(portable.runners, layer.products(problem)), strict=False):
+def _runners(problem: MoeProblem) -> Iterator[Layer]:
+    for first, second in zip(*map(portable.PORTABLE.runners, layer.products(problem)), strict=False):
         yield Layer(problem, InThreePasses(problem, first), second)
+
+
+PORTABLE = MoeImplementation(
+    "portable", _runners, default_variants=_default_variants, backward=functools.partial(gradients.compute, "portable")
+)

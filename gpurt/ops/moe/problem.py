@@ -1,7 +1,5 @@
 """Checks a mixture-of-experts layer's arguments, and describes it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,55 +7,41 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpurt import dtypes, settings
+from gpurt.dispatch.dry_runs import Address
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
-from gpurt.ops import limits, rescaling
-from gpurt.ops.factors import Factor, FactorSpec
-from gpurt.ops.moe import activations
-from gpurt.ops.operands import (
+from gpurt.operands import (
     FLOATS,
     MAX_EXTENT,
+    ArrayOutput,
+    Factor,
+    FactorSpec,
     Operand,
-    cached_checks,
-    check_type,
-    common_device,
-    permits_tf32,
-    present,
-    product_type,
+    Scaled,
+    Spec,
+    as_factor,
+    checks,
+    limits,
+    rescaling,
 )
-from gpurt.ops.outputs import ArrayOutput
+from gpurt.ops.moe import activations
 from gpurt.ops.ragged_dot.sizes import uneven_shares
-from gpurt.ops.scaled import Scaled, as_factor
-from gpurt.ops.specs import Spec
-from gpurt.runtime import arrays, importing
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.devices import Device
-
-_NAMES = (
-    "x",
-    "x's scale",
-    "w_up",
-    "w_up's scale",
-    "w_down",
-    "w_down's scale",
-    "expert_ids",
-    "weights",
-    "bias_up",
-    "bias_down",
-)
+from gpurt.runtime import Device, View, importing
+from gpurt.runtime.arrays.array import asarray
 
 
 class MoeOperands(NamedTuple):
     x: Factor
     w_up: Factor
     w_down: Factor
-    expert_ids: Array
-    weights: Array
-    bias_up: Array | None
-    bias_down: Array | None
+    expert_ids: View
+    weights: View
+    bias_up: View | None
+    bias_down: View | None
 
-    def arrays(self) -> dict[str, Array]:
-        return present(_NAMES, (*self.x[:2], *self.w_up[:2], *self.w_down[:2], *self[3:]))
+    def arrays(self) -> dict[str, View]:
+        names = ("x", "x's scale", "w_up", "w_up's scale", "w_down", "w_down's scale", *self._fields[3:])
+        return checks.present(names, (*self.x[:2], *self.w_up[:2], *self.w_down[:2], *self[3:]))
 
 
 class MoeProblem(NamedTuple):
@@ -79,17 +63,17 @@ class MoeProblem(NamedTuple):
 
     @property
     def pairs(self) -> int:
-        """Of a token and one of its choices."""
+        """The number of (token, choice) pairs."""
         return math.prod(self.expert_ids.shape)
 
     @property
     def width(self) -> int:
-        """Of an expert's hidden layer."""
+        """The size of an expert's hidden layer."""
         return self.w_down.data.shape[1]
 
     @property
     def unweighted_type(self) -> DType:
-        """Of a product that the routing weights have yet to scale. float16 may lack the range for it."""
+        """The type of a product that the routing weights have yet to scale. float16 may lack the range for it."""
         return dtypes.FLOAT32 if self.dtype is dtypes.FLOAT16 else self.dtype
 
     @property
@@ -106,14 +90,18 @@ class MoeProblem(NamedTuple):
     def bucket(self) -> object:
         return [each and each.bucket() for each in self[1:8]], self[8:]
 
-    def operands(self, make: Callable[[Spec], Array]) -> MoeOperands:
+    def operands(self, make: Callable[[Spec], View]) -> MoeOperands:
         x, w_up, w_down = (factor.make(make) for factor in self[1:4])
-        if x.data._type is dtypes.FLOAT16:  # or the result could overflow
-            rescaling.rescale(x.data, x.data, None, x.data._stream(None), 1 / 32)
-        shares = uneven_shares(max(self.experts, 1))
-        ids = np.random.default_rng(0).choice(len(shares), self.expert_ids.shape, p=shares)
+        if isinstance(x.data.address, Address):  # A dry run has no memory to fill.
+            ids = make(self.expert_ids)
+        else:
+            shares = uneven_shares(self.experts or 1)
+            drawn = np.random.default_rng(0).choice(len(shares), self.expert_ids.shape, p=shares)
+            ids = asarray(drawn, device=self.device).internal
+            if x.data.dtype is dtypes.FLOAT16:  # Larger values could overflow.
+                rescaling.rescale(x.data, x.data, None, self.device.internal.default_stream, 1 / 32)
         biases = (make(spec) if spec else None for spec in (self.bias_up, self.bias_down))
-        return MoeOperands(x, w_up, w_down, arrays.asarray(ids, device=self.device), make(self.weights), *biases)
+        return MoeOperands(x, w_up, w_down, ids, make(self.weights), *biases)
 
     def __str__(self) -> str:
         route = f"{self.expert_ids.shape[1]} of {self.w_up}, {self.activation}, {self.w_down}"
@@ -141,50 +129,46 @@ def describe(
         None if bias_up is None else importing.view(bias_up, "moe: bias_up"),
         None if bias_down is None else importing.view(bias_down, "moe: bias_down"),
     )
-    specs = *map(Factor.spec, operands[:3]), *[None if array is None else Spec.of(array) for array in operands[3:]]
-    return _problem(common_device("moe", operands.arrays()), *specs, activation, precision), operands
-
-
-@cached_checks
-def _problem(device: Device, *arguments: Any) -> MoeProblem:
-    x, w_up, w_down, ids, weights, bias_up, bias_down, activation, precision = arguments
+    device = checks.common_device("moe", operands.arrays())
+    x, w_up, w_down = (factor.data for factor in operands[:3])
     activation = settings.one_of(activation, activations.NAMES, "moe: activation")
-    _check_experts(x.data.shape, w_up.data.shape, w_down.data.shape, activation)
-    _check_routing(x.data.shape[0], ids, weights)
-    hidden = (*ids.shape, max(w_up.data.shape[1:]))  # what lies between the products
-    limits.check_elements("moe", x=x.data.shape, w_up=w_up.data.shape, **{"the layer's scratch": hidden})
-    dtype = product_type("moe", {"x": x.data.dtype, "w_up": w_up.data.dtype}, FLOATS)
-    check_type("moe: w_down", w_down.data.dtype, (dtype, *dtypes.FP8))
-    for name, bias, matrices in (("bias_up", bias_up, w_up.data), ("bias_down", bias_down, w_down.data)):
+    _check_experts(x.shape, w_up.shape, w_down.shape, activation)
+    _check_routing(x.shape[0], operands.expert_ids, operands.weights)
+    hidden = (*operands.expert_ids.shape, max(w_up.shape[1:]))  # what lies between the products
+    limits.check_elements("moe", x=x.shape, w_up=w_up.shape, **{"the layer's scratch": hidden})
+    dtype = checks.product_type("moe", {"x": x.dtype, "w_up": w_up.dtype}, FLOATS)
+    checks.check_type("moe: w_down", w_down.dtype, (dtype, *dtypes.FP8))
+    for name, bias, matrices in (("bias_up", operands.bias_up, w_up), ("bias_down", operands.bias_down, w_down)):
         if bias and bias.shape != matrices.shape[::2]:
             raise ValueError(f"moe: {name} has shape {bias.shape}, and must be {matrices.shape[::2]}")
         if bias:
-            check_type(f"moe: {name}", bias.dtype, FLOATS)
-    tf32 = permits_tf32("moe", precision) and dtype is dtypes.FLOAT32
-    return MoeProblem(device, x, w_up, w_down, ids, weights, bias_up, bias_down, activation, dtype, tf32)
+            checks.check_type(f"moe: {name}", bias.dtype, FLOATS)
+    tf32 = checks.permits_tf32("moe", precision) and dtype is dtypes.FLOAT32
+    specs = *map(Factor.spec, operands[:3]), *(array and Spec.of(array) for array in operands[3:])
+    return MoeProblem._make((device, *specs, activation, dtype, tf32)), operands
 
 
 def _check_experts(x: Ints, w_up: Ints, w_down: Ints, activation: str) -> None:
     gates = 2 if activation in activations.GATED else 1
-    layouts = f"x [t, h], w_up [e, h, {'2i' if gates == 2 else 'i'}] and w_down [e, i, h]"
-    if (len(x), len(w_up), len(w_down)) != (2, 3, 3) or (w_up, w_down[2]) != (
-        (w_down[0], x[1], gates * w_down[1]),
+    if (len(x), len(w_up), len(w_down)) != (2, 3, 3) or (*w_up, x[1]) != (
+        w_down[0],
         x[1],
+        gates * w_down[1],
+        w_down[2],
     ):
+        layouts = f"x [t, h], w_up [e, h, {'2i' if gates == 2 else 'i'}] and w_down [e, i, h]"
         stored_transposed = len(x) == 2 and len(w_up) == 3 and w_up[2] == x[1] != w_up[1]
         hint = "; for weights stored [e, out, in], pass w_up.mT and w_down.mT" * stored_transposed
         raise ValueError(f"moe: x is {x}, w_up {w_up} and w_down {w_down}, but {activation} needs {layouts}{hint}")
-    if w_up[0] > limits.MAX_GROUPS or max(*x, *w_up) > MAX_EXTENT:
-        raise ValueError(
-            f"moe: x is {x} and w_up {w_up}, but the limits are {limits.MAX_GROUPS:,} experts "
-            f"and {MAX_EXTENT:,} an axis"
-        )
+    if w_up[0] > limits.MAX_GROUPS or limits.exceeds(*x, *w_up):
+        most = f"{limits.MAX_GROUPS:,} experts and {MAX_EXTENT:,} an axis"
+        raise ValueError(f"moe: x is {x} and w_up {w_up}, but the limits are {most}")
 
 
-def _check_routing(tokens: int, ids: Spec, weights: Spec) -> None:
+def _check_routing(tokens: int, ids: View, weights: View) -> None:
     if ids.dtype.kind not in "iu":
         raise TypeError(f"moe: expert_ids holds {ids.dtype}, and must hold integers")
-    check_type("moe: weights", weights.dtype, FLOATS)
+    checks.check_type("moe: weights", weights.dtype, FLOATS)
     if len(ids.shape) != 2 or ids.shape[0] != tokens:
         raise ValueError(f"moe: expert_ids has shape {ids.shape}, and must be [t, choices] with t = {tokens}")
     if weights.shape != ids.shape:

@@ -1,34 +1,26 @@
 """A layer in NumPy, forward and backward: the cpu device's implementation, and the op's definition."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gpurt.ops import on_host, rescaling
+from gpurt.families import host
+from gpurt.operands import Values, rescaling
 from gpurt.ops.moe import activations
+from gpurt.ops.moe.layer import MoeImplementation
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
-from gpurt.ops.on_host import Computation
-from gpurt.ops.operands import Values
-from gpurt.runtime import copies
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.exporting import host_view
-
-NAME = on_host.NAME
-refusal = on_host.refusal
-default_variants = on_host.default_variants
+from gpurt.runtime import Queue, View, copies, host_view
 
 
 class HostLayer:
     """It reads its operands when it computes, and rounds nothing on the way."""
 
-    def __init__(self, operands: MoeOperands, activation: str, sums: type = np.float32) -> None:
-        self._x, self._w_up, self._w_down = (rescaling.host_reader(factor, np.dtype(sums)) for factor in operands[:3])
+    def __init__(self, operands: MoeOperands, activation: str, acc: type = np.float32) -> None:
+        self._x, self._w_up, self._w_down = (rescaling.host_reader(factor, np.dtype(acc)) for factor in operands[:3])
         self._ids, self._weights = host_view(operands.expert_ids), host_view(operands.weights)
         self._bias_up, self._bias_down = (None if bias is None else host_view(bias) for bias in operands[5:])
-        self._experts, self._activation, self._sums = len(operands.w_up.data), activation, sums
+        self._experts, self._activation, self._acc = operands.w_up.data.shape[0], activation, acc
 
     @np.errstate(all="ignore")
     def forward(self, out: Values) -> None:
@@ -41,7 +33,7 @@ class HostLayer:
 
     @np.errstate(all="ignore")
     def backward(self, d_out: Values, gradients: Mapping[str, Values]) -> None:
-        """Writes the gradients of the operands that are named."""
+        """Write the gradients of the operands that are named."""
         x = self._x()
         d_x = np.zeros_like(x)
         for gradient in gradients.values():
@@ -70,7 +62,7 @@ class HostLayer:
         for expert in np.unique(self._ids).tolist():
             if 0 <= expert < self._experts:
                 pairs = np.nonzero(self._ids == expert)
-                yield expert, pairs, self._weights[pairs].astype(self._sums)[:, None]
+                yield expert, pairs, self._weights[pairs].astype(self._acc)[:, None]
 
     def _inputs(self, rows: Values, expert: int) -> Values:
         return self._biased(rows @ self._w_up(expert), self._bias_up, expert)
@@ -79,12 +71,18 @@ class HostLayer:
         return self._biased(hidden @ self._w_down(expert), self._bias_down, expert)
 
     def _biased(self, product: Values, bias: Values | None, expert: int) -> Values:
-        return product if bias is None else product + bias[expert].astype(self._sums)
+        return product if bias is None else product + bias[expert].astype(self._acc)
 
 
-def _prepare(problem: MoeProblem, operands: MoeOperands, out: Array) -> Computation:
+def _prepare(problem: MoeProblem, operands: MoeOperands, out: View) -> host.Computation:
     return functools.partial(HostLayer(operands, problem.activation).forward, host_view(out))
 
 
-def runners(problem: MoeProblem) -> Iterator[on_host.Runner[MoeOperands]]:
-    yield on_host.Runner("two NumPy products in float32 for each expert", functools.partial(_prepare, problem))
+def _backward(problem: MoeProblem, operands: MoeOperands, d_out: View, out: Mapping[str, View], stream: Queue) -> None:
+    gradients = {name: host_view(each) for name, each in out.items()}
+    work = functools.partial(HostLayer(operands, problem.activation).backward, host_view(d_out), gradients)
+    copies.run_on_host(stream, work, [d_out, *operands.arrays().values()], list(out.values()))
+
+
+_FORWARD = host.implementation("two NumPy products in float32 for each expert", _prepare)
+NUMPY = MoeImplementation(**vars(_FORWARD), backward=_backward)

@@ -1,18 +1,15 @@
 """The k largest or smallest elements along an axis."""
 
-from __future__ import annotations
-
-from gpurt.ops.dispatch import Op
-from gpurt.ops.operands import Operand
-from gpurt.ops.top_k import portable, reference
+from gpurt.dispatch import Op
+from gpurt.layout import as_int
+from gpurt.operands import Operand
 from gpurt.ops.top_k.examples import EXAMPLES
-from gpurt.ops.top_k.problem import TopKOperands, TopKProblem, describe
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
+from gpurt.ops.top_k.portable import PORTABLE
+from gpurt.ops.top_k.problem import describe
+from gpurt.ops.top_k.reference import NUMPY
+from gpurt.runtime import Array, StreamLike
 
-TOP_K: Op[TopKProblem, TopKOperands] = Op(
-    "top_k", "x out k axis largest impl", describe, [reference, portable], {}, EXAMPLES
-)
+TOP_K = Op("top_k", describe, [NUMPY, PORTABLE], EXAMPLES, varying="x k out", fixed="axis largest impl")
 
 
 def top_k(
@@ -28,7 +25,10 @@ def top_k(
     """The ``k`` largest (or smallest) values along ``axis``, in order, and their int64 indices.
 
     It equals the start of a stable sort: NaN ranks above every number, -0 equals +0, and the lower index wins a tie.
+
+    ``x`` holds floats or integers, and both results have its shape, with ``k`` along the axis. It raises TypeError for
+    any other type, and ValueError unless ``k`` is between 0 and the length of the axis.
     """
-    arrays, options = (x, out), (k, axis, largest, impl)
-    result: tuple[Array, Array] = TOP_K._call(arrays, options, stream)
+    k, axis = as_int(k, "top_k: k"), as_int(axis, "top_k: axis")  # A 0-d array must not be read as an operand.
+    result: tuple[Array, Array] = TOP_K.call((x, k, out), (axis, largest, impl), stream)
     return result

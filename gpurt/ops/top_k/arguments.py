@@ -1,18 +1,15 @@
-"""What every top-k kernel is given: the structures of order.cuh and rows.cuh, and an element's size."""
+"""What every top-k kernel is given: the structs of order.cuh and rows.cuh, and an element's size."""
 
-from __future__ import annotations
+import operator
+from typing import NamedTuple, Self
 
-import struct
-from typing import NamedTuple
-
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.runtime.arrays import Array
+from gpurt.operands import CHUNK_BYTES
+from gpurt.runtime import View
 
 RUN = 4  # adjacent elements that a thread reads at once
-ROWS = struct.Struct("QqII")
-_ORDER, _RESULT = struct.Struct("5Q"), struct.Struct("QQqq")
 
 # The greatest magnitude that is not NaN. In the fnuz types all are numbers.
 _LAST_NUMBER = {
@@ -25,8 +22,8 @@ _LAST_NUMBER = {
 }
 
 
-def variant(file: str, kernel: str, itemsize: int, **defines: int) -> Variant:
-    return Variant.of(f"top_k/{file}.cu", kernel, bits=f"u{8 * itemsize}", **defines)
+def variant(file: str, kernel: str, arguments: type, itemsize: int) -> Variant:
+    return Variant(f"top_k/{file}.cu", kernel, arguments).also(bits=f"u{8 * itemsize}")
 
 
 def key_bytes(itemsize: int) -> int:
@@ -37,29 +34,45 @@ def entry_bytes(itemsize: int) -> int:
     return 2 * key_bytes(itemsize)
 
 
-def pack_order(dtype: DType, largest: bool) -> bytes:
-    sign, ones = 1 << 8 * dtype.itemsize - 1, 2**64 - 1
-    flip = 0 if largest else ones
-    if dtype.kind != "f":
-        return _ORDER.pack(0, ones, ones, ones, flip ^ (sign if dtype.kind == "i" else 0))
-    lone_nan = sign if dtype.name in dtypes.FNUZ_FP8 else ones
-    return _ORDER.pack(sign, sign - 1, _LAST_NUMBER.get(dtype, ones), lone_nan, flip)
+class Order(NamedTuple):
+    sign: int
+    last_positive: int
+    last_number: int
+    lone_nan: int
+    flip: int
+
+    @classmethod
+    def of(cls, dtype: DType, largest: bool) -> Self:
+        sign, ones = 1 << 8 * dtype.itemsize - 1, 2**64 - 1
+        flip = 0 if largest else ones
+        if dtype.kind != "f":
+            return cls(0, ones, ones, ones, flip ^ (sign if dtype.kind == "i" else 0))
+        return cls(sign, sign - 1, _LAST_NUMBER.get(dtype, ones), sign if dtype.name in dtypes.FNUZ_FP8 else ones, flip)
+
+
+class Rows(NamedTuple):
+    data: View | None
+    stride: int
+    length: int
+    is_aligned: bool
+
+    @classmethod
+    def of(cls, x: View, run: int = RUN) -> Self:
+        starts = x.address % CHUNK_BYTES // x.itemsize | x.steps[0] | x.shape[1]
+        return cls(x, x.steps[0], x.shape[1], symbols.apply(operator.not_, starts % run))
+
+
+class Result(NamedTuple):
+    values: View
+    indices: View
+    values_stride: int
+    indices_stride: int
 
 
 class Batch(NamedTuple):
-    """Matrices whose rows' elements are adjacent."""
+    """Some of a call's rows, as a matrix whose rows' elements are adjacent."""
 
-    x: Array
-    values: Array
-    indices: Array
-    order: bytes
-
-    def pack_rows(self, run: int = RUN) -> bytes:
-        x = self.x
-        stride, length = x.strides[0] // x.itemsize, x.shape[1]
-        return ROWS.pack(x._ptr, stride, length, not (x._ptr // x.itemsize | stride | length) % run)
-
-    def pack_result(self) -> bytes:
-        _, values, indices, _ = self
-        strides = values.strides[0] // values.itemsize, indices.strides[0] // indices.itemsize
-        return _RESULT.pack(values._ptr, indices._ptr, *strides)
+    x: View
+    order: Order
+    result: Result
+    scratch: dict[str, View]  # the pieces that the method asked for

@@ -1,14 +1,12 @@
 """Top-k problems that reach each kernel."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from gpurt import dtypes
-from gpurt.ops.example import Example, Examples, normal
-from gpurt.ops.specs import Spec
+from gpurt.dispatch.examples import Example, Examples, normal
+from gpurt.operands import Spec
 from gpurt.ops.top_k.problem import TopKProblem
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device
 
 
 def _example(label: str, rows: int, length: int, k: int) -> Example:

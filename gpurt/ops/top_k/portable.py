@@ -1,41 +1,37 @@
 """Top-k on any device: chooses among the methods, and runs one on batches of rows."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
+from gpurt.dispatch import Implementation
 from gpurt.jit.build import Variant
-from gpurt.ops.operands import MAX_EXTENT
-from gpurt.ops.specs import Spec
-from gpurt.ops.top_k import arguments, batches, selection, short_rows, sorting
-from gpurt.ops.top_k.arguments import Batch
+from gpurt.operands import MAX_EXTENT
+from gpurt.ops.top_k import batches, selection, short_rows, sorting
+from gpurt.ops.top_k.arguments import Batch, Order, Result
 from gpurt.ops.top_k.problem import TopKOperands, TopKProblem
-from gpurt.runtime import copies
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
-
-NAME = "portable"
+from gpurt.runtime import Queue, View, copies, views
 
 SCRATCH_BYTES = 256 << 20  # unless one row needs more
-_MOST_ROWS = 1 << 21  # AMD counts a grid's threads in 32 bits
+_MOST_ROWS = 1 << 21  # AMD counts a grid's threads in 32 bits.
 
 
 class Method(Protocol):
-    name: str
-    description: str
-    row_bytes: int  # of scratch
+    scratch: dict[str, int]  # the bytes that a row takes in each piece
 
-    def __call__(self, batch: Batch, stream: Stream) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def description(self) -> str: ...
+    def __call__(self, batch: Batch, stream: Queue) -> None: ...
 
 
-def default_variants(target: Target) -> list[Variant]:
+def _default_variants(target: Target) -> list[Variant]:
     return [short_rows.variant(4, held=16, k=8), *selection.variants(4), *sorting.variants(4)]
 
 
-def refusal(problem: TopKProblem) -> str | None:
+def _refusal(problem: TopKProblem) -> str | None:
     if problem.length > MAX_EXTENT:
         return f"takes an axis of up to {MAX_EXTENT:,} elements, and this has {problem.length:,}"
     return None
@@ -44,42 +40,39 @@ def refusal(problem: TopKProblem) -> str | None:
 class _Runner:
     def __init__(self, problem: TopKProblem, method: Method) -> None:
         self._problem, self._method = problem, method
-        self._order = arguments.pack_order(problem.x.dtype, problem.largest)
-        self._row_bytes = functools.lru_cache(maxsize=16)(self._scratch_per_row)
-        row_bytes = self._row_bytes(problem.x, *(part.spec for part in problem.output.parts))
-        self.name, self.description = method.name, method.description
-        if row_bytes > method.row_bytes:
-            self.description += "; strided rows go through scratch"
-        self.workspace_bytes = row_bytes * min(problem.rows, _most_rows(row_bytes))
 
-    def _scratch_per_row(self, *specs: Spec) -> int:
-        axis = self._problem.axis
-        copied = [each for each in specs if not batches.is_matrix(each.shape, each.strides, each.dtype.itemsize, axis)]
-        return self._method.row_bytes + sum(each.shape[axis] * each.dtype.itemsize for each in copied)
+    @property
+    def name(self) -> str:
+        return self._method.name
 
-    def __call__(self, operands: TopKOperands, out: tuple[Array, Array], stream: Stream) -> None:
-        problem, whole = self._problem, (operands.x, *out)
-        row_bytes = self._row_bytes(*map(Spec.of, whole))
-        is_ready = row_bytes == self._method.row_bytes and operands.x.ndim == 2 and problem.axis in (1, -1)
-        if is_ready and len(operands.x) <= _most_rows(row_bytes):  # the usual call is spared the host's time
-            self._method(Batch(*whole, self._order), stream)
-            return
-        for part in batches.cut(whole, problem.axis, _most_rows(row_bytes)):
-            self._run_part(part, stream)
+    @property
+    def description(self) -> str:
+        return self._method.description
 
-    def _run_part(self, part: list[Array], stream: Stream) -> None:
-        x, values, indices = (batches.usable(array, stream) for array in part)
-        if x is not part[0]:
-            copies.copy(x, part[0], stream)
-        batch = Batch(batches.as_matrix(x), batches.as_matrix(values), batches.as_matrix(indices), self._order)
-        self._method(batch, stream)
-        for target, written in zip(part[1:], (values, indices), strict=True):
-            if written is not target:
-                copies.copy(target, written, stream)
-
-
-def _most_rows(row_bytes: int) -> int:
-    return min(max(SCRATCH_BYTES // max(row_bytes, 1), 1), _MOST_ROWS)
+    def __call__(self, operands: TopKOperands, out: tuple[View, View], stream: Queue) -> None:
+        problem, axis, whole = self._problem, self._problem.axis, {"x": operands.x, "values": out[0], "indices": out[1]}
+        staged = {
+            name: each.shape[axis] * each.itemsize for name, each in whole.items() if not batches.is_matrix(each, axis)
+        }
+        row_bytes = self._method.scratch | staged
+        most_rows = symbols.minimum(symbols.maximum(SCRATCH_BYTES // (sum(row_bytes.values()) or 1), 1), _MOST_ROWS)
+        rows = symbols.minimum(problem.rows, most_rows)
+        scratch = {name: views.new(stream, (rows * each,), dtypes.UINT8) for name, each in row_bytes.items()}
+        if staged:
+            stream.note("strided rows go through scratch")
+        parts: Iterable[list[View]] = [list(whole.values())]
+        if staged or operands.x.ndim != 2 or axis not in (1, -1) or problem.rows > most_rows:
+            parts = batches.cut(list(whole.values()), axis, most_rows)
+        for part in parts:
+            usable = [batches.usable(each, scratch.get(name)) for name, each in zip(whole, part, strict=True)]
+            if usable[0] is not part[0]:
+                copies.copy(usable[0], part[0], stream)
+            x, values, indices = map(batches.as_matrix, usable)
+            result = Result(values, indices, values.steps[0], indices.steps[0])
+            self._method(Batch(x, Order.of(problem.x.dtype, problem.largest), result, scratch), stream)
+            for target, written in zip(part[1:], usable[1:], strict=True):
+                if written is not target:
+                    copies.copy(target, written, stream)
 
 
 def _methods(problem: TopKProblem) -> Iterator[Method]:
@@ -93,6 +86,8 @@ def _methods(problem: TopKProblem) -> Iterator[Method]:
         yield sorting.WholeSort(problem)
 
 
-def runners(problem: TopKProblem) -> Iterator[_Runner]:
-    for method in _methods(problem):
-        yield _Runner(problem, method)
+def _runners(problem: TopKProblem) -> Iterator[_Runner]:
+    return (_Runner(problem, method) for method in _methods(problem))
+
+
+PORTABLE = Implementation("portable", _runners, _refusal, _default_variants)

@@ -1,29 +1,23 @@
 """Checks a top-k's arguments, and describes it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpurt import dtypes, layout
-from gpurt.ops import limits, specs
-from gpurt.ops.operands import Operand, cached_checks, check_type
-from gpurt.ops.outputs import ArrayOutput, TupleOutput
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.devices import Device
+from gpurt import dtypes
+from gpurt.layout import as_int, next_power_of_two
+from gpurt.operands import ArrayOutput, Operand, Spec, TupleOutput, check_type, limits
+from gpurt.runtime import Device, View, importing
 
 _ORDERED = tuple(dtype for dtype in dtypes.ALL if dtype.kind in "iuf")
 
 
 class TopKOperands(NamedTuple):
-    x: Array
+    x: View
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, View]:
         return {"x": self.x}
 
 
@@ -40,7 +34,7 @@ class TopKProblem(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return math.prod(self.x.shape) // max(self.length, 1)
+        return math.prod(self.x.shape) // (self.length or 1)
 
     @property
     def output(self) -> TupleOutput:
@@ -56,9 +50,9 @@ class TopKProblem(NamedTuple):
         return {"the device": self.device, "x's dtype": self.x.dtype}
 
     def bucket(self) -> object:
-        return self.x.bucket(), specs.bucket(self.k), self.axis % len(self.x.shape)
+        return self.x.bucket(), next_power_of_two(self.k), self.axis % len(self.x.shape)
 
-    def operands(self, make: Callable[[Spec], Array]) -> TopKOperands:
+    def operands(self, make: Callable[[Spec], View]) -> TopKOperands:
         return TopKOperands(make(self.x))
 
     def __str__(self) -> str:
@@ -70,16 +64,11 @@ def describe(x: Operand, k: int, *, axis: int = -1, largest: bool = True) -> tup
     x = importing.view(x, "top_k: x")
     if not isinstance(largest, bool | np.bool_):
         raise TypeError(f"top_k: largest must be True or False, not {largest!r}")
-    k, axis = layout.as_int(k, "top_k: k"), layout.as_int(axis, "top_k: axis")
-    return _problem(x.device, Spec.of(x), k, axis, bool(largest)), TopKOperands(x)
-
-
-@cached_checks
-def _problem(device: Device, x: Spec, k: int, axis: int, largest: bool) -> TopKProblem:
+    k, axis = as_int(k, "top_k: k"), as_int(axis, "top_k: axis")
     check_type("top_k: x", x.dtype, _ORDERED)
     limits.check_elements("top_k", x=x.shape)
-    if not -len(x.shape) <= axis < len(x.shape):
+    if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"top_k: axis is {axis}, but x has shape {x.shape}")
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"top_k: k is {k}; use 0 to {x.shape[axis]}, the length of x's axis {axis}")
-    return TopKProblem(device, x, k, axis, largest)
+    return TopKProblem(x.device, Spec.of(x), k, axis, bool(largest)), TopKOperands(x)

@@ -1,46 +1,52 @@
 """Short rows and a small k, in one launch of kernels_src/top_k/short_rows.cu."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
-from gpurt.ops.specs import bucket
+from gpurt.layout import ceil_div, next_power_of_two
 from gpurt.ops.top_k import arguments
-from gpurt.ops.top_k.arguments import Batch
+from gpurt.ops.top_k.arguments import Batch, Order, Result, Rows
 from gpurt.ops.top_k.problem import TopKProblem
-from gpurt.runtime import kernels
-from gpurt.runtime.streams import Stream
+from gpurt.runtime import Queue, launch
+from gpurt.symbols import maximum
 
 _THREADS = 128  # as in short_rows.cu
 _MOST_RANKED = 16  # winners for each lane, which bounds the shared memory
 
 
+class _Arguments(NamedTuple):
+    x: Rows
+    order: Order
+    result: Result
+    rows: int
+    k: int
+    log2_lanes: int
+
+
 def variant(itemsize: int, held: int, k: int) -> Variant:
-    return arguments.variant("short_rows", "short_rows", itemsize, held=held, kept=max(bucket(k), 2))
+    kept = maximum(next_power_of_two(k), 2)
+    return arguments.variant("short_rows", "short_rows", _Arguments, itemsize).also(held=held, kept=kept)
 
 
 class ShortRows:
-    row_bytes = 0
+    def __init__(self, k: int, held: int, lanes: int) -> None:
+        self._k, self._held, self._lanes, self.name = k, held, lanes, f"{held} held"
+        self.scratch: dict[str, int] = {}
 
-    def __init__(self, problem: TopKProblem, held: int, team: int) -> None:
-        self.name = f"{held} held"
-        self.description = f"{team} lanes hold each row in registers"
-        itemsize, self._k, self._team = problem.x.dtype.itemsize, problem.k, team
-        self._variant = variant(itemsize, held, problem.k)
-        self._shared = _THREADS // team * (problem.k | 1) * arguments.entry_bytes(itemsize)
+    @property
+    def description(self) -> str:
+        return f"{self._lanes} lanes hold each row in registers"
 
-    def __call__(self, batch: Batch, stream: Stream) -> None:
-        x, rows = batch.x, len(batch.x)
-        values = batch.pack_rows(), batch.order, batch.pack_result(), rows, self._k, self._team.bit_length() - 1
-        blocks, writes = ceil_div(rows * self._team, _THREADS), [batch.values._buffer, batch.indices._buffer]
-        kernel = kernels.own(x.device, self._variant)
-        kernel._submit(stream, blocks, _THREADS, self._shared, values, [x._buffer], writes)
+    def __call__(self, batch: Batch, stream: Queue) -> None:
+        x, rows, k, lanes = batch.x, batch.x.shape[0], self._k, self._lanes
+        given = _Arguments(Rows.of(x), batch.order, batch.result, rows, k, lanes.bit_length() - 1)
+        shared = _THREADS // lanes * (k | 1) * arguments.entry_bytes(x.itemsize)
+        launch(stream, variant(x.itemsize, self._held, k), ceil_div(rows * lanes, _THREADS), _THREADS, given, shared)
 
 
 def methods(problem: TopKProblem) -> Iterator[ShortRows]:
     for held in (16, 32, 8):
-        team = bucket(max(ceil_div(problem.length, held), ceil_div(problem.k, _MOST_RANKED)))
-        if problem.k <= held and team <= problem.device.info.warp_size:
-            yield ShortRows(problem, held, team)
+        if problem.k <= held and problem.length <= held * problem.device.info.warp_size:
+            lanes = next_power_of_two(maximum(ceil_div(problem.length, held), ceil_div(problem.k, _MOST_RANKED)))
+            yield ShortRows(problem.k, held, lanes)
