@@ -1,7 +1,5 @@
 """The back ends: the only code that imports a vendor's package or looks for a shared library."""
 
-from __future__ import annotations
-
 from gpurt.backends import cpu, cuda, hip
 from gpurt.backends.protocol import Backend, Target
 

@@ -1,7 +1,5 @@
 """Kernel arguments in the form that every driver takes: an array of pointers to the values."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import struct

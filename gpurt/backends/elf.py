@@ -1,7 +1,5 @@
 """Reads symbols and notes from the 64-bit ELF files that all the compilers produce."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from typing import NamedTuple

@@ -1,9 +1,7 @@
 """What the GPU back ends share in finding their libraries and starting their drivers."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from gpurt.backends.protocol import Library
@@ -20,10 +18,12 @@ def install_extra(name: str) -> str:
     return f'pip install ".[{name}]", in a checkout of gpurt'
 
 
-def installed_version(distribution: str) -> str:
-    from importlib import metadata  # slow to import, and only reports need it
+def find_package(module: Any, distribution: str) -> tuple[str, str]:
+    """The version and folder of the Python package that ``module`` is, or is in."""
+    from importlib import metadata  # It is slow to import, and only reports need it.
 
-    return metadata.version(distribution)
+    folders = getattr(module, "__path__", None) or [os.path.dirname(module.__file__)]
+    return metadata.version(distribution), next(iter(folders))
 
 
 def forked_error(vendor: str) -> DeviceError:
@@ -55,12 +55,9 @@ def loaded_paths(name: str) -> list[str]:
         return sorted({path for path in paths if os.path.basename(path).startswith(f"lib{name}.so")})
 
 
-def describe_each(describers: Mapping[str, Callable[[], tuple[str, str]]]) -> list[Library]:
-    """Each describer gives its library's version and path."""
-    found = []
-    for name, describe in describers.items():
-        try:
-            found.append(Library(name, *describe()))
-        except UnavailableError as error:
-            found.append(Library(name, problem=error.problem, install=error.install))
-    return found
+def describe(name: str, find: Callable[..., tuple[str, str]], *arguments: Any) -> Library:
+    """``find`` returns the library's version and path, or raises UnavailableError."""
+    try:
+        return Library(name, *find(*arguments))
+    except UnavailableError as error:
+        return Library(name, problem=error.problem, install=error.install)

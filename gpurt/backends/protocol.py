@@ -1,7 +1,5 @@
 """What a back end provides. Streams, events and addresses cross this line as plain integers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -10,7 +8,7 @@ from gpurt.layout import Ints
 
 Dim3: TypeAlias = tuple[int, int, int]
 
-POOL_SHARE = 8  # a pool keeps up to an eighth of the memory idle, and leaves the rest to others
+POOL_SHARE = 8  # A pool keeps up to an eighth of the memory idle, and leaves the rest to others.
 
 
 @dataclass(frozen=True)
@@ -77,10 +75,10 @@ class TensorMap(NamedTuple):
     itemsize: int
     extents: Ints
     strides: Ints  # in bytes; the innermost axis is contiguous
-    box: Ints  # its extents, and 1 on any further axes
-    steps: Ints = ()  # from one element that a box takes to the next, likewise
-    # If given, it is an im2col map, and a box is (channels, pixels). On each of the middle axes, a filter's
-    # windows start from the first of these after the first pixel, to the second after the last.
+    box: Ints  # the extents of one transfer, and 1 on any further axes
+    steps: Ints = ()  # the traversal strides within a box, and 1 on any further axes
+    # An im2col map has the lower and upper corners of its bounding box, as offsets from the first and the last pixel
+    # on each spatial axis. Its box is then (channels, pixels).
     corners: tuple[Ints, Ints] | None = None
     swizzled: bool = True
 
@@ -115,7 +113,7 @@ class Driver(Hashable, Protocol):
         """Call into a vendor's library with this device current, in a way that aborts no capture."""
 
     def on_device(self, function: Callable[..., Any], *args: Any) -> Any:
-        """The same but quicker, for a call that only launches kernels."""
+        """Call a function with this device current. It is quicker than ``call_library``, but only for launches."""
 
     def allocate(self, nbytes: int, stream: int) -> int: ...
     def free(self, address: int, stream: int) -> None: ...
@@ -134,7 +132,7 @@ class Driver(Hashable, Protocol):
     def wait(self, stream: int, event: int) -> None: ...
 
     def record(self, stream: int, timed: bool) -> int:
-        """A new event, at the present end of the stream."""
+        """Return a new event, recorded at the present end of the stream."""
 
     def destroy_event(self, event: int) -> None: ...
     def synchronize_event(self, event: int) -> None: ...
@@ -144,7 +142,7 @@ class Driver(Hashable, Protocol):
     def is_capturing(self, stream: int) -> bool: ...
     def begin_capture(self, stream: int) -> None: ...
     def end_capture(self, stream: int) -> int:
-        """A graph that is ready to launch."""
+        """Return a graph that is ready to launch."""
 
     def launch_graph(self, graph: int, stream: int) -> None: ...
     def destroy_graph(self, graph: int) -> None: ...
@@ -165,7 +163,7 @@ class Backend(Protocol):
     def COMPILER(self) -> Compiler: ...  # noqa: N802
 
     def target(self, arch: str) -> Target | None:
-        """None if the name is not one of this vendor's."""
+        """Return None if the name is not one of this vendor's."""
 
     def has_hardware(self) -> bool:
         """Whether the system shows such a device, usable or not."""

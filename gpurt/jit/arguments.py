@@ -5,22 +5,20 @@ struct, or an array, written ``Annotated[tuple[int, ...], length]``. A class wit
 and any other type for a pointer. The compiler supplies each field's width and offset, and whether a pointer is const.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 from gpurt.backends import elf
 from gpurt.backends.protocol import Packing
 from gpurt.errors import CompileError
 from gpurt.jit import signature
-from gpurt.jit.signature import Parameter, Passing
+from gpurt.jit.signature import Parameter, Parameters, Passing
 
 _KINDS = {int: "biu", bool: "biu", float: "f", bytes: "V"}  # the letters of the types that each may fill
-POINTER = "*"
+_POINTER = "*"
 
 
 class Leaf(NamedTuple):
@@ -29,11 +27,6 @@ class Leaf(NamedTuple):
     steps: tuple[int, ...]  # its index at each level, from the parameter down
     member: str  # as C++ names it within that parameter
     kinds: str
-
-
-class Layout(NamedTuple):
-    packing: Packing
-    fields: tuple[Parameter, ...]  # as the kernel declares each leaf
 
 
 @functools.cache
@@ -53,7 +46,7 @@ def _leaves(hint: Any, steps: tuple[int, ...], member: str) -> Iterator[Leaf]:
         for index, (name, inner) in enumerate(typing.get_type_hints(hint, include_extras=True).items()):
             yield from _leaves(inner, (*steps, index), f"{member}.{name.rstrip('_')}".lstrip("."))
     else:
-        yield Leaf(steps, member, _KINDS.get(hint, POINTER))
+        yield Leaf(steps, member, _KINDS.get(hint, _POINTER))
 
 
 @functools.cache
@@ -64,30 +57,30 @@ def describing(kernel: str, arguments: type) -> str:
         own = [leaf for leaf in leaves(arguments) if leaf.steps[0] == index]
         lines.append(f"using P{index} = Nth<{index}, decltype(::{kernel})>::type;")
         rows += [f"GPURT_FIELD(P{index}, {leaf.member})" if leaf.member else f"field<P{index}>(0)" for leaf in own]
-        if own[0].member and all(leaf.kinds != _KINDS[bytes] for leaf in own):
-            scalars, missing = ", Scalar{}" * (len(own) + 1), f"{arguments.__name__}.{name} lacks a field"
-            lines.append(f'static_assert(!holds<P{index}>(0{scalars}), "{missing}");')
+        if own[0].member:  # The struct must have no room for one more value than these.
+            opaque = {at: f"decltype(P{index}{{}}.{at.member})" for at in own if at.kinds == _KINDS[bytes]}
+            given = "".join(f", {opaque.get(leaf, 'Scalar')}{{}}" for leaf in own)
+            complete = f"holds<P{index}>(0{given}) && " * bool(opaque) + f"!holds<P{index}>(0{given}, Scalar{{}})"
+            lines.append(f'static_assert({complete}, "{arguments.__name__}.{name} lacks a field");')
     table = f'extern "C" {{ __device__ __attribute__((used)) Field gpurt_fields[] = {{{", ".join(rows)}}}; }}'
     return "\n".join(["namespace gpurt_signature {", *lines, table, "}"])
 
 
-def read(binary: bytes, kernel: str, arguments: type, parameters: Sequence[Parameter]) -> Layout:
-    """How to pack the leaves. It raises CompileError unless they are what the kernel takes."""
+def read(binary: bytes, kernel: str, arguments: type, parameters: Parameters) -> tuple[Packing, Parameters]:
+    """Return how to pack the leaves, and the kernel's type for each. Raise CompileError if any does not fit."""
     names = list(typing.get_type_hints(arguments))
     if len(names) != len(parameters):
         raise CompileError(f"{kernel} has {len(parameters)} parameters, but {arguments.__name__} has {len(names)}")
-    starts = [0]
-    for parameter in parameters:
-        starts.append(starts[-1] + struct.calcsize(signature.code(parameter)))
-    codes, fields, end = "", [], 0
+    starts, codes, fields, end = signature.starts(parameters), "", [], 0
     rows = struct.iter_unpack("<4I", elf.symbols(binary)["gpurt_fields"].data)
     for leaf, (passing, letter, size, offset) in zip(leaves(arguments), rows, strict=True):
         fields.append(field := Parameter(passing, chr(letter), size))
         what, start = f"{arguments.__name__}.{names[leaf.steps[0]]} {leaf.member}".rstrip(), starts[leaf.steps[0]]
-        if (field.kind if passing == Passing.BY_VALUE else POINTER) not in leaf.kinds:
+        if (field.kind if passing == Passing.BY_VALUE else _POINTER) not in leaf.kinds:
             raise CompileError(f"{what} does not have the type of {kernel}'s, which is a {field}")
         if start + offset < end:
             raise CompileError(f"{what} comes earlier in {kernel}'s struct")
         codes += f"{start + offset - end}x{signature.code(field)}"
-        end = start + offset + struct.calcsize(signature.code(field))
-    return Layout(Packing(f"{codes}{starts[-1] - end}x", tuple(starts[:-1])), tuple(fields))
+        if (end := start + offset + struct.calcsize(signature.code(field))) > starts[leaf.steps[0] + 1]:
+            raise CompileError(f"{what} lies past the end of {kernel}'s struct")
+    return Packing(f"{codes}{starts[-1] - end}x", starts[:-1]), tuple(fields)

@@ -8,7 +8,7 @@ import numbers
 import operator
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import NamedTuple, TypeAlias
 
 from gpurt import backends, settings
@@ -17,22 +17,20 @@ from gpurt.dtypes import DType
 from gpurt.errors import CompileError
 from gpurt.jit import arguments, signature, sources
 from gpurt.jit.cache import DiskCache
-from gpurt.jit.signature import Parameter
+from gpurt.jit.signature import Parameter, Parameters
 
 Defines: TypeAlias = Mapping[str, str | int | float | None]
 
-_FORMAT = 1  # of the payload, and of how it is built
+_FORMAT = 1  # Raise it when the payload, or the way that it is built, changes.
 
 
-@dataclass(frozen=True)
-class KernelInfo:
+class KernelInfo(NamedTuple):
     symbol: str
-    parameters: tuple[Parameter, ...]
+    parameters: Parameters
     resources: Resources
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     binary: bytes
     log: str
     kernels: Mapping[str, KernelInfo]  # by name
@@ -48,9 +46,9 @@ class Variant(NamedTuple):
     defines: tuple[tuple[str, str | int], ...] = ()
 
     def also(self, **defines: DType | str | int) -> Variant:
-        """With a macro ``GPURT_<NAME>`` for each keyword, less any trailing ``_``. A dtype becomes its C++ name."""
+        """Add a macro ``GPURT_<NAME>`` for each keyword, less any trailing ``_``. A dtype becomes its C++ name."""
         values = (each.in_kernels if isinstance(each, DType) else each for each in defines.values())
-        texts = (each if isinstance(each, str) else operator.index(each + 0) for each in values)
+        texts = (each if isinstance(each, str) else operator.index(each + 0) for each in values)  # True becomes 1.
         added = zip((f"GPURT_{name.upper().rstrip('_')}" for name in defines), texts, strict=True)
         return self._replace(defines=(*self.defines, *added))
 
@@ -68,12 +66,13 @@ class Variant(NamedTuple):
 def build(
     source: str, arch: str, defines: Defines, headers: Mapping[str, str], symbols: Sequence[str] | None = None
 ) -> Build:
-    """Without the kernels' ``symbols``, a first compilation is spent on finding them."""
+    """Compile the source, or load it from the cache. Without ``symbols``, an extra compilation finds the kernels."""
     backend, target = backends.for_arch(arch)
     if "\0" in source:
         raise ValueError("the source contains a NUL character")
     preamble = '#ifdef GPURT_CPU\n#include "gpurt/cpu/shim.h"\n#endif\n#include "gpurt/signature.cuh"\n'
-    text = f"{preamble}{_as_directives(defines)}#line 1\n{source}\n\n{_undefining(defines)}"
+    text = f"{preamble}{_as_directives(defines)}#line 1\n{source}\n\n"
+    text += "".join(f"#undef {name}\n" for name in sorted(defines))  # They must not rewrite the signatures that follow.
     all_headers = sources.with_own_headers(text, headers)
     identity = [_FORMAT, backend.COMPILER.identity(target.arch), target.arch, text, sorted(all_headers.items())]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
@@ -101,11 +100,6 @@ def _as_directives(defines: Defines) -> str:
             raise ValueError(f"defines: the value of {name} must be a single line, not {text!r}")
         lines.append(f"#define {name} {text}\n")
     return "".join(sorted(lines))
-
-
-def _undefining(defines: Defines) -> str:
-    """The caller's macros must not rewrite the kernels' names where they are described."""
-    return "".join(f"#undef {name}\n" for name in sorted(defines))
 
 
 def _compile(

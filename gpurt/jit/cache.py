@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gpurt import settings
 
-_MAGIC = b"gpurt cache 1\n"  # a new number turns every old entry into a miss
+_MAGIC = b"gpurt cache 1\n"  # A new number turns every old entry into a miss.
 _DEFAULT_MAX_MB = 1024
 _ABANDONED_SECONDS = 3600
 _MOST_UNFINISHED = 64  # far more than are ever being written at one moment
@@ -44,8 +44,8 @@ class DiskCache:
             data = self._path(key).read_bytes()
         except OSError:
             return None
-        payload = data[len(_seal(key, b"")) :]
-        if not data.startswith(_seal(key, payload)):
+        payload = data[len(_header(key, b"")) :]
+        if not data.startswith(_header(key, payload)):
             settings.log().info("ignoring the damaged or outdated cache entry %s", self._path(key))
             return None
         with contextlib.suppress(OSError):
@@ -53,7 +53,7 @@ class DiskCache:
         return payload
 
     def store(self, key: str, payload: bytes) -> None:
-        data = _seal(key, payload) + payload
+        data = _header(key, payload) + payload
         try:
             if len(data) <= self.max_bytes:  # A process that stores nothing must not make room either.
                 self._write(self._path(key), data)
@@ -91,16 +91,16 @@ class DiskCache:
             raise FileNotFoundError("this user has no home folder")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._check_private()
-        self._sweep()  # first, or a process that is always killed while it writes would never get to it
+        self._sweep()  # It comes first, or a process that is always killed while it writes would never sweep.
         file, unfinished = tempfile.mkstemp(".unfinished", "gpurt-", self.folder)
         try:
             with open(file, "wb") as writer:
                 writer.write(data)
-            os.chmod(unfinished, 0o644)  # the folder decides who can read; one may be built into an image
+            os.chmod(unfinished, 0o644)  # The folder decides who can read, and it may be built into an image.
             _mark_used(unfinished)
             os.replace(unfinished, path)
         except BaseException:
-            Path(unfinished).unlink(missing_ok=True)  # Ctrl-C may come after the replacement
+            Path(unfinished).unlink(missing_ok=True)  # Ctrl-C may come after the replacement.
             raise
 
     def _evict(self) -> None:
@@ -121,7 +121,7 @@ class DiskCache:
         with contextlib.suppress(OSError):
             for path in self.folder.iterdir():
                 if pattern.fullmatch(path.name):
-                    with contextlib.suppress(FileNotFoundError):  # another process evicted it
+                    with contextlib.suppress(FileNotFoundError):  # Another process may have evicted it.
                         found[path] = path.stat()
         return {path: status for path, status in found.items() if stat.S_ISREG(status.st_mode)}
 
@@ -130,13 +130,13 @@ def _newest_first(files: dict[Path, os.stat_result]) -> list[tuple[Path, os.stat
     return sorted(files.items(), key=lambda file: -file[1].st_mtime_ns)
 
 
-def _seal(key: str, payload: bytes) -> bytes:
-    """What precedes the payload. It covers the key, so a file under the wrong name is a miss."""
+def _header(key: str, payload: bytes) -> bytes:
+    """The header of an entry. Its checksum covers the key too, so a file under the wrong name is a miss."""
     return _MAGIC + hashlib.sha256(key.encode() + payload).digest()
 
 
 def _mark_used(path: str | Path) -> None:
-    now = time.time_ns()  # finer than the clock that file systems use
+    now = time.time_ns()  # It is finer than the clock that file systems use.
     os.utime(path, ns=(now, now))
 
 

@@ -1,12 +1,11 @@
 """Learns kernels' parameter types from the compiler itself; see gpurt/signature.cuh."""
 
-from __future__ import annotations
-
 import enum
+import itertools
 import re
 import struct
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gpurt.backends import elf
 
@@ -21,7 +20,7 @@ class Passing(enum.IntEnum):
 
 
 class Parameter(NamedTuple):
-    """A value, or for a pointer, what it points at."""
+    """A parameter's type. For a pointer, the kind and size are those of what it points at."""
 
     passing: int
     kind: str  # NumPy's letter: b, i, u, f, or V for anything else
@@ -34,11 +33,19 @@ class Parameter(NamedTuple):
         return f"{'const ' * (self.passing == Passing.CONST_POINTER)}{names.get(self.kind, 'void')}*"
 
 
+Parameters: TypeAlias = tuple[Parameter, ...]
+
+
 def code(parameter: Parameter) -> str:
     """The struct module's code for it."""
     if parameter.passing != Passing.BY_VALUE:
         return "Q"
     return _CODES.get(parameter.kind, {}).get(parameter.size, f"{parameter.size}s")
+
+
+def starts(parameters: Parameters) -> tuple[int, ...]:
+    """The offset of each when they are packed back to back, and then their total size."""
+    return tuple(itertools.accumulate((struct.calcsize(code(each)) for each in parameters), initial=0))
 
 
 def kernel_name(symbol: str) -> str:
@@ -53,14 +60,14 @@ def kernel_name(symbol: str) -> str:
 
 
 def describing(symbols: Iterable[str]) -> str:
-    """Source that, after the kernels' own, leaves their parameters in the binary."""
+    """Source to append to the kernels' own, which leaves a table of their parameters in the binary."""
     return "".join(f"\nGPURT_DESCRIBE({symbol}, ::{kernel_name(symbol)})" for symbol in symbols) + "\n"
 
 
-def read(binary: bytes, symbols: Iterable[str]) -> dict[str, tuple[Parameter, ...]]:
+def read(binary: bytes, symbols: Iterable[str]) -> dict[str, Parameters]:
     defined = elf.symbols(binary)
 
-    def parameters(symbol: str) -> tuple[Parameter, ...]:
+    def parameters(symbol: str) -> Parameters:
         *rows, _ = struct.iter_unpack("<3I", defined[f"gpurt_signature_{symbol}"].data)
         return tuple(Parameter(passing, chr(kind), size) for passing, kind, size in rows)
 

@@ -1,7 +1,5 @@
 """gpurt's own kernel sources, and the headers that a source reaches."""
 
-from __future__ import annotations
-
 import functools
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """The host as a device. It runs real kernel source, slowly, so that kernels can be tested anywhere."""
 
-from __future__ import annotations
-
 from gpurt.backends.cpu.compiler import TARGETS, HostCompiler
 from gpurt.backends.cpu.driver import CpuDriver
 from gpurt.backends.protocol import Library, Target

@@ -1,7 +1,5 @@
 """Builds kernel source into a shared library with the system's C++ compiler."""
 
-from __future__ import annotations
-
 import functools
 import os
 import platform
@@ -25,14 +23,14 @@ TARGETS = {
 
 _OPTIONS = (
     *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,defs"),
-    "-fno-strict-aliasing",  # kernels reinterpret memory freely
-    "-U_FORTIFY_SOURCE",  # its longjmp refuses to change stacks
-    "-fcf-protection=none",  # and so does a shadow stack
-    "-D_GLIBCXX_BITS_SPECFUN_H",  # skips the Bessel functions and their kin, which are half of a small kernel's build
+    "-fno-strict-aliasing",  # Kernels reinterpret memory freely.
+    "-U_FORTIFY_SOURCE",  # The fortified longjmp refuses to switch to another fiber's stack.
+    "-fcf-protection=none",  # A shadow stack would refuse that too.
+    "-D_GLIBCXX_BITS_SPECFUN_H",  # It skips the special functions, which are half of a small kernel's build time.
 )
 _INSTALL = "install g++ or clang++ (for example: apt install g++), or name one in CXX"
 
-# The one piece of the dialect that no macro can express.
+# No macro can express `extern __shared__`, so its declarations are rewritten as pointers.
 _DYNAMIC_SHARED = re.compile(
     r"\bextern\s+(?:__align__\s*\([^;]*?\)\s*)?__shared__\s+(?:(?:__align__|alignas)\s*\([^;]*?\)\s*)?"
     r"(?P<type>[^;\[]+?)\s*\b(?P<name>\w+)\s*\[\s*\]\s*;"

@@ -28,8 +28,8 @@ _libc.aligned_alloc.restype = ctypes.c_void_p
 _libc.aligned_alloc.argtypes = (ctypes.c_size_t, ctypes.c_size_t)
 _libc.free.argtypes = _libc.dlclose.argtypes = (ctypes.c_void_p,)
 
-_handles = itertools.count(1 << 8)  # clear of the small numbers that mean default streams
-_one_launch = threading.Lock()  # a kernel's fibers and shared memory are static
+_handles = itertools.count(1 << 8)  # They start above the small numbers that mean default streams.
+_one_launch = threading.Lock()  # A kernel's fibers and shared memory are static.
 os.register_at_fork(before=_one_launch.acquire, after_in_parent=_one_launch.release, after_in_child=_one_launch.release)
 
 
@@ -58,39 +58,34 @@ class CpuDriver:
         else:
             work()
 
-    def synchronize(self) -> None:
-        pass
+    def _do_nothing(self, *args: Any, **kwargs: Any) -> None:
+        """There is never work to wait for, nor a pool to empty."""
+
+    synchronize = synchronize_stream = synchronize_event = trim = _do_nothing
 
     def on_device(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
     call_library = on_device
 
-    def allocate(self, nbytes: int, stream: int) -> int:
-        return self.allocate_pinned(nbytes)
-
-    def free(self, address: int, stream: int) -> None:
-        self.free_pinned(address)
-
-    def allocate_pinned(self, nbytes: int) -> int:
+    def allocate(self, nbytes: int, stream: int = 0) -> int:
         if nbytes < _MAPPED_FROM:
             if address := _libc.aligned_alloc(_ALIGNMENT, nbytes + -nbytes % _ALIGNMENT):
                 return int(address)
             raise OutOfMemoryError("the host is out of memory")
         try:
-            mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)  # pages cost nothing until they are touched
+            mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)  # Pages cost nothing until they are touched.
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(str(error)) from None
         address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         self._mappings[address] = mapping
         return address
 
-    def free_pinned(self, address: int) -> None:
+    def free(self, address: int, stream: int = 0) -> None:
         if self._mappings.pop(address, None) is None:
             _libc.free(address)
 
-    def trim(self) -> None:
-        pass
+    allocate_pinned, free_pinned = allocate, free
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.submit(stream, lambda: ctypes.memmove(target, source, nbytes))
@@ -105,9 +100,6 @@ class CpuDriver:
     def destroy_stream(self, stream: int) -> None:
         self._streams.remove(stream)
 
-    def synchronize_stream(self, stream: int) -> None:
-        pass
-
     def owns_stream(self, stream: int) -> bool:
         return stream in self._streams
 
@@ -121,9 +113,6 @@ class CpuDriver:
 
     def destroy_event(self, event: int) -> None:
         del self._events[event]
-
-    def synchronize_event(self, event: int) -> None:
-        pass
 
     def has_passed(self, event: int) -> bool:
         return True
@@ -153,7 +142,7 @@ class CpuDriver:
         del self._graphs[graph]
 
     def load_module(self, binary: bytes) -> int:
-        # A file in memory, because the disk may be full, read-only or mounted noexec.
+        # The file is in memory, because the disk may be full, read-only or mounted noexec.
         file = os.memfd_create("gpurt-kernel")
         with open(file, "wb", closefd=False) as writer:
             writer.write(binary)
@@ -161,8 +150,8 @@ class CpuDriver:
         return file
 
     def unload_module(self, module: int) -> None:
-        _libc.dlclose(self._modules.pop(module)._handle)
-        # The loader knows libraries by path. While it keeps this one, no other may have its number.
+        _libc.dlclose(self._modules.pop(module)._handle)  # ctypes documents this attribute as public.
+        # The loader knows libraries by path, so this descriptor must not be reused while it keeps the library.
         if not _libc.dlopen(f"/proc/self/fd/{module}".encode(), os.RTLD_NOLOAD | os.RTLD_LAZY):
             os.close(module)
 

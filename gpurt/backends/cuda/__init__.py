@@ -1,7 +1,5 @@
 """NVIDIA GPUs, through cuda-python's bindings."""
 
-from __future__ import annotations
-
 import glob
 
 from gpurt.backends.cuda import loading
@@ -9,12 +7,13 @@ from gpurt.backends.cuda.driver import CudaDriver
 from gpurt.backends.cuda.nvrtc import Nvrtc
 from gpurt.backends.cuda.targets import target as target
 from gpurt.backends.loading import is_hidden
-from gpurt.backends.protocol import Library
 
 NAME = "cuda"
 DLPACK_DEVICE = 2
 DLPACK_DEFAULT_STREAM: int | None = 1
 COMPILER = Nvrtc()
+
+open, library, libraries = CudaDriver, loading.describe_library, loading.describe_libraries
 
 
 def has_hardware() -> bool:
@@ -27,19 +26,7 @@ def device_count() -> int:
     return int(loading.check(loading.driver_api().cuDeviceGetCount()))
 
 
-def open(index: int) -> CudaDriver:
-    return CudaDriver(index)
-
-
 def device_of(address: int) -> int | None:
     api = loading.driver_api()
     status, index = api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
     return None if status else int(index)
-
-
-def library(name: str) -> Library:
-    return loading.describe_library(name)
-
-
-def libraries() -> list[Library]:
-    return loading.describe_libraries()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -171,7 +172,7 @@ class CudaDriver:
         return float(self.call(self.api.cuEventElapsedTime, start, end))
 
     def is_capturing(self, stream: int) -> bool:
-        if stream > _PER_THREAD_STREAM:  # a stream of its own knows its context
+        if stream > _PER_THREAD_STREAM:  # A created stream knows its context, so none need be current.
             return bool(check(self.api.cuStreamIsCapturing(stream)))
         return stream != 0 and bool(self.call(self.api.cuStreamIsCapturing, stream))
 
@@ -207,12 +208,10 @@ class CudaFunction:
         self._driver, self._handle, self._packing = driver, handle, packing
         self._idle: list[tuple[Callable[..., None], tuple[Any, ...]]] = []  # argument buffers that no thread is using
         api, names = driver.api, driver.api.CUfunction_attribute
-        self.max_threads = int(
-            driver.call(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
-        )
-        # Without this a launch is limited to 48 KiB.
-        static = driver.call(api.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
-        dynamic = driver.info.shared_bytes - static
+        read = functools.partial(driver.call, api.cuFuncGetAttribute)
+        self.max_threads = int(read(names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle))
+        # Without this a launch is limited to 48 KiB of shared memory.
+        dynamic = driver.info.shared_bytes - read(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
         driver.call(api.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
 
     def launch(self, *values: Any) -> None:

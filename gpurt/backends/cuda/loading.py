@@ -1,32 +1,22 @@
 """Finds NVIDIA's packages and libraries when they are first needed, and says why not."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
-from gpurt.backends.loading import (
-    UnavailableError,
-    describe_each,
-    forked_error,
-    install_extra,
-    installed_version,
-    loaded_paths,
-)
+from gpurt.backends.loading import UnavailableError, describe, find_package, forked_error, install_extra, loaded_paths
 from gpurt.backends.protocol import Library
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError
 from gpurt.forks import freed_in_children
 
-INSTALL = install_extra("cuda")
+_INSTALL = install_extra("cuda")
 _INSTALL_DRIVER = "install NVIDIA's driver, version 580 or later"
 _OLDEST_DRIVER = 13000
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
-_KERNEL_FAULTS = {226, 700, 702, 710, *range(714, 720), 721}  # a context does not recover from these
+_KERNEL_FAULTS = {226, 700, 702, 710, *range(714, 720), 721}  # A context does not recover from these.
 
 _started_in: int | None = None  # the process that started the driver
 _loading = freed_in_children(threading.Lock())
@@ -36,7 +26,7 @@ def package(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.{name}")
     except ImportError as error:
-        raise UnavailableError(f"cuda-python is not installed ({error})", INSTALL) from None
+        raise UnavailableError(f"cuda-python is not installed ({error})", _INSTALL) from None
 
 
 @functools.cache
@@ -44,14 +34,14 @@ def library_path(name: str) -> str:
     """Load one of the toolkit's libraries, from a wheel or the system."""
     finder = package("pathfinder")
     try:
-        with _loading:  # or another thread could use NVRTC before its companion library is loaded
+        with _loading:  # Otherwise another thread could use NVRTC before its companion library is loaded.
             return str(finder.load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError):
-        raise UnavailableError(f"lib{name}.so was not found", INSTALL) from None
+        raise UnavailableError(f"lib{name}.so was not found", _INSTALL) from None
 
 
 def driver_api() -> Any:
-    """``cuda.bindings.driver``, started."""
+    """Return ``cuda.bindings.driver``, after starting the driver if need be."""
     global _started_in
     api = package("bindings.driver")
     if _started_in is None:
@@ -101,15 +91,6 @@ def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def _describe_bindings() -> tuple[str, str]:
-    folder = next(iter(package("bindings").__path__))
-    return installed_version("cuda-bindings"), folder
-
-
-def _describe_driver() -> tuple[str, str]:
-    return _dotted(_driver_version()), ", ".join(loaded_paths("cuda"))
-
-
 def describe_nvrtc() -> tuple[str, str]:
     path = library_path("nvrtc")
     _, major, minor = package("bindings.nvrtc").nvrtcVersion()
@@ -125,16 +106,14 @@ def _describe_by_property(name: str) -> tuple[str, str]:
 
 
 def describe_library(name: str) -> Library:
-    return describe_each({name: lambda: _describe_by_property(name)})[0]
+    return describe(name, _describe_by_property, name)
 
 
 def describe_libraries() -> list[Library]:
-    describers: dict[str, Callable[[], tuple[str, str]]] = {
-        "cuda-python": _describe_bindings,
-        "CUDA driver": _describe_driver,
-        "NVRTC": describe_nvrtc,
-        "cuBLAS": lambda: _describe_by_property("cublas"),
-        "cuBLASLt": lambda: _describe_by_property("cublasLt"),
-        "cuDNN": lambda: _describe_by_property("cudnn"),
-    }
-    return describe_each(describers)
+    names = {"cuBLAS": "cublas", "cuBLASLt": "cublasLt", "cuDNN": "cudnn"}
+    return [
+        describe("cuda-python", lambda: find_package(package("bindings"), "cuda-bindings")),
+        describe("CUDA driver", lambda: (_dotted(_driver_version()), ", ".join(loaded_paths("cuda")))),
+        describe("NVRTC", describe_nvrtc),
+        *(describe(title, _describe_by_property, name) for title, name in names.items()),
+    ]

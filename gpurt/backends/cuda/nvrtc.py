@@ -1,7 +1,5 @@
 """Compiles kernel source to a cubin with NVRTC, which needs neither a driver nor a GPU."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
@@ -18,9 +16,9 @@ from gpurt.forks import freed_in_children
 _OPTIONS = (
     "--std=c++17",
     "--device-as-default-execution-space",
-    "--ptxas-options=-v",  # the resource report
-    "--no-source-include",  # a file in the working folder would not be in the cache's key
-    "--no-cache",  # a hit in NVRTC's own cache comes without the report
+    "--ptxas-options=-v",  # It prints the resource report.
+    "--no-source-include",  # A file in the working folder would not be in the cache's key.
+    "--no-cache",  # A hit in NVRTC's own cache comes without the report.
 )
 
 _starting = freed_in_children(threading.Lock())
@@ -55,12 +53,12 @@ def _version() -> str:
         version, path = loading.describe_nvrtc()
     except UnavailableError as error:
         raise CompileError(f"compiling for an NVIDIA GPU needs NVRTC, and {error}") from None
-    return f"NVRTC {version} ({os.path.getsize(path)} bytes)"  # the size tells patch releases apart
+    return f"NVRTC {version} ({os.path.getsize(path)} bytes)"  # The size tells patch releases apart.
 
 
 @functools.cache
 def _start(api: Any) -> None:
-    """In its first compilation, NVRTC 13.0 meets SIGINT and SIGTERM by exiting. So that is one which fails at once."""
+    """Run a compilation that fails at once, because NVRTC 13.0 exits on SIGINT or SIGTERM during its first one."""
     program = _check(api.nvrtcCreateProgram(b"", b"nothing.cu", 0, [], []))
     api.nvrtcCompileProgram(program, 1, [b"--diag-error=99999999"])
     api.nvrtcDestroyProgram(program)
@@ -79,16 +77,14 @@ def _read(program: Any, get_size: Any, get: Any) -> bytes:
 
 
 def _resources(log: str) -> dict[str, Resources]:
-    """Each kernel's part of ptxas's report."""
+    """Read each kernel's resources from ptxas's report."""
 
-    def number(before: str, report: str) -> int:
-        match = re.search(rf"(\d+) {before}", report)
+    def number(unit: str, report: str) -> int:
+        match = re.search(rf"(\d+) {unit}", report)
         return int(match[1]) if match else 0
 
     _, *parts = re.split(r"Compiling entry function '([^']+)'", log)
     return {
-        symbol: Resources(
-            number("registers", report), number("bytes spill stores", report), number("bytes smem", report)
-        )
+        symbol: Resources(*(number(unit, report) for unit in ("registers", "bytes spill stores", "bytes smem")))
         for symbol, report in zip(parts[::2], parts[1::2], strict=True)
     }

@@ -1,7 +1,5 @@
 """What each NVIDIA architecture offers."""
 
-from __future__ import annotations
-
 import re
 
 from gpurt.backends.protocol import Target
@@ -13,7 +11,7 @@ _DEFAULT_SHARED_KIB = 99
 
 
 def arch_of(capability: int) -> str:
-    """wgmma needs sm_90a, which runs on that one chip."""
+    """The architecture to compile for. Hopper's is sm_90a, because wgmma needs it."""
     return "sm_90a" if capability == 90 else f"sm_{capability}"
 
 

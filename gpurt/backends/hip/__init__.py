@@ -1,7 +1,5 @@
 """AMD GPUs, through hip-python. This back end has not run on AMD hardware; see docs/devices.md."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 
@@ -10,26 +8,22 @@ from gpurt.backends.hip.driver import HipDriver
 from gpurt.backends.hip.hiprtc import Hiprtc
 from gpurt.backends.hip.targets import target as target
 from gpurt.backends.loading import is_hidden
-from gpurt.backends.protocol import Library
 
 NAME = "hip"
 DLPACK_DEVICE = 10
 DLPACK_DEFAULT_STREAM: int | None = 0
 COMPILER = Hiprtc()
 
+open, library, libraries = HipDriver, loading.describe_library, loading.describe_libraries
+
 
 def has_hardware() -> bool:
-    return os.path.exists("/dev/kfd") and not is_hidden(
-        "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
-    )
+    hidden = is_hidden("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    return os.path.exists("/dev/kfd") and not hidden
 
 
 def device_count() -> int:
     return int(loading.check(loading.runtime_api().hipGetDeviceCount()))
-
-
-def open(index: int) -> HipDriver:
-    return HipDriver(index)
 
 
 def device_of(address: int) -> int | None:
@@ -39,11 +33,3 @@ def device_of(address: int) -> int | None:
         api.hipGetLastError()
         return None
     return index.value
-
-
-def library(name: str) -> Library:
-    return loading.describe_library(name)
-
-
-def libraries() -> list[Library]:
-    return loading.describe_libraries()

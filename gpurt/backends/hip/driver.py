@@ -28,9 +28,9 @@ class HipDriver:
         self._relaxed = api.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
         # hip-python's wrapper of this one takes no argument, and passes an uninitialised mode.
         self._exchange_capture_mode = loading.library("amdhip64").hipThreadExchangeStreamCaptureMode
-        self._images: dict[int, bytes] = {}  # the runtime may read a module's image after loading it
+        self._images: dict[int, bytes] = {}  # The runtime may read a module's image after loading it.
         self._relays = Relays(lambda: self.create_stream(0))
-        self._originals: dict[int, int] = {}  # of relayed events, since those have the true time
+        self._originals: dict[int, int] = {}  # For each relayed event, the original, which has the true time.
         self.info = self._describe()
         self.blocks = Pool(self, self._hip_malloc, self._hip_free)
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("HIP")))
@@ -60,11 +60,8 @@ class HipDriver:
 
     def _describe(self) -> DeviceInfo:
         found = check(self.api.hipGetDeviceProperties(self._index))
-        target = targets.target(_text(found.gcnArchName))
-        if target is None:
-            raise DeviceError(
-                f"hip:{self._index} has the architecture {_text(found.gcnArchName)!r}, which gpurt cannot read"
-            )
+        if (target := targets.target(arch := _text(found.gcnArchName))) is None:
+            raise DeviceError(f"hip:{self._index} has the architecture {arch!r}, which gpurt cannot read")
         return DeviceInfo(
             **asdict(replace(target, warp_size=found.warpSize, shared_bytes=found.sharedMemPerBlock)),
             name=_text(found.name),
@@ -116,11 +113,11 @@ class HipDriver:
 
     def synchronize_stream(self, stream: int) -> None:
         check(self._beside_captures(self.api.hipStreamSynchronize, stream))
-        if relay := self._relays.existing(stream):  # so that the stream's events have passed too
+        if relay := self._relays.existing(stream):  # The stream's events pass only once its relay has run.
             check(self._beside_captures(self.api.hipStreamSynchronize, relay))
 
     def owns_stream(self, stream: int) -> bool:
-        loading.check_one_runtime()  # a framework may have brought its own since we started
+        loading.check_one_runtime()  # A framework may have loaded its own since we started.
         return bool(self.call(self.api.hipStreamGetDevice, stream) == self._index)
 
     def wait(self, stream: int, event: int) -> None:
@@ -149,7 +146,7 @@ class HipDriver:
     def has_passed(self, event: int) -> bool:
         result = self._beside_captures(self.api.hipEventQuery, event)
         if result[0] == _NOT_READY:
-            self.api.hipGetLastError()  # some releases keep it as the thread's last error
+            self.api.hipGetLastError()  # Some releases keep that status as the thread's last error.
             return False
         check(result)
         return True
@@ -168,7 +165,7 @@ class HipDriver:
         try:
             graph = self.call(self.api.hipStreamEndCapture, stream)
         except DeviceError:
-            with contextlib.suppress(DeviceError):  # the stream stays invalid until a capture of it succeeds
+            with contextlib.suppress(DeviceError):  # The stream stays invalid until a capture of it succeeds.
                 self.begin_capture(stream)
                 self.call(self.api.hipGraphDestroy, self.call(self.api.hipStreamEndCapture, stream))
             raise
@@ -191,7 +188,7 @@ class HipDriver:
         return module
 
     def unload_module(self, module: int) -> None:
-        image = self._images.pop(module)  # first, since another thread may get the same handle next
+        image = self._images.pop(module)  # This comes first, since another thread may get the same handle next.
         check(self._beside_captures(self.api.hipModuleUnload, module))
         del image
 

@@ -3,11 +3,8 @@
 hiprtc runs in a child process, because it crashes on an architecture that it does not know.
 """
 
-from __future__ import annotations
-
 import importlib
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -34,25 +31,19 @@ class Hiprtc:
         return " ".join((path.name, str(path.stat().st_size), *_OPTIONS))
 
     def compile(self, source: str, headers: Mapping[str, str], arch: str) -> Compiled:
-        request = {
-            "path": sys.path,
-            "source": source,
-            "headers": dict(headers),
-            "options": [f"--offload-arch={arch}", *_OPTIONS],
-        }
-        command = [sys.executable, "-P", os.fspath(Path(__file__).with_name("hiprtc_child.py"))]
+        options = [f"--offload-arch={arch}", *_OPTIONS]
+        request = {"path": sys.path, "source": source, "headers": dict(headers), "options": options}
+        command = [sys.executable, "-P", str(Path(__file__).with_name("hiprtc_child.py"))]
         done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, check=False)
         log = done.stderr.decode(errors="replace")
         if done.returncode < 0:
-            raise CompileError(
-                f"hiprtc crashed on {arch}; it does that when this ROCm is older than the architecture", log
-            )
+            raise CompileError(f"hiprtc crashed on {arch}; it does that when ROCm is older than the architecture", log)
         if done.returncode:
             raise CompileError(f"hiprtc could not compile the kernel for {arch}", log)
-        return Compiled(done.stdout, log, resources(done.stdout))
+        return Compiled(done.stdout, log, _resources(done.stdout))
 
 
-def resources(code_object: bytes) -> dict[str, Resources]:
+def _resources(code_object: bytes) -> dict[str, Resources]:
     """What the code object's metadata says of each kernel."""
     try:
         msgpack = importlib.import_module("msgpack")

@@ -1,7 +1,5 @@
 """A script that runs hiprtc once: a JSON request in, the code object out, and the log to standard error."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import os
@@ -22,7 +20,7 @@ def main() -> int:
     sys.path[:] = request["path"]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     result = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever the compiler prints belongs to the log
+    os.dup2(2, 1)  # Whatever the compiler prints belongs to the log.
 
     api = importlib.import_module("rocm.bindings.hiprtc")
     names = [name.encode() for name in request["headers"]]

@@ -1,23 +1,18 @@
 """Finds hip-python and ROCm's libraries when they are first needed, and says why not."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib
-import importlib.metadata
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
-from gpurt.backends.loading import UnavailableError, describe_each, forked_error, install_extra, loaded_paths
+from gpurt.backends.loading import UnavailableError, describe, find_package, forked_error, install_extra, loaded_paths
 from gpurt.backends.protocol import Library
 from gpurt.errors import DeviceError, OutOfMemoryError
 
 _INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
-_OLDEST_RUNTIME = 60_000_000  # hipDeviceProp_t took its present form in ROCm 6
+_OLDEST_RUNTIME = 60_000_000  # hipDeviceProp_t took its present form in ROCm 6.
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
-
 _KERNEL_FAULTS = {700, 702, 710, 719}  # a bad address, a timeout, an assertion, and any other
 
 _started_in: int | None = None  # the process that started the runtime
@@ -34,7 +29,7 @@ def package(name: str) -> Any:
 def library_path(name: str) -> str:
     """The file that hip-python would load."""
     path = os.fsdecode(package("util.paths").get_library_path(name))
-    if not os.path.isabs(path):  # left to the system's loader
+    if not os.path.isabs(path):  # hip-python leaves the search to the system's loader.
         _load(path)
         path = loaded_paths(name)[0]
     return os.path.realpath(path)
@@ -53,7 +48,7 @@ def _load(path: str) -> ctypes.CDLL:
 
 
 def runtime_api() -> Any:
-    """hip-python's runtime module, started."""
+    """Return hip-python's runtime module, after starting the runtime if need be."""
     global _started_in
     api = package("hip")
     if _started_in is None:
@@ -69,7 +64,7 @@ def runtime_api() -> Any:
 
 
 def check_one_runtime() -> None:
-    """Two copies of the runtime know nothing of each other's streams and memory."""
+    """Raise if two copies of the runtime are loaded, since neither knows the other's streams and memory."""
     if len(paths := loaded_paths("amdhip64")) > 1:
         raise DeviceError(
             f"two HIP runtimes are loaded, {' and '.join(paths)}; "
@@ -83,7 +78,7 @@ def check(result: tuple[Any, ...]) -> Any:
     if not status:
         return result[-1]
     api = package("hip")
-    api.hipGetLastError()  # or a framework's next check would report it as its own
+    api.hipGetLastError()  # Otherwise a framework's next check would report it as its own.
     if status == _NO_DEVICE:
         raise UnavailableError("ROCm sees no device", "check rocminfo, and that this user may open /dev/kfd")
     message = f"{status.name}: {api.hipGetErrorString(status)[1]}"
@@ -94,11 +89,6 @@ def check(result: tuple[Any, ...]) -> Any:
 
 def _dotted(version: int) -> str:
     return f"{version // 10_000_000}.{version // 100_000 % 100}"
-
-
-def _describe_bindings() -> tuple[str, str]:
-    folder = os.path.dirname(package("hip").__file__)
-    return importlib.metadata.version("rocm-bindings-hip"), folder
 
 
 def _describe_runtime() -> tuple[str, str]:
@@ -114,7 +104,7 @@ def _describe_hiprtc() -> tuple[str, str]:
 
 
 def _describe_blas(name: str) -> tuple[str, str]:
-    """Asking these for their version needs a device, but their files are named after it."""
+    """Read the version from the file's name, since asking the library needs a device."""
     path = library_path(name.lower())
     _load(path)
     version = re.search(r"\.so\.(\d+\.\d+)", path)
@@ -122,15 +112,13 @@ def _describe_blas(name: str) -> tuple[str, str]:
 
 
 def describe_library(name: str) -> Library:
-    return describe_each({name: lambda: _describe_blas(name)})[0]
+    return describe(name, _describe_blas, name)
 
 
 def describe_libraries() -> list[Library]:
-    describers: dict[str, Callable[[], tuple[str, str]]] = {
-        "hip-python": _describe_bindings,
-        "HIP runtime": _describe_runtime,
-        "hiprtc": _describe_hiprtc,
-        "hipBLAS": lambda: _describe_blas("hipblas"),
-        "hipBLASLt": lambda: _describe_blas("hipblaslt"),
-    }
-    return describe_each(describers)
+    return [
+        describe("hip-python", lambda: find_package(package("hip"), "rocm-bindings-hip")),
+        describe("HIP runtime", _describe_runtime),
+        describe("hiprtc", _describe_hiprtc),
+        *map(describe_library, ("hipBLAS", "hipBLASLt")),
+    ]

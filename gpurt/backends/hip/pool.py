@@ -4,8 +4,6 @@ HIP's own pool gives a freed block at once to the stream that allocated it, even
 uses it. Here each idle block has an event from its free, and its next user always comes after that event.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple

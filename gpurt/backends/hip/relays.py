@@ -5,19 +5,17 @@ captured, waiting for the event fails and querying it aborts the capture; once t
 either reads freed memory. A relay is never captured and never destroyed.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 
-_MOST = 32  # streams beyond this share relays, which adds ordering and removes none
+_MOST = 32  # Further streams share relays, which adds ordering and removes none.
 
 
 class Relays:
     def __init__(self, create_stream: Callable[[], int]) -> None:
         self._create_stream = create_stream
         self._by_stream: dict[int, int] = {}  # the least recently used first
-        self._lock = threading.RLock()  # a destructor may record an event at any moment
+        self._lock = threading.RLock()  # A destructor may record an event at any moment.
 
     def existing(self, stream: int) -> int | None:
         return self._by_stream.get(stream)

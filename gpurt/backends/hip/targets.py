@@ -1,7 +1,5 @@
 """What each AMD architecture offers. kernels_src/include/gpurt/vendor/hip*.cuh must agree."""
 
-from __future__ import annotations
-
 import re
 
 from gpurt.backends.protocol import Target

@@ -24,16 +24,18 @@ def allocator(fn: Callable[[int, Stream], Any]) -> Iterator[None]:
     def provide(stream: StreamState, nbytes: int) -> Memory:
         with allocation.intercepted(None, None):  # fn may itself call gpurt.
             given = fn(nbytes, streams.public(stream))
-        view = importing.view(
-            given.view(given.nbytes, "uint8") if isinstance(given, Buffer) else given, "the allocation"
-        )
+        is_buffer = isinstance(given, Buffer)
+        view = importing.view(given.view(given.nbytes, "uint8") if is_buffer else given, "the allocation")
         if view.device is not stream.device or view.nbytes < nbytes or view.address % ALIGNMENT or not view.is_dense():
             raise ValueError(
                 f"the allocator must return {nbytes} dense bytes on {stream.device}, aligned to {ALIGNMENT}, "
                 f"but gave {view} at {view.address:#x}"
             )
         view.check_writable("the allocation")
-        return view.memory if view.memory.nbytes == nbytes else view.memory.part(view.address, nbytes)
+        memory = view.memory.part(view.address, nbytes)
+        if is_buffer:  # The user may watch for the end of that object's life.
+            memory.owner = memory.owner, given
+        return memory
 
     with allocation.intercepted(provide, allocation.REDZONES.get()):
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,59 +13,39 @@ from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
 from gpurt.runtime.arrays import copies, exporting, importing, views
 from gpurt.runtime.arrays.views import View
-from gpurt.runtime.core import current, devices
+from gpurt.runtime.core import captures, current, devices
 from gpurt.runtime.core.current import StreamLike
 from gpurt.runtime.core.devices import Device, DeviceLike
 from gpurt.runtime.core.memory import Memory
 from gpurt.runtime.core.stream_state import StreamState
 
 
+def _of_view(name: str) -> Any:
+    return property(operator.attrgetter(f"internal.{name}"), doc=f"The array's {name.partition('.')[0]}.")
+
+
 class Array:
-    """A strided view of memory on one device."""
+    """A strided view of memory on one device. ``strides`` are in bytes."""
 
     __slots__ = ("__weakref__", "internal")
 
+    device: Device = _of_view("device")
+    shape: Ints = _of_view("shape")
+    strides: Ints = _of_view("strides")
+    dtype: np.dtype[Any] = _of_view("dtype.numpy")
+    itemsize: int = _of_view("itemsize")
+    ndim: int = _of_view("ndim")
+    size: int = _of_view("size")
+    nbytes: int = _of_view("nbytes")
+
     def __init__(self, view: View) -> None:
         self.internal = view
-
-    @property
-    def device(self) -> Device:
-        return self.internal.device
-
-    @property
-    def shape(self) -> Ints:
-        return self.internal.shape
-
-    @property
-    def strides(self) -> Ints:
-        """In bytes."""
-        return self.internal.strides
 
     @property
     def ptr(self) -> int:
         """The address of element zero."""
         self.internal.memory.check_open()
         return self.internal.address
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.internal.dtype.numpy
-
-    @property
-    def itemsize(self) -> int:
-        return self.internal.itemsize
-
-    @property
-    def ndim(self) -> int:
-        return self.internal.ndim
-
-    @property
-    def size(self) -> int:
-        return self.internal.size
-
-    @property
-    def nbytes(self) -> int:
-        return self.internal.nbytes
 
     @property
     def T(self) -> Array:  # noqa: N802
@@ -121,7 +102,8 @@ class Array:
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if exporting.is_on_host(self.internal):
-            exporting.wait_to_read(self.internal)
+            exporting.wait_for(self.internal)
+            captures.refuse_pending([self.internal.memory])
             return np.array(exporting.host_view(self.internal), dtype, copy=copy)
         if copy is False:
             raise ValueError(f"an array on {self.device} cannot reach NumPy without a copy")
@@ -143,10 +125,10 @@ class Array:
                 raise BufferError(f"this array is on {self.device}; move it with gpurt.asarray(x, device=...) first")
             return exporting.to_dlpack(importing.view(self.numpy(), "the copy"), None, max_version, is_copy=True)
         # Most consumers cannot hold negative strides, and PyTorch aborts the process on them.
-        if any(stride < 0 for stride in self.strides) and copy is False:
+        if (is_reversed := any(stride < 0 for stride in self.strides)) and copy is False:
             raise BufferError("an array with negative strides is exported only as a copy")
-        copied = copy or any(stride < 0 for stride in self.strides)
-        return exporting.to_dlpack((self.astype(self.dtype) if copied else self).internal, stream, max_version, copied)
+        exported = self.astype(self.internal.dtype) if copy or is_reversed else self
+        return exporting.to_dlpack(exported.internal, stream, max_version, is_copy=exported is not self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Reads and makes DLPack capsules."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any, NamedTuple
 

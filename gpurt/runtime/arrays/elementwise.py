@@ -60,9 +60,8 @@ def _longest_run(walked: Walk, arrays: Sequence[View | None]) -> int:
     moving = [(array, steps) for array, steps in zip(arrays, walked.strides, strict=True) if array and steps[0]]
     run = CHUNK_BYTES // max((array.itemsize for array, _ in moving), default=CHUNK_BYTES)
     for array, (inner, *outer) in moving:
-        if inner != 1 or any(
-            each % run for each in (walked.extents[0], array.address % CHUNK_BYTES // array.itemsize, *outer)
-        ):
+        start = array.address % CHUNK_BYTES // array.itemsize
+        if inner != 1 or any(each % run for each in (walked.extents[0], start, *outer)):
             return 1
     return run
 
@@ -92,9 +91,8 @@ def launch(stream: Queue, variant: Variant, arrays: Sequence[View | None], *extr
         axis = next(axis for axis, extent in enumerate(lead.shape) if extent > 1)
         for position in range(lead.shape[axis]):
             key = (*[slice(None)] * axis, position)
-            launch(
-                stream, variant, [each and each.broadcast(lead.shape)[key] for each in arrays], *extras, reduces=reduces
-            )
+            slices = [each and each.broadcast(lead.shape)[key] for each in arrays]
+            launch(stream, variant, slices, *extras, reduces=reduces)
         return
     (inner, *outer), run = walked.extents, _longest_run(walked, arrays)
     if run == 1 and inner >= _SPACED_RUN * _SPACING // 2:

@@ -1,7 +1,5 @@
 """Hands Arrays to other libraries, without a copy and only after the work that fills them."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from gpurt.runtime.arrays import dlpack
 from gpurt.runtime.arrays.views import View
-from gpurt.runtime.core import captures, current, frameworks
+from gpurt.runtime.core import current, frameworks
 from gpurt.runtime.core.ordering import Ordered
 
 ON_HOST = dlpack.HOST, 0
@@ -37,12 +35,6 @@ def wait_for(array: View) -> None:
         memory.framework.current_stream(array.device).synchronize()
     for mark in memory.usage.marks():
         mark.synchronize()
-
-
-def wait_to_read(array: View) -> None:
-    """The same, for the host itself to read it."""
-    wait_for(array)
-    captures.refuse_pending([array.memory])
 
 
 def dlpack_device(array: View) -> tuple[int, int]:

@@ -1,7 +1,5 @@
 """Views other libraries' arrays without a copy."""
 
-from __future__ import annotations
-
 import math
 import sys
 from typing import Any

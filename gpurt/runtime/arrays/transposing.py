@@ -1,7 +1,5 @@
 """Chooses the tile and the accesses of kernels_src/copy/transpose.cu."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -13,7 +13,7 @@ from gpurt.runtime.core import block_cache
 from gpurt.runtime.core.frameworks import TORCH
 from gpurt.runtime.core.memory import Loan, Memory
 from gpurt.runtime.core.ordering import Usage
-from gpurt.runtime.core.resource import Resource
+from gpurt.runtime.core.resource import Owned, Resource
 
 if TYPE_CHECKING:
     from gpurt.runtime.core.devices import Device
@@ -121,17 +121,8 @@ class _PoolBlock(Resource):
 
 
 def _pinned(device: Device, nbytes: int) -> Memory:
-    pages, usage = _PinnedPages(device, nbytes or 1), Usage()
-    memory = Memory(device, pages.address, nbytes, Loan(device, pages, usage), usage)
+    driver, usage = device.internal.driver, Usage()
+    pages = Owned(driver.allocate_pinned(nbytes or 1), driver.free_pinned)
+    memory = Memory(device, pages.handle, nbytes, Loan(device, pages, usage), usage)
     memory.pinned = True
     return memory
-
-
-class _PinnedPages(Resource):
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self._driver = device.internal.driver
-        self.address = self._driver.allocate_pinned(nbytes)
-        super().__init__()
-
-    def _release(self) -> None:
-        self._driver.free_pinned(self.address)

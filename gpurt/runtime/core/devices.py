@@ -1,7 +1,5 @@
 """Devices, and how one is chosen."""
 
-from __future__ import annotations
-
 import functools
 import re
 import threading

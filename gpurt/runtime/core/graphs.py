@@ -1,7 +1,5 @@
 """Captured graphs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any

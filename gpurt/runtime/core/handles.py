@@ -11,7 +11,7 @@ from gpurt.forks import freed_in_children
 from gpurt.libraries.blaslt import BlasLt
 from gpurt.libraries.handle import Handle, MissingLibraryError
 from gpurt.runtime.core import scratch
-from gpurt.runtime.core.resource import Resource
+from gpurt.runtime.core.resource import Owned
 
 if TYPE_CHECKING:
     from gpurt.runtime.core.devices import Device
@@ -24,17 +24,6 @@ _SPARES = 2  # of a kind that cannot be made during a capture
 _leasing = freed_in_children(threading.RLock())
 
 
-class _Lease(Resource):
-    """Handles are reused, never destroyed: that would wait for the device, and a graph may still need one."""
-
-    def __init__(self, handle: Handle, idle: list[Handle]) -> None:
-        self.handle, self._idle = handle, idle
-        super().__init__()
-
-    def _release(self) -> None:
-        self._idle.append(self.handle)
-
-
 def of(stream: StreamState, kind: type[H]) -> H:
     kept = stream.kept
     if stream.capture and kind.owns_memory(stream.device.internal.backend):  # The graph may be launched on any stream.
@@ -45,7 +34,8 @@ def of(stream: StreamState, kind: type[H]) -> H:
                 idle = _stock(stream.device, kind, 1)
                 handle = idle.pop()
                 handle.attach(stream.handle)
-                kept[kind] = _Lease(handle, idle)
+                # Handles are reused. Destroying one would wait for the device, and a graph may still need it.
+                kept[kind] = Owned(handle, idle.append)
     return cast(H, kept[kind].handle)
 
 

@@ -22,11 +22,7 @@ class Queue(abc.ABC):
 
     @abc.abstractmethod
     def submit(
-        self,
-        function: Callable[..., object],
-        arguments: Sequence[Any],
-        reads: Sequence[Memory],
-        writes: Sequence[Memory],
+        self, function: Callable[..., Any], arguments: Sequence[Any], reads: Sequence[Memory], writes: Sequence[Memory]
     ) -> None:
         """Call a function that enqueues work, after the conflicting uses of this memory on other streams.
 

@@ -3,6 +3,8 @@
 import abc
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from gpurt import settings
 from gpurt.errors import GpurtError
@@ -47,6 +49,17 @@ class Resource(abc.ABC):
             self._release()
         except GpurtError as error:
             settings.warn_once(f"could not release a {type(self).__name__}: {error}")
+
+
+class Owned(Resource):
+    """Holds a handle, and passes it to ``release`` at the end of its life."""
+
+    def __init__(self, handle: Any, release: Callable[[Any], None]) -> None:
+        self.handle, self._give_back = handle, release
+        super().__init__()
+
+    def _release(self) -> None:
+        self._give_back(self.handle)
 
 
 def is_open(resource: Resource) -> bool:

@@ -49,9 +49,7 @@ def workspace(stream: StreamState, nbytes: int, most: int) -> tuple[int, list[Me
 
 
 def _allocate(stream: StreamState, nbytes: int) -> Memory:
-    return (
-        stream.obtain(nbytes, "workspace") if stream.capture else allocation.allocate(stream, nbytes, capturing=False)
-    )
+    return stream.obtain(nbytes, "workspace") if stream.capture else allocation.allocate(stream, nbytes, False)
 
 
 def _lasting(stream: StreamState, name: str, make: Callable[[], Memory]) -> Memory:

@@ -46,11 +46,7 @@ class StreamState(Queue, Resource):
     counters = scratch.counters
 
     def submit(
-        self,
-        function: Callable[..., object],
-        arguments: Sequence[Any],
-        reads: Sequence[Memory],
-        writes: Sequence[Memory],
+        self, function: Callable[..., Any], arguments: Sequence[Any], reads: Sequence[Memory], writes: Sequence[Memory]
     ) -> None:
         with Ordered(self, reads, writes):
             function(*arguments)

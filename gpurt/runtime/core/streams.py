@@ -1,7 +1,5 @@
 """Stream, the public face of a StreamState."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Iterator

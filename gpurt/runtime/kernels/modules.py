@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpurt import backends, layout
-from gpurt.backends.protocol import Dim3, Function, Resources
+from gpurt.backends.protocol import Dim3, Function, Packing, Resources
 from gpurt.bounded import Bounded
 from gpurt.errors import UnsupportedError
-from gpurt.jit import build
+from gpurt.jit import build, signature
 from gpurt.jit.build import Build, Defines, KernelInfo
 from gpurt.layout import Ints
 from gpurt.runtime.core import captures, current, devices
@@ -35,8 +35,9 @@ class Kernel:
 
     @functools.cached_property
     def _loaded(self) -> tuple[Function, Memory]:
-        code = self._load()
-        return code.function(self._info.symbol, parameters.packing(self._info.parameters)), code.keeper
+        code, declared = self._load(), self._info.parameters
+        packing = Packing("".join(map(signature.code, declared)), signature.starts(declared)[:-1])
+        return code.function(self._info.symbol, packing), code.keeper
 
     def launch(
         self,

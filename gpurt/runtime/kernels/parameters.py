@@ -1,11 +1,7 @@
-"""Checks a launch's arguments against the kernel's parameters, and packs them."""
-
-from __future__ import annotations
+"""Checks a launch's arguments against the kernel's parameters, and converts them."""
 
 import ctypes
-import itertools
 import numbers
-import struct
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpurt import dtypes, layout
-from gpurt.backends.protocol import Packing
 from gpurt.dtypes import DType
-from gpurt.jit import signature
 from gpurt.jit.signature import Parameter, Passing
 from gpurt.runtime.arrays import importing, tensors
 from gpurt.runtime.arrays.array import Array
@@ -24,16 +18,9 @@ from gpurt.runtime.core.frameworks import CUPY, TORCH
 from gpurt.runtime.core.memory import Buffer, Memory, TensorOwner
 from gpurt.runtime.core.stream_state import StreamState
 
-_LOWEST_ADDRESS = 1 << 16  # a smaller number is a size in the wrong place
+_LOWEST_ADDRESS = 1 << 16  # A smaller number is a size in the wrong place.
 _CTYPES_SCALAR: Any = ctypes.c_int.__base__
 _NUMBERS = frozenset((int, float, np.int32, np.int64, np.uint32, np.uint64, np.float32, np.float64))
-
-
-def packing(parameters: Sequence[Parameter]) -> Packing:
-    """The values lie back to back."""
-    codes = list(map(signature.code, parameters))
-    *offsets, _ = itertools.accumulate(map(struct.calcsize, codes), initial=0)
-    return Packing("".join(codes), tuple(offsets))
 
 
 def bind(
@@ -51,9 +38,8 @@ def bind(
             if parameter.passing == Passing.BY_VALUE:
                 values.append(_value(parameter, arg))
             else:
-                values.append(
-                    _address(parameter, arg, device, writes if parameter.passing == Passing.POINTER else reads)
-                )
+                used = writes if parameter.passing == Passing.POINTER else reads
+                values.append(_address(parameter, arg, device, used))
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{kernel}: argument {position} is a {parameter}, but {error}") from None
@@ -64,7 +50,7 @@ class UsualArguments:
     """A quick ``bind``, for numbers and for arrays that need no ordering on the stream."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self._numbers: list[tuple[int, frozenset[type]]] = []  # packing checks their range
+        self._numbers: list[tuple[int, frozenset[type]]] = []  # Packing checks their range.
         self._pointers: list[tuple[int, set[DType], bool]] = []
         for position, parameter in enumerate(parameters):
             if parameter.passing == Passing.BY_VALUE:
@@ -102,13 +88,12 @@ class UsualArguments:
 
 
 def _address_on(x: Any, stream: StreamState) -> int:
-    """That of a plain array whose framework is using ``stream`` itself, so that it needs no ordering. Otherwise 0."""
+    """The address of a plain array that needs no ordering, since its framework is using ``stream``. Otherwise 0."""
     device = stream.device
     if type(x) in tensors.PLAIN_TYPES and x.is_cuda and x.is_contiguous() and not (x.is_neg() or x.is_conj()):
         is_there = tensors.device_of(x) is device and TORCH.current_stream(device) is stream
-        return (
-            int(x.data_ptr()) if is_there and TensorOwner(x, x.untyped_storage()).holds(x.data_ptr(), x.nbytes) else 0
-        )
+        address: int = x.data_ptr()
+        return address if is_there and TensorOwner(x, x.untyped_storage()).holds(address, x.nbytes) else 0
     if (cupy := sys.modules.get("cupy")) and type(x) is cupy.ndarray and not device.internal.is_host:
         return int(x.data.ptr) if x.data.device_id == device.index and CUPY.current_stream(device) is stream else 0
     return 0
@@ -172,7 +157,7 @@ def _address(parameter: Parameter, arg: Any, device: Device, used: list[Memory])
 def _can_point_at(parameter: Parameter, dtype: DType) -> bool:
     if parameter.kind == "f":
         return dtype.kind in "fc" and dtype.itemsize == parameter.size * (2 if dtype.kind == "c" else 1)
-    if parameter.kind == "V" or parameter.size == 1:  # bytes may view anything
+    if parameter.kind == "V" or parameter.size == 1:  # Bytes may view anything.
         return True
     # With no bfloat16 or half in the language, kernels take those as 16-bit integers.
     return dtype.itemsize == parameter.size and (dtype.kind in "iu" or dtype.itemsize == 2)

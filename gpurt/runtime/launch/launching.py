@@ -1,7 +1,5 @@
 """Launches gpurt's own kernels. Their arguments are the typed structs of jit/arguments.py."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple, Protocol
 
 from gpurt import symbols
@@ -9,7 +7,7 @@ from gpurt.backends.cuda import tensor_map
 from gpurt.backends.protocol import Function, TensorMap
 from gpurt.jit import arguments
 from gpurt.jit.build import Variant
-from gpurt.jit.signature import Parameter, Passing
+from gpurt.jit.signature import Parameters, Passing
 from gpurt.runtime.core.devices import Device
 from gpurt.runtime.core.memory import Memory
 from gpurt.runtime.core.queue import Queue
@@ -39,7 +37,7 @@ class Tma(NamedTuple):
 class _Loaded(NamedTuple):
     code: Code
     function: Function
-    fields: tuple[Parameter, ...]
+    fields: Parameters
 
 
 _loaded: dict[tuple[Device, Variant], _Loaded] = {}  # They stay, since another library's graph may hold any of them.
