@@ -52,6 +52,13 @@ def stall(device, stream):
     kernels(device)["spin"].launch(1, 1, 100_000_000, stream=stream)
 
 
+def copy_by_kernel(target, source):
+    """With a copy kernel, even where NumPy or the driver would do."""
+    from gpurt.runtime.arrays import copy_kernels
+
+    copy_kernels.copy(target.internal, source.internal, target.device.internal.default_stream)
+
+
 def in_torch(torch, gpu):
     if not torch.cuda.is_available() or bool(torch.version.hip) != (gpu.backend == "hip"):
         pytest.skip("needs a build of PyTorch for this GPU")

@@ -1,4 +1,4 @@
-"""The AMD back end, its block cache and the MFMA atoms, on the stand-in."""
+"""The AMD back end, its pool and the MFMA atoms, on the stand-in."""
 
 import gc
 import sys
@@ -12,11 +12,11 @@ from support import BF16, add, fill, normal, run_python
 import gpurt as rt
 from gpurt import dtypes
 from gpurt.jit import sources
-from gpurt.runtime import buffers, spares
+from gpurt.runtime.core import allocation, block_cache
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
-LARGE = 2 * spares.MOST_BYTES  # A stream keeps no block of this size for itself.
+LARGE = 2 * block_cache.MOST_BYTES  # A stream keeps no block of this size for itself.
 FNUZ, OCP = ("float8_e4m3fnuz", "float8_e5m2fnuz"), ("float8_e4m3fn", "float8_e5m2")
 CHIPS = {
     "hip:0": ("gfx942", 64, 64 << 10, FNUZ),
@@ -89,7 +89,7 @@ def test_dlpack_names_rocm_and_its_default_stream():
 
 
 def test_two_devices_keep_their_own_work_and_the_threads_current_device():
-    api = rt.device("hip")._driver.api
+    api = rt.device("hip").internal.driver.api
     api.hipSetDevice(2)
     first, second = rt.zeros(4, "float32", "hip:0"), rt.zeros(4, "float32", "hip:1")
     fill(first, 1)
@@ -110,7 +110,7 @@ def test_hips_limit_on_a_grid_is_a_clear_error():
 def test_a_stream_works_again_after_its_capture_was_aborted():
     stream, array = rt.device("hip").stream(), rt.zeros(4, "float32", "hip")
     with pytest.raises(rt.DeviceError, match="CaptureInvalidated"), stream.capture():
-        stream.device._driver.api.hipDeviceSynchronize()
+        stream.device.internal.driver.api.hipDeviceSynchronize()
     fill(array, 3, stream)
     assert array.numpy().tolist() == [3] * 4
 
@@ -136,12 +136,12 @@ def test_memory_that_another_stream_still_uses_is_not_given_to_the_stream_that_a
 def emptied():
     """A device with no idle memory."""
     device = rt.device("hip")
-    buffers._reclaim(device._default_stream)
+    allocation.reclaim(device.internal.default_stream)
     return device
 
 
 def free_bytes(device):
-    return device._driver.on_device(device._driver.api.hipMemGetInfo)[1]
+    return device.internal.driver.on_device(device.internal.driver.api.hipMemGetInfo)[1]
 
 
 def drop_one(stream, nbytes=LARGE):
@@ -160,7 +160,7 @@ def test_a_block_is_reused_at_once_by_its_stream_and_by_others_after_its_work(em
 
 
 def test_a_handle_that_now_means_another_stream_waits_for_the_block(emptied):
-    driver, per_thread, result = emptied._driver, 2, rt.zeros(4, "uint8", emptied)
+    driver, per_thread, result = emptied.internal.driver, 2, rt.zeros(4, "uint8", emptied)
     emptied.synchronize()
 
     def use(byte, target=None):
@@ -206,9 +206,9 @@ def test_the_last_byte_can_be_allocated_despite_idle_blocks_and_rounding(emptied
     most = emptied.allocate(free_bytes(emptied) - last)
     drop_one(stream)
     with stream.capture() if capturing else stream:
-        rest = emptied._driver.allocate(last, 0)  # The runtime's own retry would hide a failure here.
+        rest = emptied.internal.driver.allocate(last, 0)  # The runtime's own retry would hide a failure here.
     assert free_bytes(emptied) == 0
-    most.close(), emptied._driver.free(rest, 0)
+    most.close(), emptied.internal.driver.free(rest, 0)
 
 
 def test_a_free_does_not_wait_for_the_device_until_a_capture_has_ended(emptied):
@@ -223,7 +223,7 @@ def test_a_free_does_not_wait_for_the_device_until_a_capture_has_ended(emptied):
 
 
 def test_allocating_and_freeing_leave_another_librarys_capture_valid(emptied):
-    api, captured, before = emptied._driver.api, emptied._driver.create_stream(0), free_bytes(emptied)
+    api, captured, before = emptied.internal.driver.api, emptied.internal.driver.create_stream(0), free_bytes(emptied)
     stream = emptied.stream()
     assert not api.hipStreamBeginCapture(captured, api.hipStreamCaptureMode.hipStreamCaptureModeGlobal)[0]
     try:
@@ -236,7 +236,7 @@ def test_allocating_and_freeing_leave_another_librarys_capture_valid(emptied):
 
 
 def test_threads_and_destructors_never_share_or_lose_a_block(emptied):
-    driver, before, owned = emptied._driver, free_bytes(emptied), {}
+    driver, before, owned = emptied.internal.driver, free_bytes(emptied), {}
     sizes = [LARGE, LARGE, 2 * LARGE, 3 * LARGE]
 
     class Garbage:

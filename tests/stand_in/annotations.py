@@ -1,4 +1,4 @@
-"""Tells the stand-in what gpurt's block cache hands out and takes back, as allocators do for AddressSanitizer.
+"""Tells the stand-in what gpurt's pool and block cache hand out and take back, as one would tell a sanitizer.
 
 Otherwise an idle block would look live to it, and a use after a free or past the requested size would go unnoticed.
 """
@@ -8,21 +8,32 @@ import functools
 
 from gpurt.backends.hip import loading
 from gpurt.backends.hip.pool import Pool
+from gpurt.runtime.core import allocation
 
 
 @functools.cache
 def install():
     runtime, allocate, free = loading.library("amdhip64"), Pool.allocate, Pool.free
 
-    def annotated_allocate(cache, nbytes, stream):
-        address = allocate(cache, nbytes, stream)
+    allocate_memory = allocation.allocate
+
+    def mark_used(address, nbytes):
         status = runtime.standInMarkUsed(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
         assert not status, f"the stand-in refused to mark {address:#x} as used, with error {status}"
+
+    def annotated_allocate(pool, nbytes, stream):
+        mark_used(address := allocate(pool, nbytes, stream), nbytes)
         return address
 
-    def annotated_free(cache, address, stream):
-        status = cache._driver.on_device(runtime.standInMarkIdle, ctypes.c_void_p(address), ctypes.c_void_p(stream))
-        assert not status, f"the stand-in refused to mark {address:#x} as idle, with error {status}"
-        free(cache, address, stream)
+    def annotated_allocate_memory(stream, nbytes, capturing, pinned=False):
+        memory = allocate_memory(stream, nbytes, capturing, pinned)
+        if stream.device.backend == "hip" and not pinned:  # The pool was asked for a whole size class.
+            mark_used(memory.address, nbytes or 1)
+        return memory
 
-    Pool.allocate, Pool.free = annotated_allocate, annotated_free
+    def annotated_free(pool, address, stream):
+        status = pool._driver.on_device(runtime.standInMarkIdle, ctypes.c_void_p(address), ctypes.c_void_p(stream))
+        assert not status, f"the stand-in refused to mark {address:#x} as idle, with error {status}"
+        free(pool, address, stream)
+
+    Pool.allocate, Pool.free, allocation.allocate = annotated_allocate, annotated_free, annotated_allocate_memory

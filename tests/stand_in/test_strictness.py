@@ -174,7 +174,7 @@ def test_hipmalloc_and_hipfree_abort_a_strict_capture(stream, name):
 
 def test_annotations_expose_misuse_of_a_cached_block(stream):
     annotations.install()
-    driver = rt.device("hip")._driver
+    driver = rt.device("hip").internal.driver
     address = driver.allocate(60, stream)
     ok(hip.hipMemsetAsync(address, 7, 60, stream))
     assert status(hip.hipMemsetAsync(address, 7, 61, stream)) == Error.hipErrorInvalidValue
@@ -183,6 +183,15 @@ def test_annotations_expose_misuse_of_a_cached_block(stream):
     assert driver.allocate(64, stream) == address
     assert read(address, stream) == 0xFF
     driver.free(address, stream)
+
+
+def test_annotations_expose_a_write_into_the_rounding_of_a_block():
+    annotations.install()
+    for nbytes in (60, 100, 30):
+        buffer = rt.device("hip").allocate(nbytes)
+        ok(hip.hipMemsetAsync(buffer.ptr, 7, nbytes, 0))
+        assert status(hip.hipMemsetAsync(buffer.ptr, 7, nbytes + 1, 0)) == Error.hipErrorInvalidValue
+        buffer.close()
 
 
 @pytest.mark.parametrize("joined", [True, False])

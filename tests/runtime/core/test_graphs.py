@@ -2,9 +2,11 @@ import gc
 
 import numpy as np
 import pytest
-from support import FILL, add, fill, stall
+from support import FILL, add, fill, kernels, stall
 
 import gpurt as rt
+from gpurt import dtypes
+from gpurt.runtime import views
 
 
 def test_capture_runs_nothing_and_each_launch_runs_it_all(device):
@@ -51,10 +53,10 @@ def test_a_launch_goes_to_the_enclosing_stream_else_the_origin(device):
     with origin.capture() as graph:
         fill(array, 1)
     graph.launch()
-    assert array._buffer._usage.writer is origin
+    assert array.internal.memory.usage.writer is origin.internal
     with other:
         graph.launch()
-    assert array._buffer._usage.writer is other
+    assert array.internal.memory.usage.writer is other.internal
     origin.close()
     graph.launch()
     assert (array.numpy() == 1).all()
@@ -178,3 +180,20 @@ def test_what_a_capture_writes_can_still_be_exported(gpu):
         exported = rt.zeros(8, "float32", gpu).__dlpack__()
     graph.close()
     assert "dltensor" in repr(exported)
+
+
+def test_memory_allocated_in_a_capture_is_ready_for_its_raw_address(gpu):
+    """A capture takes blocks from the side stream's cache, and a raw address orders nothing."""
+    side, total, stream = gpu.internal.side_stream, rt.zeros(8, "float32", gpu), gpu.stream()
+    stall(gpu, side.handle)
+    fill(earlier := rt.Array(views.new(side, (8,), dtypes.FLOAT32)), 9, side.handle)
+    address = earlier.ptr
+    del earlier
+    with stream.capture() as graph:
+        inside = gpu.allocate(32)
+        kernels(gpu)["fill"].launch(1, 8, inside.ptr, 3.0, 8)
+    assert inside.ptr == address
+    graph.launch()
+    stream.synchronize()
+    add(total, inside)
+    assert (total.numpy() == 3).all()

@@ -10,19 +10,19 @@ import pytest
 from support import add, fill, kernels, run_python, stall
 
 import gpurt as rt
-from gpurt.runtime import buffers
-from gpurt.runtime.spares import MOST_BLOCKS, MOST_BYTES
+from gpurt.runtime.core import allocation
+from gpurt.runtime.core.block_cache import MOST_BLOCKS, MOST_BYTES, size_class
 
 
 @pytest.fixture
 def held(device, monkeypatch):
     """The addresses that the pool has given out during the test, and not had back."""
-    buffers._reclaim(device._default_stream)
-    driver, found = device._driver, set()
-    allocate, free = driver.allocate, driver.free
+    allocation.reclaim(device.internal.default_stream)
+    driver, found = device.internal.driver, set()
+    from_pool, free = driver.allocate, driver.free
 
     def noting_allocate(nbytes, stream):
-        found.add(ptr := allocate(nbytes, stream))
+        found.add(ptr := from_pool(nbytes, stream))
         return ptr
 
     def noting_free(ptr, stream):
@@ -34,8 +34,12 @@ def held(device, monkeypatch):
     return found
 
 
+def allocate(stream, nbytes):
+    return rt.Buffer(allocation.allocate(getattr(stream, "internal", stream), nbytes, capturing=False))
+
+
 def drop_one(stream, nbytes=256):
-    return buffers.allocate(stream, nbytes).ptr
+    return allocate(stream, nbytes).ptr
 
 
 def run_out_of_memory(device):
@@ -43,18 +47,29 @@ def run_out_of_memory(device):
         device.allocate(2**50)
 
 
-def test_a_block_is_reused_only_at_its_size_and_on_its_stream(device, held):
+def test_small_sizes_are_rounded_up_by_at_most_a_quarter_to_a_few_classes():
+    sizes = [*range(513, 5000), *range(5000, MOST_BYTES, 997), MOST_BYTES]
+    assert all(size <= size_class(size) == size_class(size_class(size)) <= 1.25 * size for size in sizes)
+    assert len(set(map(size_class, sizes))) == 4 * 13
+    assert [size_class(size) for size in (0, 1, 512, MOST_BYTES + 1)] == [512, 512, 512, MOST_BYTES + 1]
+
+
+def test_a_block_is_reused_only_in_its_size_class_and_on_its_stream(device, held):
     stream, other = device.stream(), device.stream()
-    ptr = drop_one(stream)
+    ptr = drop_one(stream, 1000)
     assert held == {ptr}
-    assert ptr not in (drop_one(stream, 255), drop_one(other))
-    first, second = buffers.allocate(stream, 256), buffers.allocate(stream, 256)
+    assert ptr not in (drop_one(stream, 896), drop_one(stream, 1025), drop_one(other, 1000))
+    first, second = allocate(stream, 897), allocate(stream, 1024)
+    assert first.nbytes == 897
     assert first.ptr == ptr != second.ptr
 
 
 def test_only_the_latest_few_small_blocks_are_kept(device, held):
     stream = device.stream()
-    dropped = [drop_one(stream, MOST_BYTES - less) for less in range(MOST_BLOCKS + 3)]
+    blocks = [allocate(stream, MOST_BYTES) for _ in range(MOST_BLOCKS + 3)]
+    dropped = [block.ptr for block in blocks]
+    for block in blocks:
+        block.close()
     drop_one(stream, MOST_BYTES + 1)
     assert held == set(dropped[3:])
 
@@ -74,16 +89,16 @@ def test_reuse_waits_for_a_reader_on_another_stream(device):
 
 
 @pytest.mark.parametrize("end", ["close", "drop", "cycle", "reclaim", "reclaim in a capture"])
-def test_spares_go_back_after_the_work_that_uses_them(device, held, end):
+def test_cached_blocks_go_back_after_the_work_that_uses_them(device, held, end):
     total, stream = rt.zeros(64, "float32", device), device.stream()
     device.synchronize()
     with stream:
         fill(source := rt.empty(64, "float32", device), 3)
         stall(device, stream)
-        device._driver.copy(total.ptr, source.ptr, total.nbytes, stream.handle)
+        device.internal.driver.copy(total.ptr, source.ptr, total.nbytes, stream.handle)
     for kernel in kernels(device).values():
-        kernel._loaded[1]._usage.readers.discard(stream)  # code remembers its streams, which keeps them alive
-    ptr, alive, cycle = source.ptr, weakref.ref(stream), [source] if end == "cycle" else []
+        kernel._loaded[1].usage.readers.discard(stream.internal)  # Code remembers its streams, and keeps them alive.
+    ptr, alive, cycle = source.ptr, weakref.ref(stream.internal), [source] if end == "cycle" else []
     del source
     assert ptr in held
     if end == "close":
@@ -101,39 +116,39 @@ def test_spares_go_back_after_the_work_that_uses_them(device, held, end):
         del stream, cycle
         gc.collect()
     assert ptr not in held
-    device._side_stream.synchronize()  # nothing else orders the copy before the read
+    device.internal.side_stream.synchronize()  # nothing else orders the copy before the read
     assert (total.numpy() == 3).all()
 
 
 def test_running_out_of_memory_empties_every_stream(device, held):
-    streams = [device._default_stream, device.stream(), device.stream()]
+    streams = [device.internal.default_stream, device.stream(), device.stream()]
     assert {drop_one(stream) for stream in streams} == held
     run_out_of_memory(device)
     assert not held
 
 
-def test_a_capture_neither_takes_nor_leaves_spares(device, held):
+def test_a_capture_neither_takes_nor_leaves_blocks(device, held):
     stream = device.stream()
-    earlier, spare = buffers.allocate(stream, 512), drop_one(stream)
+    earlier, cached = allocate(stream, 1024), drop_one(stream)
     with stream.capture():
         inside = device.allocate(256)
         earlier.close()
-    assert inside.ptr != spare
-    assert held == {spare, inside.ptr}
+    assert inside.ptr != cached
+    assert held == {cached, inside.ptr}
 
 
 def test_a_stream_that_may_vanish_keeps_nothing(device, held):
-    handle = device._driver.create_stream(0)
-    drop_one(rt.runtime.streams.borrow(device, handle))
-    device._driver.destroy_stream(handle)
+    handle = device.internal.driver.create_stream(0)
+    drop_one(device.internal.borrow(handle))
+    device.internal.driver.destroy_stream(handle)
     assert not held
 
 
 def test_a_block_that_arrives_as_its_stream_closes_goes_back(device, held):
     stream = device.stream()
-    ptr = device._driver.allocate(256, stream.handle)
+    ptr = device.internal.driver.allocate(256, stream.handle)
     stream.close()
-    stream._spares.keep(stream, ptr, 256)
+    stream.internal.blocks.keep(stream.internal, ptr, 256)
     assert not held
 
 
@@ -142,14 +157,14 @@ def test_threads_and_the_collector_never_share_or_lose_a_block(device, held):
 
     def churn(_):
         for turn in range(400):
-            cycle = [buffers.allocate(stream, 1 + turn % 24)]
+            cycle = [allocate(stream, 1024 * (1 + turn % 24))]
             assert owners.setdefault(cycle[0].ptr, threading.get_ident()) == threading.get_ident()
-            drop_one(stream, 1 + turn % 3)
+            drop_one(stream, 1024 * (1 + turn % 3))
             del owners[cycle[0].ptr]
             cycle.append(cycle if turn % 2 else None)
             if turn % 50 == 0:
                 drop_one(other := device.stream())
-                device._give_back_spares()
+                device.internal.empty_block_caches()
                 other.close()
 
     interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
@@ -164,7 +179,7 @@ def test_threads_and_the_collector_never_share_or_lose_a_block(device, held):
     assert not held
 
 
-def test_a_forked_child_gets_none_of_its_parents_spares(gpu):
+def test_a_forked_child_gets_none_of_its_parents_blocks(gpu):
     said = run_python(f"""
         import os, gpurt as rt
         device = rt.device("{gpu}")

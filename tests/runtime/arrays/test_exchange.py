@@ -9,7 +9,7 @@ import pytest
 from support import FP8, add, fill, normal, stall
 
 import gpurt as rt
-from gpurt.runtime import dlpack
+from gpurt.runtime.arrays import dlpack
 
 EXOTIC = ["bfloat16", *FP8]
 
@@ -182,12 +182,12 @@ class TestPyTorch:
         assert (total.numpy() == 111).all()
 
     def test_only_its_own_streams_are_trusted_to_last(self, torch, torch_gpu, gpu):
-        handle = gpu._driver.create_stream(0)
+        handle = gpu.internal.driver.create_stream(0)
         for stream, transient in [(torch.cuda.Stream(), False), (torch.cuda.ExternalStream(handle), True)]:
             with torch.cuda.stream(stream):
                 array = rt.asarray(torch.ones(8, device=torch_gpu)).astype("float16")
-            assert array._buffer._usage.writer._transient == transient
-        gpu._driver.destroy_stream(handle)
+            assert array.internal.memory.usage.writer.transient == transient
+        gpu.internal.driver.destroy_stream(handle)
         assert (array.numpy() == 1).all()
 
     def test_a_tensor_whose_storage_was_freed_is_refused(self, torch):

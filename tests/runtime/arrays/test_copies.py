@@ -2,18 +2,17 @@
 
 import numpy as np
 import pytest
-from support import BF16, FP8, normal
+from support import BF16, FP8, copy_by_kernel, normal
 
 import gpurt as rt
 from gpurt import dtypes
-from gpurt.runtime import copy_kernels
 
 SMALL = [*FP8, "bfloat16", "float16"]
 
 
 def by_kernel(source, dtype, order="C"):
     target = rt.asarray(np.full(source.shape, 7, dtype, order), device=source.device)
-    copy_kernels.copy(target, source, source._stream(None))
+    copy_by_kernel(target, source)
     return target.numpy()
 
 
@@ -160,6 +159,6 @@ def test_bad_copies(device):
 def test_offsets_past_four_gigabytes(device):
     far = device.allocate(5 * 2**30 + 64).view((5 * 2**24 + 1, 64), "uint8")[:: 2**24]
     values = np.arange(6 * 64).astype(np.uint8).reshape(6, 64)
-    copy_kernels.copy(far, rt.asarray(values, device=device), far._stream(None))
+    copy_by_kernel(far, rt.asarray(values, device=device))
     np.testing.assert_array_equal([row.numpy() for row in far], values)
     np.testing.assert_array_equal(by_kernel(far, np.uint8), values)

@@ -13,7 +13,7 @@ import gpurt as rt
 @contextlib.contextmanager
 def foreign_capture(stream):
     """A capture by the driver alone. It yields a function that launches the graph."""
-    driver, graph, memory = stream.device._driver, [], []
+    driver, graph, memory = stream.device.internal.driver, [], []
 
     def allocate(nbytes, _):
         memory.append(stream.device.allocate(nbytes))
@@ -58,16 +58,16 @@ def test_it_keeps_the_numbers_that_were_given_as_scales(gpu):
 @pytest.mark.parametrize("launches_before", [0, 3])
 def test_it_keeps_a_module_that_was_dropped(gpu, launches_before, monkeypatch):
     array, stream, kernel = rt.zeros(8, "float32", gpu), gpu.stream(), rt.compile(FILL, device=gpu)["fill"]
+    unloaded = []
+    monkeypatch.setattr(gpu.internal.driver, "unload_module", unloaded.append)  # Only this kernel's module will use it.
     for _ in range(launches_before):
         kernel.launch(1, 8, array, 1.0, 8, stream=stream)
     with foreign_capture(stream) as replay:
         kernel.launch(1, 8, array, 3.0, 8, stream=stream)
-    unloaded, module = [], kernel._code.buffer.ptr
-    monkeypatch.setattr(gpu._driver, "unload_module", unloaded.append)
     del kernel
     gc.collect()
     replay()
-    assert module not in unloaded
+    assert not unloaded
     assert (array.numpy() == 3).all()
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import add, fill, kernels, stall
 
 import gpurt as rt
-from gpurt.runtime import streams
+from gpurt.runtime.core import current
 
 
 @pytest.fixture
@@ -71,11 +71,11 @@ def test_work_on_a_closed_stream_is_still_waited_for(device, pair, as_handle):
 
 @pytest.mark.parametrize("wrap", [int, lambda handle: SimpleNamespace(cuda_stream=handle)], ids=["raw", "object"])
 def test_a_foreign_stream_may_be_destroyed_after_the_call(device, wrap):
-    handle = device._driver.create_stream(0)
+    handle = device.internal.driver.create_stream(0)
     array = rt.zeros(64, "float32", device)
     stall(device, wrap(handle))
     fill(array, 3, wrap(handle))
-    device._driver.destroy_stream(handle)
+    device.internal.driver.destroy_stream(handle)
     assert (array.numpy() == 3).all()
 
 
@@ -99,11 +99,11 @@ def test_the_current_stream_nests_and_belongs_to_its_thread(device):
     outer, inner, seen = device.stream(), device.stream(), []
     with outer:
         with inner:
-            assert streams.resolve(None, device) is inner
-            thread = threading.Thread(target=lambda: seen.append(streams.resolve(None, device).handle))
+            assert current.resolve(None, device) is inner.internal
+            thread = threading.Thread(target=lambda: seen.append(current.resolve(None, device).handle))
             thread.start(), thread.join()
-        assert streams.resolve(None, device) is outer
-    assert seen == [0] == [streams.resolve(None, device).handle]
+        assert current.resolve(None, device) is outer.internal
+    assert seen == [0] == [current.resolve(None, device).handle]
 
 
 def test_the_stream_protocol_is_understood(device):
@@ -113,7 +113,7 @@ def test_the_stream_protocol_is_understood(device):
         def __cuda_stream__(self):
             return 0, stream.handle
 
-    assert streams.resolve(Foreign(), device) is stream
+    assert current.resolve(Foreign(), device) is stream.internal
 
 
 def test_bad_streams_are_refused(pair):
@@ -128,7 +128,7 @@ def test_bad_streams_are_refused(pair):
 def test_long_lived_memory_does_not_keep_every_stream_alive(device, pair):
     alive = weakref.WeakSet()
     for _ in range(100):
-        alive.add(stream := device.stream())
+        alive.add((stream := device.stream()).internal)
         add(rt.empty(64, "float32", device), pair[0], stream)
         stream.synchronize()
     assert len(alive) <= 33

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support import BF16
+from support import BF16, copy_by_kernel
 
 import gpurt as rt
-from gpurt.runtime import copy_kernels, transposing
-from gpurt.runtime.elementwise import Walk
+from gpurt.runtime.arrays import transposing
+from gpurt.runtime.arrays.elementwise import Walk
 
 PIXELS = 1 << 21
 
@@ -36,7 +36,7 @@ def test_small_copies_and_tiny_matrices_are_left_to_the_elementwise_kernel():
 
 @pytest.fixture
 def must_transpose(monkeypatch):
-    monkeypatch.setattr("gpurt.runtime.elementwise.launch", lambda *_: pytest.fail("it was copied elementwise"))
+    monkeypatch.setattr("gpurt.runtime.arrays.elementwise.launch", lambda *_: pytest.fail("it was copied elementwise"))
 
 
 def case(name, source_shape, source_key, target_shape, target_key, source="uint16", target=None, quick=False):
@@ -79,7 +79,7 @@ def test_it_writes_the_targets_view_and_nothing_else(
     values = np.random.default_rng(0).integers(top, size=source_shape).astype(source)
     expected = np.full(target_shape, 7, target)
     given, whole = rt.asarray(values, device=device), rt.asarray(expected.copy(), device=device)
-    copy_kernels.copy(whole[target_key], given[source_key].mT, whole._stream(None))
+    copy_by_kernel(whole[target_key], given[source_key].mT)
     expected[target_key] = values[source_key].swapaxes(-1, -2)
     np.testing.assert_array_equal(whole.numpy(), expected)
 
@@ -89,7 +89,7 @@ def test_rows_past_four_gigabytes(device):
     far = device.allocate(5 << 30).view((64, 40 << 20), "uint16")[:, :512]
     values = np.arange(512 * 64, dtype=np.uint16).reshape(512, 64)
     near, back = rt.asarray(values, device=device), rt.zeros((512, 64), "uint16", device)
-    copy_kernels.copy(far, near.T, far._stream(None))
-    copy_kernels.copy(back, far.T, far._stream(None))
+    copy_by_kernel(far, near.T)
+    copy_by_kernel(back, far.T)
     np.testing.assert_array_equal(far[-1].numpy(), values[:, -1])
     np.testing.assert_array_equal(back.numpy(), values)
