@@ -32,7 +32,7 @@ class CudaDriver:
         self._context_handle = int(self._context)
         self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self.info = self._describe()
-        self._pool = self._create_pool(index)
+        self.pool = self._create_pool(index)
         self._untimed: set[int] = set()  # Making and destroying an event takes four times as long as recording it.
         self._idle_events: list[int] = []
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("CUDA")))
@@ -104,7 +104,7 @@ class CudaDriver:
         return int(self._beside_captures(function, *args))
 
     def allocate(self, nbytes: int, stream: int) -> int:
-        return int(check(self._beside_captures(self.api.cuMemAllocFromPoolAsync, nbytes, self._pool, stream)))
+        return int(check(self._beside_captures(self.api.cuMemAllocFromPoolAsync, nbytes, self.pool, stream)))
 
     def free(self, address: int, stream: int) -> None:
         check(self._beside_captures(self.api.cuMemFreeAsync, address, stream))
@@ -116,7 +116,7 @@ class CudaDriver:
         check(self._beside_captures(self.api.cuMemFreeHost, address))
 
     def trim(self) -> None:
-        check(self._beside_captures(self.api.cuMemPoolTrimTo, self._pool, 0))
+        check(self._beside_captures(self.api.cuMemPoolTrimTo, self.pool, 0))
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.api.cuMemcpyAsync, target, source, nbytes, stream)
