@@ -184,7 +184,9 @@ def example(value: T) -> T:
 
 
 def pin(value: Any) -> Any:
-    """The value in the call being traced, with a guard that later calls have it too."""
+    """The value in the call being traced, with a guard that later calls have it too. It may be a tuple of Symbols."""
+    for each in value if isinstance(value, tuple) else ():
+        pin(each)
     if type(value) is Symbol and not value.is_pinned:
         value.trace.guard(f"{value.name} == {value.trace.render(value.value)}", holds=True)
         value.is_pinned = True
