@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,7 @@ def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, *
     try:
         problem, _ = chosen.describe(*args, **options)
     except TypeError as error:
-        raise TypeError(str(error).replace("describe()", f"{chosen.name}()")) from None
+        raise TypeError(re.sub(r"\w*describe\w*\(\)", f"{chosen.name}()", str(error))) from None
     return chosen.plan(problem, chosen.request(impl))
 
 
