@@ -1,7 +1,5 @@
 """cuDNN's handle, and the descriptors of its backend API."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from collections.abc import Mapping
@@ -20,10 +18,10 @@ _ELEMENTS |= dict.fromkeys(("HANDLE", "VOID_PTR", "BACKEND_DESCRIPTOR"), ctypes.
 class Cudnn(Handle):
     """A cuDNN handle, set to its stream."""
 
-    _SUFFIX = ""
-    _TABLES: ClassVar[Mapping[str, Naming]] = {"cuda": NAMING}
-    _NEEDS = "an NVIDIA GPU"
-    _SIGNATURES: ClassVar[dict[str, str]] = {
+    SUFFIX = ""
+    TABLES: ClassVar[Mapping[str, Naming]] = {"cuda": NAMING}
+    NEEDS = "an NVIDIA GPU"
+    SIGNATURES: ClassVar[dict[str, str]] = {
         "Create": "p",
         "SetStream": "pp",
         "GetLastErrorString": "pz",
@@ -36,17 +34,17 @@ class Cudnn(Handle):
     }
 
     @property
-    def _release(self) -> tuple[int, ...]:
+    def release(self) -> tuple[int, ...]:
         return tuple(map(int, self.version.split(".")))
 
     def attach(self, stream: int) -> None:
-        self._call("SetStream", self.handle, stream)
+        self.call("SetStream", self.handle, stream)
 
-    def _error(self, name: str, status: int) -> GpurtError:
+    def error(self, name: str, status: int) -> GpurtError:
         """A status is its family's number, plus a detail. A graph that cannot be built can fail in any family."""
         text = ctypes.create_string_buffer(1024)
-        self._functions["GetLastErrorString"](text, len(text))
-        family = super()._error(name, status // 1000 * 1000)
+        self.functions["GetLastErrorString"](text, len(text))
+        family = super().error(name, status // 1000 * 1000)
         declines = isinstance(family, UnsupportedError) or name in ("BackendFinalize", "BackendGetAttribute")
         kind = OutOfMemoryError if status in _OUT_OF_MEMORY else UnsupportedError if declines else DeviceError
         return kind(f"{family} ({status}): {' '.join(text.value.decode(errors='replace').split())}")
@@ -61,26 +59,27 @@ class Descriptor:
         self._library, self._kind = library, kind
         self._linked = attributes  # keeps alive the descriptors that this one points at
         created = ctypes.c_void_p()
-        library._call("BackendCreateDescriptor", DESCRIPTORS[kind], ctypes.byref(created))
+        library.call("BackendCreateDescriptor", DESCRIPTORS[kind], ctypes.byref(created))
         self.address = created.value or 0
         for name, value in attributes.items():
             if value is not None:
                 code, element, array = self._array(name, value if isinstance(value, list | tuple) else [value])
-                library._call("BackendSetAttribute", self.address, code, element, len(array), array)
+                library.call("BackendSetAttribute", self.address, code, element, len(array), array)
         if attributes:
-            library._call("BackendFinalize", self.address)
+            library.call("BackendFinalize", self.address)
 
     def read(self, name: str, into: list[Any]) -> list[Any]:
         """As many of an attribute's values as there are places ``into``. Descriptors there are filled in."""
         (code, element, array), count = self._array(name, into), ctypes.c_int64()
-        self._library._call("BackendGetAttribute", self.address, code, element, len(array), ctypes.byref(count), array)
+        self._library.call("BackendGetAttribute", self.address, code, element, len(array), ctypes.byref(count), array)
         return (into if isinstance(into[0], Descriptor) else list(array))[: count.value]
 
     def _array(self, name: str, values: Any) -> tuple[int, int, Any]:
         code, element = ATTRIBUTES[self._kind][name.upper()]
-        plain = [VALUES[each] if isinstance(each, str) else getattr(each, "address", each) for each in values]
-        return code, TYPES[element], (_ELEMENTS.get(element, ctypes.c_int) * len(plain))(*plain)
+        if element not in ("INT64", "VOID_PTR"):  # Every run sets these two, which need no translation.
+            values = [VALUES[each] if isinstance(each, str) else getattr(each, "address", each) for each in values]
+        return code, TYPES[element], (_ELEMENTS.get(element, ctypes.c_int) * len(values))(*values)
 
     def __del__(self) -> None:
         if self.address and not sys.is_finalizing():
-            self._library._functions["BackendDestroyDescriptor"](self.address)
+            self._library.functions["BackendDestroyDescriptor"](self.address)

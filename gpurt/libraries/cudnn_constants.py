@@ -1,7 +1,5 @@
 """cuDNN's constants, without their prefix. A test holds them against its headers."""
 
-from __future__ import annotations
-
 from gpurt.libraries.tables import Naming
 
 NAMING = Naming(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpurt import dtypes, layout
 from gpurt.dtypes import BOOL, FLOAT32, INT32, DType
-from gpurt.errors import GpurtError, UnsupportedError
+from gpurt.errors import UnsupportedError
 from gpurt.forks import freed_in_children
 from gpurt.layout import Ints
 from gpurt.libraries.cudnn import Cudnn, Descriptor
@@ -61,25 +60,26 @@ class Graph:
     def __init__(self, library: Cudnn) -> None:
         self._library, self._count = library, 0
         self._operations: list[Descriptor] = []
-        self._memory: dict[str, int] = {}  # the ids of those that each run gives an address
-        self._scalars: dict[str | tuple[int, float], tuple[int, DType]] = {}  # or a value, unless it is constant
+        self._inputs: dict[str, int] = {}  # by name, the ids of the tensors that each run gives an address
+        self._constants: dict[int, Any] = {}  # by id, as ctypes numbers
 
-    def memory(self, name: str, form: Form) -> Tensor:
-        tensor = self._tensor(form)
-        self._memory[name] = self._count
+    def memory(self, name: str, form: Form, on_host: bool = False) -> Tensor:
+        """A tensor whose address each run gives. cuDNN reads a scalar ``on_host`` as the run is enqueued."""
+        tensor = self._tensor(form, by_value=on_host)
+        self._inputs[name] = self._count
         return tensor
 
-    def scalar(self, value: str | float, dtype: DType = FLOAT32) -> Tensor:
-        """A constant, or the name of a value that each run gives."""
+    def scalar(self, value: Any, dtype: DType = FLOAT32) -> Tensor:
+        """A float32 or int32 constant."""
         tensor = self._tensor(Form.dense(_ONE, dtype), by_value=True)
-        self._scalars[value if isinstance(value, str) else (self._count, value)] = self._count, dtype
+        self._constants[self._count] = (ctypes.c_float if dtype is FLOAT32 else ctypes.c_int32)(value)
         return tensor
 
     def virtual(self, form: Form) -> Tensor:
         return self._tensor(form, virtual=True)
 
     def apply(self, mode: str, *inputs: Tensor, dtype: DType = FLOAT32, into: Tensor | None = None) -> Tensor:
-        """Element by element, and computed in ``dtype``. The other inputs broadcast to the first."""
+        """A pointwise operation, computed in ``dtype``. The other inputs broadcast to the first."""
         return self._pointwise(mode, inputs, dtype, into or self.virtual(Form.dense(inputs[0].form.shape, dtype)))
 
     def index(self, like: Tensor, axis: int, dtype: DType = INT32, computed_in: DType = FLOAT32) -> Tensor:
@@ -95,7 +95,7 @@ class Graph:
         return result
 
     def reduce(self, operator: str, x: Tensor, into: Tensor | None = None) -> Tensor:
-        """Along the last axis, or down to the shape of ``into``."""
+        """Reduce along the last axis, or down to the shape of ``into``."""
         result = into or self.virtual(Form.dense((*x.form.shape[:3], 1)))
         reduction = Descriptor(
             self._library, "REDUCTION", operator=f"REDUCE_TENSOR_{operator}", comp_type=_data_type(FLOAT32)
@@ -117,22 +117,18 @@ class Graph:
         return result
 
     def plan(self) -> ExecutionPlan:
-        """On the first engine that cuDNN suggests and then accepts."""
-        with self._library._lock:  # threads may not use one handle at once, and all of them plan on this one
-            return self._plan()
-
-    def _plan(self) -> ExecutionPlan:
-        library = self._library
-        graph = Descriptor(library, "OPERATIONGRAPH", ops=self._operations, handle=library.handle)
-        advice = Descriptor(library, "ENGINEHEUR", operation_graph=graph, mode="HEUR_MODE_A")
-        refusals: list[GpurtError] = []
-        for engine in advice.read("results", [Descriptor(library, "ENGINECFG") for _ in range(_ENGINES)]):
-            try:
-                plan = Descriptor(library, "EXECUTION_PLAN", handle=library.handle, engine_config=engine)
-                return ExecutionPlan(plan, advice, self._memory, self._scalars)
-            except UnsupportedError as refusal:
-                refusals.append(refusal)
-        raise UnsupportedError(str(refusals[0]) if refusals else "it suggests no engine")
+        """A plan on the first engine that cuDNN suggests and then accepts."""
+        library, refusals = self._library, []
+        with library.lock:  # Threads may not use one handle at once, and all of them plan on this one.
+            graph = Descriptor(library, "OPERATIONGRAPH", ops=self._operations, handle=library.handle)
+            advice = Descriptor(library, "ENGINEHEUR", operation_graph=graph, mode="HEUR_MODE_A")
+            for engine in advice.read("results", [Descriptor(library, "ENGINECFG") for _ in range(_ENGINES)]):
+                try:
+                    plan = Descriptor(library, "EXECUTION_PLAN", handle=library.handle, engine_config=engine)
+                    return ExecutionPlan(plan, advice, self._inputs, self._constants)
+                except UnsupportedError as refusal:
+                    refusals.append(str(refusal))
+        raise UnsupportedError(refusals[0] if refusals else "it suggests no engine")
 
     def _tensor(self, form: Form, virtual: bool = False, by_value: bool = False) -> Tensor:
         self._count += 1
@@ -165,27 +161,16 @@ class Graph:
 
 
 class ExecutionPlan:
-    def __init__(
-        self,
-        plan: Descriptor,
-        origin: Descriptor,
-        memory: Mapping[str, int],
-        scalars: Mapping[str | tuple[int, float], tuple[int, DType]],
-    ) -> None:
-        self._plan, self._origin, self._memory, self._scalars = plan, origin, memory, scalars
-        self._ids = [*memory.values(), *(identity for identity, _ in scalars.values())]
-        self._running = freed_in_children(threading.Lock())  # cuDNN keeps a run's arguments in the plan
+    def __init__(self, plan: Descriptor, origin: Descriptor, inputs: dict[str, int], constants: dict[int, Any]) -> None:
+        self._plan, self._kept = plan, (origin, constants)
+        self.names, self._ids = tuple(inputs), (*inputs.values(), *constants)
+        self._constants = tuple(map(ctypes.addressof, constants.values()))
+        self._running = freed_in_children(threading.Lock())  # cuDNN keeps a run's arguments in the plan.
         (self.workspace_bytes,) = plan.read("workspace_size", [0])
 
-    def run(self, library: Cudnn, addresses: Mapping[str, int], values: Mapping[str, float], workspace: int) -> None:
-        """On the handle's stream."""
-        held = [
-            (ctypes.c_float if dtype is FLOAT32 else ctypes.c_int32)(values[key] if isinstance(key, str) else key[1])  # type: ignore[arg-type]
-            for key, (_, dtype) in self._scalars.items()
-        ]
-        pointers = [*(addresses[name] for name in self._memory), *map(ctypes.addressof, held)]
-        arguments = Descriptor(
-            library, "VARIANT_PACK", unique_ids=self._ids, data_pointers=pointers, workspace=workspace
-        )
-        with self._running, library._lock:
-            library._call("BackendExecute", library.handle, self._plan.address, arguments.address)
+    def run(self, library: Cudnn, addresses: Ints, workspace: int) -> None:
+        """Enqueue it on the handle's stream, with an address for each of ``names``."""
+        pointers = addresses + self._constants
+        pack = Descriptor(library, "VARIANT_PACK", unique_ids=self._ids, data_pointers=pointers, workspace=workspace)
+        with self._running, library.lock:
+            library.call("BackendExecute", library.handle, self._plan.address, pack.address)

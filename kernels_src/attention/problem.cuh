@@ -1,4 +1,4 @@
-// Attention as the kernels take it. gpurt/ops/attention/packing.py packs it.
+// Attention as the kernels take it. gpurt/ops/attention/structs.py packs it.
 //
 // Query heads that share keys (grouped-query attention) are interleaved into one matrix, so that they read those keys
 // together. Its row r is query r / group of head r % group.

@@ -1,51 +1,32 @@
 """Flash attention, and its backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
-from gpurt.ops.attention import cudnn, examples, portable, reference
-from gpurt.ops.attention.problem import (
-    BACKWARD,
+from gpurt.dispatch import Op
+from gpurt.operands import Operand
+from gpurt.ops.attention import examples
+from gpurt.ops.attention.cudnn import CUDNN
+from gpurt.ops.attention.portable import PORTABLE
+from gpurt.ops.attention.problem import BACKWARD, FORWARD, describe, describe_backward
+from gpurt.ops.attention.reference import NUMPY
+from gpurt.runtime import Array, StreamLike
+
+ATTENTION = Op(
     FORWARD,
-    AttentionOperands,
-    AttentionProblem,
     describe,
-    describe_backward,
+    [NUMPY, CUDNN, PORTABLE],
+    examples.of(backward=False),
+    varying="q k v mask lengths seed scale dropout out",
+    fixed="causal window return_stats impl",
 )
-from gpurt.ops.dispatch import Op
-from gpurt.ops.operands import Operand
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
-
-_FEW_QUERIES = 16
-
-
-def _reservation(name: str, problem: AttentionProblem) -> str | None:
-    decodes = problem.q.shape[2] <= _FEW_QUERIES
-    if name == cudnn.NAME and decodes and cudnn.exists_for(problem.device):
-        return "would build a plan for every length, so decoding is left to portable"
-    if name == portable.NAME and problem.settings.dropout and not decodes and not cudnn.refusal(problem):
-        return "would drop other weights than cudnn does"
-    return None
-
-
-def _op(
-    name: str, arguments: str, backward: bool, leader: Op[Any, Any] | None = None
-) -> Op[AttentionProblem, AttentionOperands]:
-    describing: Any = describe_backward if backward else describe
-    implementations: Any = [reference, cudnn, portable]
-    return Op(
-        name, arguments, describing, implementations, {}, examples.of(backward), reservation=_reservation, leader=leader
-    )
-
-
-ATTENTION = _op(FORWARD, "q k v mask lengths seed out causal scale window dropout return_stats impl", backward=False)
-ATTENTION_BACKWARD = _op(
+ATTENTION_BACKWARD = Op(
     BACKWARD,
-    "dout q k v output stats mask lengths seed out causal scale window dropout impl",
-    backward=True,
+    describe_backward,
+    [NUMPY, CUDNN, PORTABLE],
+    examples.of(backward=True),
+    varying="dout q k v output stats mask lengths seed scale dropout out",
+    fixed="causal window impl",
     leader=ATTENTION,
 )
 
@@ -73,10 +54,12 @@ def attention(
     is boolean (True attends) or added. ``window`` is the (left, right) keys beside the diagonal. ``lengths`` is
     (q, kv), each with an entry for every batch element. A query with nothing to attend to gives zeros.
 
-    With ``return_stats`` the result is (out, stats), where stats is each query's log-sum-exp in float32.
+    q, k and v are all bfloat16, float16 or float32. The result has that type, and q's shape with v's dim. With
+    ``return_stats`` it is (out, stats), where stats [batch, heads, seq] is each query's log-sum-exp in float32.
+    It raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
-    arrays, options = (q, k, v, mask, lengths, seed, out), (causal, scale, window, dropout, return_stats, impl)
-    return ATTENTION._call(arrays, options, stream)
+    varying = q, k, v, mask, lengths, seed, scale, dropout, out
+    return ATTENTION.call(varying, (causal, window, return_stats, impl), stream)
 
 
 def attention_backward(
@@ -100,8 +83,9 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:
     """(dq, dk, dv), given the ``output`` and ``stats`` of ``attention`` with the same options.
 
-    With dropout, it also needs the same seed and the same ``impl``.
+    ``dout`` is the gradient of ``output``, and each result has its operand's shape and type. With dropout, it needs
+    the forward pass's ``seed`` and ``impl``. It raises what ``attention`` does.
     """
-    arrays, options = (dout, q, k, v, output, stats, mask, lengths, seed, out), (causal, scale, window, dropout, impl)
-    result: tuple[Array, Array, Array] = ATTENTION_BACKWARD._call(arrays, options, stream)
+    varying = dout, q, k, v, output, stats, mask, lengths, seed, scale, dropout, out
+    result: tuple[Array, Array, Array] = ATTENTION_BACKWARD.call(varying, (causal, window, impl), stream)
     return result

@@ -1,160 +1,142 @@
 """Attention and its backward pass on cuDNN's backend API."""
 
-from __future__ import annotations
-
+import ctypes
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpurt import dtypes
-from gpurt.backends.protocol import Target
+from gpurt import dtypes, symbols
+from gpurt.dispatch import Implementation, calls
+from gpurt.dispatch.dry_runs import DryRun
 from gpurt.errors import UnsupportedError
-from gpurt.jit.build import Variant
+from gpurt.families import hopper
+from gpurt.layout import Ints, round_up
 from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ExecutionPlan
 from gpurt.libraries.handle import MissingLibraryError
-from gpurt.ops import hopper
-from gpurt.ops.attention import cudnn_faults, cudnn_graphs, cudnn_staging, packing
+from gpurt.operands import Spec
+from gpurt.ops.attention import cudnn_faults, cudnn_graphs, cudnn_staging
 from gpurt.ops.attention.cudnn_graphs import Layouts
-from gpurt.ops.attention.cudnn_staging import Staging
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
-from gpurt.ops.outputs import TupleOutput, arrays_of
-from gpurt.ops.specs import Spec
-from gpurt.runtime import handles, scratch
-from gpurt.runtime.buffers import Buffer, Loan
-from gpurt.runtime.devices import Device
-from gpurt.runtime.ordering import Ordered, Usage
-from gpurt.runtime.streams import Stream
+from gpurt.runtime import Device, Queue, View
+from gpurt.runtime.core import handles, memory
+from gpurt.runtime.core.scratch import WORKSPACE_ALIGNMENT
+from gpurt.runtime.core.stream_state import StreamState
 
-NAME = "cudnn"
-
-_LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # it compares some positions in float32
+_LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # It compares some positions in float32.
 _SMALLEST_SCALE, _LARGEST_GRID = 1e-30, 65535
 _SMALL_MASK_BYTES = 64 << 20
+_FEW_QUERIES, _CACHED_PLANS = 16, 256
 
 
 class _Built(NamedTuple):
     plan: ExecutionPlan
-    keeper: Buffer  # listed among a run's reads, it keeps the plan for as long as the device or a graph may need it
+    keeper: memory.Memory  # Among a run's reads, it keeps the plan for as long as the device or a graph may need it.
 
 
-@functools.lru_cache(maxsize=256)
-def _build(device: Device, layouts: Layouts) -> _Built | str:
+@functools.lru_cache(maxsize=_CACHED_PLANS)
+def build(device: Device, layouts: Layouts) -> _Built | str:
+    """The plan, or why there is none."""
+    if build.cache_info().misses % _CACHED_PLANS == 0:  # Scripts hold plans that this cache has dropped.
+        calls.forget_scripts()
     try:
         plan = cudnn_graphs.build(handles.for_planning(device, Cudnn), layouts)
     except UnsupportedError as error:
         return f"has no engine for this problem: {error}"
-    usage = Usage(is_internal=True)
-    return _Built(plan, Buffer(device, 0, 0, Loan(device, plan, usage), usage))
+    return _Built(plan, memory.keeper(device, plan))
 
 
-def _result_names(problem: AttentionProblem) -> tuple[str, ...]:
-    return problem.output.names if isinstance(problem.output, TupleOutput) else ("result",)
+def _execute(stream: StreamState, plan: ExecutionPlan, addresses: Ints, scale: float, workspace: int) -> None:
+    """The step that every call runs. ``addresses`` follow the plan's names, less the scale."""
+    value, at = ctypes.c_float(scale), plan.names.index("scale")
+    addresses = *addresses[:at], ctypes.addressof(value), *addresses[at:]
+    plan.run(handles.of(stream, Cudnn), addresses, round_up(workspace, WORKSPACE_ALIGNMENT))
 
 
-@functools.lru_cache(maxsize=1024)
-def _stage(problem: AttentionProblem, *results: Spec) -> Staging:
-    """Without ``results``, for those that gpurt allocates."""
-    output = problem.output
-    specs = results or [each.spec for each in (output.parts if isinstance(output, TupleOutput) else (output,))]
-    return Staging(problem, dict(zip(_result_names(problem), specs, strict=True)))
+class _Runner(NamedTuple):
+    problem: AttentionProblem
+    name: str = ""
+    description: str = "cuDNN's flash attention"
 
-
-def _both_directions(problem: AttentionProblem) -> list[AttentionProblem]:
-    """The same two, whichever of them is given."""
-    out, stats = Spec.dense(problem.out_shape, problem.dtype), Spec.dense(problem.q.shape[:3], dtypes.FLOAT32)
-    forward = problem._replace(dout=None, result=None, stats=None, returns_stats=True)
-    return [forward, problem._replace(dout=out, result=out, stats=stats, returns_stats=False)]
-
-
-def _distinct(spec: Spec) -> int:
-    return math.prod(extent for extent, stride in zip(spec.shape, spec.strides, strict=True) if stride)
+    def __call__(self, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue) -> None:
+        problem = self.problem
+        symbols.pin((problem.q, problem.k, problem.v))  # A plan has one shape, so a script need not compute with sizes.
+        with cudnn_staging.staged(problem, operands, out, stream) as (layouts, arrays):
+            if isinstance(built := build(problem.device, symbols.pin(layouts)), str):
+                raise UnsupportedError(f"attention: cudnn {built}")
+            plan, keeper = built
+            if stream.is_dry:
+                stream.note_workspace(plan.workspace_bytes)
+                return
+            workspace = stream.obtain(plan.workspace_bytes + WORKSPACE_ALIGNMENT - memory.ALIGNMENT, "workspace")
+            written = ("dq", "dk", "dv", "delta", "dq_sums") if problem.is_backward else ("result", "stats")
+            reads = [keeper, *(array.memory for name, array in arrays.items() if name not in written)]
+            writes = [workspace, *(arrays[name].memory for name in written)]
+            addresses = tuple([arrays[name].address for name in plan.names if name != "scale"])
+            stream.submit(_execute, (stream, plan, addresses, problem.settings.scale, workspace.address), reads, writes)
 
 
 def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
     queries, keys = problem.scores_shape[2:]
-    sizes = problem.q.shape[3], problem.v.shape[3]
+    sizes, mask = (problem.q.shape[3], problem.v.shape[3]), problem.mask
     if not problem.device.info.matrix_types:
         return f"needs sm_80 or later, and this is {problem.device.info.arch}"
     if problem.dtype is dtypes.FLOAT32:
         return "needs bfloat16 or float16"
-    if 0 in (*problem.scores_shape, *sizes) or keys == 1 or max(queries, keys) > _EXACT_INDICES // 4:
+    if 0 in (*problem.scores_shape, *sizes) or keys == 1 or symbols.maximum(queries, keys) > _EXACT_INDICES // 4:
         return f"needs more than one key, and at most {_EXACT_INDICES // 4:,} queries or keys"
-    if max(problem.q.shape[:2]) > _LARGEST_GRID:
+    if symbols.maximum(*problem.q.shape[:2]) > _LARGEST_GRID:
         return f"takes a batch, and heads, of at most {_LARGEST_GRID:,}"
     dropout = problem.settings.dropout
-    if dropout and (queries == 1 or (dropout * 16 % 1 and problem.device.info.arch != hopper.ARCH)):
+    if dropout and (queries == 1 or (problem.device.info.arch != hopper.ARCH and dropout * 16 % 1)):
         return "needs several queries for dropout and, except on Hopper, a rate that is a multiple of 1/16"
     if problem.settings.scale < _SMALLEST_SCALE:
         return "needs a positive scale, since it finds the largest score before it scales"
     if any(size % 8 or size > _LARGEST_HEAD for size in sizes):
         return f"needs head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
-    if problem.mask and problem.mask.dtype in (dtypes.BFLOAT16, dtypes.FLOAT32):
-        return f"takes no {problem.mask.dtype} mask, whose lowest values would overflow in it; pass a boolean one"
+    if mask and mask.dtype in (dtypes.BFLOAT16, dtypes.FLOAT32):
+        return f"takes no {mask.dtype} mask, whose lowest values would overflow in it; pass a boolean one"
     if problem.adds_mask and problem.is_backward:
         return "takes no added mask in the backward pass, since a huge one would spoil its gradients"
-    if problem.mask and cudnn_staging.mask_bytes(problem) > max(4 * _distinct(problem.mask), _SMALL_MASK_BYTES):
-        return "would need this mask spread over all the queries and keys"
-    return cudnn_faults.refusal(problem, library._release, problem.device.info.arch)
+    if mask and (copied := cudnn_staging.mask_copy_bytes(problem, mask)) > _SMALL_MASK_BYTES:
+        distinct = math.prod(extent for extent, stride in zip(mask.shape, mask.strides, strict=True) if stride)
+        if copied > 4 * distinct:
+            return "would need this mask spread over all the queries and keys"
+    return cudnn_faults.refusal(problem, library.release, problem.device.info.arch)
 
 
-def exists_for(device: Device) -> bool:
-    """Unlike ``refusal``, it loads no library and builds no plan."""
-    return device._backend.NAME in Cudnn._TABLES
+@functools.lru_cache(maxsize=_CACHED_PLANS)
+def _missing_engine(problem: AttentionProblem) -> str | None:
+    """Why cuDNN builds no plan for the problem, with results laid out as gpurt allocates them."""
+    dry = DryRun(problem.device)
+    out = tuple([dry.placeholder(part.spec) for part in problem.output.parts])
+    with cudnn_staging.staged(problem, problem.operands(dry.placeholder), out, dry) as (layouts, _):
+        return built if isinstance(built := build(problem.device, layouts), str) else None
 
 
-def refusal(problem: AttentionProblem) -> str | None:
+def _refusal(problem: AttentionProblem) -> str | None:
     try:
         library = handles.for_planning(problem.device, Cudnn)
     except MissingLibraryError as error:
         return str(error)
-    # Only one implementation can drop the same weights twice.
-    directions = _both_directions(problem) if problem.settings.dropout else [problem]
+    directions = [problem]
+    if problem.settings.dropout:  # It must serve both passes or neither, since no other would drop the same weights.
+        out, stats = Spec.dense(problem.out_shape, problem.dtype), Spec.dense(problem.q.shape[:3], dtypes.FLOAT32)
+        forward = problem._replace(dout=None, result=None, stats=None, returns_stats=True)
+        directions = [forward, problem._replace(dout=out, result=out, stats=stats, returns_stats=False)]
     if reason := next(filter(None, (_known_limit(each, library) for each in directions)), None):
         return reason
     for each in directions:
-        if isinstance(built := _build(problem.device, _stage(each).layouts), str):
-            return built
+        # If there is a plan, the runner pins its shape. If not, a script only guards that a new shape has none either.
+        if (reason := _missing_engine(symbols.example(each))) and symbols.apply(_missing_engine, each):
+            return reason
     return None
 
 
-def default_variants(target: Target) -> list[Variant]:
-    return cudnn_staging.default_variants() if target.async_copies and target.matrix_types else []
+def _reservation(problem: AttentionProblem) -> str | None:
+    if problem.device.internal.backend.NAME in Cudnn.TABLES and problem.q.shape[2] <= _FEW_QUERIES:
+        return "would build a plan for every length, so decoding is left to portable"
+    return None
 
 
-class _Runner:
-    name = ""
-
-    def __init__(self, problem: AttentionProblem) -> None:
-        self._problem, self._names = problem, _result_names(problem)
-        self._written = {*self._names, "delta", "dq_sums"} if problem.is_backward else {"result", "stats"}
-        usual = _stage(problem)
-        self.description = "cuDNN's flash attention"
-        if usual.copied:
-            self.description += f"; copied to suit it: {', '.join(usual.copied)}"
-        self.workspace_bytes = usual.workspace_bytes + self._built(usual).plan.workspace_bytes
-
-    def _built(self, staging: Staging) -> _Built:
-        if isinstance(built := _build(self._problem.device, staging.layouts), str):
-            raise UnsupportedError(f"attention: {NAME} {built}")
-        return built
-
-    def __call__(self, operands: AttentionOperands, out: Any, stream: Stream) -> None:
-        results = dict(zip(self._names, arrays_of(out), strict=True))
-        operands = packing.on_device(operands, stream)
-        staging = _stage(self._problem, *map(Spec.of, results.values()))
-        plan, keeper = self._built(staging)
-        found = staging.before(operands, results, stream)
-        workspace, owned = scratch.own_workspace(stream, plan.workspace_bytes)
-        reads = [array._buffer for name, array in found.items() if name not in self._written]
-        writes = [array._buffer for name, array in found.items() if name in self._written]
-        addresses = {name: array._ptr for name, array in found.items()}
-        library = handles.of(stream, Cudnn)
-        with Ordered(stream, [*reads, keeper], [*writes, *owned]):
-            plan.run(library, addresses, {"scale": self._problem.settings.scale}, workspace)
-        staging.after(operands, results, found, stream)
-
-
-def runners(problem: AttentionProblem) -> Iterator[_Runner]:
-    yield _Runner(problem)
+CUDNN = Implementation("cudnn", lambda problem: [_Runner(problem)], _refusal, cudnn_staging.variants, _reservation)

@@ -4,8 +4,6 @@ The backend API builds most of them without complaint. The facts are from the su
 cuDNN's release notes and PyTorch's own checks.
 """
 
-from __future__ import annotations
-
 from gpurt.layout import Ints
 from gpurt.ops.attention.problem import AttentionProblem
 
@@ -44,6 +42,6 @@ def _unsupported_graph(problem: AttentionProblem, major: int) -> str | None:
         return "a backward pass with heads of over 128 features on this GPU"
     if settings.from_end and (problem.mask or settings.dropout):
         return 'causal="bottom_right" together with a mask or dropout'
-    if queries > keys and (settings.from_end or settings.band[0] is not None):
+    if (settings.from_end or settings.band[0] is not None) and queries > keys:
         return 'a window or causal="bottom_right" with more queries than keys'
     return None

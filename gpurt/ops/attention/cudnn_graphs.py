@@ -1,11 +1,9 @@
 """Attention and its backward pass as cuDNN graphs. It fuses only these patterns, so their order and types matter."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
-from gpurt.dtypes import BOOL, FLOAT32, INT32, INT64
+from gpurt.dtypes import BOOL, FLOAT32, INT32
 from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ExecutionPlan, Form, Graph, Tensor
 
@@ -14,7 +12,6 @@ class Layouts(NamedTuple):
     """All that shapes a cuDNN plan. The scale and the seed do not."""
 
     forms: tuple[tuple[str, Form], ...]  # of the operands and the results, by name
-    has_lengths: bool
     left: int | None
     right: int | None
     from_end: bool
@@ -34,18 +31,17 @@ class _Attention:
     def __init__(self, graph: Graph, layouts: Layouts) -> None:
         self.graph, self._layouts, self._forms = graph, layouts, dict(layouts.forms)
         self._q, self._k = self._memory("q"), graph.memory("k", self._forms["k"].transposed())
-        self._scale, self._dtype = graph.scalar("scale"), self._q.form.dtype
+        self._scale, self._dtype = graph.memory("scale", Form.dense((1, 1, 1, 1)), on_host=True), self._q.form.dtype
         self._shape = (*self._q.form.shape[:3], self._k.form.shape[3])
-        each = Form((self._shape[0], 1, 1, 1), (1, 1, 1, 1), INT32)
-        self._queries = graph.memory("q_lengths", each) if layouts.has_lengths else None
-        self._keys = graph.memory("kv_lengths", each) if layouts.has_lengths else None
+        self._queries = self._memory("q_lengths") if "q_lengths" in self._forms else None
+        self._keys = self._memory("kv_lengths") if "kv_lengths" in self._forms else None
 
     def forward(self) -> None:
         graph, scores = self.graph, self._hidden(self._scores())
-        largest = graph.reduce("MAX", scores)
-        weights = graph.apply("EXP", graph.apply("SUB", scores, largest))
+        row_max = graph.reduce("MAX", scores)
+        weights = graph.apply("EXP", graph.apply("SUB", scores, row_max))
         total = graph.reduce("ADD", weights)
-        graph.apply("ADD", largest, graph.apply("LOG", total), into=self._memory("stats"))
+        graph.apply("ADD", row_max, graph.apply("LOG", total), into=self._memory("stats"))
         rounded = graph.virtual(Form.dense(self._shape, self._dtype))
         if dropout := self._layouts.dropout:
             kept = graph.apply("MUL", graph.apply("DIV", weights, total), self._kept())
@@ -55,7 +51,7 @@ class _Attention:
         graph.matmul(rounded, self._memory("v"), self._memory("result"), m=self._queries, k=self._keys)
 
     def backward(self) -> None:
-        """``delta`` and ``dq_sums`` must be real. Otherwise it runs at half the speed, or in quadratic memory."""
+        """``delta`` and ``dq_sums`` must not be virtual, or it runs at half the speed, or in quadratic memory."""
         graph, dout, dropout = self.graph, self._memory("dout"), self._layouts.dropout
         delta = graph.reduce("ADD", graph.apply("MUL", dout, self._memory("output")))
         delta = graph.apply("MUL", delta, graph.scalar(1 - dropout), into=self._memory("delta"))
@@ -68,8 +64,8 @@ class _Attention:
         slopes = self._times(graph.apply("SUB", slopes, delta), weights, *dropping[1:], self._scale)
         self._key_gradient("dk", slopes, self._q)
         k = graph.transpose(self._k, FLOAT32)
-        sums = graph.matmul(slopes, k, self._memory("dq_sums"), m=self._queries, k=self._keys)
-        graph.apply("IDENTITY", sums, into=self._memory("dq"))
+        dq = graph.matmul(slopes, k, self._memory("dq_sums"), m=self._queries, k=self._keys)
+        graph.apply("IDENTITY", dq, into=self._memory("dq"))
 
     def _memory(self, name: str) -> Tensor:
         return self.graph.memory(name, self._forms[name])
@@ -80,7 +76,7 @@ class _Attention:
         return x
 
     def _key_gradient(self, name: str, weights: Tensor, rows: Tensor) -> None:
-        """With grouped heads, it is made for each head and then added up."""
+        """With grouped heads, dk or dv is made for each head and then added up."""
         graph, result = self.graph, self._memory(name)
         is_grouped = result.form.shape[1] < self._shape[1]
         each = result
@@ -95,11 +91,11 @@ class _Attention:
         return self.graph.apply("ADD", scores, self._memory("mask")) if "mask" in self._forms else scores
 
     def _kept(self) -> Tensor:
-        seed, offset = (self.graph.memory(name, Form.dense((1, 1, 1, 1), INT64)) for name in ("seed", "offset"))
+        seed, offset = self._memory("seed"), self._memory("offset")
         return self.graph.bernoulli(self._shape, 1 - self._layouts.dropout, seed, offset)
 
     def _hidden(self, scores: Tensor) -> Tensor:
-        """With minus infinity past the lengths and outside the band."""
+        """The scores, with minus infinity past the lengths and outside the band."""
         graph, left, right = self.graph, self._layouts.left, self._layouts.right
 
         def where(x: Tensor, mode: str, *sides: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Attention that reaches each kernel and each kind of edge."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any
@@ -9,21 +7,17 @@ from typing import Any
 import numpy as np
 
 from gpurt import dtypes
+from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
+from gpurt.operands import FLOATS, Spec, Values
 from gpurt.ops.attention import reference
 from gpurt.ops.attention.options import Options
 from gpurt.ops.attention.problem import AttentionProblem, describe, describe_backward
-from gpurt.ops.example import Example, Examples, normal, tolerance
-from gpurt.ops.operands import FLOATS, Values
-from gpurt.ops.outputs import TupleOutput
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device, importing
 
 
 def _solve(described: Any) -> list[Values]:
     problem, operands = described
-    assert isinstance(problem.output, TupleOutput)
     results = [np.empty(part.shape) for part in problem.output.parts]
     reference.prepare(problem, operands, tuple(importing.view(each, "expected") for each in results), np.float64)()
     return results
@@ -34,16 +28,12 @@ def _example(label: str, backward: bool, dtype: DType, queries: int, keys: int, 
     arrays: dict[str, Any] = {"q": normal(dtype, 1, 4, queries, 64), "k": k, "v": k[:, ::-1].copy()}
     expected, stats = _solve(describe(**arrays, **options, return_stats=True))
     if backward:
-        arrays |= {
-            "dout": arrays["q"][..., ::-1].copy(),
-            "output": expected.astype(k.dtype),
-            "stats": stats.astype(np.float32),
-        }
+        dout = arrays["q"][..., ::-1].copy()
+        arrays |= {"dout": dout, "output": expected.astype(k.dtype), "stats": stats.astype(np.float32)}
         expected, _, _ = _solve(describe_backward(**arrays, **options))
     flops = (10 if backward else 4) * math.prod(expected.shape) * keys
-    return Example(
-        f"{label}, {dtype}", arrays, expected, 3 * tolerance(dtype), flops, options
-    )  # the weights are rounded too
+    allowed = 3 * tolerance(dtype)  # The weights are rounded too.
+    return Example(f"{label}, {dtype}", arrays, expected, allowed, flops, options)
 
 
 def _to_check(small: bool, backward: bool) -> list[Example]:

@@ -1,15 +1,13 @@
 """Checks attention's options other than its arrays."""
 
-from __future__ import annotations
-
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpurt import settings
+from gpurt import settings, symbols
 from gpurt.layout import as_float, as_int
-from gpurt.ops.operands import MAX_EXTENT
+from gpurt.operands import MAX_EXTENT
 
 
 class Options(NamedTuple):
@@ -29,17 +27,17 @@ class Options(NamedTuple):
         left, right = self.window or (None, None)
         return left, 0 if self.causal else right
 
-    def checked(self, op: str, head: int) -> Options:
+    def checked(self, op: str, head: int) -> Self:
         causal, scale, window, dropout = self
         if isinstance(causal, str):
             corner = settings.one_of(causal, ("top_left", "bottom_right"), f"{op}: causal")
             causal = True if corner == "top_left" else corner
         elif not isinstance(causal, int | np.bool_) or causal not in (True, False):
             raise ValueError(f'{op}: causal is {causal!r}; use False, True or "bottom_right"')
-        scale = 1 / math.sqrt(head or 1) if scale is None else _as_float(scale, f"{op}: scale")
-        if not 0 <= (dropout := _as_float(dropout, f"{op}: dropout")) < 1:
+        scale = 1 / math.sqrt(head or 1) if scale is None else symbols.apply(_as_float, scale, f"{op}: scale")
+        if not 0 <= (dropout := symbols.apply(_as_float, dropout, f"{op}: dropout")) < 1:
             raise ValueError(f"{op}: dropout is {dropout}, and must be at least 0 and less than 1")
-        return Options(causal if isinstance(causal, str) else bool(causal), scale, _window(op, window), dropout)
+        return self._make((causal if isinstance(causal, str) else bool(causal), scale, _window(op, window), dropout))
 
 
 def _as_float(value: Any, what: str) -> float:

@@ -1,0 +1,70 @@
+"""The structs in which attention's kernels take their operands; see kernels_src/attention/problem.cuh."""
+
+from typing import Annotated, NamedTuple, Self
+
+from gpurt import symbols
+from gpurt.families.structs import Divisor
+from gpurt.layout import Ints
+from gpurt.operands import staging
+from gpurt.ops.attention import reference
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
+from gpurt.runtime import Queue, View
+
+
+class Heads(NamedTuple):
+    data: View | None
+    strides: Annotated[Ints, 4]
+
+    @classmethod
+    def of(cls, array: View | None) -> Self:
+        """Stats lack the last axis."""
+        return cls(array, (*array.steps, 0)[:4] if array else (0, 0, 0, 0))
+
+
+class Lengths(NamedTuple):
+    data: View | None
+    stride: int
+    type: int
+    longest: int
+
+    @classmethod
+    def of(cls, given: View | Ints | None, longest: int, stream: Queue) -> Self:
+        if given is None:
+            return cls(None, 0, 0, longest)
+        array = staging.kernel_integers(stream, given)
+        return cls(array, array.steps[0], staging.INTEGER_TYPES.index(array.dtype), longest)
+
+
+class Dropout(NamedTuple):
+    seed_on_device: View | None
+    seed: int
+    threshold: int
+    gain: float
+
+    @classmethod
+    def of(cls, rate: float, seed: View | int | None) -> Self:
+        seeds = (None, seed) if seed is not None and not isinstance(seed, View) else (seed, 0)
+        return cls(*seeds, symbols.apply(reference.drop_threshold, rate), 1 / (1 - rate))
+
+
+class Problem(NamedTuple):
+    queries: Lengths
+    keys: Lengths
+    dropout: Dropout
+    group: Divisor
+    kv_heads: Divisor
+    left: int
+    right: int
+    from_end: bool
+    scale: float
+
+    @classmethod
+    def of(cls, problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> Self:
+        """It uploads lengths that are on the host."""
+        settings = problem.settings
+        queries = Lengths.of(operands.q_lengths, problem.q.shape[2], stream)
+        keys = Lengths.of(operands.kv_lengths, problem.k.shape[2], stream)
+        heads = Divisor.of(problem.group), Divisor.of(problem.k.shape[1])
+        left, right = (2**31 - 1 if side is None else side for side in settings.band)
+        dropout = Dropout.of(settings.dropout, operands.seed)
+        return cls(queries, keys, dropout, *heads, left, right, settings.from_end, settings.scale)
