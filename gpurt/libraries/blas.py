@@ -1,10 +1,8 @@
 """cuBLAS and hipBLAS."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
-from gpurt.libraries.gemm import Arguments, Gemm, Layout
+from gpurt.libraries.gemm import MAX_WORKSPACE_BYTES, Arrays, Gemm
 from gpurt.libraries.handle import Handle
 from gpurt.libraries.tables import Table
 
@@ -32,42 +30,36 @@ class Blas(Handle):
         return handle
 
     def attach(self, stream: int) -> None:
-        self._stream = stream
         self.call("SetStream", self.handle, stream)
 
     @property
-    def _takes_workspace(self) -> bool:
-        """Only where setting the stream is known to withdraw it again."""
-        return _FLOAT32_SUMS in self.table.blas
+    def workspace_bytes(self) -> int:
+        """It takes a workspace only where setting the stream is known to withdraw that again."""
+        return MAX_WORKSPACE_BYTES if _FLOAT32_SUMS in self.table.blas else 0
 
-    def _serves(self, gemm: Gemm) -> bool:
-        types = (
-            gemm.a.dtype is gemm.b.dtype and gemm.a.dtype.itemsize > 1 and gemm.d.dtype in (gemm.a.dtype, gemm.sum_type)
+    def serves(self, gemm: Gemm) -> bool:
+        dtype = gemm.a.dtype
+        is_uniform = dtype is gemm.b.dtype and gemm.d.dtype in (dtype, gemm.accumulator_type)
+        return gemm.is_plain and is_uniform and dtype.itemsize > 1
+
+    def multiply(self, gemm: Gemm, alpha: bytes, beta: bytes, at: Arrays[int], workspace: int, stream: int) -> None:
+        constants, types, (a, b, d) = self.table.blas, self.table.types, (gemm.a, gemm.b, gemm.d)
+        arguments = (
+            *(self.handle, constants["OP_N" if b.row_major else "OP_T"], constants["OP_N" if a.row_major else "OP_T"]),
+            *(gemm.n, gemm.m, gemm.k, alpha),
+            *(at.b, types[b.dtype.name], b.leading, b.batch_stride),
+            *(at.a, types[a.dtype.name], a.leading, a.batch_stride),
+            *(beta, at.d, types[d.dtype.name], d.leading, d.batch_stride),
+            *(gemm.batch, constants[gemm.compute_type], constants["GEMM_DEFAULT"]),
         )
-        return gemm.is_plain and types
-
-    def _multiply(self, gemm: Gemm, arguments: Arguments, workspace: int, workspace_bytes: int) -> None:
-        constants = self.table.blas
-
-        def operand(address: int, layout: Layout) -> tuple[int, int, int, int]:
-            return address, self.table.types[layout.dtype.name], layout.leading, layout.batch_stride
-
         with self.lock:
-            if workspace:
-                self.call("SetWorkspace", self.handle, workspace, workspace_bytes)
-            try:
-                self.call(
-                    "GemmStridedBatchedEx",
-                    self.handle,
-                    *(constants["OP_N" if layout.row_major else "OP_T"] for layout in (gemm.b, gemm.a)),
-                    *(gemm.n, gemm.m, gemm.k),
-                    gemm.scalar(arguments.alpha),
-                    *operand(arguments.b, gemm.b),
-                    *operand(arguments.a, gemm.a),
-                    gemm.scalar(0),
-                    *operand(arguments.d, gemm.d),
-                    *(gemm.batch, constants[gemm.compute_type], constants["GEMM_DEFAULT"]),
-                )
-            finally:
-                if workspace:  # a user's own call on this handle must not find it
-                    self.attach(self._stream)
+            if status := self.driver.call_library(self._launch, arguments, workspace, stream):
+                raise self.error("GemmStridedBatchedEx", status)
+
+    def _launch(self, arguments: tuple[object, ...], workspace: int, stream: int) -> int:
+        if workspace:
+            self.call_directly("SetWorkspace", self.handle, workspace, MAX_WORKSPACE_BYTES)
+        status: int = self.functions["GemmStridedBatchedEx"](*arguments)
+        if workspace:  # A user's own call on this handle must not find it.
+            self.call_directly("SetStream", self.handle, stream)
+        return status

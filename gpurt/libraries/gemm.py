@@ -1,12 +1,14 @@
 """One description of a batch of products, for every library and for our own kernel."""
 
-from __future__ import annotations
-
 import struct
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.dtypes import DType
+
+T = TypeVar("T")
+
+MAX_WORKSPACE_BYTES = 32 << 20
 
 
 class Layout(NamedTuple):
@@ -46,35 +48,37 @@ class Gemm(NamedTuple):
         return not (self.c or self.bias or self.activation or any(self.scaling) or self.scalars_on_device)
 
     @property
-    def sum_type(self) -> DType:
-        return sum_type(self.a.dtype)
+    def accumulator_type(self) -> DType:
+        return accumulator_type(self.a.dtype)
 
     @property
     def compute_type(self) -> str:
-        if self.sum_type.name in ("float64", "complex128"):
+        if self.accumulator_type.name in ("float64", "complex128"):
             return "COMPUTE_64F"
         return "COMPUTE_32F_FAST_TF32" if self.tf32 else "COMPUTE_32F"
 
     def scalar(self, value: complex) -> bytes:
         """alpha or beta, as the libraries read it. A real type ignores the second number."""
-        return struct.pack("2d" if self.compute_type == "COMPUTE_64F" else "2f", value.real, value.imag)
+        return symbols.apply(_pack, "2d" if self.compute_type == "COMPUTE_64F" else "2f", value)
 
 
-class Arguments(NamedTuple):
-    """The addresses and scalars of one call."""
+class Arrays(NamedTuple, Generic[T]):
+    """The arrays of one Gemm, or their addresses."""
 
-    alpha: complex
-    beta: complex
-    d: int
-    a: int
-    b: int
-    c: int = 0
-    bias: int = 0
-    a_scale: int = 0
-    b_scale: int = 0
-    d_scale: int = 0
-    scalars: int = 0  # alpha, and 16 bytes later beta, if they are on the device
+    d: T
+    a: T
+    b: T
+    c: T | None = None
+    bias: T | None = None
+    a_scale: T | None = None
+    b_scale: T | None = None
+    d_scale: T | None = None
+    scalars: T | None = None  # alpha, and 16 bytes later beta, if they are on the device
 
 
-def sum_type(dtype: DType) -> DType:
+def _pack(code: str, value: complex) -> bytes:
+    return struct.pack(code, value.real, value.imag)
+
+
+def accumulator_type(dtype: DType) -> DType:
     return dtype if dtype.itemsize >= 4 else dtypes.FLOAT32

@@ -1,6 +1,4 @@
-"""What every library handle shares."""
-
-from __future__ import annotations
+"""The base of every library handle: it loads the library, calls its functions and raises its errors."""
 
 import ctypes
 import functools
@@ -73,11 +71,11 @@ class Handle:
         return self.create("Create")
 
     def attach(self, stream: int) -> None:
-        """From now on it serves this stream."""
+        """Make the handle serve this stream from now on."""
 
     @functools.cached_property
     def functions(self) -> dict[str, Any]:
-        """Those that the library has. Indexing gives objects of our own, so users' argtypes cannot clash."""
+        """The functions that the library has. Indexing gives objects of our own, so users' argtypes cannot clash."""
         found = {}
         for name, signature in self.SIGNATURES.items():
             symbol = f"{self.table.prefix}{self.SUFFIX}{name}"
@@ -88,14 +86,19 @@ class Handle:
         return found
 
     def unchecked(self, name: str) -> Any:
-        """For arguments that are all ctypes objects or bytes, which it passes in half the time."""
+        """The function without argtypes. It takes only ctypes objects, bytes and C ints, but in half the time."""
         return self.lib[self.functions[name].__name__]
 
     def attempt(self, name: str, *args: Any) -> int:
-        return int(self.driver.call_library(self.functions[name], *args))
+        return self.driver.call_library(self.functions[name], *args)
 
     def call(self, name: str, *args: Any) -> None:
         if status := self.attempt(name, *args):
+            raise self.error(name, status)
+
+    def call_directly(self, name: str, *args: Any) -> None:
+        """Like ``call``, for a function that touches no device, or from within ``driver.call_library``."""
+        if status := self.functions[name](*args):
             raise self.error(name, status)
 
     def create(self, name: str, *args: Any) -> int:

@@ -4,8 +4,6 @@ A key is the constant's name without the vendor's prefix. What a vendor lacks, o
 of between releases, is absent from its table, and so is never used there.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,7 +15,7 @@ _EPILOGUES |= {"EPILOGUE_GELU": 32, "EPILOGUE_GELU_BIAS": 36}
 
 @dataclass(frozen=True)
 class Naming:
-    """What any library has."""
+    """How a library names its functions, itself and its errors."""
 
     prefix: str  # of every function
     title: str

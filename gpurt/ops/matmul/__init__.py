@@ -1,26 +1,25 @@
 """The ordinary matrix product, through the vendor's libraries or our own kernel."""
 
-from __future__ import annotations
-
 from typing import Any
 
+from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
-from gpurt.ops.dispatch import Op
-from gpurt.ops.matmul import libraries, portable, reference
+from gpurt.operands import Operand, Scaled
 from gpurt.ops.matmul.examples import EXAMPLES
-from gpurt.ops.matmul.problem import MatmulOperands, MatmulProblem, describe
-from gpurt.ops.operands import Operand
-from gpurt.ops.preferences import Preference
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime.streams import StreamLike
+from gpurt.ops.matmul.libraries import BLAS, BLASLT
+from gpurt.ops.matmul.portable import PORTABLE
+from gpurt.ops.matmul.problem import describe
+from gpurt.ops.matmul.reference import NUMPY
+from gpurt.runtime import StreamLike
 
-MATMUL: Op[MatmulProblem, MatmulOperands] = Op(
+MATMUL = Op(
     "matmul",
-    "a b bias c out_scale out activation alpha beta out_dtype precision impl",
     describe,
-    [reference, libraries.BLASLT, libraries.BLAS, portable.PORTABLE],
+    [NUMPY, BLASLT, BLAS, PORTABLE],
+    EXAMPLES,
+    varying="a b bias c out_scale out alpha beta",
+    fixed="activation out_dtype precision impl",
     aliases={f"{vendor}{name}": (name,) for name in ("blas", "blaslt") for vendor in ("cu", "hip")},
-    examples=EXAMPLES,
 )
 
 
@@ -46,19 +45,19 @@ def matmul(
     (its tanh form). The result is an Array, or with an fp8 ``out_dtype`` a Scaled, whose one scale is
     ``out_scale`` or else found as ``quantize`` finds it.
 
-    Sums are kept in float32 or better. ``precision="tf32"`` permits TF32 for float32 operands.
+    ``a`` [..., m, k] and ``b`` [..., k, n] have one floating or complex type, or either is fp8. The result [..., m, n]
+    has that type by default, or bfloat16 if both are fp8. Sums are kept in float32 or better, and ``precision="tf32"``
+    permits TF32 for float32. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl``
+    cannot serve them.
     """
-    arrays, options = (a, b, bias, c, out_scale, out), (activation, alpha, beta, out_dtype, precision, impl)
-    return MATMUL._call(arrays, options, stream)
+    return MATMUL.call((a, b, bias, c, out_scale, out, alpha, beta), (activation, out_dtype, precision, impl), stream)
 
 
 def preferred_blas_library(name: str | None = None) -> str:
     """Set the implementation that ``matmul`` tries first, for the process. Returns the one now in force.
 
-    ``name`` is "blas" or "blaslt", under either vendor's spelling, or "default".
+    ``name`` is "blas" or "blaslt", under either vendor's spelling, or "default". Any other raises ValueError.
     """
     if name is not None:
-        Preference(
-            MATMUL._preferences, None if isinstance(name, str) and name.strip().lower() == "default" else name
-        )._state()
-    return MATMUL.choices[MATMUL._preferences.current() or libraries.BLASLT.NAME][0]
+        MATMUL.preferences.state(None if isinstance(name, str) and name.strip().lower() == "default" else name)
+    return MATMUL.choices[MATMUL.preferences.current() or BLASLT.name][0]

@@ -1,26 +1,20 @@
-"""An implementation of matmul round an engine: a library or kernel that multiplies plain matrices."""
-
-from __future__ import annotations
+"""An implementation of matmul round an engine: a library or a kernel that multiplies plain matrices."""
 
 import abc
 import functools
 from collections.abc import Iterator
 
+from gpurt import symbols
 from gpurt.backends.protocol import Target
+from gpurt.dispatch import Implementation
+from gpurt.dispatch.dry_runs import DryRun
 from gpurt.errors import UnsupportedError
 from gpurt.jit.build import Variant
-from gpurt.libraries.gemm import Gemm
-from gpurt.ops.matmul import staging
+from gpurt.libraries.gemm import Arrays, Gemm
+from gpurt.operands import ScaledView
+from gpurt.ops.matmul import recipes
 from gpurt.ops.matmul.problem import MatmulOperands, MatmulProblem
-from gpurt.ops.matmul.steps import Method
-from gpurt.ops.outputs import arrays_of
-from gpurt.ops.scaled import Scaled
-from gpurt.ops.specs import Spec
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.devices import Device
-from gpurt.runtime.streams import Stream
-
-_CACHED_STAGINGS = 1024
+from gpurt.runtime import Device, Queue, View
 
 
 class Engine(abc.ABC):
@@ -31,50 +25,57 @@ class Engine(abc.ABC):
         """Why it cannot serve, however the operands are arranged."""
 
     @abc.abstractmethod
-    def methods(self, device: Device, gemm: Gemm, every: bool) -> list[Method]:
-        """Its ways to compute this, the best guess first. Without ``every``, that one is enough."""
+    def methods(self, device: Device, gemm: Gemm, every: bool) -> dict[str, str]:
+        """The names and descriptions of its ways to compute this, best guess first. Only ``every`` needs more."""
+
+    @abc.abstractmethod
+    def multiply(
+        self, method: str | None, gemm: Gemm, alpha: complex, beta: complex, arrays: Arrays[View], stream: Queue
+    ) -> bool:
+        """Enqueue the product by that method, or else by the best guess. False if it has no way to compute it."""
 
     def default_variants(self, target: Target) -> list[Variant]:
         return []
 
-    def refusal(self, problem: MatmulProblem) -> str | None:
+    def implementation(self) -> Implementation[MatmulProblem, MatmulOperands]:
+        return Implementation(self.NAME, self._runners, self._refusal, self.default_variants)
+
+    def _refusal(self, problem: MatmulProblem) -> str | None:
         if limitation := self.limitation(problem):
             return limitation
-        staged = _stage(self, problem, Spec.dense(problem.shape, problem.out_type), None)
-        return None if staged else "has no algorithm for these types and sizes"
+        return None if _Runner(self, problem, None).usual else "has no algorithm for these types and sizes"
 
-    def runners(self, problem: MatmulProblem) -> Iterator[_Runner]:
+    def _runners(self, problem: MatmulProblem) -> Iterator["_Runner"]:
         yield (first := _Runner(self, problem, None))
-        if first.gemm:
-            others = (method.name for method in self.methods(problem.device, first.gemm, every=True))
-            yield from (_Runner(self, problem, name) for name in dict.fromkeys(others) if name != first.name)
-
-
-@functools.lru_cache(maxsize=_CACHED_STAGINGS)
-def _stage(engine: Engine, problem: MatmulProblem, out: Spec, name: str | None) -> staging.Staging | None:
-    def choose(gemm: Gemm) -> Method | None:
-        methods = engine.methods(problem.device, gemm, every=name is not None)
-        return next((method for method in methods if method.name == name), methods[0] if methods else None)
-
-    return staging.stage(problem, out, choose)
+        yield from (_Runner(self, problem, name) for name in first.methods(every=True) if name != first.name)
 
 
 class _Runner:
-    def __init__(self, engine: Engine, problem: MatmulProblem, name: str | None) -> None:
-        self._engine, self._problem, self._asked = engine, problem, name
-        self._usual_out = Spec.dense(problem.shape, problem.out_type)
-        staged = self._staged_for(self._usual_out)
-        self._script, self.gemm, method = staged.script, staged.gemm, staged.method
-        self.name = method.name if method else ""
-        self.description = "; ".join([method.description if method else "nothing to multiply", *self._script.notes])
-        self.workspace_bytes = self._script.scratch_bytes + (method.workspace_bytes if method else 0)
+    def __init__(self, engine: Engine, problem: MatmulProblem, method: str | None) -> None:
+        self._engine, self._problem, self._method = engine, problem, method
+        self._multiply = functools.partial(engine.multiply, method)
 
-    def _staged_for(self, out: Spec) -> staging.Staging:
-        if staged := _stage(self._engine, self._problem, out, self._asked):
-            return staged
-        raise UnsupportedError(f"matmul: {self._engine.NAME} has no algorithm for an out with strides {out.strides}")
+    @functools.cached_property
+    def usual(self) -> recipes.Found | None:
+        """What works for a result that gpurt allocates."""
+        dry, output = DryRun(self._problem.device), self._problem.output
+        out = output.join([dry.placeholder(part.spec) for part in output.parts])
+        return recipes.find(self._problem, self._multiply, self._problem.operands(dry.placeholder), out)
 
-    def __call__(self, operands: MatmulOperands, out: Array | Scaled, stream: Stream) -> None:
-        results = arrays_of(out)
-        script = self._script if (spec := Spec.of(results[0])) == self._usual_out else self._staged_for(spec).script
-        script.run([*operands.arrays().values(), *results], stream)
+    def methods(self, every: bool) -> dict[str, str]:
+        gemm = self.usual and self.usual.gemm
+        return symbols.decide(self._engine.methods, self._problem.device, gemm, every) if gemm else {}
+
+    @property
+    def name(self) -> str:
+        return self._method or next(iter(self.methods(every=False)), "")
+
+    @property
+    def description(self) -> str:
+        return self.methods(every=bool(self._method)).get(self.name, "nothing to multiply")
+
+    def __call__(self, operands: MatmulOperands, out: View | ScaledView, stream: Queue) -> None:
+        if not (found := recipes.find(self._problem, self._multiply, operands, out)):
+            strides = (out if isinstance(out, View) else out.data).strides
+            raise UnsupportedError(f"matmul: {self._engine.NAME} has no algorithm for an out with strides {strides}")
+        recipes.Execution(self._problem, found.recipe, self._multiply, stream).run(operands, out)

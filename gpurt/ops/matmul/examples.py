@@ -1,21 +1,17 @@
 """Matmuls that reach each recipe."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
 from gpurt import dtypes
+from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import BFLOAT16, DType
 from gpurt.layout import Ints
-from gpurt.ops.example import Example, Examples, normal, tolerance
-from gpurt.ops.factors import FactorSpec
+from gpurt.operands import FLOATS, FactorSpec, Spec
 from gpurt.ops.matmul.problem import MatmulProblem
-from gpurt.ops.operands import FLOATS
 from gpurt.ops.quantize import quantize
-from gpurt.ops.specs import Spec
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device
 
 
 def _plain(label: str, dtype: DType, batch: Ints, m: int, k: int, n: int, fused: bool = False) -> Example:

@@ -1,52 +1,32 @@
 """Checks a matmul's arguments, and describes it."""
 
-from __future__ import annotations
-
+import itertools
 import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gpurt import dtypes, layout, settings
+from gpurt import dtypes, layout, settings, symbols
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
-from gpurt.ops import limits
-from gpurt.ops.factors import Factor, FactorSpec
-from gpurt.ops.operands import (
-    FLOATS,
-    MAX_EXTENT,
-    Operand,
-    cached_checks,
-    check_type,
-    common_device,
-    permits_tf32,
-    present,
-    product_type,
-)
-from gpurt.ops.outputs import ArrayOutput, ScaledOutput
-from gpurt.ops.quantize.problem import as_number
-from gpurt.ops.scaled import Scaled, as_factor, as_scale
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.devices import Device
+from gpurt.operands import FLOATS, ArrayOutput, Factor, FactorSpec, Operand, ScaledOutput, Spec, checks, limits
+from gpurt.operands.scaled import Scaled, as_factor, as_scale
+from gpurt.runtime import Device, View, importing
 
-WIDE_TYPES = (dtypes.FLOAT64, dtypes.BY_NAME["complex64"], dtypes.BY_NAME["complex128"])
+_WIDE_TYPES = (dtypes.FLOAT64, dtypes.BY_NAME["complex64"], dtypes.BY_NAME["complex128"])
 _ACTIVATIONS = ("relu", "gelu")
 
 
 class MatmulOperands(NamedTuple):
     a: Factor
     b: Factor
-    bias: Array | None
-    c: Array | None
-    out_scale: Array | None
+    bias: View | None
+    c: View | None
+    out_scale: View | float | None
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, View]:
         every = *self.a[:2], *self.b[:2], *self[2:]
-        return present(("a", "a's scale", "b", "b's scale", "bias", "c", "scale"), every)
+        return checks.present(("a", "a's scale", "b", "b's scale", "bias", "c", "scale"), every)
 
 
 class MatmulProblem(NamedTuple):
@@ -55,7 +35,7 @@ class MatmulProblem(NamedTuple):
     b: FactorSpec
     bias: Spec | None
     c: Spec | None
-    out_scale: Spec | None
+    out_scale: Spec | None  # that of a single element, if it is a number
     shape: Ints  # of the result
     dtype: DType  # holds every value of both operands
     out_type: DType
@@ -63,14 +43,12 @@ class MatmulProblem(NamedTuple):
     alpha: complex = 1
     beta: complex = 0
     tf32: bool = False
-    planned_scale: float | None = None  # out_scale, if it was a number: a plan is called with the arrays alone
+    planned_scale: float | None = None  # That number is kept here, since a Plan is called with the arrays alone.
 
     @property
     def output(self) -> ArrayOutput | ScaledOutput:
         data = ArrayOutput(self.shape, self.out_type, may_be="c", has_type_option=True)
-        if self.out_type not in dtypes.FP8:
-            return data
-        return ScaledOutput(data, (), None)
+        return ScaledOutput(data, (), None) if self.out_type in dtypes.FP8 else data
 
     def options(self) -> dict[str, Any]:
         scalars = {"alpha": self.alpha, "beta": self.beta, "precision": "tf32" if self.tf32 else "highest"}
@@ -85,7 +63,7 @@ class MatmulProblem(NamedTuple):
         arrays = [each and each.bucket() for each in (self.a, self.b, self.bias, self.c, self.out_scale)]
         return arrays, self.out_type, self.activation, self.tf32
 
-    def operands(self, make: Callable[[Spec], Array]) -> MatmulOperands:
+    def operands(self, make: Callable[[Spec], View]) -> MatmulOperands:
         bias, c, out_scale = (make(spec) if spec else None for spec in (self.bias, self.c, self.out_scale))
         return MatmulOperands(self.a.make(make), self.b.make(make), bias, c, out_scale)
 
@@ -110,57 +88,50 @@ def describe(
     precision: str = "highest",
     planned_scale: float | None = None,
 ) -> tuple[MatmulProblem, MatmulOperands]:
-    alpha, beta = _scalar("alpha", alpha), _scalar("beta", beta)
-    out_scale = planned_scale if out_scale is None else out_scale
-    a, b = as_factor(a, "matmul: a"), as_factor(b, "matmul: b")
+    for name, number in (("alpha", alpha), ("beta", beta)):
+        if not isinstance(symbols.example(number), numbers.Complex):
+            raise TypeError(f"matmul: {name} is a {type(number).__name__}, and must be a number")
+    left, right = as_factor(a, "matmul: a"), as_factor(b, "matmul: b")
     bias = None if bias is None else importing.view(bias, "matmul: bias")
     c = None if c is None else importing.view(c, "matmul: c")
-    operands = MatmulOperands(a, b, bias, c if beta else None, None if out_scale is None else _out_scale(out_scale, a))
-    specs = [None if array is None else Spec.of(array) for array in (bias, c, operands.out_scale)]
-    options = activation, alpha, beta, out_dtype, precision, as_number(out_scale)
-    return _problem(common_device("matmul", operands.arrays()), a.spec(), b.spec(), *specs, *options), operands
+    scale = _out_scale(planned_scale if out_scale is None else out_scale)
+    operands = MatmulOperands(left, right, bias, c if beta else None, scale)
+    device = checks.common_device("matmul", operands.arrays())
 
-
-@cached_checks
-def _problem(
-    device: Device,
-    a: FactorSpec,
-    b: FactorSpec,
-    bias: Spec | None,
-    c: Spec | None,
-    out_scale: Spec | None,
-    activation: str | None,
-    alpha: complex,
-    beta: complex,
-    out_dtype: DTypeLike,
-    precision: str,
-    planned_scale: float | None,
-) -> MatmulProblem:
-    shape = _result_shape(a.data.shape, b.data.shape)
-    limits.check_elements("matmul", a=a.data.shape, b=b.data.shape, result=shape)
-    dtype = product_type("matmul", {"a": a.data.dtype, "b": b.data.dtype}, (*FLOATS, *WIDE_TYPES))
+    shape = _result_shape(left.data.shape, right.data.shape)
+    limits.check_elements("matmul", a=left.data.shape, b=right.data.shape, result=shape)
+    dtype = checks.product_type("matmul", {"a": left.data.dtype, "b": right.data.dtype}, (*FLOATS, *_WIDE_TYPES))
     related = FLOATS if dtype in FLOATS else (dtype,)
     out_types = (*FLOATS, *dtypes.FP8) if dtype in FLOATS else related
-    out_type = dtype if out_dtype is None else check_type("matmul: out_dtype", out_dtype, out_types)
-    if out_scale and out_type not in dtypes.FP8:
+    out_type = dtype if out_dtype is None else checks.check_type("matmul: out_dtype", out_dtype, out_types)
+    if scale is not None and out_type not in dtypes.FP8:
         raise ValueError(f"matmul: out_scale needs an fp8 out_dtype, and the result is {out_type}")
-    if (alpha.imag or beta.imag) and dtype.kind != "c":
+    if (symbols.example(alpha).imag or symbols.example(beta).imag) and dtype.kind != "c":
         raise TypeError(f"matmul: alpha is {alpha} and beta {beta}, but for {dtype} each must be a real number")
-    for name, number in (("alpha", alpha), ("beta", beta)):
-        for part in (number.real, number.imag):
-            layout.as_float(part, f"matmul: {name}", itemsize=8 if dtype.name in ("float64", "complex128") else 4)
+    itemsize = 8 if dtype.name in ("float64", "complex128") else 4
+    alpha = 1.0 if alpha == 1 else symbols.apply(_as_scalar, "matmul: alpha", alpha, itemsize)  # 1 needs no check.
+    beta = symbols.apply(_as_scalar, "matmul: beta", beta, itemsize)
     if beta and not c:
         raise ValueError(f"matmul: beta is {beta}, but there is no c to multiply by it")
     if activation is not None:
         activation = settings.one_of(activation, _ACTIVATIONS, "matmul: activation")
         if dtype.kind == "c":
             raise TypeError(f"matmul: {activation} is not defined for {dtype}")
-    for name, addend in (("bias", bias), ("c", c)):
+    for what, addend in (("matmul: bias", bias), ("matmul: c", c)):
         if addend:
-            _check_addend(f"matmul: {name}", addend, shape, related)
-    tf32 = permits_tf32("matmul", precision) and dtype is dtypes.FLOAT32
-    options = activation, alpha, beta, tf32, planned_scale
-    return MatmulProblem(device, a, b, bias, c if beta else None, out_scale, shape, dtype, out_type, *options)
+            checks.check_type(what, addend.dtype, related)
+            if layout.broadcast_strides(addend.shape, addend.strides, shape) is None:
+                raise ValueError(f"{what} has shape {addend.shape}, which does not broadcast to the result's {shape}")
+    tf32 = checks.permits_tf32("matmul", precision) and dtype is dtypes.FLOAT32
+
+    addends = bias and Spec.of(bias), operands.c and Spec.of(operands.c)
+    options = activation, alpha, beta, tf32
+    problem = MatmulProblem(device, left.spec(), right.spec(), *addends, None, shape, dtype, out_type, *options)
+    if isinstance(scale, View):
+        problem = problem._replace(out_scale=Spec.of(scale))
+    elif scale is not None:
+        problem = problem._replace(out_scale=Spec.dense((), dtypes.FLOAT32), planned_scale=scale)
+    return problem, operands
 
 
 def _result_shape(a: Ints, b: Ints) -> Ints:
@@ -170,29 +141,25 @@ def _result_shape(a: Ints, b: Ints) -> Ints:
     if a[-1] != k:
         hint = "; for weights stored [n, k], pass b.mT" if a[-1] == b[-1] else ""
         raise ValueError(f"matmul: a {a} has k = {a[-1]} but b {b} has k = {k}{hint}")
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"matmul: the batch axes of a {a} and b {b} do not broadcast") from None
-    if max(*a, *b, math.prod(batch)) > MAX_EXTENT:
-        raise ValueError(f"matmul: a is {a} and b {b}, but no axis, nor the whole batch, may pass {MAX_EXTENT:,}")
+    pairs = list(itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
+    if any(first != 1 and second not in (1, first) for first, second in pairs):
+        raise ValueError(f"matmul: the batch axes of a {a} and b {b} do not broadcast")
+    batch = [second if first == 1 else first for first, second in pairs]
+    if limits.exceeds(*a, *b, math.prod(batch)):
+        most = limits.MAX_EXTENT
+        raise ValueError(f"matmul: a is {a} and b {b}, but no axis, nor the whole batch, may pass {most:,}")
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _scalar(name: str, value: complex) -> complex:
-    if not isinstance(value, int | float | numbers.Complex):
-        raise TypeError(f"matmul: {name} is a {type(value).__name__}, and must be a number")
-    return complex(value) if value.imag else layout.as_float(value.real, f"matmul: {name}")
+def _as_scalar(what: str, value: complex, itemsize: int) -> complex:
+    """A float unless it has an imaginary part. Each part must fit in ``itemsize`` bytes."""
+    real = layout.as_float(value.real, what, itemsize)
+    return complex(real, layout.as_float(value.imag, what, itemsize)) if value.imag else real
 
 
-def _check_addend(what: str, addend: Spec, shape: Ints, types: tuple[DType, ...]) -> None:
-    check_type(what, addend.dtype, types)
-    if layout.broadcast_strides(addend.shape, addend.strides, shape) is None:
-        raise ValueError(f"{what} has shape {addend.shape}, which does not broadcast to the result's {shape}")
-
-
-def _out_scale(given: Operand | float, beside: Factor) -> Array:
-    scale = as_scale("matmul: out_scale", given, beside.data)
+def _out_scale(given: Operand | float | None) -> View | float | None:
+    if not isinstance(scale := None if given is None else as_scale("matmul: out_scale", given), View):
+        return scale
     if scale.size != 1:
         raise ValueError(f"matmul: out_scale has shape {scale.shape}, and must be one number")
-    return scale._view((), ())
+    return scale.strided((), ())
