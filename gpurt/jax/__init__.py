@@ -1,7 +1,5 @@
 """gpurt's ragged dot for JAX. It runs inside XLA's programs, on XLA's stream and buffers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 try:
@@ -33,7 +31,7 @@ def ragged_dot(
 
     It takes the place of ``jax.lax.ragged_dot``, and has derivatives of any order in ``lhs`` and ``rhs``.
     Rows past the last group are zero. A negative size counts as 0, and groups are clipped at the last row.
-    ``group_offset`` and ``out_sharding`` must be None.
+    The result is [m, n]. It raises UnsupportedError unless ``group_offset`` and ``out_sharding`` are None.
     """
     if group_offset is not None:
         raise UnsupportedError("ragged_dot: group_offset is not supported; slice the operands instead")
@@ -51,5 +49,5 @@ def _trace(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, precision: str, pre
     return primitive.product(*operands, form=Form.FORWARD, dtype=dtype, precision=precision)
 
 
-# So that an eager call is checked and compiled once for each shape.
+# An eager call is then checked and compiled only once for each shape.
 _jitted = jax.jit(_trace, static_argnames=("precision", "preferred"), inline=True)

@@ -1,7 +1,5 @@
 """Reads ``jax.lax.ragged_dot``'s arguments while JAX traces. An error in a callback would lose its type and place."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
@@ -12,7 +10,7 @@ from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 from gpurt import dtypes
 from gpurt.errors import UnsupportedError
 from gpurt.layout import Ints
-from gpurt.ops.operands import FLOATS, MAX_EXTENT, check_type
+from gpurt.operands import FLOATS, MAX_EXTENT, check_type
 
 _FACTORS = (*FLOATS, *dtypes.FP8)
 _INTEGERS = [dtype for dtype in dtypes.ALL if dtype.kind in "iu"]

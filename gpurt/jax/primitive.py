@@ -3,8 +3,6 @@
 Unlike a ``custom_vjp``, a primitive has forward mode too, and JAX transposes it only where a gradient is wanted.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
@@ -15,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from gpurt import dtypes
 from gpurt.jax.callback import Form, Launch
-from gpurt.ops.specs import Spec
+from gpurt.operands import Spec
 
 _PRODUCT = Primitive("gpurt_ragged_dot")
 
@@ -35,12 +33,14 @@ def _result(first: Any, second: Any, sizes: Any, *, form: Form, dtype: Any, prec
 
 def _run(first: jax.Array, second: jax.Array, sizes: jax.Array, *, form: Form, dtype: Any, precision: str) -> jax.Array:
     shape = form.result_shape(first.shape, second.shape, sizes.shape)
-    if 0 in (*first.shape, *second.shape, *sizes.shape):  # an empty buffer may have no address
+    if 0 in (*first.shape, *second.shape, *sizes.shape):  # An empty buffer may have no address.
         return jnp.zeros(shape, dtype)
     if first.dtype != second.dtype and not _is_fp8(first.dtype) and not _is_fp8(second.dtype):
-        first, second = first.astype(jnp.float32), second.astype(jnp.float32)  # the only type that holds both
+        first, second = first.astype(jnp.float32), second.astype(jnp.float32)  # No other type holds both.
     out = jax.ShapeDtypeStruct(shape, jnp.float32 if _is_fp8(dtype) else dtype)
-    launch = Launch.of(form, _spec(first), _spec(second), _spec(sizes), _spec(out), precision)
+    lhs = _spec(first).mT if form is Form.RHS_GRADIENT else _spec(first)
+    rhs = _spec(second).mT if form is Form.LHS_GRADIENT else _spec(second)
+    launch = Launch((_spec(out), lhs, rhs, _spec(sizes)), precision)
     # Not command_buffer_compatible: XLA's graph would outlive the scratch and counters that the call captured.
     return buffer_callback(launch, out)(first, second, sizes).astype(dtype)
 

@@ -17,11 +17,10 @@ pytest.importorskip("jax.numpy", reason="needs JAX, which --full installs")
 import jax
 import jax.numpy as jnp
 from jax.lax import DotAlgorithmPreset, Precision
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
 
 from gpurt.jax import callback, ragged_dot
-from gpurt.ops.specs import Spec
+from gpurt.operands import Spec
 
 FLOATS = ["bfloat16", "float16", "float32"]
 M, K, N = 40, 16, 24
@@ -363,26 +362,26 @@ class XlaBuffer:
 
 def test_the_callback_keeps_to_its_stream_and_holds_nothing(gpu, monkeypatch):
     lhs, rhs = operands("bfloat16")
-    stream = gpu._driver.create_stream(0)  # unknown to gpurt, as XLA's is
+    stream = gpu.internal.driver.create_stream(0)  # unknown to gpurt, as XLA's is
     given = [rt.asarray(each, device=gpu) for each in (lhs, rhs, SIZES, np.full((M, N), np.nan, "bfloat16"))]
-    launch = callback.Launch.of(callback.Form.FORWARD, *map(Spec.of, given), "highest")
+    launch = callback.Launch(tuple(Spec.of(each.internal) for each in (given[-1], *given[:-1])), "highest")
     *inputs, out = map(XlaBuffer, given)
     gc.collect()  # or other tests' arrays may be freed meanwhile
     gpu.synchronize()
     calls = []
 
     def spy(name):
-        real = getattr(gpu._driver, name)
+        real = getattr(gpu.internal.driver, name)
         return lambda *arguments, **named: calls.append((name, arguments[:1])) or real(*arguments, **named)
 
     with monkeypatch.context() as patch:
         for name in ("wait", "record", "synchronize", "synchronize_stream", "synchronize_event"):
-            patch.setattr(gpu._driver, name, spy(name))
-        patch.setattr(gpu, "_retire", lambda *held: calls.append(("retire", held)))
+            patch.setattr(gpu.internal.driver, name, spy(name))
+        patch.setattr(gpu.internal, "retire", lambda *held: calls.append(("retire", held)))
         launch(types.SimpleNamespace(stream=stream), out, *inputs)
     assert ("wait", (stream,)) not in calls
     assert {call for call in calls if call[0] != "wait"} == {("record", (stream,))}  # on AMD, a relay waits for it
-    gpu._driver.synchronize_stream(stream)
+    gpu.internal.driver.synchronize_stream(stream)
     check(given[-1].numpy(), reference(lhs, rhs, SIZES), "bfloat16")
 
 
