@@ -59,6 +59,10 @@ def copy_by_kernel(target, source):
     copy_kernels.copy(target.internal, source.internal, target.device.internal.default_stream)
 
 
+def broadcast(array, shape):
+    return rt.Array(array.internal.broadcast(shape))
+
+
 def in_torch(torch, gpu):
     if not torch.cuda.is_available() or bool(torch.version.hip) != (gpu.backend == "hip"):
         pytest.skip("needs a build of PyTorch for this GPU")

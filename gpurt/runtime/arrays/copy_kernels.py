@@ -1,15 +1,18 @@
 """Chooses and launches the kernels in kernels_src/copy/."""
 
 import struct
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from gpurt import dtypes, symbols
+from gpurt.bounded import Bounded
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.runtime.arrays import elementwise, transposing
-from gpurt.runtime.arrays.elementwise import CHUNK_BYTES, THREADS, Shape, Strided, Walk
+from gpurt.runtime.arrays.elementwise import CHUNK_BYTES, THREADS, Plan, Shape, Strided, Walk
 from gpurt.runtime.arrays.views import View
 from gpurt.runtime.core.queue import Queue
+from gpurt.runtime.core.stream_state import StreamState
 from gpurt.runtime.launch.launching import launch
 
 _WORDS = 960  # A launch carries 4 KiB of arguments.
@@ -30,6 +33,8 @@ class WordArguments(NamedTuple):
 
 _WRITE_WORDS = Variant("copy/write_words.cu", "write_words", WordArguments).also(words=_WORDS)
 
+_plans: Bounded[Hashable, Plan | None] = Bounded(4096)  # for copies outside an op, which no script serves
+
 
 def _variant(kernel: str, to: DType, source: DType) -> Variant:
     if to is source:
@@ -49,16 +54,30 @@ def default_variants() -> list[Variant]:
 
 
 def copy(target: View, source: View, stream: Queue) -> None:
-    """The source broadcasts to the target, and does not overlap it."""
+    """The source broadcasts to the target, and does not overlap it. Neither is empty."""
+    both = target, source
+    if not isinstance(stream, StreamState):
+        planned = _plan(target, source)
+    elif not (planned := _plans.get(key := (_key(target), _key(source)))):
+        planned = _plans[key] = _plan(target, source)
+    if planned:
+        planned.launch(stream, both)
+    else:
+        elementwise.launch(stream, _variant("copy", target.dtype, source.dtype), both)
+
+
+def _key(array: View) -> Hashable:
+    return array.device, array.shape, array.strides, array.dtype, array.address % CHUNK_BYTES
+
+
+def _plan(target: View, source: View) -> Plan | None:
     both = target, source
     crossed = transposing.crossed(elementwise.walk(both))
     itemsizes, misalignments = zip(*((each.itemsize, each.address % CHUNK_BYTES) for each in both), strict=True)
     if crossed and (tiling := symbols.decide(transposing.choose, crossed, itemsizes, misalignments)):
-        variant, tiles = _variant("transpose", target.dtype, source.dtype), tiling.tiles(crossed.extents)
-        arguments = CopyArguments(*crossed.arguments(tiles, both))
-        launch(stream, variant.also(**tiling._asdict()), tiles, THREADS, arguments)
-    else:
-        elementwise.launch(stream, _variant("copy", target.dtype, source.dtype), both)
+        tiles = tiling.tiles(crossed.extents)
+        return Plan(_variant("transpose", target.dtype, source.dtype).also(**tiling._asdict()), tiles, tiles, crossed)
+    return elementwise.plan(target.device, _variant("copy", target.dtype, source.dtype), both)
 
 
 def write_numbers(target: View, values: tuple[float, ...], stream: Queue) -> None:

@@ -43,6 +43,19 @@ class Walk(NamedTuple):
         return [Shape(items, len(self.extents), self.extents + padding), *strided]
 
 
+class Plan(NamedTuple):
+    """All of a launch but the arrays' addresses."""
+
+    variant: Variant
+    blocks: int
+    items: int
+    walk: Walk
+
+    def launch(self, stream: Queue, arrays: Sequence[View | None], *extras: Any) -> None:
+        arguments = self.variant.arguments(*self.walk.arguments(self.items, arrays), *extras)
+        launching.launch(stream, self.variant, self.blocks, THREADS, arguments)
+
+
 def walk(arrays: Sequence[View | None]) -> Walk:
     """In the memory order of the first array, to whose shape the others broadcast."""
     lead = arrays[0]
@@ -81,24 +94,29 @@ def grid(device: Device, blocks: int, per_multiprocessor: int = _BLOCKS_PER_MULT
     return symbols.minimum(blocks, device.info.multiprocessors * per_multiprocessor)
 
 
+def plan(device: Device, variant: Variant, arrays: Sequence[View | None], reduces: bool = False) -> Plan | None:
+    """None if the arrays have too many axes for one launch."""
+    if len((walked := walk(arrays)).extents) > MAX_AXES:
+        return None
+    (inner, *outer), run = walked.extents, _longest_run(walked, arrays)
+    if run == 1 and inner >= _SPACED_RUN * _SPACING // 2:
+        variant, inner = specialise(variant, _SPACED_RUN, False), ceil_div(inner, _SPACED_RUN * _SPACING) * _SPACING
+    else:
+        variant, inner = specialise(variant, run), inner // run
+    items, most = inner * math.prod(outer), _RESIDENT_BLOCKS if reduces else _BLOCKS_PER_MULTIPROCESSOR
+    return Plan(variant, grid(device, ceil_div(items, THREADS), most), items, walked)
+
+
 def launch(stream: Queue, variant: Variant, arrays: Sequence[View | None], *extras: Any, reduces: bool = False) -> None:
     """The kernel takes a Shape, a Strided for each array, and then the extras. One that ``reduces`` gets few blocks."""
     lead = arrays[0]
     assert lead
     if not lead.size:
         return
-    if len((walked := walk(arrays)).extents) > MAX_AXES:
-        axis = next(axis for axis, extent in enumerate(lead.shape) if extent > 1)
-        for position in range(lead.shape[axis]):
-            key = (*[slice(None)] * axis, position)
-            slices = [each and each.broadcast(lead.shape)[key] for each in arrays]
-            launch(stream, variant, slices, *extras, reduces=reduces)
+    if planned := plan(stream.device, variant, arrays, reduces):
+        planned.launch(stream, arrays, *extras)
         return
-    (inner, *outer), run = walked.extents, _longest_run(walked, arrays)
-    if run == 1 and inner >= _SPACED_RUN * _SPACING // 2:
-        variant, inner = specialise(variant, _SPACED_RUN, False), ceil_div(inner, _SPACED_RUN * _SPACING) * _SPACING
-    else:
-        variant, inner = specialise(variant, run), inner // run
-    items = inner * math.prod(outer)
-    blocks = grid(stream.device, ceil_div(items, THREADS), _RESIDENT_BLOCKS if reduces else _BLOCKS_PER_MULTIPROCESSOR)
-    launching.launch(stream, variant, blocks, THREADS, variant.arguments(*walked.arguments(items, arrays), *extras))
+    axis = next(axis for axis, extent in enumerate(lead.shape) if extent > 1)
+    for position in range(lead.shape[axis]):
+        slices = [each and each.broadcast(lead.shape)[(*[slice(None)] * axis, position)] for each in arrays]
+        launch(stream, variant, slices, *extras, reduces=reduces)

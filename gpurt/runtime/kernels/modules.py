@@ -55,7 +55,8 @@ class Kernel:
         if (device := self._device) is None:
             raise UnsupportedError(f"{self.name} was compiled with arch= and no device; pass device= to launch it")
         key: Any = grid, block, shared
-        if not type(grid) is type(block) is type(shared) is int:  # A key must not change, nor take 2.0 for 2.
+        # The key must hold nothing that can change, and no 2.0, which would find the entry for 2.
+        if not type(grid) is type(block) is type(shared) is int and not _are_ints(key):
             sizes = (layout.as_ints(each, f"{self.name}: {what}") for each, what in ((grid, "grid"), (block, "block")))
             key = *sizes, layout.as_int(shared, "shared")
         configuration = self._configurations.get(key) or self._configure(device, key)
@@ -86,6 +87,12 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"Kernel({self.name}({', '.join(map(str, self._info.parameters))}))"
+
+
+def _are_ints(key: tuple[Any, Any, Any]) -> bool:
+    grid, block, shared = key
+    sizes = *(grid if type(grid) is tuple else [grid]), *(block if type(block) is tuple else [block]), shared
+    return set(map(type, sizes)) == {int}
 
 
 def _dim3(value: int | Sequence[int], limits: Dim3, what: str) -> Dim3:

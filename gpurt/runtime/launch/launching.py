@@ -63,7 +63,7 @@ def launch(stream: Queue, variant: Variant, blocks: int, threads: int, given: An
     reads: list[Memory] = []
     writes: list[Memory] = []
     for value, field in zip(_flattened(given), fields, strict=True):
-        if field.passing != Passing.BY_VALUE:
+        if field.passing:  # It is a pointer.
             if value is not None:
                 (writes if field.passing == Passing.POINTER else reads).append(value.memory)
             value = 0 if value is None else value.address

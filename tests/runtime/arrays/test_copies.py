@@ -162,3 +162,12 @@ def test_offsets_past_four_gigabytes(device):
     copy_by_kernel(far, rt.asarray(values, device=device))
     np.testing.assert_array_equal([row.numpy() for row in far], values)
     np.testing.assert_array_equal(by_kernel(far, np.uint8), values)
+
+
+def test_copies_that_differ_only_in_alignment_or_type_are_planned_apart(gpu):
+    values = np.arange(80, dtype=np.float32)
+    source, target = rt.asarray(values, device=gpu), rt.zeros(80, "float16", gpu)
+    for into, start in [(0, 0), (0, 1), (1, 0), (0, 0)]:
+        target[into : into + 64].copy_from(source[start : start + 64])
+        assert target.numpy()[into : into + 64].tolist() == values[start : start + 64].tolist()
+    assert source[:64].astype("int16").numpy().tolist() == values[:64].tolist()

@@ -5,7 +5,7 @@ import pytest
 from support import BF16, copy_by_kernel
 
 import gpurt as rt
-from gpurt.runtime.arrays import transposing
+from gpurt.runtime.arrays import copy_kernels, transposing
 from gpurt.runtime.arrays.elementwise import Walk
 
 PIXELS = 1 << 21
@@ -36,7 +36,8 @@ def test_small_copies_and_tiny_matrices_are_left_to_the_elementwise_kernel():
 
 @pytest.fixture
 def must_transpose(monkeypatch):
-    monkeypatch.setattr("gpurt.runtime.arrays.elementwise.launch", lambda *_: pytest.fail("it was copied elementwise"))
+    copy_kernels._plans.clear()
+    monkeypatch.setattr("gpurt.runtime.arrays.elementwise.plan", lambda *_: pytest.fail("it was copied elementwise"))
 
 
 def case(name, source_shape, source_key, target_shape, target_key, source="uint16", target=None, quick=False):

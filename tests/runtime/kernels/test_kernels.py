@@ -102,3 +102,13 @@ def test_threads_do_not_mix_their_arguments(device):
     threads = [threading.Thread(target=work, args=(row,)) for row in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     np.testing.assert_array_equal(out.numpy().ravel(), np.arange(400))
+
+
+def test_a_configuration_that_only_equals_an_earlier_one_is_checked_again(device):
+    kernel, grid = module(device)["scale"], [2, 1]
+    for good in (2, (2, 1), grid):
+        kernel.launch(good, 1, None, None, 1.0, 4)
+    grid[0] = 0
+    for bad, error in [(2.0, TypeError), ((2.0, 1), TypeError), (grid, ValueError)]:
+        with pytest.raises(error, match="scale: grid"):
+            kernel.launch(bad, 1, None, None, 1.0, 4)
