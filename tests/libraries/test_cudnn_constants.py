@@ -34,6 +34,6 @@ def test_signatures(header):
             return "p"
         return "l" if "int64_t" in parameter else "z" if "size_t" in parameter else "i"
 
-    for name, signature in Cudnn._SIGNATURES.items():
+    for name, signature in Cudnn.SIGNATURES.items():
         parameters = re.search(rf"^cudnn{name}\(([^)]*)\)", header, re.MULTILINE)[1]
         assert "".join(map(letter, parameters.split(","))) == signature, name

@@ -14,7 +14,7 @@ def test_a_graph_is_planned_under_its_handles_lock():
         if name == "BackendGetAttribute":
             arguments[4]._obj.value = 1  # the count of values
 
-    Graph(SimpleNamespace(handle=1, _lock=lock, _call=call)).plan()
+    Graph(SimpleNamespace(handle=1, lock=lock, call=call)).plan()
     assert held
     assert all(held)
     assert not lock.locked()

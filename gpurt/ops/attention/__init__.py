@@ -5,28 +5,24 @@ from typing import Any
 
 from gpurt.dispatch import Op
 from gpurt.operands import Operand
-from gpurt.ops.attention import examples
 from gpurt.ops.attention.cudnn import CUDNN
+from gpurt.ops.attention.examples import BACKWARD_EXAMPLES, FORWARD_EXAMPLES
 from gpurt.ops.attention.portable import PORTABLE
 from gpurt.ops.attention.problem import BACKWARD, FORWARD, describe, describe_backward
 from gpurt.ops.attention.reference import NUMPY
 from gpurt.runtime import Array, StreamLike
 
-ATTENTION = Op(
-    FORWARD,
-    describe,
-    [NUMPY, CUDNN, PORTABLE],
-    examples.of(backward=False),
-    varying="q k v mask lengths seed scale dropout out",
-    fixed="causal window return_stats impl",
-)
+_IMPLEMENTATIONS = [NUMPY, CUDNN, PORTABLE]
+_VARYING, _FIXED = "q k v mask lengths seed scale dropout out", "causal window impl"
+
+ATTENTION = Op(FORWARD, describe, _IMPLEMENTATIONS, FORWARD_EXAMPLES, varying=_VARYING, fixed=f"{_FIXED} return_stats")
 ATTENTION_BACKWARD = Op(
     BACKWARD,
     describe_backward,
-    [NUMPY, CUDNN, PORTABLE],
-    examples.of(backward=True),
-    varying="dout q k v output stats mask lengths seed scale dropout out",
-    fixed="causal window impl",
+    _IMPLEMENTATIONS,
+    BACKWARD_EXAMPLES,
+    varying=f"{_VARYING} dout output stats",
+    fixed=_FIXED,
     leader=ATTENTION,
 )
 
@@ -59,7 +55,7 @@ def attention(
     It raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     varying = q, k, v, mask, lengths, seed, scale, dropout, out
-    return ATTENTION.call(varying, (causal, window, return_stats, impl), stream)
+    return ATTENTION.call(varying, (causal, window, impl, return_stats), stream)
 
 
 def attention_backward(
@@ -86,6 +82,6 @@ def attention_backward(
     ``dout`` is the gradient of ``output``, and each result has its operand's shape and type. With dropout, it needs
     the forward pass's ``seed`` and ``impl``. It raises what ``attention`` does.
     """
-    varying = dout, q, k, v, output, stats, mask, lengths, seed, scale, dropout, out
+    varying = q, k, v, mask, lengths, seed, scale, dropout, out, dout, output, stats
     result: tuple[Array, Array, Array] = ATTENTION_BACKWARD.call(varying, (causal, window, impl), stream)
     return result

@@ -29,21 +29,16 @@ _SMALL_MASK_BYTES = 64 << 20
 _FEW_QUERIES, _CACHED_PLANS = 16, 256
 
 
-class _Built(NamedTuple):
-    plan: ExecutionPlan
-    keeper: memory.Memory  # Among a run's reads, it keeps the plan for as long as the device or a graph may need it.
-
-
 @functools.lru_cache(maxsize=_CACHED_PLANS)
-def build(device: Device, layouts: Layouts) -> _Built | str:
-    """The plan, or why there is none."""
+def build(device: Device, layouts: Layouts) -> tuple[ExecutionPlan, memory.Memory] | str:
+    """Why there is no plan, or the plan and its keeper, which a run reads so that streams and graphs keep the plan."""
     if build.cache_info().misses % _CACHED_PLANS == 0:  # Scripts hold plans that this cache has dropped.
         calls.forget_scripts()
     try:
         plan = cudnn_graphs.build(handles.for_planning(device, Cudnn), layouts)
     except UnsupportedError as error:
         return f"has no engine for this problem: {error}"
-    return _Built(plan, memory.keeper(device, plan))
+    return plan, memory.keeper(device, plan)
 
 
 def _execute(stream: StreamState, plan: ExecutionPlan, addresses: Ints, scale: float, workspace: int) -> None:

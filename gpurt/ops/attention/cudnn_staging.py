@@ -71,7 +71,7 @@ def staged(
         given = _CopyRowsArguments._make((*map(Heads.of, (to, source, stats)), *ends, clipped, filler, *sizes))
         launch(stream, _COPY_ROWS_KERNEL.also(type=to.dtype), batch * to.shape[1] * tiles, _COPY_THREADS, given)
 
-    needs_filler = inputs.keys() if problem.has_lengths else inputs.keys() & {"stats"} if may_be_empty else ()
+    needs_filler = {name for name in inputs if problem.has_lengths or (name == "stats" and may_be_empty)}
     copied = sorted(name for name, array in arrays.items() if name in needs_filler or not _suits(name, Spec.of(array)))
     arrays |= {name: views.new(stream, arrays[name].shape, arrays[name].dtype) for name in copied}
     own = {"delta": 1, "dq_sums": problem.q.shape[3]} if problem.is_backward else {"stats": 1}
@@ -106,11 +106,9 @@ def staged(
 
 
 def mask_copy_bytes(problem: AttentionProblem, mask: Spec) -> int:
-    """0 if cuDNN can read the mask where it is."""
+    """For a boolean or a float16 mask. It is 0 if cuDNN can read the mask where it is."""
     spec = _spread(problem, mask)
-    if spec.dtype is dtypes.BOOL:
-        return math.prod(spec.shape) * problem.dtype.itemsize
-    return 0 if _suits("mask", spec) else math.prod(spec.shape) * spec.dtype.itemsize
+    return 0 if spec.dtype is not dtypes.BOOL and _suits("mask", spec) else 2 * math.prod(spec.shape)
 
 
 def _four_axes(array: View) -> View:
@@ -142,13 +140,13 @@ def _spread(problem: AttentionProblem, mask: Spec) -> Spec:
 def _bias(problem: AttentionProblem, mask: View, note: str, stream: Queue) -> View:
     """The mask as numbers to add."""
     spread = mask.strided(*_spread(problem, Spec.of(mask))[:2])
-    if mask.dtype is dtypes.BOOL:
-        bias = views.new(stream, spread.shape, problem.dtype)
-        elementwise.launch(stream, _TO_BIAS.also(type=bias.dtype), [bias, spread])
-        return bias
-    if _suits("mask", Spec.of(spread)):
+    if not mask_copy_bytes(problem, Spec.of(mask)):
         return spread
-    return staging.copied_in(stream, spread, views.new(stream, spread.shape, mask.dtype), note)
+    if mask.dtype is not dtypes.BOOL:
+        return staging.copied_in(stream, spread, views.new(stream, spread.shape, mask.dtype), note)
+    bias = views.new(stream, spread.shape, problem.dtype)
+    elementwise.launch(stream, _TO_BIAS.also(type=bias.dtype), [bias, spread])
+    return bias
 
 
 def _seed_and_offset(seed: View | int, stream: Queue) -> tuple[View, View]:

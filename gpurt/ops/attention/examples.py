@@ -1,7 +1,7 @@
 """Attention that reaches each kernel and each kind of edge."""
 
-import functools
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
 from gpurt.operands import FLOATS, Spec, Values
 from gpurt.ops.attention import reference
-from gpurt.ops.attention.options import Options
-from gpurt.ops.attention.problem import AttentionProblem, describe, describe_backward
+from gpurt.ops.attention.problem import AttentionProblem, Options, describe, describe_backward
 from gpurt.runtime import Device, importing
 
 
@@ -53,5 +52,5 @@ def _typical(device: Device, backward: bool) -> dict[str, AttentionProblem]:
     return {dtype.name: problem(dtype) for dtype in FLOATS}
 
 
-def of(backward: bool) -> Examples:
-    return Examples(functools.partial(_to_check, backward=backward), functools.partial(_typical, backward=backward))
+FORWARD_EXAMPLES = Examples(partial(_to_check, backward=False), partial(_typical, backward=False))
+BACKWARD_EXAMPLES = Examples(partial(_to_check, backward=True), partial(_typical, backward=True))

@@ -1,17 +1,49 @@
 """Checks the arguments of attention and of its backward pass, and describes them."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from gpurt import dtypes, layout, symbols
+import numpy as np
+
+from gpurt import dtypes, layout, settings, symbols
 from gpurt.dtypes import DType
-from gpurt.layout import Ints
+from gpurt.layout import Ints, as_float, as_int
 from gpurt.operands import FLOATS, MAX_EXTENT, ArrayOutput, Operand, Spec, TupleOutput, checks, limits
-from gpurt.ops.attention.options import Options
 from gpurt.runtime import Device, View, importing
 
 FORWARD, BACKWARD = "attention", "attention_backward"
+
+
+class Options(NamedTuple):
+    causal: Any
+    scale: Any
+    window: Any
+    dropout: Any
+
+    @property
+    def from_end(self) -> bool:
+        """Whether the diagonal ends at the last query and key. Otherwise it starts at the first."""
+        return bool(self.causal == "bottom_right")
+
+    @property
+    def band(self) -> tuple[int | None, int | None]:
+        """The keys that a query sees to the left of the diagonal and to its right. None is all."""
+        left, right = self.window or (None, None)
+        return left, 0 if self.causal else right
+
+    def checked(self, op: str, head: int) -> Self:
+        causal, scale, window, dropout = self
+        if isinstance(causal, str):
+            corner = settings.one_of(causal, ("top_left", "bottom_right"), f"{op}: causal")
+            causal = True if corner == "top_left" else corner
+        elif not isinstance(causal, int | np.bool_) or causal not in (True, False):
+            raise ValueError(f'{op}: causal is {causal!r}; use False, True or "bottom_right"')
+        scale = 1 / math.sqrt(head or 1) if scale is None else symbols.apply(_as_float, scale, f"{op}: scale")
+        if not 0 <= (dropout := symbols.apply(_as_float, dropout, f"{op}: dropout")) < 1:
+            raise ValueError(f"{op}: dropout is {dropout}, and must be at least 0 and less than 1")
+        return type(self)(causal if isinstance(causal, str) else bool(causal), scale, _window(op, window), dropout)
 
 
 class AttentionOperands(NamedTuple):
@@ -134,14 +166,14 @@ def _describe(
     tensors |= {} if mask is None else {"mask": mask}
     found = {name: importing.view(tensor, f"{op}: {name}") for name, tensor in tensors.items()}
     q, arrays = found["q"], [found.get(name) for name in AttentionOperands._fields[:7]]
-    settings = Options(causal, scale, window, dropout).checked(op, q.shape[-1] if q.shape else 0)
+    given = Options(causal, scale, window, dropout).checked(op, q.shape[-1] if q.shape else 0)
     if lengths is not None and not (isinstance(lengths, tuple | list) and len(lengths) == 2):
         raise TypeError(f"{op}: lengths must be a pair (q, kv), each with an entry for every batch element, or None")
     q_lengths, kv_lengths = lengths or (None, None)
     specs, has_lengths = [each and Spec.of(each) for each in arrays], q_lengths is not None or kv_lengths is not None
-    _check(op, problem := AttentionProblem._make((q.device, *specs, has_lengths, settings, returns_stats)))
+    _check(op, problem := AttentionProblem._make((q.device, *specs, has_lengths, given, returns_stats)))
     lengths = _lengths(op, "q", q_lengths, problem.q), _lengths(op, "kv", kv_lengths, problem.k)
-    operands = AttentionOperands._make((*arrays, *lengths, _seed(op, seed) if settings.dropout else None))
+    operands = AttentionOperands._make((*arrays, *lengths, _seed(op, seed) if given.dropout else None))
     checks.common_device(op, operands.arrays())
     return problem, operands
 
@@ -208,8 +240,24 @@ def _seed(op: str, seed: Any) -> View | int:
     if seed is None:
         raise ValueError(f"{op}: dropout needs a seed, so that the backward pass can drop the same weights")
     if isinstance(symbols.example(seed), numbers.Integral):
-        return layout.as_int(seed, f"{op}: seed") % (1 << 64)
+        return as_int(seed, f"{op}: seed") % (1 << 64)
     array = None if isinstance(seed, numbers.Number | str) else importing.view(seed, f"{op}: seed")
     if array is None or array.dtype is not dtypes.INT64 or array.size != 1:
         raise TypeError(f"{op}: seed must be an integer, or an array of one int64")
     return array
+
+
+def _as_float(value: Any, what: str) -> float:
+    if not abs(as_float(value, what)) < 1e38:
+        raise ValueError(f"{what} is {value}, and must be finite in float32")
+    return float(value)
+
+
+def _window(op: str, window: Any) -> tuple[int | None, ...] | None:
+    if window is None:
+        return None
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    sides = [None if side is None else as_int(side, f"{op}: window") for side in window] if is_pair else []
+    if not is_pair or any(side is not None and side < 0 for side in sides):
+        raise ValueError(f"{op}: window is {window}; use (left, right), each a number of keys or None for all")
+    return tuple([None if side is None or side >= MAX_EXTENT else side for side in sides])

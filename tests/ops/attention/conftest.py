@@ -2,6 +2,7 @@ import pytest
 import rocm_setup
 
 import gpurt as rt
+from gpurt.dispatch import tracing
 
 GPUS = [device for device in rt.devices() if device.index == 0 and device.backend != "cpu"]
 CUDNN = [(str(gpu), "cudnn") for gpu in GPUS if gpu.backend == "cuda"] or [
@@ -19,3 +20,11 @@ def attender(request):
 @pytest.fixture(params=CUDNN, ids="-".join)
 def nvidia(request):
     return rt.device(request.param[0])
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """It gains an item for each call that is traced."""
+    made, trace = [], tracing.trace
+    monkeypatch.setattr(tracing, "trace", lambda *arguments: made.append(None) or trace(*arguments))
+    return made

@@ -20,7 +20,7 @@ Q, K = np.ones((2, 4, 5, 8), "f4"), np.ones((2, 2, 6, 8), "f4")
         ({"mask": np.ones((5, 6), int)}, TypeError, "mask is int64"),
         ({"window": (-1, 2)}, ValueError, "window"),
         ({"lengths": ([5, 6], None)}, ValueError, "from 0 to 5"),
-        ({"lengths": (None, [1.0, 2.0])}, TypeError, "must be integers"),
+        ({"lengths": (None, [1.0, 2.0])}, TypeError, "must hold integers"),
         ({"lengths": (None, [1])}, ValueError, r"must be \(2,\)"),
         ({"dropout": 0.1}, ValueError, "needs a seed"),
         ({"dropout": 1, "seed": 0}, ValueError, "less than 1"),
@@ -36,6 +36,11 @@ def test_bad_arguments(changes, error, message):
 def test_the_backward_pass_checks_its_own_operands():
     with pytest.raises(ValueError, match="stats has shape"):
         rt.attention_backward(Q, Q, K, K, Q, np.ones((2, 4, 5, 1), "f4"))
+
+
+def test_a_plan_names_the_op_when_an_option_is_unknown():
+    with pytest.raises(TypeError, match=r"^attention_backward\(\) got an unexpected keyword argument 'return_stats'"):
+        rt.plan(rt.attention_backward, Q, Q, K, K, Q, Q[..., 0], return_stats=True)
 
 
 def test_the_backward_pass_follows_the_preference_for_attention():

@@ -75,13 +75,13 @@ def test_the_lowest_float_as_a_mask(attender):
     ],
 )
 def test_head_sizes_and_types(attender, head, value, dtype):
-    length = 37 if attender[0]._is_small else 200
+    length = 37 if attender[0].internal.is_small else 200
     check(attender, operands(1, 2, 1, length, length + 8, head, value, dtype), causal=True)
 
 
 @pytest.mark.parametrize("head", [8, 64, 80, 96, 256, 320])
 def test_more_head_sizes(attender, head):
-    if attender[0]._is_small:
+    if attender[0].internal.is_small:
         pytest.skip("needs a real GPU")
     check(attender, operands(queries=300, keys=300, head=head), causal=True)
 
@@ -148,7 +148,7 @@ def test_dropout_follows_its_seed(attender):
 
 @pytest.mark.parametrize("rate", [0.02, 0.1, 0.25])
 def test_dropout_drops_at_its_rate(attender, rate):
-    shape = (2, 4, 70 if attender[0]._is_small else 7000, 32)
+    shape = (2, 4, 70 if attender[0].internal.is_small else 7000, 32)
     dropped = dropout_gains(attender, shape, dropout=rate, seed=3) == 0
     assert abs(dropped.mean() - rate) < 4 * np.sqrt(rate / dropped.size)
 
@@ -173,7 +173,7 @@ def test_the_same_shapes_with_another_scale(attender):
 @pytest.mark.parametrize("queries", [1, 40])
 def test_a_broadcast_dout(attender, queries):
     *values, dout = operands(queries=queries)
-    one = rt.asarray(np.ones(1, BF16), device=attender[0])._view(dout.shape, (0,) * 4)
+    one = rt.Array(rt.asarray(np.ones(1, BF16), device=attender[0]).internal.broadcast(dout.shape))
     assert_matches(run(attender, [*values, one]), *reference(*values, np.ones_like(dout)))
 
 

@@ -27,11 +27,12 @@ def test_a_thousand_decoding_steps_build_few_plans(nvidia, plans_built, cache):
     assert len(plans_built) <= 10
 
 
-def test_a_new_scale_or_seed_needs_no_new_plan(nvidia, plans_built):
+def test_a_new_scale_or_seed_needs_no_new_plan_or_script(nvidia, plans_built, traces):
     q = rt.zeros((1, 3, 88, 64), BF16, nvidia)
     for seed in range(3):
         rt.attention(q, q, q, scale=seed + 1, dropout=0.1, seed=seed, return_stats=True, impl="cudnn")
     assert len(plans_built) == 2  # with dropout, it makes sure of the backward pass too
+    assert len(traces) == 1
 
 
 @pytest.mark.parametrize("impl", ["cudnn", "portable"])
@@ -75,7 +76,8 @@ def test_without_an_nvidia_gpu():
 
 def test_an_expanded_mask_takes_no_quadratic_scratch(nvidia):
     q, mask = rt.empty((2, 2, 32768, 64), BF16, nvidia), rt.empty((2, 1, 1, 32768), bool, nvidia)
-    assert rt.plan(rt.attention, q, q, q, mask=mask._broadcast((2, 2, 32768, 32768))).workspace_bytes < 1 << 26
+    expanded = rt.Array(mask.internal.broadcast((2, 2, 32768, 32768)))
+    assert rt.plan(rt.attention, q, q, q, mask=expanded).workspace_bytes < 1 << 26
 
 
 def test_a_batch_past_its_grid(nvidia):
