@@ -8,6 +8,7 @@ import pytest
 from support import add, fill, stall
 
 import gpurt as rt
+from gpurt.runtime.core.resource import is_open
 
 
 def enter(context):
@@ -17,7 +18,8 @@ def enter(context):
 
 def assert_all_refused(closed, uses, harmless, kind):
     """``uses`` has a list of calls for each public name. Nothing new can be left out."""
-    assert {name for name in dir(closed) if not name.startswith("_")} == {*uses, *harmless} - {"as an argument"}
+    public = {name for name in dir(closed) if not name.startswith("_")} - {"internal"}
+    assert public == {*uses, *harmless} - {"as an argument"}
     for call in itertools.chain(*uses.values()):
         with pytest.raises(ValueError, match=f"{kind} is closed"):
             call()
@@ -70,7 +72,7 @@ def test_a_stream_that_is_closed_while_it_is_current(device):
 
 def interleave(monkeypatch, device, name, stream, action, after):
     """Run ``action`` at the driver's next such call on ``stream``, where another thread could."""
-    call, handle = getattr(device._driver, name), stream.handle
+    call, handle = getattr(device.internal.driver, name), stream.handle
 
     def patched(given, *others):
         if given != handle:
@@ -83,7 +85,7 @@ def interleave(monkeypatch, device, name, stream, action, after):
             action()
         return result
 
-    monkeypatch.setattr(device._driver, name, patched)
+    monkeypatch.setattr(device.internal.driver, name, patched)
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -104,7 +106,7 @@ def test_a_stream_may_be_closed_while_another_thread_uses_its_results(gpu, monke
         add(total, array, second)
         interleave(monkeypatch, gpu, "is_capturing", first, first.close, after=True)
         del array
-    assert first._process is None
+    assert not is_open(first.internal)
     assert (total.numpy() == 5).all()
 
 

@@ -18,7 +18,7 @@ def share(gpu, fraction):
 
 def test_out_of_memory_names_the_sizes_and_the_next_call_works(gpu):
     column = rt.zeros((2**20, 8), BF16, gpu)
-    for _ in range(3):  # a failure must not count towards a tape
+    for _ in range(3):  # The later calls fail in their script.
         with pytest.raises(rt.OutOfMemoryError, match=f"{2**41:,} bytes on {gpu}.* {gpu.info.memory_bytes:,}"):
             rt.matmul(column, column.T)
     assert not rt.matmul(column[:8], column[:8].T).numpy().any()
@@ -32,7 +32,7 @@ def test_out_of_memory_takes_back_what_was_dropped_and_tries_again(gpu, holder):
         try:
             held = [gpu.allocate(share(gpu, 0.55))]
         except rt.OutOfMemoryError:
-            if gpu._is_small:
+            if gpu.internal.is_small:
                 raise
             pytest.skip("needs more than half of the GPU's memory to be free")
         if holder == "a cycle":
@@ -126,10 +126,10 @@ def test_two_devices_have_their_own_handles_and_plans(pair):
 
 
 def test_threads_alternate_between_two_devices_with_the_same_shapes(pair):
-    """On the default streams, whose handle is 0 on both, and often enough to be taped."""
+    """On the default streams, whose handle is 0 on both, and often enough to run from scripts."""
 
     def work(seed):
-        api, rng = pair[0]._driver.api, np.random.default_rng(seed)
+        api, rng = pair[0].internal.driver.api, np.random.default_rng(seed)
         api.hipSetDevice(1)
         for _, impl, device in itertools.product(range(4), ("blas", "blaslt", None), pair):
             x = rng.integers(-2, 3, (8, 64)).astype(np.float32)
@@ -141,8 +141,3 @@ def test_threads_alternate_between_two_devices_with_the_same_shapes(pair):
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(work, range(4))) == {1}
-    tapes = [
-        {id(each) for each in device._default_stream._tapes.values() if isinstance(each, tuple)} for device in pair
-    ]
-    assert all(tapes)
-    assert not set.intersection(*tapes)

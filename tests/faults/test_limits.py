@@ -2,25 +2,24 @@
 
 import numpy as np
 import pytest
-from support import BF16, ROOT
+from support import BF16, ROOT, broadcast
 
 import gpurt as rt
-from gpurt.ops import limits
+from gpurt.operands import limits
 from gpurt.ops.conv3d import geometry
-from gpurt.ops.operands import MAX_EXTENT
 
 pytestmark = pytest.mark.timeout(60)
 
 M, G, FP8 = 2**20, 2**30, "float8_e4m3fn"
 ELEMENTS, CONV, GROUPS, HEAD, AXIS = (
     f"{limit:,}"
-    for limit in (limits.MAX_ELEMENTS, limits.MAX_CONV_ELEMENTS, limits.MAX_GROUPS, limits.MAX_HEAD, MAX_EXTENT)
+    for limit in (limits.MAX_ELEMENTS, limits.MAX_CONV_ELEMENTS, limits.MAX_GROUPS, limits.MAX_HEAD, limits.MAX_EXTENT)
 )
 
 
 @pytest.fixture
 def of(device):
-    return lambda *shape, dtype=BF16: rt.zeros(1, dtype, device)._broadcast(shape)
+    return lambda *shape, dtype=BF16: broadcast(rt.zeros(1, dtype, device), shape)
 
 
 def layer(of, tokens, choices, experts, width):
@@ -122,4 +121,4 @@ def test_a_result_within_the_limits_that_does_not_fit_is_out_of_memory(of, devic
 def test_the_manual_states_every_limit():
     page = (ROOT / "docs" / "limits.md").read_text()
     stated = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
-    assert [name for name, value in (stated | {"MAX_EXTENT": MAX_EXTENT}).items() if f"{value:,}" not in page] == []
+    assert [name for name, value in stated.items() if f"{value:,}" not in page] == []

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from support import BF16, normal
+from support import BF16, broadcast, normal
 
 import gpurt as rt
-from gpurt.ops import OPS
-from gpurt.ops.outputs import arrays_of
-from gpurt.runtime.arrays import Array
+from gpurt.catalog import OPS
+from gpurt.operands.scaled import Assembler
 
 ROOM = 1 << 16  # bytes behind each operand, enough for any result
 X, W, HEADS = (1, 4, 4, 4, 16), (16, 3, 3, 3, 16), (1, 2, 40, 32)
@@ -27,14 +26,19 @@ CALLS = {
 }
 
 
+def arrays_of(result):
+    if isinstance(result, rt.Scaled):
+        return [result.data, result.scale]
+    return result if isinstance(result, tuple) else [result]
+
+
 class Call:
-    """It has run often enough to be taped, since a tape skips the checks."""
+    """It has already run with ``out``, so its script meets each bad call first."""
 
     def __init__(self, name, device):
         self.name, (given, self._arguments, self._options) = name, CALLS[name]
-        self._options = (
-            self._options | {"impl": "portable"} if "attention" in name and not device._is_host else self._options
-        )
+        if "attention" in name and not device.internal.is_host:
+            self._options = self._options | {"impl": "portable"}
         self.values = [each if isinstance(each, np.ndarray) else normal(each, BF16) for each in given]
         self.operands = [device.allocate(ROOM).view(each.shape, each.dtype) for each in self.values]
         for operand, value in zip(self.operands, self.values, strict=True):
@@ -45,7 +49,7 @@ class Call:
 
     def run(self, parts):
         if parts and self.name == "quantize":
-            parts = [rt.Scaled._unchecked(*parts, None)]
+            parts = [Assembler(None)(parts)]  # Scaled itself would refuse some of these.
         out = parts and (tuple(parts) if len(parts) > 1 else parts[0])
         return getattr(rt, self.name)(*self.operands, *self._arguments, **self._options, out=out)
 
@@ -66,13 +70,14 @@ def call(request, device):
 def test_a_bad_out_is_refused(call):
     for index, part in enumerate(call.parts):
         for other in (*call.operands, *call.parts[:index], *call.parts[index + 1 :]):
-            call.refuses(index, other._buffer.view(part.shape, part.dtype), "overlaps")
-        read_only = Array(part._buffer, part.ptr, part.shape, part.strides, part._type, writable=False)
+            call.refuses(index, rt.Buffer(other.internal.memory).view(part.shape, part.dtype), "overlaps")
+        read_only = part[...]
+        read_only.internal.writable = False
         call.refuses(index, read_only, "read-only")
         call.refuses(index, part[None], "has shape")
         if part.ndim:
             call.refuses(index, part[..., 1:], "has shape")
-            call.refuses(index, part[..., :1]._broadcast(part.shape), "share memory")
+            call.refuses(index, broadcast(part[..., :1], part.shape), "share memory")
     for operand, value in zip(call.operands, call.values, strict=True):
         assert operand.numpy().tobytes() == value.tobytes()
 
@@ -80,7 +85,7 @@ def test_a_bad_out_is_refused(call):
 def test_a_closed_array_is_refused(call):
     for arrays in (call.operands, call.parts):
         for index, array in enumerate(arrays):
-            closed = array._buffer._part(array.ptr, ROOM)
+            closed = rt.Buffer(array.internal.memory.part(array.ptr, ROOM))
             arrays[index] = closed.view(array.shape, array.dtype)
             closed.close()
             with pytest.raises(ValueError, match="Buffer is closed"):

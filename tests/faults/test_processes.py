@@ -63,7 +63,7 @@ def test_a_child_forked_among_busy_threads_works_or_is_told_why_not(device):
 def test_a_child_inherits_no_lock_that_another_thread_held():
     code = """
         import os, signal, threading, gpurt as rt
-        from gpurt.runtime import devices, handles
+        from gpurt.runtime.core import devices, handles
 
         stream = rt.device("cpu").stream()
         for lock in (devices._opening, handles._leasing):
@@ -107,7 +107,7 @@ def test_ctrl_c_during_a_compile_leaves_the_next_call_working(device, cache_dir)
     code = """
         import os, signal, threading, gpurt as rt
 
-        compiler = rt.device()._backend.COMPILER
+        compiler = rt.device().internal.backend.COMPILER
         compile = compiler.compile
 
         def interrupted(*arguments):
@@ -163,14 +163,22 @@ def test_writers_that_are_always_killed_leave_kernels_and_winners_usable_and_lit
     code = f"""
         import os, signal, gpurt as rt
         from gpurt.jit.cache import DiskCache
-        from gpurt.ops import winners
+        from gpurt.dispatch import tuning_cache
 
         device, source = rt.device("cpu"), "__global__ void nothing() {{}}"
         rt.compile(source, device=device)
-        store, key = DiskCache.from_environment(), winners.key(device, "a problem")
+        store, place = DiskCache.from_environment(), (device, "matmul", "a problem")
         (kernel_key,) = (path.stem for path in store.entries())
         kernel = store.load(kernel_key)
-        winners.store(key, device, winners.Winner("portable", "first"))
+
+        def store_winner(name):
+            tuning_cache.store(*place, tuning_cache.Winner("portable", name))
+
+        def stored_winner():
+            tuning_cache._known.clear()
+            return tuning_cache.load(*place, from_disk=True).name
+
+        store_winner("first")
 
         def die(path, *_):
             if attempt % 3:
@@ -180,12 +188,12 @@ def test_writers_that_are_always_killed_leave_kernels_and_winners_usable_and_lit
         for attempt in range({cache._MOST_UNFINISHED + 20}):
             if not os.fork():
                 os.replace = die
-                store.store(kernel_key, kernel) if attempt % 2 else winners.store(key, device, ("portable", "other"))
+                store.store(kernel_key, kernel) if attempt % 2 else store_winner("other")
                 os._exit(0)
             assert os.wait()[1] == {signal.SIGKILL.value}
-        print(rt.compile(source, device=device).from_cache, winners.load(key, device).name)
-        winners.store(key, device, winners.Winner("portable", "last"))
-        print(winners.load(key, device).name)
+        print(rt.compile(source, device=device).from_cache, stored_winner())
+        store_winner("last")
+        print(stored_winner())
     """
     assert run_python(code).split() == ["True", "first", "last"]
     assert 0 < len(list(cache_dir.glob("*.unfinished"))) <= cache._MOST_UNFINISHED

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 import gpurt as rt
-from gpurt.runtime import ordering
+from gpurt.runtime.core import ordering
 
 MATMULS = ["--ops", "matmul", "--shapes", "6"]
 
@@ -19,14 +19,14 @@ def stress(monkeypatch):
 
 
 def test_threads_get_right_results(stress, device):
-    calls = 160 if device._is_small else 4000
+    calls = 160 if device.internal.is_small else 4000
     assert stress(device, "--seed", "1", "--calls", str(calls), "--shapes", "12") == 0
 
 
 def test_memory_is_flat(stress, device, monkeypatch):
-    if not device._is_small:  # it counts the other workers' memory too
+    if not device.internal.is_small:  # it counts the other workers' memory too
         monkeypatch.setitem(importlib.import_module("stressing.memory")._SLACK, "driver used", math.inf)
-    calls = 72 if device._is_small else 2400
+    calls = 72 if device.internal.is_small else 2400
     assert stress(device, "--memory", "--calls", str(calls), "--shapes", "12") == 0
 
 

@@ -8,17 +8,25 @@ SWEEP = """
     import dataclasses, random, types
     import gpurt as rt
     from gpurt import backends
-    from gpurt.ops import hopper
-    from gpurt.runtime import kernels
+    from gpurt.backends.cuda import tensor_map
+    from gpurt.dispatch import calls
+    from gpurt.jit import arguments
+    from gpurt.jit.signature import Parameter, Passing
+    from gpurt.runtime.launch import launching
 
     device, asked = rt.device("cpu"), set()
     target = dataclasses.asdict(backends.for_arch("{arch}")[1])
-    device.info, device._is_host = dataclasses.replace(device.info, **target, multiprocessors=132), False
-    function = types.SimpleNamespace(resident_blocks=lambda threads, shared: 1)
-    kernel = types.SimpleNamespace(_submit=lambda *arguments: None, _loaded=[function])
-    kernels.own = lambda device, variant: asked.add(variant) or kernel
-    hopper.encode = lambda layout, array: bytes(128)
-    device._driver.fill = device._driver.copy = lambda *arguments: None
+    device.info, device.internal.is_host = dataclasses.replace(device.info, **target, multiprocessors=132), False
+    device.internal.default_stream.runs_python = False
+    function = types.SimpleNamespace(launch=lambda *values: None, resident_blocks=lambda threads, shared: 1)
+
+    def load(device, variant):
+        asked.add(variant)
+        passings = [Passing.CONST_POINTER * (leaf.kinds == "*") for leaf in arguments.leaves(variant.arguments)]
+        return launching._Loaded(None, function, [Parameter(passing, "i", 8) for passing in passings])
+
+    launching._load, tensor_map.encode = load, lambda *arguments: bytes(128)
+    device.internal.driver.fill = device.internal.driver.copy = lambda *arguments: None
 
     def of(*shape, dtype="bfloat16"):
         return rt.empty(shape, dtype, device)
@@ -50,6 +58,7 @@ SWEEP = """
     random.seed(0)
     for name, call in sweeps.items():
         asked.clear()
+        calls.forget_scripts()
         for _ in range(150):
             call(size(2**16))
         print(name, len(asked))

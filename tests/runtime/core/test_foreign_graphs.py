@@ -8,6 +8,7 @@ import pytest
 from support import BF16, FILL, FP8, add, fill, poisoned
 
 import gpurt as rt
+from gpurt.dispatch import calls
 
 
 @contextlib.contextmanager
@@ -91,7 +92,8 @@ def test_it_keeps_a_cudnn_plan_that_was_evicted(torch, torch_gpu):
     expected = gpurt.torch.attention(q, k, v, causal=True)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = gpurt.torch.attention(q, k, v, causal=True)
-    cudnn._build.cache_clear()
+    cudnn.build.cache_clear()
+    calls.forget_scripts()
     for length in range(100, 104):
         gpurt.torch.attention(q[:, :, :length], k, v, causal=True)
         gc.collect()
