@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from gpurt.libraries.gemm import MAX_WORKSPACE_BYTES, Arrays, Gemm
+from gpurt.libraries.gemm import MAX_WORKSPACE_BYTES, Arguments, Gemm
 from gpurt.libraries.handle import Handle
 from gpurt.libraries.tables import Table
 
@@ -42,24 +42,25 @@ class Blas(Handle):
         is_uniform = dtype is gemm.b.dtype and gemm.d.dtype in (dtype, gemm.accumulator_type)
         return gemm.is_plain and is_uniform and dtype.itemsize > 1
 
-    def multiply(self, gemm: Gemm, alpha: bytes, beta: bytes, at: Arrays[int], workspace: int, stream: int) -> None:
+    def multiply(self, gemm: Gemm, given: Arguments[int], workspace: int, stream: int) -> None:
         constants, types, (a, b, d) = self.table.blas, self.table.types, (gemm.a, gemm.b, gemm.d)
         arguments = (
             *(self.handle, constants["OP_N" if b.row_major else "OP_T"], constants["OP_N" if a.row_major else "OP_T"]),
-            *(gemm.n, gemm.m, gemm.k, alpha),
-            *(at.b, types[b.dtype.name], b.leading, b.batch_stride),
-            *(at.a, types[a.dtype.name], a.leading, a.batch_stride),
-            *(beta, at.d, types[d.dtype.name], d.leading, d.batch_stride),
+            *(gemm.n, gemm.m, gemm.k, given.alpha),
+            *(given.b, types[b.dtype.name], b.leading, b.batch_stride),
+            *(given.a, types[a.dtype.name], a.leading, a.batch_stride),
+            *(given.beta, given.d, types[d.dtype.name], d.leading, d.batch_stride),
             *(gemm.batch, constants[gemm.compute_type], constants["GEMM_DEFAULT"]),
         )
-        with self.lock:
-            if status := self.driver.call_library(self._launch, arguments, workspace, stream):
-                raise self.error("GemmStridedBatchedEx", status)
 
-    def _launch(self, arguments: tuple[object, ...], workspace: int, stream: int) -> int:
-        if workspace:
-            self.call_directly("SetWorkspace", self.handle, workspace, MAX_WORKSPACE_BYTES)
-        status: int = self.functions["GemmStridedBatchedEx"](*arguments)
-        if workspace:  # A user's own call on this handle must not find it.
-            self.call_directly("SetStream", self.handle, stream)
-        return status
+        def launch() -> int:
+            if workspace:
+                self.call_directly("SetWorkspace", self.handle, workspace, MAX_WORKSPACE_BYTES)
+            status: int = self.functions["GemmStridedBatchedEx"](*arguments)
+            if workspace:  # A user's own call on this handle must not find it.
+                self.call_directly("SetStream", self.handle, stream)
+            return status
+
+        with self.lock:
+            if status := self.driver.call_library(launch):
+                raise self.error("GemmStridedBatchedEx", status)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from gpurt import dtypes
 from gpurt.backends.protocol import Backend, Driver
 from gpurt.dtypes import DType
-from gpurt.libraries.gemm import MAX_WORKSPACE_BYTES, Arrays, Gemm, Layout
+from gpurt.libraries.gemm import MAX_WORKSPACE_BYTES, Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
 from gpurt.libraries.tables import Table
 
@@ -28,8 +28,9 @@ _POINTERS = [f"MATMUL_DESC_{name}_POINTER" for name in ("BIAS", "B_SCALE", "A_SC
 class _Descriptor(c_void_p):
     """One of the library's objects on the host. It is destroyed when it is dropped."""
 
+    __slots__ = ("destroy", "pointers")
     destroy: Any
-    pointers: tuple[int | None, ...] = (None,) * len(_POINTERS)  # what an operation points at now
+    pointers: tuple[int | None, ...]  # what an operation points at now
 
     def __del__(self) -> None:
         if self.value:
@@ -97,18 +98,16 @@ class BlasLt(Handle):
         """The library's best guesses, best first. It may have none, even for documented types."""
         batch, m, n, k, a, b, d, c = gemm[:8]
         table, layout, key = self.table, self._layout, (a.dtype, a.row_major, b.row_major, gemm[8:])
+        c = c or (d if d.dtype.itemsize > 1 else d._replace(dtype=dtypes.BFLOAT16))  # C is never fp8.
         with self.lock:
-            if d.dtype.name not in table.types or not (
-                operation := self._operations.get(key) or self._open_operation(key, gemm)
-            ):
+            operation = self._operations.get(key) or self._open_operation(key, gemm)
+            if not operation or d.dtype.name not in table.types:
                 return []
-            c = c or (d if d.dtype.itemsize > 1 else d._replace(dtype=dtypes.BFLOAT16))  # C is never fp8.
             layouts = layout(b, k, n, batch), layout(a, m, k, batch), layout(c, m, n, batch), layout(d, m, n, batch)
             preference = self._preference(b.alignment, a.alignment, c.alignment, d.alignment)
             results, count = (ctypes.c_char * (most * table.result_bytes))(), ctypes.c_int()
-            status = self.driver.call_library(
-                self._heuristic, self._pointer, operation, *layouts, preference, most, results, ctypes.byref(count)
-            )
+            problem = self._pointer, operation, *layouts, preference
+            status = self.driver.call_library(self._heuristic, *problem, most, results, ctypes.byref(count))
         if status and status not in map(table.statuses.get, _NO_ALGORITHM):
             raise self.error("MatmulAlgoGetHeuristic", status)
         found = []
@@ -118,8 +117,8 @@ class BlasLt(Handle):
                 found.append(Algorithm(gemm, key, layouts, opaque, workspace_bytes))
         return found
 
-    def multiply(self, how: Algorithm, alpha: Any, beta: Any, at: Arrays[int], workspace: int, stream: int) -> None:
-        d, a, b, c, _, _, _, d_scale, scalars = at
+    def multiply(self, how: Algorithm, given: Arguments[int], workspace: int, stream: int) -> None:
+        alpha, beta, d, a, b, c, _, _, _, d_scale, scalars = given
         if scalars:
             alpha, beta = c_void_p(scalars), c_void_p(scalars + 16)
         b_layout, a_layout, c_layout, d_layout = how.layouts
@@ -127,8 +126,8 @@ class BlasLt(Handle):
         call: Any = self.driver.on_device if how.has_run else self.driver.call_library
         with self.lock:
             operation = self._operations.get(how.operation) or self._open_operation(how.operation, how.gemm)
-            if at[4:8] != operation.pointers:
-                self._point(operation, at[4:8])
+            if (pointers := given[6:10]) != operation.pointers:
+                self._point(operation, pointers)
             status = call(
                 self._matmul, self._pointer, operation, alpha, c_void_p(b), b_layout, c_void_p(a), a_layout,
                 beta, c_void_p(c or (None if d_scale else d)), c_layout, c_void_p(d), d_layout,
@@ -146,7 +145,7 @@ class BlasLt(Handle):
             values[f"TRANS{side}"] = constants["OP_N" if layout.row_major else "OP_T"]
             if mode in _SCALE_MODES:
                 values[f"{side}_SCALE_MODE"] = lt.get(f"MATMUL_MATRIX_SCALE_{_SCALE_MODES[mode]}")
-        if epilogue := "_".join(filter(None, (gemm.activation, gemm.bias and "bias"))):
+        if epilogue := "_".join(filter(None, (gemm.activation, "bias" if gemm.bias else None))):
             values["EPILOGUE"] = lt[f"EPILOGUE_{epilogue.upper()}"]
         if gemm.bias:
             values["BIAS_DATA_TYPE"] = types[gemm.bias.name]

@@ -1,7 +1,7 @@
 """One description of a batch of products, for every library and for our own kernel."""
 
 import struct
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpurt import dtypes, symbols
 from gpurt.dtypes import DType
@@ -62,9 +62,11 @@ class Gemm(NamedTuple):
         return symbols.apply(_pack, "2d" if self.compute_type == "COMPUTE_64F" else "2f", value)
 
 
-class Arrays(NamedTuple, Generic[T]):
-    """The arrays of one Gemm, or their addresses."""
+class Arguments(NamedTuple, Generic[T]):
+    """What one Gemm is given: numbers and arrays, or for a library, packed numbers and addresses."""
 
+    alpha: Any
+    beta: Any
     d: T
     a: T
     b: T

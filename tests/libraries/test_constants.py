@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from gpurt import dtypes
-from gpurt.backends.cuda import driver, launches, loading, tensor_map
+from gpurt.backends.cuda import driver, loading, tensor_map
 from gpurt.libraries import tables
 from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import BlasLt
@@ -168,8 +168,6 @@ def test_the_cuda_drivers_constants(tmp_path):
         "reinterpret_cast<long>(CU_STREAM_PER_THREAD)": driver._PER_THREAD_STREAM,
         "CUDA_ERROR_OUT_OF_MEMORY": loading._OUT_OF_MEMORY,
         "CUDA_ERROR_NOT_INITIALIZED": loading._NOT_INITIALIZED,
-        "CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT": launches._BUFFER_POINTER,
-        "CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT": launches._BUFFER_SIZE,
         "sizeof(CUtensorMap)": tensor_map.NBYTES,
     }
     assert ours == dict(zip(ours, Nvidia(tmp_path).values(ours), strict=True))
@@ -181,28 +179,16 @@ def test_the_layout_of_a_launch_configuration(tmp_path):
     size, *offsets = Nvidia(tmp_path).values(
         ["sizeof(CUlaunchConfig)", *(f"offsetof(CUlaunchConfig, {field})" for field in fields)]
     )
-    values = list(range(1, len(fields) + 1))
-    packed = launches._LAUNCH_CONFIG.pack(*values)
+    values = [*range(1, 9), 0, 0]  # There are no attributes.
+    packed = struct.pack(f"={driver._LAUNCH_CONFIG}", *values[:8])
     assert len(packed) == size
     read = [struct.unpack_from(code, packed, offset)[0] for code, offset in zip(fields.values(), offsets, strict=True)]
     assert read == values
 
 
-def test_the_layout_of_a_launch_attribute(tmp_path):
-    members = {
-        "COOPERATIVE": "cooperative",
-        "CLUSTER_DIMENSION": "clusterDim",
-        "CLUSTER_SCHEDULING_POLICY_PREFERENCE": "clusterSchedulingPolicyPreference",
-    }
-    ours = {f"sizeof(CUlaunchAttributeValue::{members[name]})": size for name, size in launches._ATTRIBUTES.items()}
-    ours["sizeof(CUlaunchAttribute)"] = launches._ATTRIBUTE.size
-    ours["offsetof(CUlaunchAttribute, value)"] = launches._ATTRIBUTE.pack(0, b"x").index(b"x")
-    assert ours == dict(zip(ours, Nvidia(tmp_path).values(ours), strict=True))
-
-
 def test_parameter_lists(vendor, table):
     ours = {
-        table.prefix + kind._SUFFIX + name: each for kind in (Blas, BlasLt) for name, each in kind._SIGNATURES.items()
+        table.prefix + kind.SUFFIX + name: each for kind in (Blas, BlasLt) for name, each in kind.SIGNATURES.items()
     }
     if table.lt_first_version is None:
         del ours[f"{table.prefix}LtGetVersion"]  # never called
@@ -217,6 +203,8 @@ def attribute_sizes_sent(backend_name, table):
 
     def function(symbol):
         def record(*args):
+            if symbol.endswith("Create_v2"):
+                args[0]._obj.value = 16
             if symbol.endswith("SetAttribute_v2"):
                 start = next(start for kind, start in ATTRIBUTE_KINDS.items() if kind in symbol)
                 (key,) = (key for key, value in table.lt.items() if key.startswith(start) and value == args[1])
@@ -234,7 +222,7 @@ def attribute_sizes_sent(backend_name, table):
     scaling = "row" if "MATMUL_DESC_A_SCALE_MODE" in table.lt else "tensor"
     extras = {"scaling": (scaling, scaling), "scalars_on_device": "MATMUL_DESC_POINTER_MODE" in table.lt}
     extras["scales_result"] = "MATMUL_DESC_D_SCALE_POINTER" in table.lt
-    handle._prepare(Gemm(2, 16, 16, 16, layout, layout, layout, bias=dtypes.FLOAT32, **extras)).algorithms(1)
+    handle.algorithms(Gemm(2, 16, 16, 16, layout, layout, layout, bias=dtypes.FLOAT32, **extras), 1)
     return sent
 
 

@@ -12,7 +12,9 @@ from gpurt.runtime import Queue, View
 
 def flattened(array: View, batch: Ints) -> View | None:
     """A view that is broadcast to these batch axes, and has them merged into one."""
-    return array.broadcast(batch + array.shape[-2:]).reshaped((math.prod(batch), *array.shape[-2:]))
+    strides = array.broadcast(batch + array.shape[-2:]).strides
+    merged = array.strided(batch, strides[:-2]).reshaped((math.prod(batch),))
+    return merged and array.strided(merged.shape + array.shape[-2:], merged.strides + strides[-2:])
 
 
 def layout_of(matrices: View, row_major: bool | None = None) -> Layout | None:

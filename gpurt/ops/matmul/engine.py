@@ -10,7 +10,7 @@ from gpurt.dispatch import Implementation
 from gpurt.dispatch.dry_runs import DryRun
 from gpurt.errors import UnsupportedError
 from gpurt.jit.build import Variant
-from gpurt.libraries.gemm import Arrays, Gemm
+from gpurt.libraries.gemm import Arguments, Gemm
 from gpurt.operands import ScaledView
 from gpurt.ops.matmul import recipes
 from gpurt.ops.matmul.problem import MatmulOperands, MatmulProblem
@@ -29,9 +29,7 @@ class Engine(abc.ABC):
         """The names and descriptions of its ways to compute this, best guess first. Only ``every`` needs more."""
 
     @abc.abstractmethod
-    def multiply(
-        self, method: str | None, gemm: Gemm, alpha: complex, beta: complex, arrays: Arrays[View], stream: Queue
-    ) -> bool:
+    def multiply(self, method: str | None, gemm: Gemm, given: Arguments[View], stream: Queue) -> bool:
         """Enqueue the product by that method, or else by the best guess. False if it has no way to compute it."""
 
     def default_variants(self, target: Target) -> list[Variant]:
@@ -56,8 +54,8 @@ class _Runner:
         self._multiply = functools.partial(engine.multiply, method)
 
     @functools.cached_property
-    def usual(self) -> recipes.Found | None:
-        """What works for a result that gpurt allocates."""
+    def usual(self) -> recipes.Execution | None:
+        """The dry run that works for a result that gpurt allocates."""
         dry, output = DryRun(self._problem.device), self._problem.output
         out = output.join([dry.placeholder(part.spec) for part in output.parts])
         return recipes.find(self._problem, self._multiply, self._problem.operands(dry.placeholder), out)
@@ -75,7 +73,7 @@ class _Runner:
         return self.methods(every=bool(self._method)).get(self.name, "nothing to multiply")
 
     def __call__(self, operands: MatmulOperands, out: View | ScaledView, stream: Queue) -> None:
-        if not (found := recipes.find(self._problem, self._multiply, operands, out)):
+        if not (dry := recipes.find(self._problem, self._multiply, operands, out)):
             strides = (out if isinstance(out, View) else out.data).strides
             raise UnsupportedError(f"matmul: {self._engine.NAME} has no algorithm for an out with strides {strides}")
-        recipes.Execution(self._problem, found.recipe, self._multiply, stream).run(operands, out)
+        recipes.Execution(self._problem, dry.recipe, self._multiply, stream).run(operands, out)

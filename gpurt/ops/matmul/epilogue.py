@@ -7,6 +7,7 @@ from gpurt import dtypes, symbols
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.ops.matmul.partitions import Result
+from gpurt.ops.matmul.problem import MatmulProblem
 from gpurt.runtime import Queue, View, elementwise, launch, views
 from gpurt.runtime.arrays.elementwise import Shape, Strided
 
@@ -43,20 +44,15 @@ def default_variants() -> list[Variant]:
 
 
 def apply(
-    result: Result,
-    acc: View,
-    scales: list[View | None],
-    activation: str | None,
-    alpha: complex,
-    beta: complex,
-    stream: Queue,
+    problem: MatmulProblem, result: Result, acc: View, scales: list[View | None], alpha: complex, stream: Queue
 ) -> None:
     """out = activation(alpha * a's scale * b's scale * acc + beta * c + bias)."""
     out, c, bias = result
     types = {"sum": acc.dtype, "out": out.dtype, "addend": (c or out).dtype, "bias": (bias or out).dtype}
-    variant = _EPILOGUE.also(**types, activation=activation or "none")
+    variant = _EPILOGUE.also(**types, activation=problem.activation or "none")
     stream.note("a second kernel finishes the result")
-    elementwise.launch(stream, variant, [out, acc, *scales, c, bias], symbols.apply(_pack, acc.dtype, alpha, beta))
+    alpha_beta = symbols.apply(_pack, acc.dtype, alpha, problem.beta)
+    elementwise.launch(stream, variant, [out, acc, *scales, c, bias], alpha_beta)
 
 
 def _pack(dtype: DType, alpha: complex, beta: complex) -> bytes:

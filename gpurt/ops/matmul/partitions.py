@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from gpurt import symbols
 from gpurt.operands import CHUNK_BYTES, MAX_EXTENT, Factor
@@ -22,8 +22,8 @@ class Result(NamedTuple):
     c: View | None
     bias: View | None
 
-    def map(self, view: Callable[[View], View]) -> Self:
-        return self._make([array and view(array) for array in self])
+    def map(self, view: Callable[[View], View]) -> "Result":
+        return Result(view(self.out), self.c and view(self.c), self.bias and view(self.bias))
 
 
 Product: TypeAlias = tuple[Factor, Factor, Result]

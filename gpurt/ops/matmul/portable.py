@@ -1,6 +1,6 @@
 """Matmul on any device, with no library, through kernels_src/matmul/portable.cu."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from gpurt.backends.protocol import Target
 from gpurt.dtypes import DType
@@ -9,7 +9,7 @@ from gpurt.families.portable import Tiling
 from gpurt.families.structs import Batch, Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.libraries.gemm import Arrays, Gemm, Layout
+from gpurt.libraries.gemm import Arguments, Gemm, Layout
 from gpurt.operands import CHUNK_BYTES, FLOATS
 from gpurt.ops.matmul import epilogue
 from gpurt.ops.matmul.engine import Engine
@@ -54,17 +54,15 @@ class _Portable(Engine):
     def methods(self, device: Device, gemm: Gemm, every: bool) -> dict[str, str]:
         return {each.define(): each.describe(device.info, gemm.a.dtype, gemm.tf32) for each in _tilings(device, gemm)}
 
-    def multiply(
-        self, method: str | None, gemm: Gemm, alpha: complex, beta: complex, arrays: Arrays[View], stream: Queue
-    ) -> bool:
+    def multiply(self, method: str | None, gemm: Gemm, given: Arguments[View], stream: Queue) -> bool:
         device, a, b, types = stream.device, gemm.a, gemm.b, (gemm.a.dtype, gemm.d.dtype)
         if not (gemm.is_plain and set(types) <= set(FLOATS) and a.alignment == b.alignment == CHUNK_BYTES):
             return False
         shapes = _tilings(device, gemm)
         shape = next((each for each in shapes if each.define() == method), shapes[0])
         variant = _variant(shape, *types, "k" if a.row_major else "mn", "mn" if b.row_major else "k", gemm.tf32)
-        batches = _batch(arrays.a, a), _batch(arrays.b, b, transposed=True), _batch(arrays.d, gemm.d)
-        arguments = _Arguments(*batches, gemm.batch, gemm.m, gemm.n, gemm.k, cast(float, alpha))
+        batches = _batch(given.a, a), _batch(given.b, b, transposed=True), _batch(given.d, gemm.d)
+        arguments = _Arguments(*batches, gemm.batch, gemm.m, gemm.n, gemm.k, given.alpha)
         blocks = elementwise.grid(device, gemm.batch * ceil_div(gemm.m, shape.rows) * ceil_div(gemm.n, shape.columns))
         launch(stream, variant, blocks, shape.threads(device.info), arguments, shape.shared_bytes(*types))
         return True

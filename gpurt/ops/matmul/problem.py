@@ -124,14 +124,11 @@ def describe(
                 raise ValueError(f"{what} has shape {addend.shape}, which does not broadcast to the result's {shape}")
     tf32 = checks.permits_tf32("matmul", precision) and dtype is dtypes.FLOAT32
 
-    addends = bias and Spec.of(bias), operands.c and Spec.of(operands.c)
-    options = activation, alpha, beta, tf32
-    problem = MatmulProblem(device, left.spec(), right.spec(), *addends, None, shape, dtype, out_type, *options)
-    if isinstance(scale, View):
-        problem = problem._replace(out_scale=Spec.of(scale))
-    elif scale is not None:
-        problem = problem._replace(out_scale=Spec.dense((), dtypes.FLOAT32), planned_scale=scale)
-    return problem, operands
+    bias_spec, c_spec = (Spec.of(each) if each else None for each in (bias, operands.c))
+    scale_spec, planned_scale = (Spec.of(scale), None) if isinstance(scale, View) else (None, scale)
+    scale_spec = scale_spec if planned_scale is None else Spec.dense((), dtypes.FLOAT32)
+    specs = left.spec(), right.spec(), bias_spec, c_spec, scale_spec
+    return MatmulProblem(device, *specs, shape, dtype, out_type, activation, alpha, beta, tf32, planned_scale), operands
 
 
 def _result_shape(a: Ints, b: Ints) -> Ints:

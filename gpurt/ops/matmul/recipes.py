@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 from gpurt import dtypes, symbols
 from gpurt.dispatch.dry_runs import DryRun
 from gpurt.layout import Ints, round_up
-from gpurt.libraries.gemm import Arrays, Gemm, Layout, accumulator_type
+from gpurt.libraries.gemm import Arguments, Gemm, Layout, accumulator_type
 from gpurt.operands import CHUNK_BYTES, Factor, ScaledView, staging
 from gpurt.ops.matmul import batches, epilogue, partitions, scales
 from gpurt.ops.matmul.partitions import Result
@@ -21,7 +21,9 @@ from gpurt.ops.matmul.problem import MatmulOperands, MatmulProblem
 from gpurt.ops.quantize.portable import quantize_into
 from gpurt.runtime import Queue, View, copies, views
 
-Multiply: TypeAlias = Callable[[Gemm, complex, complex, Arrays[View], Queue], bool]  # see Engine.multiply
+Out: TypeAlias = View | ScaledView
+_Scales: TypeAlias = tuple[View | None, View | None]
+Multiply: TypeAlias = Callable[[Gemm, Arguments[View], Queue], bool]  # see Engine.multiply
 
 # From here on an aligned copy costs less than missing the matrix unit does.
 WORTH_ALIGNING_SIDE, WORTH_ALIGNING_VOLUME = 32, 1 << 27
@@ -35,20 +37,8 @@ class Recipe(NamedTuple):
     writes_fp8: bool = False
 
 
-class Found(NamedTuple):
-    recipe: Recipe
-    gemm: Gemm | None  # the last product that it gives the engine
-
-
 class _Declined(Exception):  # noqa: N818
     """The engine cannot follow this recipe."""
-
-
-def find(problem: MatmulProblem, multiply: Multiply, operands: MatmulOperands, out: View | ScaledView) -> Found | None:
-    for recipe in _recipes(problem):
-        with contextlib.suppress(_Declined):
-            return Found(recipe, Execution(problem, recipe, multiply, DryRun(problem.device)).run(operands, out))
-    return None
 
 
 def _recipes(problem: MatmulProblem) -> Iterator[Recipe]:
@@ -69,16 +59,16 @@ class Execution:
     """Enqueues one matmul by one recipe. It raises _Declined unless that has passed a dry run."""
 
     def __init__(self, problem: MatmulProblem, recipe: Recipe, multiply: Multiply, stream: Queue) -> None:
-        self._problem, self._recipe, self._multiply, self._stream = problem, recipe, multiply, stream
+        self._problem, self.recipe, self._multiply, self._stream = problem, recipe, multiply, stream
         self._alpha = problem.alpha
-        self._gemm: Gemm | None = None
+        self.gemm: Gemm | None = None  # the last product that the engine was given
         self._divisor: View | None = None  # the result's scale, if the engine applies it
 
-    def run(self, operands: MatmulOperands, out: View | ScaledView) -> Gemm | None:
+    def run(self, operands: MatmulOperands, out: Out) -> None:
         stream, given = self._stream, operands.out_scale
         if isinstance(out, View):
             self._compute(operands, out)
-        elif not self._recipe.writes_fp8 or given is None:
+        elif not self.recipe.writes_fp8 or given is None:
             self._compute(operands, values := views.new(stream, out.data.shape, dtypes.FLOAT32))
             quantize_into(out, values, given, stream)
             stream.note("the result is quantized from float32")
@@ -89,7 +79,6 @@ class Execution:
             self._compute(operands, out.data)
             if self._divisor.address != out.scale.address:
                 copies.copy(out.scale, self._divisor, stream)
-        return self._gemm
 
     def _compute(self, operands: MatmulOperands, out: View) -> None:
         if not out.size:
@@ -104,19 +93,19 @@ class Execution:
         if a.data.ndim == 1:
             a, result = a.with_first_axis(), result.map(lambda array: array[..., None, :])
         if not a.data.shape[-1]:
-            if self._recipe.writes_fp8:
+            if self.recipe.writes_fp8:
                 raise _Declined
             zero = views.clear(views.new(self._stream, (), accumulator_type(self._problem.dtype)), self._stream)
-            self._epilogue(result, zero, None, None)
+            epilogue.apply(self._problem, result, zero, [None, None], self._alpha, self._stream)
             return
-        if self._recipe.native:
+        if self.recipe.native:
             a, b = self._native("a", a), self._native("b", b)
         elif a.varies_along(-1) or b.varies_along(-1):
             a, b = scales.with_scales_applied(self._stream, a, b, self._problem.dtype)
         a, b, result = partitions.folded(a, b, result)
         if a.varies_along(-1) or b.varies_along(-1):  # The libraries have no batches of scales.
             parts = partitions.one_by_one(a, b, result)
-        elif self._recipe.fused and self._recipe.multiple > 1 and partitions.gains_by_staggering(a, b, result):
+        elif self.recipe.fused and self.recipe.multiple > 1 and partitions.gains_by_staggering(a, b, result):
             parts = partitions.staggered(self._stream, a, b, result)
         else:
             parts = iter([(a, b, result)])
@@ -133,7 +122,7 @@ class Execution:
         return factor
 
     def _product(self, a: Factor, b: Factor, result: Result) -> None:
-        recipe, stream = self._recipe, self._stream
+        recipe, stream = self.recipe, self._stream
         *batch, m, n = result.out.shape
         k = a.data.shape[-1]
         blocked = a.varies_along(-1) or b.varies_along(-1)
@@ -161,36 +150,36 @@ class Execution:
         layouts = _layout(left, orders[0]), _layout(right.mT, orders[1]), _layout(d, True)
         gemm = Gemm(d.shape[0], m, n, k, *layouts, tf32=self._problem.tf32 and "tf32" in d.device.info.matrix_types)
 
-        scaling: list[View | None] = [None, None]
+        scaling: _Scales = None, None
         if recipe.native and (recipe.fused or blocked):
             gemm, scaling = self._with_scales(gemm, a, b)
             a, b = Factor(a.data), Factor(b.data)
         if not recipe.fused:
-            self._launch(gemm, 1, 0, Arrays(d, left, right, None, None, *scaling))
+            self._launch(gemm, Arguments(1, 0, d, left, right, None, None, *scaling))
             acc = whole.strided(result.out.shape, whole.strides)
-            self._epilogue(result, acc, scales.by_row(stream, a), scales.by_row(stream, b))
+            rows, columns = scales.by_row(stream, a), scales.by_row(stream, b)
+            epilogue.apply(self._problem, result, acc, [rows, columns and columns.mT], self._alpha, stream)
             return
         gemm, c, bias = self._with_fused_epilogue(gemm, result, shape)
         inverse = self._on_device(1, None, None, self._divisor)
         scalars = self._on_device(self._alpha, a.scales, b.scales)
         gemm = gemm._replace(scales_result=inverse is not None, scalars_on_device=scalars is not None)
-        arrays = Arrays(d, left, right, c, bias, scaling[0], scaling[1], inverse, scalars)
-        with staging.copied_out(
-            stream, result.out, None if direct else whole, "the result is copied from an aligned one"
-        ):
-            self._launch(gemm, self._alpha, self._problem.beta, arrays)
+        given = Arguments(self._alpha, self._problem.beta, d, left, right, c, bias, *scaling, inverse, scalars)
+        note = "the result is copied from an aligned one"
+        with staging.copied_out(stream, result.out, None if direct else whole, note):
+            self._launch(gemm, given)
 
-    def _with_scales(self, gemm: Gemm, a: Factor, b: Factor) -> tuple[Gemm, list[View | None]]:
+    def _with_scales(self, gemm: Gemm, a: Factor, b: Factor) -> tuple[Gemm, _Scales]:
         if all(each.scales is None or each.scales.size == 1 for each in (a, b)):
-            given = [scales.aligned(self._stream, each.scales) for each in (a, b)]
+            given = scales.aligned(self._stream, a.scales), scales.aligned(self._stream, b.scales)
             return gemm._replace(scaling=tuple(None if each is None else "tensor" for each in given)), given
         if a.data.ndim > 2 or b.data.ndim > 2:
             raise _Declined
         modes = "row", "row"
         if a.varies_along(-1) or b.varies_along(-1):
             modes = "1x128", "128x128" if scales.has_square_blocks(b) else "1x128"
-        factors = zip("ab", (a, b), modes, (gemm.m, gemm.n), strict=True)
-        return gemm._replace(scaling=modes), [scales.for_library(self._stream, *each) for each in factors]
+        left = scales.for_library(self._stream, "a", a, modes[0], gemm.m)
+        return gemm._replace(scaling=modes), (left, scales.for_library(self._stream, "b", b, modes[1], gemm.n))
 
     def _with_fused_epilogue(self, gemm: Gemm, result: Result, shape: Ints) -> tuple[Gemm, View | None, View | None]:
         """A library takes c and bias only in the result's type, and its gelu is good to 16 bits only."""
@@ -200,11 +189,11 @@ class Execution:
         if (activation == "gelu" and out.itemsize != 2) or ((activation or bias is not None) and out.itemsize > 4):
             raise _Declined
         if c is not None:
-            c = batches.arrange(self._stream, "c", c, shape, out.dtype, self._recipe.aligned, row_major=True)
+            c = batches.arrange(self._stream, "c", c, shape, out.dtype, self.recipe.aligned, row_major=True)
             gemm = gemm._replace(c=_layout(c, True))
         if bias is not None:
             varies = any(stride and size > 1 for size, stride in zip(bias.shape[:-1], bias.strides, strict=False))
-            if varies or (self._recipe.native and out.itemsize == 4):
+            if varies or (self.recipe.native and out.itemsize == 4):
                 raise _Declined
             row = bias[(0,) * (bias.ndim - 1)][None]
             bias = batches.arrange(self._stream, "bias", row, (1, gemm.n), out.dtype, aligned=True, row_major=True)
@@ -218,14 +207,19 @@ class Execution:
             raise _Declined
         return epilogue.scalars(number, self._problem.beta, a, b, divisor, self._stream) if given else None
 
-    def _launch(self, gemm: Gemm, alpha: complex, beta: complex, arrays: Arrays[View]) -> None:
-        if not self._multiply(gemm, alpha, beta, arrays, self._stream):
+    def _launch(self, gemm: Gemm, given: Arguments[View]) -> None:
+        if not self._multiply(gemm, given, self._stream):
             raise _Declined
-        self._gemm = gemm
+        self.gemm = gemm
 
-    def _epilogue(self, result: Result, acc: View, a: View | None, b: View | None) -> None:
-        problem = self._problem
-        epilogue.apply(result, acc, [a, b and b.mT], problem.activation, self._alpha, problem.beta, self._stream)
+
+def find(problem: MatmulProblem, multiply: Multiply, operands: MatmulOperands, out: Out) -> Execution | None:
+    """The dry run of the first recipe that works."""
+    for recipe in _recipes(problem):
+        with contextlib.suppress(_Declined):
+            (dry := Execution(problem, recipe, multiply, DryRun(problem.device))).run(operands, out)
+            return dry
+    return None
 
 
 def _layout(matrices: View, row_major: bool | None) -> Layout:

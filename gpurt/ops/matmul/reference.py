@@ -13,7 +13,7 @@ from gpurt.runtime import View, copies, host_view
 def _prepare(problem: MatmulProblem, operands: MatmulOperands, out: View | ScaledView) -> host.Computation:
     wide = accumulator_type(problem.dtype).numpy
     a, b = rescaling.host_reader(operands.a, wide), rescaling.host_reader(operands.b, wide)
-    bias, c = (each and host_view(each) for each in (operands.bias, operands.c))
+    bias, c = (host_view(each) if each else None for each in (operands.bias, operands.c))
     given_scale = host_view(operands.out_scale) if isinstance(operands.out_scale, View) else operands.out_scale
     target, *scale = map(host_view, [out] if isinstance(out, View) else [out.data, out.scale])
 

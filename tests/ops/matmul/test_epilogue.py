@@ -84,7 +84,7 @@ def test_a_new_alpha_is_a_new_result(engine):
 
 def test_float32_uses_tf32_only_when_permitted(engine):
     device, impl = engine
-    a, b = operands(device, np.float32, *[(64, 64) if device._is_small else (512, 512)] * 2)
+    a, b = operands(device, np.float32, *[(64, 64) if device.internal.is_small else (512, 512)] * 2)
     errors = [
         np.abs(exact(rt.matmul(a, b, precision=p, impl=impl)) - exact(a) @ exact(b)).max() for p in ("highest", "tf32")
     ]

@@ -127,7 +127,7 @@ def test_an_fp8_result(engine, out_dtype, out_scale):
 
 def test_long_sums_are_promoted(engine):
     device, impl = engine
-    ones = rt.asarray(np.full((16, 4096 if device._is_small else 65536), 1.125, FN), device=device)
+    ones = rt.asarray(np.full((16, 4096 if device.internal.is_small else 65536), 1.125, FN), device=device)
     got = rt.matmul(ones, ones.T, out_dtype="float32", impl=impl)
     np.testing.assert_allclose(exact(got), 1.125**2 * ones.shape[1], rtol=2e-4)
 
@@ -135,7 +135,7 @@ def test_long_sums_are_promoted(engine):
 @pytest.mark.parametrize("blocks", ["tensor", "rows", "blocks"])
 def test_real_sizes(engine, blocks):
     device, (first, second) = engine[0], BLOCKS[blocks]
-    if device._is_small:
+    if device.internal.is_small:
         pytest.skip("needs a real GPU")
     for m, k, n in [(1024, 1024, 2048), (1001, 1000, 1203)]:
         check(engine, scaled(device, (m, k), FN, first), scaled(device, (n, k), FN, second, 1).T, BF16)

@@ -59,7 +59,7 @@ def test_the_cpu_has_no_handles():
 
 def test_two_streams_at_once(library):
     device, impl = library
-    k = 96 if device._is_small else 1 << 17  # long enough to be split, which uses the workspace
+    k = 96 if device.internal.is_small else 1 << 17  # long enough to be split, which uses the workspace
     results = {}
 
     def work(seed):

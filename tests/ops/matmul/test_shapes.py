@@ -6,7 +6,7 @@ from products import assert_close, exact, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.matmul import cuts, staging
+from gpurt.ops.matmul import partitions, recipes
 
 LAYOUTS = ["dense", "transposed", "padded", "stepped", "reversed", "broadcast"]
 
@@ -16,7 +16,7 @@ def laid_out(device, shape, dtype, layout, seed):
     values = normal(shape, dtype, seed)
     if layout == "broadcast":
         values = np.broadcast_to(values[:1], shape)
-        return rt.asarray(values[:1].copy(), device=device)._broadcast(shape), values
+        return rt.Array(rt.asarray(values[:1].copy(), device=device).internal.broadcast(shape)), values
     if layout == "transposed":
         return rt.asarray(values.T.copy(), device=device).T, values
     keys = {
@@ -104,7 +104,7 @@ def test_transposed_and_sliced_operands_go_in_without_a_copy(library):
 
 def test_large_odd_products_are_aligned_first(library, monkeypatch):
     device, impl = library
-    monkeypatch.setattr(staging, "WORTH_ALIGNING_VOLUME", 0)
+    monkeypatch.setattr(recipes, "WORTH_ALIGNING_VOLUME", 0)
     a, b = rt.zeros((41, 64), BF16, device), rt.zeros((64, 77), BF16, device)
     explained = rt.plan(rt.matmul, a, b, impl=impl).explain()
     assert ("a is copied" in explained, "b is copied" in explained) == (False, True)
@@ -115,9 +115,9 @@ def test_large_odd_products_are_aligned_first(library, monkeypatch):
 def test_a_large_result_with_odd_rows_is_written_in_place(library, monkeypatch, n, layout):
     device, impl = library
     for module, name in (
-        (staging, "WORTH_ALIGNING_VOLUME"),
-        (cuts, "WORTH_STAGGERING_ROWS"),
-        (cuts, "WORTH_STAGGERING_SIZE"),
+        (recipes, "WORTH_ALIGNING_VOLUME"),
+        (partitions, "WORTH_STAGGERING_ROWS"),
+        (partitions, "WORTH_STAGGERING_SIZE"),
     ):
         monkeypatch.setattr(module, name, 0)
     a, b, bias = (rt.asarray(normal(shape, BF16), device=device) for shape in ((43, 35), (35, n), (n,)))
@@ -127,7 +127,7 @@ def test_a_large_result_with_odd_rows_is_written_in_place(library, monkeypatch, 
 
 
 def test_real_sizes(engine):
-    if engine[0]._is_small:
+    if engine[0].internal.is_small:
         pytest.skip("needs a real GPU")
     check(engine, (1000, 777), (777, 1501), BF16)
     check(engine, (600, 512), (512, 4099), BF16, ("dense", "transposed", "dense"))
@@ -136,7 +136,7 @@ def test_real_sizes(engine):
 
 def test_a_result_past_2_to_the_32_elements(engine):
     device, impl = engine
-    if device._is_small:
+    if device.internal.is_small:
         pytest.skip("needs a real GPU")
     a, b = normal((66_000, 16), BF16), normal((16, 66_000), BF16, 1)
     out = rt.matmul(rt.asarray(a, device=device), rt.asarray(b, device=device), impl=impl)

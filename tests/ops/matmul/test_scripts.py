@@ -1,0 +1,85 @@
+"""One traced call serves many sizes and numbers, and no call that it would get wrong."""
+
+import pytest
+from products import assert_close, exact, fp8_sum_error, scaled, sum_error
+from support import BF16, normal
+
+import gpurt as rt
+from gpurt.libraries.blaslt import BlasLt
+from gpurt.ops.matmul import MATMUL
+
+
+def scripts():
+    return sum(map(len, MATMUL.call.__self__.scripts.values()))
+
+
+def operands(device, *shapes):
+    return [rt.asarray(normal(shape, BF16, seed), device=device) for seed, shape in enumerate(shapes)]
+
+
+@pytest.fixture
+def traced(engine):
+    if engine[1] == "numpy":
+        pytest.skip("NumPy's product is not traced")
+    return engine
+
+
+def test_one_script_serves_new_sizes_and_scalars(traced):
+    device, impl = traced
+    for step in range(1, 7):
+        batch, m, k, n, alpha, beta = 1 + step, 3 + 7 * step, 8 + 16 * step, 72 - 8 * step, step / 8, -step / 4
+        a, b, c, bias = operands(device, (batch, m, k), (batch, k, n), (batch, m, n), (n,))
+        got = rt.matmul(a, b, c=c, bias=bias, alpha=alpha, beta=beta, impl=impl)
+        assert_close(got, alpha * exact(a) @ exact(b) + beta * exact(c) + exact(bias), sum_error(k))
+    assert scripts() == 1
+
+
+def test_one_script_serves_every_out_scale(traced):
+    device, impl = traced
+    b = scaled(device, (32, 64), "float8_e4m3fn", None, 1).T
+    for m, out_scale in ((5, 0.25), (9, 0.5), (24, 4.0)):
+        a = scaled(device, (m, 64), "float8_e4m3fn", None)
+        got = rt.matmul(a, b, out_dtype="float8_e4m3fn", out_scale=out_scale, impl=impl)
+        assert exact(got.scale) == out_scale
+        assert_close(got.data, exact(a) @ exact(b) / out_scale, 2**-9 + fp8_sum_error(device, 64) / out_scale)
+    assert scripts() == 1
+
+
+def test_each_call_reads_its_own_bias(library):
+    device, impl = library
+    a, b, *biases = operands(device, (8, 16), (16, 24), (24,), (24,))
+    for bias in (*biases, biases[0]):
+        assert_close(rt.matmul(a, b, bias=bias, impl=impl), exact(a) @ exact(b) + exact(bias), sum_error(16))
+
+
+def test_a_size_without_an_algorithm_falls_to_the_next_library(library, monkeypatch):
+    device, impl = library
+    if impl != "blaslt":
+        pytest.skip("only blaslt has a heuristic")
+    ask = BlasLt.algorithms
+    monkeypatch.setattr(BlasLt, "algorithms", lambda self, gemm, most: [] if gemm.m == 13 else ask(self, gemm, most))
+    for m in (12, 13, 14):
+        a, b = operands(device, (m, 56), (56, 88))
+        assert_close(rt.matmul(a, b), exact(a) @ exact(b), sum_error(56))
+    assert scripts() == 2
+    rt.matmul(a, b, impl="blaslt")
+    with pytest.raises(rt.UnsupportedError, match="blaslt has no algorithm"):
+        rt.matmul(a[:13], b, impl="blaslt")
+
+
+def test_a_later_alpha_is_checked_too(traced):
+    a, b = operands(traced[0], (8, 16), (16, 24))
+    rt.matmul(a, b, alpha=0.5, impl=traced[1])
+    with pytest.raises(ValueError, match="alpha is too large"):
+        rt.matmul(a, b, alpha=1e39, impl=traced[1])
+
+
+@pytest.mark.usefixtures("cache_dir")
+def test_a_tuned_choice_serves_similar_sizes(library):
+    device, impl = library
+    rt.plan(rt.matmul, *operands(device, (20, 48), (48, 104)), impl=impl).autotune()
+    for m in (20, 21, 30):
+        a, b = operands(device, (m, 48), (48, 104))
+        assert_close(rt.matmul(a, b, impl=impl), exact(a) @ exact(b), sum_error(48))
+    assert "tuned earlier" in rt.plan(rt.matmul, a, b, impl=impl).explain()
+    assert device.backend == "cuda" or scripts() == 1  # cuBLASLt's candidates may differ from size to size.
