@@ -1,5 +1,6 @@
 """Launches gpurt's own kernels. Their arguments are the typed structs of jit/arguments.py."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from gpurt import symbols
@@ -52,13 +53,22 @@ def _load(device: Device, variant: Variant) -> _Loaded:
     return loaded
 
 
+def _launcher(device: Device, variant: Variant) -> Callable[..., object]:
+    return _load(device, variant).function.launch
+
+
 def launch(stream: Queue, variant: Variant, blocks: int, threads: int, given: Any, shared: int = 0) -> None:
-    """``given`` is an instance of the variant's ``arguments``, and ``shared`` the bytes of dynamic shared memory."""
+    """``given`` is an instance of the variant's ``arguments``, and ``shared`` the bytes of dynamic shared memory.
+
+    The variant may be a Symbol that stands for any specialisation of one kernel, so that one script serves them all.
+    """
+    chosen, variant = variant, symbols.example(variant) if type(variant) is not Variant else variant
     if type(given) is not variant.arguments:
         raise TypeError(f"{variant.kernel} takes {variant.arguments.__name__}, not {type(given).__name__}")
     if stream.is_dry:
         return
     _, function, fields = _load(stream.device, variant)
+    enqueue = function.launch if chosen is variant else symbols.apply(_launcher, stream.device, chosen)
     values: list[Any] = [blocks, 1, 1, threads, 1, 1, shared, stream.handle]
     reads: list[Memory] = []
     writes: list[Memory] = []
@@ -73,7 +83,7 @@ def launch(stream: Queue, variant: Variant, blocks: int, threads: int, given: An
         elif field.kind == "V" and len(symbols.example(value)) != field.size:
             raise ValueError(f"{variant.kernel} takes a {field}, not {len(symbols.example(value))} bytes")
         values.append(value)
-    stream.submit(function.launch, values, reads, writes)
+    stream.submit(enqueue, values, reads, writes)
 
 
 def resident_blocks(stream: Queue, variant: Variant, threads: int, shared: int) -> int:
