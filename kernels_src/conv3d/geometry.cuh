@@ -1,4 +1,4 @@
-// Where a convolution's taps fall. gpurt/ops/conv3d/geometry.py packs it.
+// Where a convolution's taps fall. gpurt/ops/conv3d/structs.py packs it.
 #pragma once
 
 #include "gpurt/activations.cuh"

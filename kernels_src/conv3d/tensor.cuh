@@ -1,4 +1,4 @@
-// An operand with any strides. gpurt/ops/conv3d/naive.py packs it.
+// An operand with any strides. gpurt/ops/conv3d/structs.py packs it.
 #pragma once
 
 #include "gpurt/basics.cuh"

@@ -1,27 +1,25 @@
 """Convolution in three dimensions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from gpurt.ops.conv3d import naive, portable, reference
+from gpurt.dispatch import Op
+from gpurt.operands import Operand
 from gpurt.ops.conv3d.examples import EXAMPLES
 from gpurt.ops.conv3d.geometry import Padding
-from gpurt.ops.conv3d.hopper import forward as hopper
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, describe
-from gpurt.ops.dispatch import Op
-from gpurt.ops.operands import Operand
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
+from gpurt.ops.conv3d.hopper.forward import HOPPER
+from gpurt.ops.conv3d.naive import NAIVE
+from gpurt.ops.conv3d.portable import PORTABLE
+from gpurt.ops.conv3d.problem import describe
+from gpurt.ops.conv3d.reference import NUMPY
+from gpurt.runtime import Array, StreamLike
 
-CONV3D: Op[ConvProblem, ConvOperands] = Op(
+CONV3D = Op(
     "conv3d",
-    "x w bias residual out stride padding dilation groups padding_mode layout precision activation impl",
     describe,
-    [reference, hopper, portable, naive],
-    aliases={},
-    examples=EXAMPLES,
-    only_on_request=("naive",),
+    [NUMPY, HOPPER, PORTABLE, NAIVE],
+    EXAMPLES,
+    varying="x residual out",
+    fixed="w bias stride padding dilation groups padding_mode layout precision activation impl",
 )
 
 
@@ -46,12 +44,12 @@ def conv3d(
     """``activation(convolution + bias + residual)``, where the filter is not flipped.
 
     ``layout`` names the axes: "NDHWC" with ``w`` [K, Z, Y, X, C / groups], or "NCDHW" with ``w``
-    [K, C / groups, Z, Y, X]. The result follows ``x``'s memory order. ``padding`` is an integer, three integers
-    or (before, after) pairs, "same" or "valid", and ``padding_mode`` is "zeros" or "replicate".
+    [K, C / groups, Z, Y, X]. ``bias`` is [K], and ``residual`` has the result's shape. ``padding`` is an integer, three
+    integers or (before, after) pairs, "same" or "valid", and ``padding_mode`` is "zeros" or "replicate".
+
+    ``x``, ``w`` and ``residual`` are all bfloat16, float16 or float32. The result has K channels, and ``x``'s type and
+    memory order. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve.
     """
-    arrays, options = (
-        (x, w, bias, residual, out),
-        (stride, padding, dilation, groups, padding_mode, layout, precision, activation, impl),
-    )
-    result: Array = CONV3D._call(arrays, options, stream)
+    fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, activation, impl
+    result: Array = CONV3D.call((x, residual, out), fixed, stream)
     return result

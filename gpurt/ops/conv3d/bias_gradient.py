@@ -1,76 +1,83 @@
 """The gradient of a convolution's bias, through kernels_src/conv3d/bias_gradient.cu."""
 
-from __future__ import annotations
-
+import functools
 import math
-import struct
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
+from gpurt.dispatch.calls import Arguments, CallPath
+from gpurt.dispatch.scripts import Call, Work
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div, merge_axes
-from gpurt.ops import matrices, specs
-from gpurt.ops.conv3d import shares
-from gpurt.ops.matrices import CHUNK_BYTES
-from gpurt.ops.operands import FLOATS, Operand, check_type
-from gpurt.ops.outputs import ArrayOutput
-from gpurt.ops.repeats import Filling
-from gpurt.ops.specs import Spec
-from gpurt.runtime import arrays, importing, kernels, streams
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream, StreamLike
+from gpurt.layout import Ints, ceil_div, merge_axes, next_power_of_two
+from gpurt.operands import CHUNK_BYTES, FLOATS, ArrayOutput, Operand, Spec, check_type
+from gpurt.ops.conv3d import partials
+from gpurt.runtime import Queue, StreamLike, View, importing, launch, views
 
 _THREADS, _IN_FLIGHT, _AXES = 256, 8, 4  # as in bias_gradient.cu
 _BLOCKS_PER_MULTIPROCESSOR = 3
-_LINES = struct.Struct(f"Q{2 * _AXES + 1}q")
 
 
-def _variant(dtype: DType, along_channels: bool = False, along_pixels: bool = False) -> Variant:
-    """Along one axis, a thread may read whole chunks."""
-    count = CHUNK_BYTES // dtype.itemsize
-    widths = {"channels": count if along_channels else 1, "pixels": count if along_pixels else 1}
-    return Variant.of("conv3d/bias_gradient.cu", "bias_gradient", type=dtype.in_kernels, **widths)
+class _Lines(NamedTuple):
+    data: View
+    extents: Annotated[Ints, _AXES]
+    strides: Annotated[Ints, _AXES]
+    channel_stride: int
+
+
+class _Arguments(NamedTuple):
+    partials: View
+    dy: _Lines
+    steps: int
+    channels: int
+    across: int
+    splits: int
+
+
+def _variant(dtype: DType, channels: int, pixels: int) -> Variant:
+    """A thread reads this many channels and pixels at once: a whole chunk along at most one of those axes."""
+    kernel = Variant("conv3d/bias_gradient.cu", "bias_gradient", _Arguments)
+    return kernel.also(type=dtype, channels=channels, pixels=pixels)
 
 
 def default_variants() -> list[Variant]:
-    return [_variant(dtypes.BFLOAT16, along_channels=True), _variant(dtypes.BFLOAT16, along_pixels=True)]
+    return [_variant(dtypes.BFLOAT16, 8, 1), _variant(dtypes.BFLOAT16, 1, 8)]
 
 
-@Filling
-def bias_gradient(dy: Operand, out: tuple[Array], stream: StreamLike) -> None:
-    """The sum of ``dy``, which is indexed NCDHW, over all but its channels: in float32, and in a fixed order."""
-    dy = importing.view(dy, "conv3d: dy")
+def bias_gradient(dy: Operand, *, out: Sequence[Operand], stream: StreamLike = None) -> None:
+    """Sum ``dy`` [N, C, D, H, W] over all but its channels into ``out[0]`` [C], in float32 and in a fixed order."""
+    _PATH.call((dy, out[0]), (), stream)
+
+
+def _prepare(varying: Arguments, fixed: Arguments) -> Call:
+    dy, out = importing.view(varying[0], "conv3d: dy"), importing.view(varying[1], "conv3d: out")
     if dy.ndim != 5:
         raise ValueError(f"conv3d: dy has shape {dy.shape}, but needs five axes")
-    check_type("conv3d: dy", dy._type, FLOATS)
-    output = ArrayOutput(dy.shape[1:2], check_type("conv3d: out", out[0]._type, FLOATS))
-    output.check("conv3d", out[0], dy.device, {"dy": dy})
-    if not output.is_empty:
-        _sum(out[0], dy.transpose((0, 2, 3, 4, 1)), streams.resolve(stream, dy.device, [dy._buffer]))
+    check_type("conv3d: dy", dy.dtype, FLOATS)
+    output = ArrayOutput(dy.shape[1:2], check_type("conv3d: out", out.dtype, FLOATS))
+    work = Work(functools.partial(_sum, dy.transpose((0, 2, 3, 4, 1))), is_traceable=True)
+    return Call("conv3d", dy.device, {"dy": dy}, output, varying[1], lambda stream: work)
 
 
-def _sum(out: Array, dy: Array, stream: Stream) -> None:
-    device, dtype = dy.device, dy._type
-    axes = merge_axes(dy.shape[:4], dy.strides[:4])[::-1]
+_PATH = CallPath(_prepare)
+
+
+def _sum(dy: View, out: View, stream: Queue) -> None:
+    axes, channels = merge_axes(dy.shape[:4], dy.strides[:4])[::-1], dy.shape[4]
     extents, strides = zip(*axes, *[(1, 0)] * (_AXES - len(axes)), strict=True)
-    merged, count = (
-        Spec((*extents, len(out)), (*strides, dy.strides[4]), dtype, dy._ptr % CHUNK_BYTES),
-        CHUNK_BYTES // dtype.itemsize,
+    merged, count = dy.strided((*extents, channels), (*strides, dy.strides[4])), CHUNK_BYTES // dy.itemsize
+    pixel_run, channel_run = (
+        count if Spec.of(merged).is_chunked(axis) and merged.shape[axis] % count == 0 else 1 for axis in (0, 4)
     )
-    along_pixels, along_channels = (
-        merged.shape[axis] % count == 0 and matrices.is_chunked(merged, axis) for axis in (0, 4)
-    )
-    columns = len(out) // (count if along_channels else 1)
-    across = 1 if abs(dy.strides[4]) > abs(strides[0]) > 0 else min(specs.bucket(columns), _THREADS)
-    turns = ceil_div(extents[0], _THREADS // across * _IN_FLIGHT * (count if along_pixels else 1)) * math.prod(
-        extents[1:]
-    )
-    strips = ceil_div(columns, across)
-    splits = max(min(device.info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // strips, turns), 1)
+    columns = channels // channel_run
+    across = 1 if abs(dy.strides[4]) > abs(strides[0]) > 0 else symbols.minimum(next_power_of_two(columns), _THREADS)
+    steps = ceil_div(extents[0], _THREADS // across * _IN_FLIGHT * pixel_run) * math.prod(extents[1:])
+    strips, blocks = ceil_div(columns, across), stream.device.info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    splits = symbols.maximum(symbols.minimum(blocks // strips, steps), 1)
 
-    partial = arrays.new(stream, (splits, len(out)), dtypes.FLOAT32, purpose="scratch")
-    lines = _LINES.pack(dy._ptr, *extents, *(stride // dtype.itemsize for stride in merged.strides))
-    values = partial._ptr, lines, turns, len(out), across, splits
-    kernel = kernels.own(device, _variant(dtype, along_channels, along_pixels))
-    kernel._submit(stream, strips * splits, _THREADS, 0, values, [dy._buffer], [partial._buffer])
-    shares.add(out, partial, None, stream)
+    partial = views.new(stream, (splits, channels), dtypes.FLOAT32)
+    lines = _Lines(dy, extents, merged.steps[:4], merged.steps[4])
+    arguments = _Arguments(partial, lines, steps, channels, across, splits)
+    launch(stream, _variant(dy.dtype, channel_run, pixel_run), strips * splits, _THREADS, arguments)
+    partials.reduce(out, partial, None, stream)

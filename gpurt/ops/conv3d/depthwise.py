@@ -1,26 +1,38 @@
 """conv3d where each filter reads one channel, through kernels_src/conv3d/depthwise.cu."""
 
-from __future__ import annotations
-
 import math
-import struct
+from typing import NamedTuple
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.dtypes import DType
+from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.ops import divisors, matrices
-from gpurt.ops.conv3d import geometry, naive
+from gpurt.operands import CHUNK_BYTES, FLOATS, staging
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
-from gpurt.ops.matrices import CHUNK_BYTES
-from gpurt.ops.operands import FLOATS
-from gpurt.runtime import arrays, copies, elementwise, kernels
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
+from gpurt.ops.conv3d.structs import KernelGeometry, Tensor
+from gpurt.runtime import Queue, View, elementwise, launch, views
 
 _THREADS = 128  # as in depthwise.cu
 _MOST_TAPS, _TAPS_IF_LONG = 7, 4  # of the width, whose weights a thread holds in registers
-_WORK = struct.Struct("Q48s")
+
+
+class _Work(NamedTuple):
+    items: int
+    lanes: Divisor
+    runs: Divisor
+    phases: Divisor
+    multiplier: Divisor
+
+
+class _Arguments(NamedTuple):
+    out: Tensor
+    x: Tensor
+    w: Tensor
+    bias: Tensor
+    residual: Tensor
+    geometry: KernelGeometry
+    work: _Work
 
 
 def _run_length(chunked: bool, stride: int) -> int:
@@ -28,64 +40,43 @@ def _run_length(chunked: bool, stride: int) -> int:
     return (4 if chunked else 8) // (1 if stride <= 2 else 2)
 
 
-def _variant(
-    dtype: DType, taps: int, stride: int, bias: DType | None = None, activation: str | None = None, **flags: bool
-) -> Variant:
+def _variant(dtype: DType, bias: DType, taps: int, stride: int, chunked: bool, channels_last: bool) -> Variant:
     held = taps if taps <= _MOST_TAPS else _TAPS_IF_LONG
-    defines: dict[str, str | int] = {"type": dtype.in_kernels, "bias": (bias or dtype).in_kernels}
-    defines |= {name: int(flags.get(name, False)) for name in ("chunked", "channels_last", "replicate")}
-    defines |= {"taps": held, "long": int(held < taps), "stride": min(stride, held)}
-    defines |= {"run": _run_length(flags.get("chunked", False), stride), "activation": activation or "none"}
-    return Variant.of("conv3d/depthwise.cu", "conv3d", **defines)
+    kernel = Variant("conv3d/depthwise.cu", "conv3d", _Arguments)
+    kernel = kernel.also(type=dtype, bias=bias, chunked=chunked, channels_last=channels_last)
+    return kernel.also(taps=held, long=held < taps, stride=min(stride, held), run=_run_length(chunked, stride))
 
 
 def default_variants() -> list[Variant]:
-    chunked = [_variant(dtype, 3, 1, chunked=True, channels_last=True) for dtype in FLOATS]
-    return [*chunked, _variant(dtypes.BFLOAT16, 3, 1)]
+    cases = [*((dtype, True) for dtype in FLOATS), (dtypes.BFLOAT16, False)]
+    return [_variant(each, each, 3, 1, last, last).also(replicate=False, activation="none") for each, last in cases]
 
 
 class Runner:
     name = "depthwise"
 
     def __init__(self, problem: ConvProblem) -> None:
-        x, settings, width = problem.spec(problem.x), problem.settings, problem.geometry[2]
-        per_chunk, multiplier = CHUNK_BYTES // problem.dtype.itemsize, max(problem.filters // settings.groups, 1)
-        chunked = multiplier == 1 and problem.filters % per_chunk == 0 and matrices.is_chunked(x, 4)
-        self._problem, self._chunked, self._geometry = problem, chunked, geometry.pack(problem.geometry)
-        self._variant = _variant(
-            problem.dtype,
-            width.taps,
-            width.stride,
-            problem.bias.dtype if problem.bias else None,
-            settings.activation,
-            chunked=chunked,
-            channels_last=chunked or abs(x.strides[4]) <= abs(x.strides[3]),
-            replicate=settings.padding_mode == "replicate",
-        )
+        self._problem, per_chunk = problem, CHUNK_BYTES // problem.dtype.itemsize
+        fills_chunks = problem.group_filters <= 1 and problem.filters % per_chunk == 0
+        self._chunked = fills_chunks and problem.spec(problem.x).is_chunked(4)
+        self._lanes = per_chunk if self._chunked else 1
+        self._length = _run_length(self._chunked, problem.geometry[2].stride)
+        self.description = f"a depthwise kernel, with {self._length} outputs of {self._lanes} filter(s) in each thread"
 
-        lanes = per_chunk if chunked else 1
-        length = _run_length(chunked, width.stride)
-        phases = min(width.dilation, width.outputs)
-        runs = phases * ceil_div(width.outputs, length * width.dilation)
-        items = math.prod(problem.pixels[:3]) * runs * (problem.filters // lanes)
-        counts = max(problem.filters // lanes, 1), runs, phases, multiplier
-        self._work = _WORK.pack(items, divisors.pack(*counts))
-        self._blocks = elementwise.grid(problem.device, ceil_div(items, _THREADS))
-
-        self.description = f"a depthwise kernel, with {length} outputs of {lanes} filter(s) in each thread"
-        self.workspace_bytes = 0
+    def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
+        problem, chunked, (x, w, bias, residual) = self._problem, self._chunked, operands
+        (x, w, out), width = map(problem.view, (x, w, out)), problem.geometry[2]
         if chunked:
-            self.description += "; copied to put filters last: w"
-            self.workspace_bytes = math.prod(problem.w.shape) * problem.dtype.itemsize
+            scratch = views.new(stream, w.shape, w.dtype, (1, 2, 3, 4, 0))
+            w = staging.copied_in(stream, w, scratch, "w is copied to put its filters last")
+        channels_last = chunked or abs(x.strides[4]) <= abs(x.strides[3])
+        variant = _variant(x.dtype, (bias or x).dtype, width.taps, width.stride, chunked, channels_last)
+        variant = variant.also(replicate=problem.replicates, activation=problem.settings.activation or "none")
 
-    def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
-        problem = self._problem
-        x, w, out = map(problem.view, (operands.x, operands.w, out))
-        if self._chunked:
-            given, w = w, arrays.new(stream, w.shape, w._type, (1, 2, 3, 4, 0), purpose="scratch")
-            copies.copy(w, given, stream)
-        inputs = x, w, operands.bias, None if operands.residual is None else problem.view(operands.residual)
-        values = *map(naive.pack_tensor, (out, *inputs)), self._geometry, self._work
-        reads = [each._buffer for each in inputs if each is not None]
-        kernel = kernels.own(problem.device, self._variant)
-        kernel._submit(stream, self._blocks, _THREADS, 0, values, reads, [out._buffer])
+        phases, lanes = symbols.minimum(width.dilation, width.outputs), problem.filters // self._lanes
+        runs = phases * ceil_div(width.outputs, self._length * width.dilation)
+        divisors = map(Divisor.of, (lanes, runs, phases, problem.group_filters))
+        work = _Work(math.prod(problem.pixels[:3]) * runs * lanes, *divisors)
+        tensors = map(Tensor.of, (out, x, w, bias, residual and problem.view(residual)))
+        arguments = _Arguments._make((*tensors, KernelGeometry.of(problem.geometry), work))
+        launch(stream, variant, elementwise.grid(stream.device, ceil_div(work.items, _THREADS)), _THREADS, arguments)

@@ -1,22 +1,20 @@
-"""Convolutions that reach each kernel and each kind of edge."""
-
-from __future__ import annotations
+"""Convolutions that reach each kernel and each kind of edge, and their gradients."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpurt import dtypes
+from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
-from gpurt.ops.conv3d import geometry, reference
+from gpurt.operands import FLOATS, Spec
+from gpurt.ops.conv3d import geometry, gradients, reference
+from gpurt.ops.conv3d.gradients import GradientProblem
 from gpurt.ops.conv3d.problem import ConvProblem, Settings, describe
-from gpurt.ops.example import Example, Examples, normal, tolerance
-from gpurt.ops.operands import FLOATS
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device, importing
 
 
 def _example(label: str, dtype: DType, x: Ints, w: Ints, **options: Any) -> Example:
@@ -31,17 +29,10 @@ def _example(label: str, dtype: DType, x: Ints, w: Ints, **options: Any) -> Exam
 
 def _to_check(small: bool) -> list[Example]:
     side, video = 6 if small else 48, {"padding": [(2, 0), 1, 1], "padding_mode": "replicate", "activation": "silu"}
+    stem = {"stride": (1, 2, 2), "padding": 2, "layout": "NCDHW"}
     return [
         _example("video", dtypes.BFLOAT16, (1, 4, side, side, 32), (96, 3, 3, 3, 32), **video),
-        _example(
-            "NCDHW stem",
-            dtypes.FLOAT16,
-            (2, 3, 4, side, side),
-            (24, 3, 3, 5, 5),
-            stride=(1, 2, 2),
-            padding=2,
-            layout="NCDHW",
-        ),
+        _example("NCDHW stem", dtypes.FLOAT16, (2, 3, 4, side, side), (24, 3, 3, 5, 5), **stem),
     ]
 
 
@@ -55,3 +46,25 @@ def _typical(device: Device) -> dict[str, ConvProblem]:
 
 
 EXAMPLES = Examples(_to_check, _typical)
+
+
+def of_gradient(prepare: Callable[..., Callable[[], None]], of_weights: bool) -> Examples:
+    """The same convolutions, for a gradient. ``prepare`` is that of its NumPy implementation."""
+
+    def differentiate(forward: Example) -> Example:
+        x, w = (np.asarray(forward.arrays[name]) for name in "xw")
+        arrays: dict[str, Any] = {"dy": forward.expected.astype(x.dtype), **({"x": x} if of_weights else {"w": w})}
+        options = {name: value for name, value in forward.options.items() if name != "activation"}
+        options |= {"w_shape": w.shape} if of_weights else {"x_shape": x.shape}
+        problem, operands = (gradients.describe_weight if of_weights else gradients.describe_data)(**arrays, **options)
+        expected = np.empty(problem.output.shape)
+        prepare(problem, operands, importing.view(expected, "expected"), np.float64)()
+        return forward._replace(arrays=arrays, expected=expected, options=options)
+
+    def typical(device: Device) -> dict[str, GradientProblem]:
+        return {
+            label: GradientProblem(each, Spec.dense(each.output.shape, each.dtype), None, of_weights, each.dtype)
+            for label, each in _typical(device).items()
+        }
+
+    return Examples(lambda small: list(map(differentiate, _to_check(small))), typical)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from gpurt import layout, settings
+from gpurt import layout, settings, symbols
 from gpurt.layout import Ints, ceil_div
-from gpurt.ops import divisors
-from gpurt.ops.operands import MAX_EXTENT
+from gpurt.operands import MAX_EXTENT
 
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 _NAMES = ("depth", "height", "width")
-_AXIS_TAIL = struct.Struct("iiii")
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
 
 
 class Axis(NamedTuple):
@@ -33,17 +35,17 @@ class Axis(NamedTuple):
     def outputs(self) -> int:
         return (self.before + self.size + self.after - self.span) // self.stride + 1
 
-    def part(self, outputs: slice) -> tuple[slice, Axis]:
-        """The inputs that these outputs read, never none, and the axis that leads from those to them."""
+    def part(self, outputs: Span) -> tuple[Span, Axis]:
+        """The inputs that these outputs read, which are at least one, and the axis that convolves only those."""
         low = outputs.start * self.stride - self.before
         high = (outputs.stop - 1) * self.stride - self.before + self.span
-        start = min(max(low, 0), self.size - 1)
-        stop = min(max(high, start + 1), self.size)
-        return slice(start, stop), self._replace(size=stop - start, before=start - low, after=high - stop)
+        start = symbols.minimum(low, self.size - 1) if low > 0 else 0
+        stop = symbols.minimum(symbols.maximum(high, start + 1), self.size)
+        return Span(start, stop), self._replace(size=stop - start, before=start - low, after=high - stop)
 
 
 class Phasing(NamedTuple):
-    """Where an axis of a data gradient has all its phases at once; see kernels_src/conv3d/hopper/phases.cuh."""
+    """An axis of a data gradient that computes all its phases at once; see kernels_src/conv3d/hopper/phases.cuh."""
 
     stride: int
     first_tap: int
@@ -52,13 +54,6 @@ class Phasing(NamedTuple):
 
 
 Geometry: TypeAlias = tuple[Axis, ...]
-
-
-def pack(geometry: Geometry) -> bytes:
-    return b"".join(
-        divisors.pack(axis.outputs, axis.taps) + _AXIS_TAIL.pack(axis.size, axis.stride, axis.dilation, axis.before)
-        for axis in geometry
-    )
 
 
 def resolve(sizes: Ints, taps: Ints, stride: Any, padding: Padding, dilation: Any) -> Geometry:
@@ -93,8 +88,7 @@ def _pairs(padding: Any, axes: Sequence[Axis]) -> list[Ints]:
     if isinstance(padding, str):
         if settings.one_of(padding, ("same", "valid"), "conv3d: padding") == "valid":
             return [(0, 0)] * 3
-        totals = (max((ceil_div(each.size, each.stride) - 1) * each.stride + each.span - each.size, 0) for each in axes)
-        return [(total // 2, total - total // 2) for total in totals]
+        return [(total // 2, total - total // 2) for total in map(_same_padding, axes)]
     given = [
         layout.as_ints(each, "conv3d: padding") for each in (padding if isinstance(padding, Sequence) else [padding])
     ]
@@ -102,3 +96,10 @@ def _pairs(padding: Any, axes: Sequence[Axis]) -> list[Ints]:
         choices = 'an integer, three integers or (before, after) pairs, none negative, or "same" or "valid"'
         raise ValueError(f"conv3d: padding is {padding}; use {choices}")
     return [each * (2 // len(each)) for each in given] * (3 // len(given))
+
+
+def _same_padding(axis: Axis) -> int:
+    """The least that gives ``ceil(size / stride)`` outputs. At a stride of 1 it does not depend on the size."""
+    if axis.stride == 1:
+        return axis.span - 1
+    return symbols.maximum((ceil_div(axis.size, axis.stride) - 1) * axis.stride + axis.span - axis.size, 0)

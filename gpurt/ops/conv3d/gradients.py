@@ -1,39 +1,32 @@
 """Checks the arguments of a convolution's gradient, and describes it by the convolution that it differentiates."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpurt import layout
 from gpurt.dtypes import DType, DTypeLike
-from gpurt.layout import Ints
+from gpurt.operands import FLOATS, ArrayOutput, Operand, Spec, check_type, common_device, present
 from gpurt.ops.conv3d.geometry import Padding
 from gpurt.ops.conv3d.problem import ConvProblem, Settings, checked
-from gpurt.ops.operands import FLOATS, Operand, cached_checks, check_type, common_device, present
-from gpurt.ops.outputs import ArrayOutput
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device, View, importing
 
 DATA, WEIGHT = "conv3d_backward_data", "conv3d_backward_weight"
 
 
 class GradientOperands(NamedTuple):
-    """As the caller indexes them."""
+    """Their axes are in the order that the caller's ``layout`` names."""
 
-    dy: Array
-    factor: Array  # w for the gradient of x, and x for that of w
-    bias: Array | None
+    dy: View
+    factor: View  # w for the gradient of x, and x for that of w
+    bias: View | None
     factor_name: str
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, View]:
         return present(("dy", self.factor_name, "bias"), self[:3])
 
 
 class GradientProblem(NamedTuple):
-    forward: ConvProblem  # in which the operand whose gradient this is has only its shape
+    forward: ConvProblem  # The operand that is differentiated is dense here, since only its shape is known.
     dy: Spec
     bias: Spec | None
     of_weights: bool
@@ -56,12 +49,9 @@ class GradientProblem(NamedTuple):
     def options(self) -> dict[str, Any]:
         forward, options = self.forward, self.forward.options()
         del options["activation"]
-        own = (
-            {"w_shape": forward.w.shape, "out_dtype": self.out_type}
-            if self.of_weights
-            else {"x_shape": forward.x.shape}
-        )
-        return options | own
+        if self.of_weights:
+            return options | {"w_shape": forward.w.shape, "out_dtype": self.out_type}
+        return options | {"x_shape": forward.x.shape}
 
     def fixed(self) -> dict[str, Any]:
         return self.forward.fixed() | {"bias": self.bias and self.bias.dtype}
@@ -69,7 +59,7 @@ class GradientProblem(NamedTuple):
     def bucket(self) -> object:
         return self.forward.bucket(), self.dy.bucket(), bool(self.bias), self.out_type
 
-    def operands(self, make: Callable[[Spec], Array]) -> GradientOperands:
+    def operands(self, make: Callable[[Spec], View]) -> GradientOperands:
         bias = make(self.bias) if self.bias else None
         return GradientOperands(make(self.dy), make(self.factor), bias, "x" if self.of_weights else "w")
 
@@ -117,21 +107,13 @@ def describe_weight(
 
 
 def _describe(op: str, operands: GradientOperands, shape: Any, out_dtype: Any, given: Settings) -> GradientProblem:
-    specs = [None if array is None else Spec.of(array) for array in operands[:3]]
-    extents = layout.as_ints(shape, f"{op}: {'w' if op == WEIGHT else 'x'}_shape")
-    return _problem(op, common_device(op, operands.arrays()), *specs, extents, out_dtype, given)
-
-
-@cached_checks
-def _problem(
-    op: str, device: Device, dy: Spec, factor: Spec, bias: Spec | None, shape: Ints, out_dtype: Any, given: Settings
-) -> GradientProblem:
-    of_weights, dtype = op == WEIGHT, check_type(f"{op}: dy", dy.dtype, FLOATS)
-    if factor.dtype is not dtype:
-        name = "x" if of_weights else "w"
+    of_weights, name, other = op == WEIGHT, operands.factor_name, "w" if op == WEIGHT else "x"
+    dy, factor, bias = Spec.of(operands.dy), Spec.of(operands.factor), Spec.of(operands.bias) if operands.bias else None
+    shape, device = layout.as_ints(shape, f"{op}: {other}_shape"), common_device(op, operands.arrays())
+    if factor.dtype is not (dtype := check_type(f"{op}: dy", dy.dtype, FLOATS)):
         raise TypeError(f"{op}: dy is {dtype} but {name} is {factor.dtype}; convert one with astype")
-    if len(shape) != 5 or min(shape) < 0:
-        raise ValueError(f"{op}: {'w' if of_weights else 'x'}_shape is {shape}, and must be five sizes")
+    if len(shape) != 5 or any(extent < 0 for extent in shape):
+        raise ValueError(f"{op}: {other}_shape is {shape}, and must be five sizes")
     x, w = (factor, Spec.dense(shape, dtype)) if of_weights else (Spec.dense(shape, dtype), factor)
     forward = checked(device, x, w, None, None, given)
     if dy.shape != forward.output.shape:

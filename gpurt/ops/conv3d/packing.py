@@ -1,53 +1,67 @@
 """Puts an operand's channels last and pads each group of them, through kernels_src/conv3d/pack.cu."""
 
-from __future__ import annotations
-
-import functools
-import struct
+from typing import Annotated, NamedTuple
 
 from gpurt import layout
+from gpurt.dtypes import DType
+from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
-from gpurt.ops import divisors
-from gpurt.ops.matrices import CHUNK_BYTES
-from gpurt.ops.operands import MAX_EXTENT
-from gpurt.runtime import arrays, copies, elementwise, kernels
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
+from gpurt.layout import Ints, ceil_div, round_up
+from gpurt.operands import CHUNK_BYTES, MAX_EXTENT, Spec, staging
+from gpurt.runtime import Queue, View, elementwise, launch, views
 
-LAUNCH_CHUNKS = MAX_EXTENT  # the kernel counts them in 32 bits
+LAUNCH_CHUNKS = MAX_EXTENT  # The kernel counts them in 32 bits.
 
 _THREADS, _IN_FLIGHT, _MAX_AXES = 256, 4, 5  # as in pack.cu
-_WALK = struct.Struct("6q60sii4x")
+_LONGEST_STRIDE = CHUNK_BYTES << 32  # The matrix kernels count an input's strides in 32 bits, in chunks.
 
 
-@functools.cache
-def _variant(itemsize: int) -> Variant:
-    return Variant.of("conv3d/pack.cu", "pack", bits=f"u{8 * itemsize}")
+class _Walk(NamedTuple):
+    channel_stride: int
+    strides: Annotated[Ints, _MAX_AXES]
+    group_chunks: Divisor
+    extents: Annotated[tuple[Divisor, ...], _MAX_AXES - 1]
+    axes: int
+    channels: int
 
 
-def default_variants() -> list[Variant]:
-    return [_variant(2), _variant(4)]
+class _Arguments(NamedTuple):
+    out: View
+    source: View
+    walk: _Walk
+    chunks: int
 
 
-def pack(array: Array, groups: int, group_channels: int, stream: Stream) -> Array:
-    """Dense scratch memory, with each group padded with zeros to ``group_channels``, which fill whole chunks."""
-    packed = arrays.new(stream, (*array.shape[:4], groups * group_channels), array._type, purpose="scratch")
-    pack_into(packed, array, stream, groups)
+VARIANTS = {size: Variant("conv3d/pack.cu", "pack", _Arguments).also(bits=f"u{8 * size}") for size in (2, 4)}
+
+
+def padded(channels: int, dtype: DType) -> int:
+    """A group's channels, once they fill whole chunks."""
+    return round_up(channels or 1, CHUNK_BYTES // dtype.itemsize)
+
+
+def is_packed(spec: Spec, groups: int) -> bool:
+    """Whether kernels can read it in chunks as it is."""
+    is_whole = spec.shape[4] == groups * padded(spec.shape[4] // groups, spec.dtype)
+    in_range = (0 < stride < _LONGEST_STRIDE or extent <= 1 for extent, stride in zip(*spec[:2], strict=True))
+    return is_whole and spec.is_chunked(4) and all(in_range)
+
+
+def pack(array: View, groups: int, stream: Queue, name: str) -> View:
+    """A dense copy, with each group of channels padded with zeros to whole chunks. ``name`` is for the note."""
+    *outer, channels = array.shape
+    given, step = channels // groups, array.strides[4]
+    packed = views.new(stream, (*outer, groups * padded(given, array.dtype)), array.dtype)
+    if packed.shape[4] == channels:
+        return staging.copied_in(stream, array, packed, f"{name} is copied to put its channels last")
+    stream.note(f"{name} is copied to pad its channels")
+    if packed.size:
+        by_group = array.strided((*outer, groups, given), (*array.strides[:4], given * step, step))
+        _pad(packed.reshape(*outer, groups, packed.shape[4] // groups), by_group, stream)
     return packed
 
 
-def pack_into(packed: Array, array: Array, stream: Stream, groups: int) -> None:
-    *outer, channels = array.shape
-    if packed.shape == array.shape:
-        copies.copy(packed, array, stream)
-    elif packed.size:
-        given, step = channels // groups, array.strides[4]
-        by_group = array._view((*outer, groups, given), (*array.strides[:4], given * step, step))
-        _pad(packed.reshape(*outer, groups, packed.shape[4] // groups), by_group, stream)
-
-
-def _pad(packed: Array, source: Array, stream: Stream) -> None:
+def _pad(packed: View, source: View, stream: Queue) -> None:
     chunks, size = packed.nbytes // CHUNK_BYTES, packed.itemsize
     if chunks > LAUNCH_CHUNKS:
         axis = next(axis for axis, extent in enumerate(packed.shape) if extent > 1)  # so that each half stays dense
@@ -57,11 +71,9 @@ def _pad(packed: Array, source: Array, stream: Stream) -> None:
             _pad(packed[key], source[key], stream)
         return
 
-    axes = layout.merge_axes(source.shape[:5], source.strides[:5])[::-1] or [(1, 0)]
-    extents, strides = zip(*axes, *[(1, 0)] * (_MAX_AXES - len(axes)), strict=True)
-    counts = divisors.pack(packed.shape[5] * size // CHUNK_BYTES, *extents[:-1])
-    steps = [stride // size for stride in (source.strides[5], *strides)]
-    values = packed._ptr, source._ptr, _WALK.pack(*steps, counts, len(axes), source.shape[5]), chunks
+    axes = layout.merge_axes(source.shape[:5], source.steps[:5])[::-1] or [(1, 0)]
+    extents, steps = zip(*axes, *[(1, 0)] * (_MAX_AXES - len(axes)), strict=True)
+    group_chunks, divisors = Divisor.of(packed.shape[5] * size // CHUNK_BYTES), tuple(map(Divisor.of, extents[:-1]))
+    walk = _Walk(source.steps[5], steps, group_chunks, divisors, len(axes), source.shape[5])
     blocks = elementwise.grid(stream.device, ceil_div(chunks, _THREADS * _IN_FLIGHT))
-    kernel = kernels.own(stream.device, _variant(size))
-    kernel._submit(stream, blocks, _THREADS, 0, values, [source._buffer], [packed._buffer])
+    launch(stream, VARIANTS[size], blocks, _THREADS, _Arguments(packed, source, walk, chunks))

@@ -6,28 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpurt import dtypes, settings
+from gpurt import dtypes, settings, symbols
 from gpurt.dtypes import DType
 from gpurt.layout import Ints, as_int
-from gpurt.ops import limits
+from gpurt.operands import FLOATS, MAX_EXTENT, ArrayOutput, Operand, Spec, check_type, checks, limits
 from gpurt.ops.conv3d import geometry
 from gpurt.ops.conv3d.geometry import Geometry, Padding, Phasing
-from gpurt.ops.operands import (
-    FLOATS,
-    MAX_EXTENT,
-    Operand,
-    cached_checks,
-    check_type,
-    common_device,
-    frozen_integers,
-    permits_tf32,
-    present,
-)
-from gpurt.ops.outputs import ArrayOutput
-from gpurt.ops.specs import Spec
-from gpurt.runtime import importing
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.devices import Device
+from gpurt.runtime import Device, View, importing
 
 _ACTIVATIONS = ("relu", "gelu", "silu")
 _THIN_GROUP = 16  # channels times filters
@@ -35,15 +20,15 @@ _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)  # from the o
 
 
 class ConvOperands(NamedTuple):
-    """As the caller indexes them."""
+    """Their axes are in the order that the caller's ``layout`` names."""
 
-    x: Array
-    w: Array
-    bias: Array | None
-    residual: Array | None
+    x: View
+    w: View
+    bias: View | None
+    residual: View | None
 
-    def arrays(self) -> dict[str, Array]:
-        return present(self._fields, self)
+    def arrays(self) -> dict[str, View]:
+        return checks.present(self._fields, self)
 
 
 class Settings(NamedTuple):
@@ -58,9 +43,9 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, stride: Any, padding: Any, dilation: Any, groups: int, *others: Any) -> Settings:
-        """As they are given, but with plain integers, so that they can be a key."""
+        """The caller's options, with plain integers and tuples so that they can be hashed."""
         given = {"stride": stride, "padding": padding, "dilation": dilation}
-        sizes = [frozen_integers(value, f"conv3d: {name}") for name, value in given.items()]
+        sizes = [checks.frozen_integers(value, f"conv3d: {name}") for name, value in given.items()]
         return cls._make((*sizes, as_int(groups, "conv3d: groups"), *others))
 
 
@@ -72,8 +57,8 @@ class ConvProblem(NamedTuple):
     bias: Spec | None
     geometry: Geometry
     settings: Settings
-    keeps_sums: bool = False  # whether the result is float32
-    phasing: tuple[Phasing, ...] = ()  # only hopper takes it, and only on operands that need no copy
+    keeps_float32: bool = False  # whether the result is left in the type of the accumulator
+    phasing: tuple[Phasing, ...] = ()  # Only hopper takes it, and only on operands that need no copy.
 
     @property
     def dtype(self) -> DType:
@@ -81,15 +66,23 @@ class ConvProblem(NamedTuple):
 
     @property
     def out_type(self) -> DType:
-        return dtypes.FLOAT32 if self.keeps_sums else self.dtype
+        return dtypes.FLOAT32 if self.keeps_float32 else self.dtype
 
     @property
     def tf32(self) -> bool:
         return self.settings.precision == "tf32"
 
     @property
+    def replicates(self) -> bool:
+        return self.settings.padding_mode == "replicate"
+
+    @property
     def filters(self) -> int:
         return self.w.shape[0]
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.settings.groups
 
     @property
     def group_channels(self) -> int:
@@ -98,12 +91,11 @@ class ConvProblem(NamedTuple):
     @property
     def has_thin_groups(self) -> bool:
         """Whether a matrix unit would multiply little but padding."""
-        groups = self.settings.groups
-        return groups > 1 and self.group_channels * self.filters // groups <= _THIN_GROUP
+        return self.settings.groups > 1 and self.group_channels * self.group_filters <= _THIN_GROUP
 
     @property
     def pixels(self) -> Ints:
-        """Of the result."""
+        """The result's samples, depth, height and width."""
         return self.x.shape[0], *(axis.outputs for axis in self.geometry)
 
     @property
@@ -115,14 +107,16 @@ class ConvProblem(NamedTuple):
     def order_like(self, given: Spec) -> Ints | None:
         """The memory order that has the channels first if ``given`` has, and otherwise last."""
         x, named_first = self.spec(given), self.settings.layout == "NCDHW"
-        steps = [abs(stride) for extent, stride in zip(x.shape[1:4], x.strides[1:4], strict=True) if extent > 1]
-        lies_first = abs(x.strides[4]) > min(steps) if steps and x.shape[4] > 1 else named_first
+        if x.shape[4] <= 1 or symbols.maximum(*x.shape[1:4]) <= 1:
+            return None
+        lies_first = any(abs(x.strides[4]) > abs(x.strides[axis]) and x.shape[axis] > 1 for axis in (3, 2, 1))
         return None if lies_first == named_first else _CHANNELS_FIRST if lies_first else _CHANNELS_LAST
 
     def spec(self, given: Spec) -> Spec:
+        """``given``, indexed with its channels last. ``view`` does the same for an array."""
         return _with_channels_last(given, self.settings.layout)
 
-    def view(self, given: Array) -> Array:
+    def view(self, given: View) -> View:
         return given.transpose(_CHANNELS_LAST) if self.settings.layout == "NCDHW" else given
 
     def options(self) -> dict[str, Any]:
@@ -135,10 +129,9 @@ class ConvProblem(NamedTuple):
     def bucket(self) -> object:
         return [each and each.bucket() for each in self[1:5]], self.w.shape, self.settings
 
-    def operands(self, make: Callable[[Spec], Array]) -> ConvOperands:
-        return ConvOperands(
-            make(self.x), make(self.w), *(make(each) if each else None for each in (self.bias, self.residual))
-        )
+    def operands(self, make: Callable[[Spec], View]) -> ConvOperands:
+        addends = (make(each) if each else None for each in (self.bias, self.residual))
+        return ConvOperands(make(self.x), make(self.w), *addends)
 
     def __str__(self) -> str:
         shapes = f"{list(self.x.shape)} * {list(self.w.shape)} -> {list(self.output.shape)}"
@@ -178,22 +171,19 @@ def describe(
     )
     given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, activation, precision)
     specs = [None if array is None else Spec.of(array) for array in operands]
-    return checked(common_device("conv3d", operands.arrays()), *specs, given), operands
+    return checked(checks.common_device("conv3d", operands.arrays()), *specs, given), operands
 
 
-@cached_checks
 def checked(device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, given: Settings) -> ConvProblem:
-    dtype = check_type("conv3d: x", x.dtype, FLOATS)
+    dtype, activation = check_type("conv3d: x", x.dtype, FLOATS), given.activation
     for name, other in (("w", w), ("residual", residual)):
         if other and other.dtype is not dtype:
             raise TypeError(f"conv3d: x is {dtype} but {name} is {other.dtype}; convert one with astype")
     chosen = given._replace(
         padding_mode=settings.one_of(given.padding_mode, ("zeros", "replicate"), "conv3d: padding_mode"),
         layout=settings.one_of(given.layout, ("ndhwc", "ncdhw"), "conv3d: layout").upper(),
-        activation=None
-        if given.activation is None
-        else settings.one_of(given.activation, _ACTIVATIONS, "conv3d: activation"),
-        precision="tf32" if permits_tf32("conv3d", given.precision) and dtype is dtypes.FLOAT32 else "highest",
+        activation=None if activation is None else settings.one_of(activation, _ACTIVATIONS, "conv3d: activation"),
+        precision="tf32" if checks.permits_tf32("conv3d", given.precision) and dtype is dtypes.FLOAT32 else "highest",
     )
     if len(x.shape) != 5 or len(w.shape) != 5:
         raise ValueError(f"conv3d: x has shape {x.shape} and w {w.shape}, but each needs five axes")
@@ -201,7 +191,7 @@ def checked(device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec 
         _with_channels_last(each, chosen.layout).shape for each in (x, w)
     )
     _check_channels(channels, filters, group_channels, chosen)
-    if max(*x.shape, filters, math.prod(taps) * (group_channels + 8)) > MAX_EXTENT:
+    if limits.exceeds(*x.shape, filters, math.prod(taps) * (group_channels + 8)):
         raise ValueError(
             f"conv3d: x is {x.shape} and w {w.shape}, but no axis, and no filter's size, may pass {MAX_EXTENT:,}"
         )

@@ -1,32 +1,23 @@
 """conv3d in NumPy: the cpu device's implementation, and the op's definition."""
 
-from __future__ import annotations
-
-import functools
 import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from gpurt.families import host
+from gpurt.families.host import Computation
 from gpurt.layout import Ints
-from gpurt.ops import activations, on_host
+from gpurt.operands import Values
 from gpurt.ops.conv3d.geometry import Axis, Geometry
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
-from gpurt.ops.on_host import Computation
-from gpurt.ops.operands import Values
-from gpurt.runtime import copies
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.exporting import host_view
-
-NAME = on_host.NAME
-refusal = on_host.refusal
-default_variants = on_host.default_variants
+from gpurt.runtime import View, copies, host_view
 
 DESCRIPTION = "one NumPy product in float32 for each sample and tap"  # of the gradients too
 
 
-def prepare(problem: ConvProblem, operands: ConvOperands, out: Array, sums: type = np.float32) -> Computation:
+def prepare(problem: ConvProblem, operands: ConvOperands, out: View, sums: type = np.float32) -> Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     x, w, target = (host_view(problem.view(each)) for each in (operands.x, operands.w, out))
     bias = None if operands.bias is None else host_view(operands.bias)
@@ -40,15 +31,14 @@ def prepare(problem: ConvProblem, operands: ConvOperands, out: Array, sums: type
                 total = total + bias.astype(sums)
             if residual is not None:
                 total = total + residual[sample].astype(sums)
-            copies.assign(target[sample], activations.apply(problem.settings.activation, total))
+            copies.assign(target[sample], host.activate(problem.settings.activation, total))
 
     return compute
 
 
 def pad(problem: ConvProblem, sample: Values) -> Values:
     padding = [*((axis.before, axis.after) for axis in problem.geometry), (0, 0)]
-    replicates = problem.settings.padding_mode == "replicate" and sample.size
-    return np.pad(sample, padding, "edge") if replicates else np.pad(sample, padding)
+    return np.pad(sample, padding, "edge") if problem.replicates and sample.size else np.pad(sample, padding)
 
 
 def windows(axes: Geometry) -> Iterator[tuple[Ints, tuple[slice, ...]]]:
@@ -71,5 +61,4 @@ def _convolve(problem: ConvProblem, x: Values, w: Values) -> Values:
     return total.swapaxes(0, 1).reshape(*problem.pixels[1:], len(w))
 
 
-def runners(problem: ConvProblem) -> Iterator[on_host.Runner[ConvOperands]]:
-    yield on_host.Runner(DESCRIPTION, functools.partial(prepare, problem))
+NUMPY = host.implementation(DESCRIPTION, prepare)

@@ -1,23 +1,21 @@
 """Cuts a convolution into slabs, so that scratch memory stays bounded and kernels can count in 32 bits."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
+from gpurt import symbols
 from gpurt.errors import UnsupportedError
 from gpurt.layout import Ints, ceil_div
-from gpurt.ops.conv3d.geometry import Geometry
-from gpurt.ops.limits import MAX_LAUNCHES, MAX_SLABS
-from gpurt.ops.operands import MAX_EXTENT
-from gpurt.runtime.arrays import Array
+from gpurt.operands.limits import MAX_EXTENT, MAX_LAUNCHES, MAX_SLABS
+from gpurt.ops.conv3d.geometry import Geometry, Span
+from gpurt.runtime import Queue, View
 
 SLAB_BYTES = 512 << 20  # of scratch
 SLAB_PIXELS = MAX_EXTENT
 
-Box: TypeAlias = tuple[slice, ...]  # some samples, planes, rows and columns
+Box: TypeAlias = tuple[Span, ...]  # some samples, planes, rows and columns
 
 
 def extents(box: Box) -> Ints:
@@ -29,11 +27,17 @@ def pixels(box: Box) -> int:
 
 
 def whole(shape: Ints) -> Box:
-    return tuple([slice(0, extent) for extent in shape])
+    return tuple([Span(0, extent) for extent in shape])
 
 
-def part(array: Array, box: Box) -> Array:
-    return array if extents(box) == array.shape[:4] else array[box]
+def part(array: View, box: Box) -> View:
+    offset = sum(span.start * stride for span, stride in zip(box, array.strides, strict=False) if span.start)
+    return array.strided((*extents(box), array.shape[4]), array.strides, offset)
+
+
+def note_count(count: int, stream: Queue) -> None:
+    if count > 1:
+        stream.note(f"in {count} slabs")
 
 
 class Slab(NamedTuple):
@@ -44,13 +48,13 @@ class Slab(NamedTuple):
     geometry: Geometry
 
     @classmethod
-    def of(cls, geometry: Geometry, outputs: Box) -> Slab:
+    def of(cls, geometry: Geometry, outputs: Box) -> Self:
         inputs, axes = zip(*(axis.part(span) for axis, span in zip(geometry, outputs[1:], strict=True)), strict=True)
         return cls(outputs, (outputs[0], *inputs), axes)
 
 
 def cut(box: Box, scratch_bytes: Callable[[Box], int], phases: int = 1) -> list[Box]:
-    """Each slab takes a launch for each of ``phases``."""
+    """Boxes that each need little scratch. Each takes ``phases`` launches, and too many raise UnsupportedError."""
     most = min(MAX_SLABS, MAX_LAUNCHES // phases)
     if not most or len(boxes := list(itertools.islice(_cut(box, scratch_bytes), most + 1))) > most:
         raise UnsupportedError(
@@ -61,12 +65,14 @@ def cut(box: Box, scratch_bytes: Callable[[Box], int], phases: int = 1) -> list[
 
 
 def _cut(box: Box, scratch_bytes: Callable[[Box], int]) -> Iterator[Box]:
-    """Along the outermost axis that is left, so that a piece's pixels stay evenly spaced."""
-    pieces = max(ceil_div(scratch_bytes(box), SLAB_BYTES), ceil_div(pixels(box), SLAB_PIXELS))
+    """Cut the outermost axis that is longer than 1, so that a piece's pixels stay evenly spaced."""
+    pieces = symbols.maximum(ceil_div(scratch_bytes(box), SLAB_BYTES), ceil_div(pixels(box), SLAB_PIXELS))
     if pieces <= 1 or pixels(box) <= 1:
         yield box
         return
     axis, extent = next(pair for pair in enumerate(extents(box)) if pair[1] > 1)
     step, span = ceil_div(extent, pieces), box[axis]
-    for start in range(span.start, span.stop, step):
-        yield from _cut((*box[:axis], slice(start, min(start + step, span.stop)), *box[axis + 1 :]), scratch_bytes)
+    for index in range(ceil_div(extent, step)):
+        start = span.start + index * step
+        piece = Span(start, symbols.minimum(start + step, span.stop))
+        yield from _cut((*box[:axis], piece, *box[axis + 1 :]), scratch_bytes)

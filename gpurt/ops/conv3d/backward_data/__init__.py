@@ -1,28 +1,23 @@
 """The gradient of a convolution's input, which is also transposed convolution."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from gpurt.ops.conv3d import gradient_examples, gradients, portable
-from gpurt.ops.conv3d.backward_data import naive, reference
-from gpurt.ops.conv3d.backward_data.by_forward import ByForward
+from gpurt.dispatch import Op
+from gpurt.operands import Operand
+from gpurt.ops.conv3d import examples, gradients
+from gpurt.ops.conv3d.backward_data.by_forward import HOPPER, PORTABLE
+from gpurt.ops.conv3d.backward_data.naive import NAIVE
+from gpurt.ops.conv3d.backward_data.reference import NUMPY, prepare
 from gpurt.ops.conv3d.geometry import Padding
-from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.ops.conv3d.hopper import forward as hopper
-from gpurt.ops.dispatch import Op
-from gpurt.ops.operands import Operand
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
+from gpurt.runtime import Array, StreamLike
 
-BACKWARD_DATA: Op[GradientProblem, GradientOperands] = Op(
+CONV3D_BACKWARD_DATA = Op(
     gradients.DATA,
-    "dy w bias out x_shape stride padding dilation groups padding_mode layout precision impl",
     gradients.describe_data,
-    [reference, ByForward(hopper), ByForward(portable), naive],
-    aliases={},
-    examples=gradient_examples.of(reference.prepare, of_weights=False),
-    only_on_request=("naive",),
+    [NUMPY, HOPPER, PORTABLE, NAIVE],
+    examples.of_gradient(prepare, of_weights=False),
+    varying="dy x_shape out",
+    fixed="w bias stride padding dilation groups padding_mode layout precision impl",
 )
 
 
@@ -43,13 +38,11 @@ def conv3d_backward_data(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """The gradient of ``x``, given that of ``conv3d(x, w)`` with the same options. It follows ``dy``'s memory order.
+    """The gradient of ``x``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
 
     This is also the transposed convolution of ``dy``, so it adds a ``bias``, with an entry for each of x's channels.
+    The result has the shape ``x_shape``, and ``dy``'s type and memory order. Types and errors are as in ``conv3d``.
     """
-    arrays, options = (
-        (dy, w, bias, out),
-        (x_shape, stride, padding, dilation, groups, padding_mode, layout, precision, impl),
-    )
-    result: Array = BACKWARD_DATA._call(arrays, options, stream)
+    fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, impl
+    result: Array = CONV3D_BACKWARD_DATA.call((dy, x_shape, out), fixed, stream)
     return result

@@ -1,47 +1,51 @@
 """The data gradient by its definition, through kernels_src/conv3d/naive_data.cu."""
 
-from __future__ import annotations
+from typing import NamedTuple
 
-from collections.abc import Iterator
-
-from gpurt import dtypes
-from gpurt.backends.protocol import Target
-from gpurt.dtypes import DType
+from gpurt.dispatch import Implementation
+from gpurt.dtypes import BFLOAT16
 from gpurt.jit.build import Variant
-from gpurt.ops.conv3d import geometry, naive
+from gpurt.ops.conv3d import naive
 from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
-
-NAME = "naive"
+from gpurt.ops.conv3d.structs import KernelGeometry, Tensor
+from gpurt.runtime import Queue, View
 
 
-def refusal(problem: GradientProblem) -> str | None:
-    return None
+class _Arguments(NamedTuple):
+    dx: Tensor
+    dy: Tensor
+    w: Tensor
+    bias: Tensor
+    geometry: KernelGeometry
+    inputs: int
+    groups: int
+    filters: int
+    channels: int
 
 
-def _variant(dtype: DType, bias: DType, padding_mode: str) -> Variant:
-    options = {"type": dtype.in_kernels, "bias": bias.in_kernels}
-    return Variant.of("conv3d/naive_data.cu", "data_gradient", **options, replicate=int(padding_mode == "replicate"))
-
-
-def default_variants(target: Target) -> list[Variant]:
-    return [_variant(dtypes.BFLOAT16, dtypes.BFLOAT16, "zeros")]
+_KERNEL = Variant("conv3d/naive_data.cu", "data_gradient", _Arguments)
 
 
 class _Runner:
-    name, description, workspace_bytes = naive.Runner.name, naive.Runner.description, 0
+    name, description = naive.Runner.name, naive.Runner.description
 
     def __init__(self, problem: GradientProblem) -> None:
-        self._forward = forward = problem.forward
-        self._variant = _variant(forward.dtype, (problem.bias or problem.dy).dtype, forward.settings.padding_mode)
+        self._forward = problem.forward
 
-    def __call__(self, operands: GradientOperands, out: Array, stream: Stream) -> None:
-        forward, groups = self._forward, self._forward.settings.groups
-        tensors = [*map(forward.view, (out, operands.dy, operands.factor)), operands.bias]
-        sizes = out.size, groups, forward.filters // groups, forward.group_channels
-        naive.launch(self._variant, out.size, tensors, stream, geometry.pack(forward.geometry), *sizes)
+    def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
+        forward, (dy, w, bias, _) = self._forward, operands
+        variant = _KERNEL.also(type=dy.dtype, bias=(bias or dy).dtype, replicate=forward.replicates)
+        tensors, geometry = (
+            map(Tensor.of, (*map(forward.view, (out, dy, w)), bias)),
+            KernelGeometry.of(forward.geometry),
+        )
+        sizes = out.size, forward.settings.groups, forward.group_filters, forward.group_channels
+        naive.launch_items(stream, variant, out.size, _Arguments._make((*tensors, geometry, *sizes)))
 
 
-def runners(problem: GradientProblem) -> Iterator[_Runner]:
-    yield _Runner(problem)
+NAIVE: Implementation[GradientProblem, GradientOperands] = Implementation(
+    "naive",
+    lambda problem: [_Runner(problem)],
+    default_variants=lambda target: [_KERNEL.also(type=BFLOAT16, bias=BFLOAT16, replicate=False)],
+    only_on_request=True,
+)

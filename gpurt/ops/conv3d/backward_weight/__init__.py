@@ -1,28 +1,25 @@
 """The gradient of a convolution's weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
+from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
-from gpurt.ops.conv3d import gradient_examples, gradients
-from gpurt.ops.conv3d.backward_weight import naive, portable, reference
+from gpurt.operands import Operand
+from gpurt.ops.conv3d import examples, gradients
+from gpurt.ops.conv3d.backward_weight.hopper import HOPPER
+from gpurt.ops.conv3d.backward_weight.naive import NAIVE
+from gpurt.ops.conv3d.backward_weight.portable import PORTABLE
+from gpurt.ops.conv3d.backward_weight.reference import NUMPY, prepare
 from gpurt.ops.conv3d.geometry import Padding
-from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.ops.conv3d.hopper import gradient as hopper
-from gpurt.ops.dispatch import Op
-from gpurt.ops.operands import Operand
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import StreamLike
+from gpurt.runtime import Array, StreamLike
 
-BACKWARD_WEIGHT: Op[GradientProblem, GradientOperands] = Op(
+CONV3D_BACKWARD_WEIGHT = Op(
     gradients.WEIGHT,
-    "x dy out w_shape stride padding dilation groups padding_mode layout precision out_dtype impl",
     gradients.describe_weight,
-    [reference, hopper, portable, naive],
-    aliases={},
-    examples=gradient_examples.of(reference.prepare, of_weights=True),
-    only_on_request=("naive",),
+    [NUMPY, HOPPER, PORTABLE, NAIVE],
+    examples.of_gradient(prepare, of_weights=True),
+    varying="x dy out",
+    fixed="w_shape stride padding dilation groups padding_mode layout precision out_dtype impl",
 )
 
 
@@ -43,13 +40,11 @@ def conv3d_backward_weight(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """The gradient of ``w``, given that of ``conv3d(x, w)`` with the same options. It follows ``x``'s memory order.
+    """The gradient of ``w``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
 
-    It is summed in float32 and in a fixed order, so the same plan gives the same bits every time.
+    It is summed in float32 and in a fixed order, so the same plan gives the same bits every time. The result has the
+    shape ``w_shape``, ``x``'s memory order, and ``x``'s type unless ``out_dtype`` is given. Errors are ``conv3d``'s.
     """
-    arrays, options = (
-        (x, dy, out),
-        (w_shape, stride, padding, dilation, groups, padding_mode, layout, precision, out_dtype, impl),
-    )
-    result: Array = BACKWARD_WEIGHT._call(arrays, options, stream)
+    fixed = w_shape, stride, padding, dilation, groups, padding_mode, layout, precision, out_dtype, impl
+    result: Array = CONV3D_BACKWARD_WEIGHT.call((x, dy, out), fixed, stream)
     return result

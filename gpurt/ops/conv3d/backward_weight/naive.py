@@ -1,36 +1,33 @@
 """The weight gradient by its definition, through kernels_src/conv3d/naive_weight.cu."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from gpurt import dtypes
-from gpurt.backends.protocol import Target
-from gpurt.dtypes import DType
+from gpurt import dtypes, symbols
+from gpurt.dispatch import Implementation
 from gpurt.jit.build import Variant
-from gpurt.ops.conv3d import geometry, naive, shares
+from gpurt.ops.conv3d import naive, partials
 from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.runtime import arrays
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
-
-NAME = "naive"
+from gpurt.ops.conv3d.structs import KernelGeometry, Tensor
+from gpurt.runtime import Queue, View, views
 
 _THREADS_PER_MULTIPROCESSOR, _MOST_SPLITS = 4096, 512
 
 
-def refusal(problem: GradientProblem) -> str | None:
-    return None
+class _Arguments(NamedTuple):
+    partial: Tensor
+    x: Tensor
+    dy: Tensor
+    geometry: KernelGeometry
+    weights: int
+    lines: int
+    splits: int
+    filters: int
+    group_filters: int
+    channels: int
 
 
-def _variant(dtype: DType, padding_mode: str) -> Variant:
-    replicate = int(padding_mode == "replicate")
-    return Variant.of("conv3d/naive_weight.cu", "weight_gradient", type=dtype.in_kernels, replicate=replicate)
-
-
-def default_variants(target: Target) -> list[Variant]:
-    return [_variant(dtypes.BFLOAT16, "zeros")]
+_KERNEL = Variant("conv3d/naive_weight.cu", "weight_gradient", _Arguments)
 
 
 class Runner:
@@ -38,21 +35,29 @@ class Runner:
 
     def __init__(self, problem: GradientProblem) -> None:
         self._forward = forward = problem.forward
-        self._lines, weights = math.prod(forward.pixels[:3]), math.prod(forward.w.shape)
-        wanted = problem.device.info.multiprocessors * _THREADS_PER_MULTIPROCESSOR // max(weights, 1)
-        self._splits = max(min(wanted, self._lines, _MOST_SPLITS), 1)
-        self.description = f"{self._splits} thread(s) for each weight, on plain multiply-adds"
-        self.workspace_bytes = 4 * self._splits * weights
+        self._lines = math.prod(forward.pixels[:3])
+        wanted = problem.device.info.multiprocessors * _THREADS_PER_MULTIPROCESSOR // (math.prod(forward.w.shape) or 1)
+        self._splits = symbols.maximum(symbols.minimum(wanted, self._lines, _MOST_SPLITS), 1)
 
-    def __call__(self, operands: GradientOperands, out: Array, stream: Stream) -> None:
-        forward, variant = self._forward, _variant(self._forward.dtype, self._forward.settings.padding_mode)
+    @property
+    def description(self) -> str:
+        return f"{self._splits} thread(s) for each weight, on plain multiply-adds"
+
+    def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
+        forward = self._forward
         dw, x, dy = map(forward.view, (out, operands.factor, operands.dy))
-        partial = arrays.new(stream, (self._splits, *dw.shape), dtypes.FLOAT32, (0, 2, 3, 4, 5, 1), "scratch")
-        sizes = self._lines, self._splits, len(dw), len(dw) // forward.settings.groups, dw.shape[4]
-        tensors = [partial[0], x, dy]
-        naive.launch(variant, partial.size, tensors, stream, geometry.pack(forward.geometry), dw.size, *sizes)
-        shares.add(dw, partial, None, stream)
+        partial = views.new(stream, (self._splits, *dw.shape), dtypes.FLOAT32, (0, 2, 3, 4, 5, 1))
+        sizes = dw.size, self._lines, self._splits, forward.filters, forward.group_filters, forward.group_channels
+        arguments = _Arguments._make(
+            (*map(Tensor.of, (partial[0], x, dy)), KernelGeometry.of(forward.geometry), *sizes)
+        )
+        naive.launch_items(stream, _KERNEL.also(type=x.dtype, replicate=forward.replicates), partial.size, arguments)
+        partials.reduce(dw, partial, None, stream)
 
 
-def runners(problem: GradientProblem) -> Iterator[Runner]:
-    yield Runner(problem)
+NAIVE: Implementation[GradientProblem, GradientOperands] = Implementation(
+    "naive",
+    lambda problem: [Runner(problem)],
+    default_variants=lambda target: [_KERNEL.also(type=dtypes.BFLOAT16, replicate=False)],
+    only_on_request=True,
+)

@@ -1,100 +1,105 @@
 """The weight gradient on any device, as an implicit product, through kernels_src/conv3d/portable_weight.cu."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from gpurt import dtypes
+from gpurt import symbols
 from gpurt.backends.protocol import Target
-from gpurt.dtypes import DType
+from gpurt.dispatch import Implementation, Runner
+from gpurt.dtypes import FLOAT32, DType
+from gpurt.families import portable
+from gpurt.families.portable import Tiling
+from gpurt.families.structs import Matrix
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
-from gpurt.ops import matrices, specs, tiling
-from gpurt.ops.conv3d import geometry, portable, shares
-from gpurt.ops.conv3d import staging as forward_staging
-from gpurt.ops.conv3d.backward_weight import naive, staging
-from gpurt.ops.conv3d.backward_weight.staging import Staged
+from gpurt.layout import ceil_div, next_power_of_two
+from gpurt.operands import FLOATS
+from gpurt.ops.conv3d import bias_gradient, packing, partials
+from gpurt.ops.conv3d.backward_weight import layouts, naive
 from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.ops.operands import FLOATS
-from gpurt.ops.tiling import Tiling
-from gpurt.runtime import arrays, elementwise, kernels
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
+from gpurt.ops.conv3d.layouts import as_matrix
+from gpurt.ops.conv3d.portable import Input
+from gpurt.ops.conv3d.structs import KernelGeometry
+from gpurt.runtime import Queue, View, elementwise, launch, views
 
-NAME = "portable"
-
-SHORTEST_SHARE, _LONGEST_SHARE = 512, 1 << 16  # pixels; a matrix unit truncates, so a longer sum would shrink
+_SHORTEST_SPLIT, _LONGEST_SPLIT = 512, 1 << 16  # in pixels. A matrix unit truncates, so a longer sum would shrink.
 _BLOCKS_PER_MULTIPROCESSOR = 6
-_MOST_SHARE_BYTES = 256 << 20
+_MOST_PARTIAL_BYTES = 256 << 20
 
 
-def refusal(problem: GradientProblem) -> str | None:
-    return None
+class _Arguments(NamedTuple):
+    partials: View
+    x: Input
+    dy: Matrix
+    geometry: KernelGeometry
+    pixels: int
+    splits: int
+    groups: int
+    filters: int
+    padded_filters: int
 
 
 def _tiling(target: Target, dtype: DType, tf32: bool, filters: int) -> Tiling:
-    tall, columns = tiling.choose(target, dtype, tf32, few_rows=False, chunked=True), max(specs.bucket(filters), 32)
+    tall = portable.choose(target, dtype, tf32, few_rows=False, chunked=True)
+    columns = max(next_power_of_two(filters), 32)
     return tall._replace(columns=columns, warp_rows=32, warp_columns=columns) if filters <= 64 else tall
 
 
-def _variant(shape: Tiling, dtype: DType, padding_mode: str = "zeros", tf32: bool = False) -> Variant:
-    defines: dict[str, str | int] = {"in": dtype.in_kernels, "tiling": shape.define(), "tf32": int(tf32)}
-    defines |= {
-        "replicate": int(padding_mode == "replicate"),
-        "shared_bytes": shape.shared_bytes(dtype, dtypes.FLOAT32),
-    }
-    return Variant.of("conv3d/portable_weight.cu", "weight_gradient", **defines)
+def _variant(shape: Tiling, dtype: DType, replicate: bool = False, tf32: bool = False) -> Variant:
+    kernel = Variant("conv3d/portable_weight.cu", "weight_gradient", _Arguments).also(in_=dtype, tiling=shape.define())
+    return kernel.also(tf32=tf32, replicate=replicate, shared_bytes=shape.shared_bytes(dtype, FLOAT32))
 
 
-def default_variants(target: Target) -> list[Variant]:
+def _default_variants(target: Target) -> list[Variant]:
     cases = [(dtype, 128) for dtype in FLOATS] + [(FLOATS[0], 32)]
     own = [_variant(_tiling(target, dtype, False, filters), dtype) for dtype, filters in cases]
-    return [*own, *shares.default_variants()]
+    return [*own, partials.DEFAULT_VARIANT, *bias_gradient.default_variants()]
 
 
 class _Runner:
     def __init__(self, problem: GradientProblem) -> None:
-        forward, info, groups = problem.forward, problem.device.info, problem.forward.settings.groups
-        self._staging, self._filters = staging.stage(problem, evenly=True), forward.filters // groups
-        self._shape = shape = _tiling(info, forward.dtype, forward.tf32, self._filters)
-        self._variant = _variant(shape, forward.dtype, forward.settings.padding_mode, forward.tf32)
-        taps = forward.spec(forward.w).shape[1:4]
-        channels = forward_staging.padded(forward.group_channels, forward.dtype)
-        self._share = (forward.filters, *taps, channels)
-        self._tiles = groups * ceil_div(math.prod(self._share[1:]), shape.rows) * ceil_div(self._filters, shape.columns)
-
-        pixels, share_bytes = math.prod(forward.pixels) // len(self._staging.slabs), 4 * math.prod(self._share)
-        wanted = max(info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self._tiles, ceil_div(pixels, _LONGEST_SHARE))
-        self._splits = max(min(wanted, pixels // SHORTEST_SHARE, _MOST_SHARE_BYTES // share_bytes), 1)
-        tiles = shape.describe(info, forward.dtype, forward.tf32)
+        forward, info, filters = problem.forward, problem.device.info, problem.forward.group_filters
+        self._problem, self._shape = problem, (shape := _tiling(info, forward.dtype, forward.tf32, filters))
         self.name = shape.define()
-        self.description = "; ".join(
-            [f"an implicit product of {tiles}, in {self._splits} share(s)", *self._staging.notes]
-        )
-        self.workspace_bytes = self._staging.workspace_bytes + self._splits * share_bytes
+        channels = packing.padded(forward.group_channels, forward.dtype)
+        self._partial = (*forward.spec(forward.w).shape[:4], channels)  # the shape of each
+        rows = math.prod(self._partial[1:])
+        self._tiles = forward.settings.groups * ceil_div(rows, shape.rows) * ceil_div(filters, shape.columns)
 
-    def __call__(self, operands: GradientOperands, out: Array, stream: Stream) -> None:
-        self._staging.run(self._launch, operands, out, stream)
+        pixels = math.prod(forward.pixels) // len(layouts.cut(problem, needs_matrix=True))
+        to_fill = info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self._tiles
+        most = symbols.minimum(pixels // _SHORTEST_SPLIT, _MOST_PARTIAL_BYTES // (4 * math.prod(self._partial)))
+        wanted = symbols.maximum(to_fill, ceil_div(pixels, _LONGEST_SPLIT))
+        self._splits = symbols.maximum(symbols.minimum(wanted, most), 1)
 
-    def _launch(self, staged: Staged, stream: Stream) -> None:
-        x, dy, dw, adds, axes = staged
-        shape, device, groups = self._shape, stream.device, len(dw) // self._filters
-        partial = arrays.new(stream, (self._splits, *self._share), dtypes.FLOAT32, purpose="scratch")
-        rows = forward_staging.as_matrix(dy)
-        source = portable.pack_input(x, groups, math.prod(self._share[1:]))
-        sizes = len(rows), self._splits, groups, self._filters, rows.shape[1] // groups
-        values = partial._ptr, source, matrices.pack(rows.T), geometry.pack(axes), *sizes
-        blocks = elementwise.grid(device, self._splits * self._tiles)
-        threads, shared = shape.threads(device.info), shape.shared_bytes(x._type, dtypes.FLOAT32)
-        kernel = kernels.own(device, self._variant)
-        kernel._submit(stream, blocks, threads, shared, values, [x._buffer, dy._buffer], [partial._buffer])
-        shares.add(dw, partial[..., : dw.shape[4]], dw if adds else None, stream)
+    @property
+    def description(self) -> str:
+        forward = self._problem.forward
+        tiles = self._shape.describe(forward.device.info, forward.dtype, forward.tf32)
+        return f"an implicit product of {tiles}, in {self._splits} split-K partial(s)"
+
+    def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
+        layouts.run(self._problem, self._launch, operands, out, stream, needs_matrix=True)
+
+    def _launch(self, operands: layouts.SlabOperands, stream: Queue) -> None:
+        forward, shape, (x, dy, dw, adds, axes) = self._problem.forward, self._shape, operands
+        groups, rows = forward.settings.groups, as_matrix(dy)
+        partial = views.new(stream, (self._splits, *self._partial), FLOAT32)
+        factors = Input.of(x, groups, math.prod(self._partial[1:])), Matrix.of(rows.mT)
+        sizes = rows.shape[0], self._splits, groups, forward.group_filters, rows.shape[1] // groups
+        arguments = _Arguments(partial, *factors, KernelGeometry.of(axes), *sizes)
+        variant = _variant(shape, x.dtype, forward.replicates, forward.tf32)
+        blocks, threads = elementwise.grid(x.device, self._splits * self._tiles), shape.threads(x.device.info)
+        launch(stream, variant, blocks, threads, arguments, shape.shared_bytes(x.dtype, FLOAT32))
+        partials.reduce(dw, partial[..., : dw.shape[4]], dw if adds else None, stream)
 
 
-def runners(problem: GradientProblem) -> Iterator[_Runner | naive.Runner]:
+def _runners(problem: GradientProblem) -> Iterator[Runner[GradientOperands]]:
     is_empty = 0 in (*problem.forward.x.shape, problem.forward.filters)
     if is_empty or problem.forward.has_thin_groups:
         yield naive.Runner(problem)
     if not is_empty:
         yield _Runner(problem)
+
+
+PORTABLE = Implementation("portable", _runners, default_variants=_default_variants)

@@ -1,27 +1,17 @@
 """The weight gradient in NumPy: the cpu device's implementation, and the op's definition."""
 
-from __future__ import annotations
-
-import functools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
-from gpurt.ops import on_host
+from gpurt.families import host
+from gpurt.families.host import Computation
 from gpurt.ops.conv3d import reference
 from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.ops.on_host import Computation
-from gpurt.runtime import copies
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.exporting import host_view
-
-NAME = on_host.NAME
-refusal = on_host.refusal
-default_variants = on_host.default_variants
+from gpurt.runtime import View, copies, host_view
 
 
-def prepare(problem: GradientProblem, operands: GradientOperands, out: Array, sums: type = np.float32) -> Computation:
+def prepare(problem: GradientProblem, operands: GradientOperands, out: View, sums: type = np.float32) -> Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     forward, groups = problem.forward, problem.forward.settings.groups
     dy, x, target = (host_view(forward.view(each)) for each in (operands.dy, operands.factor, out))
@@ -41,5 +31,4 @@ def prepare(problem: GradientProblem, operands: GradientOperands, out: Array, su
     return compute
 
 
-def runners(problem: GradientProblem) -> Iterator[on_host.Runner[GradientOperands]]:
-    yield on_host.Runner(reference.DESCRIPTION, functools.partial(prepare, problem))
+NUMPY = host.implementation(reference.DESCRIPTION, prepare)

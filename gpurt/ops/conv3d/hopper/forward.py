@@ -1,149 +1,192 @@
 """conv3d through kernels_src/conv3d/hopper/forward.cu."""
 
-from __future__ import annotations
-
 import functools
+import itertools
 import math
-import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
-from gpurt import dtypes
-from gpurt.backends.cuda.tensor_map import TensorMap
-from gpurt.backends.protocol import Target
-from gpurt.dtypes import DType
+from gpurt import symbols
+from gpurt.backends.protocol import Target, TensorMap
+from gpurt.dispatch import Implementation
+from gpurt.dtypes import BFLOAT16, DType
+from gpurt.families import hopper
+from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
-from gpurt.layout import ceil_div
-from gpurt.ops import divisors, hopper, matrices
-from gpurt.ops.conv3d import staging
+from gpurt.layout import Ints, ceil_div
+from gpurt.operands import CHUNK_BYTES, Spec
+from gpurt.ops.conv3d import layouts
 from gpurt.ops.conv3d.geometry import Geometry, Phasing
-from gpurt.ops.conv3d.hopper import costs, forward_designs, layers, patches
+from gpurt.ops.conv3d.hopper import costs, forward_designs, layers, tiles
 from gpurt.ops.conv3d.hopper.forward_designs import Design
-from gpurt.ops.conv3d.hopper.patches import ITEMSIZE, Layer
+from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer, Pixels
+from gpurt.ops.conv3d.hopper.tiles import PixelTiling
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
-from gpurt.ops.conv3d.staging import Staged
-from gpurt.ops.matrices import CHUNK_BYTES
-from gpurt.ops.specs import Spec
-from gpurt.runtime import kernels
-from gpurt.runtime.arrays import Array
-from gpurt.runtime.streams import Stream
+from gpurt.runtime import Queue, Tma, View, launch
 
-NAME = "hopper"
-
-_FLAGS = ("has_residual", "replicate", "chunked", "whole_lines", "phased")
 _NO_PHASING = (Phasing(1, 0, 0, 0),) * 3
-_PHASING_TAIL = struct.Struct("iii")
-_BIAS, _SIZES = struct.Struct("Qq"), struct.Struct("iiIi4x")
 
 
-def _ranked(problem: ConvProblem) -> list[Design]:
-    return forward_designs.ranked(layers.of(problem), problem.device.info.multiprocessors)
+class _PhaseAxis(NamedTuple):
+    stride: Divisor
+    first_tap: int
+    taps: int
+    length: int
 
 
-def refusal(problem: ConvProblem) -> str | None:
-    return layers.refusal(problem) or (None if _ranked(problem) else layers.TOO_WIDE)
+class _Problem(NamedTuple):
+    out: Pixels
+    x: Pixels
+    residual: Pixels
+    bias: View | None
+    bias_stride: int
+    tiling: PixelTiling
+    phase_axes: Annotated[tuple[_PhaseAxis, ...], 3]
+    filter_blocks: Divisor
+    groups: Divisor
+    channel_blocks: Divisor
+    filters: int
+    channels: int
+    tiles: int
+    weights_resident: bool
 
 
-def cycles(problem: ConvProblem) -> float:
-    """An estimate for a problem that it serves, the launch and the memory's time included."""
-    layer, multiprocessors = layers.of(problem), problem.device.info.multiprocessors
-    elements = math.prod(problem.x.shape) + math.prod(problem.pixels) * layer.phases * problem.filters
-    in_memory = ITEMSIZE * elements / costs.MEMORY_BYTES_PER_CYCLE
-    return costs.LAUNCH_CYCLES + max(_ranked(problem)[0].cycles(layer, multiprocessors), in_memory)
+class _Arguments(NamedTuple):
+    x: Tma
+    w: Tma
+    problem: _Problem
 
 
-def _variant(
-    design: Design, dtype: DType, out: DType, bias: DType | None = None, activation: str | None = None, **flags: bool
-) -> Variant:
-    defines = design.defines()
-    defines |= {"in": dtype.in_kernels, "out": out.in_kernels, "bias": (bias or dtype).in_kernels}
-    defines |= {name: int(flags.get(name, False)) for name in _FLAGS}
-    defines |= {"has_bias": int(bool(bias)), "activation": activation or "none"}
-    return Variant.of("conv3d/hopper/forward.cu", "conv3d", **defines)
+class Form(NamedTuple):
+    """What specialises the kernel, beside its design and its layer."""
+
+    dtype: DType = BFLOAT16
+    out: DType = BFLOAT16
+    bias: DType | None = BFLOAT16
+    activation: str | None = None
+    chunked: bool = True  # whether the result and the residual can be accessed in chunks
 
 
-def default_variants(target: Target) -> list[Variant]:
-    if hopper.refusal(target):
-        return []
-    best = (forward_designs.ranked(layers.typical(count), costs.MULTIPROCESSORS)[0] for count in (32, 64, 128))
-    return [_variant(design, dtypes.BFLOAT16, dtypes.BFLOAT16, dtypes.BFLOAT16, chunked=True) for design in best]
+@functools.lru_cache(maxsize=1024)
+def variant_of(design: Design, layer: Layer, form: Form, whole_lines: bool = False) -> Variant:
+    dtype, out, bias, activation, chunked = form
+    kernel = Variant("conv3d/hopper/forward.cu", "conv3d", _Arguments).also(**design.defines())
+    kernel = kernel.also(in_=dtype, out=out, bias=bias or dtype, has_residual=layer.has_residual)
+    kernel = kernel.also(replicate=layer.replicates, chunked=chunked, whole_lines=whole_lines)
+    return kernel.also(phased=bool(layer.phasing), has_bias=bool(bias), activation=activation or "none")
 
 
-def _weights_map(design: Design, layer: Layer) -> TensorMap:
+def _default_variants(target: Target) -> list[Variant]:
+    return [
+        variant_of(forward_designs.ranked(layer, pixels, costs.MULTIPROCESSORS)[0], layer, Form())
+        for layer, pixels in (() if hopper.refusal(target) else layers.TYPICAL)
+    ]
+
+
+def _refusal(problem: ConvProblem) -> str | None:
+    if reason := layers.refusal(problem):
+        return reason
+    layer, multiprocessors = Layer.of(problem, problem.geometry), problem.device.info.multiprocessors
+    return (
+        None if symbols.decide(forward_designs.can_serve, layer, problem.pixels, multiprocessors) else layers.TOO_WIDE
+    )
+
+
+def is_faster(first: Sequence[ConvProblem], second: Sequence[ConvProblem]) -> bool:
+    """Whether one series of problems is estimated to take less time than another. It must serve them all."""
+
+    def workload(problem: ConvProblem) -> tuple[Any, ...]:
+        layer = Layer.of(problem, problem.geometry)
+        elements = math.prod(problem.x.shape) + math.prod(problem.pixels) * layer.phases * problem.filters
+        return layer, problem.pixels, problem.device.info.multiprocessors, elements
+
+    return symbols.decide(_is_faster, tuple(map(workload, first)), tuple(map(workload, second)))
+
+
+def _is_faster(first: Sequence[tuple[Any, ...]], second: Sequence[tuple[Any, ...]]) -> bool:
+    """It ranks the second series' designs only until the answer is known."""
+
+    def cycles(layer: Layer, pixels: Ints, multiprocessors: int, elements: int) -> float:
+        in_memory = ITEMSIZE * elements / costs.MEMORY_BYTES_PER_CYCLE
+        return max(float(forward_designs.cycles(layer, pixels, multiprocessors).min()), in_memory)
+
+    lead = sum(itertools.starmap(cycles, first)) + costs.LAUNCH_CYCLES * (len(first) - len(second))
+    return any(spent > lead for spent in itertools.accumulate(itertools.starmap(cycles, second), initial=0.0))
+
+
+@functools.lru_cache(maxsize=1024)
+def _weight_loads(design: Design, layer: Layer) -> tuple[TensorMap, int, int, bool]:
+    """Their tensor map, their blocks of filters and of channels, and whether they stay in shared memory."""
     term, passes, terms = design.term_taps * layer.channels, design.kind.passes(layer), design.pass_terms
     if layer.phasing:
         passes, terms = layer.phasing[0].taps, layer.phasing[1].taps * layer.phasing[2].taps
     extents = term, layer.groups * layer.filters, passes, terms, 1
     strides = tuple(ITEMSIZE * term * count for count in (math.prod(extents[2:]), terms, 1, 1))
     box = design.weight_row_bytes // ITEMSIZE, design.filters, design.stack, design.terms
-    return TensorMap(ITEMSIZE, extents, strides, box)
+    blocks = ceil_div(layer.filters, design.filters), design.channel_blocks(layer)
+    return TensorMap(ITEMSIZE, extents, strides, box), *blocks, design.has_resident_weights(layer)
 
 
-class _Launch(NamedTuple):
-    """All of a launch but its addresses."""
-
-    variant: Variant
-    blocks: int
-    x: TensorMap | None
-    w: TensorMap
-    sizes: bytes
+def _pixel_loads(
+    design: Design, layer: Layer, form: Form, x: tuple[Ints, Ints], axes: Geometry
+) -> tuple[TensorMap | None, Variant]:
+    """The tensor map of x, and the variant that reads it."""
+    layout = design.kind.tensor_map(x, axes, design.row_bytes, 2 * design.m_tiles)
+    return layout, variant_of(design, layer, form, tiles.has_whole_lines(layout, design.row_bytes))
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepare(problem: ConvProblem, design: Design, axes: Geometry, x: Spec, *results: Spec) -> _Launch:
-    """``results`` are the output and any residual."""
-    layer, multiprocessors = layers.of(problem, x.shape[0], axes), problem.device.info.multiprocessors
-    pixels = design.kind.tensor_map(x, layer, design.row_bytes, 2 * design.patches)
-    whole_chunks = problem.out_type is problem.dtype and layer.filters * ITEMSIZE % CHUNK_BYTES == 0
-    variant = _variant(
-        design,
-        problem.dtype,
-        problem.out_type,
-        problem.bias.dtype if problem.bias else None,
-        problem.settings.activation,
-        has_residual=len(results) > 1,
-        phased=bool(layer.phasing),
-        replicate=layer.replicates,
-        chunked=whole_chunks and all(matrices.is_chunked(each, 4) for each in results),
-        whole_lines=patches.has_whole_lines(pixels, design.row_bytes),
-    )
-    sweeps = design.sweeps(layer, multiprocessors)
-    tiles = design.tiles(layer, sweeps)
-    sizes = (
-        patches.pack(design.kind, layer, sweeps)
-        + b"".join(divisors.pack(stride) + _PHASING_TAIL.pack(*rest) for stride, *rest in layer.phasing or _NO_PHASING)
-        + divisors.pack(ceil_div(layer.filters, design.filters), layer.groups, design.channel_blocks(layer))
-        + _SIZES.pack(layer.filters, layer.channels, tiles, design.keeps_weights(layer))
-    )
+def _schedule(design: Design, layer: Layer, pixels: Ints, multiprocessors: int) -> tuple[int, int, int, int]:
+    """The numbers of sweeps, M tiles, tiles and blocks."""
+    sweeps = design.sweeps(layer, pixels, multiprocessors)
+    m_tiles, phases = design.kind.m_tiles(pixels, sweeps), layer.phases
+    count = ceil_div(m_tiles, 2 * design.m_tiles) * design.n_tiles(layer)
     # Phases differ in cost, so every block must meet them all.
-    most = next(count for count in range(multiprocessors, 0, -1) if math.gcd(count, layer.phases) == 1)
-    blocks = tiles * design.split if design.split > 1 else min(tiles, most)
-    return _Launch(variant, blocks, pixels, _weights_map(design, layer), sizes)
+    most = next(blocks for blocks in range(multiprocessors, 0, -1) if math.gcd(blocks, phases) == 1)
+    return sweeps, m_tiles, count, count * design.split if design.split > 1 else min(count, most)
 
 
-class Runner:
+class _Runner:
+    """In a trace the design is a Symbol, so all that reads it goes through ``symbols.apply``."""
+
     def __init__(self, problem: ConvProblem, design: Design) -> None:
-        self._problem, self._design, usual = problem, design, staging.stage(problem, None, evenly=False)
-        self.name, self.description = str(design), "; ".join([design.describe(), *usual.notes])
-        self.workspace_bytes = usual.workspace_bytes
+        self._problem, self._design = problem, design
 
-    def __call__(self, operands: ConvOperands, out: Array, stream: Stream) -> None:
+    @property
+    def name(self) -> str:
+        return str(symbols.pin(self._design))
+
+    @property
+    def description(self) -> str:
+        return self._design.describe()
+
+    def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
         if self._problem.phasing:
-            self._launch(Staged(*operands, out, self._problem.geometry), stream)
+            self._launch(operands, out, self._problem.geometry, stream)
         else:
-            staging.stage(self._problem, Spec.of(out), evenly=False).run(self._launch, operands, out, stream)
+            layouts.run(self._problem, self._launch, operands, out, stream, needs_matrix=False)
 
-    def _launch(self, staged: Staged, stream: Stream) -> None:
-        x, w, bias, residual, out, axes = staged
-        specs = [Spec.of(each) for each in (x, out, residual) if each is not None]
-        launch = _prepare(self._problem, self._design, axes, *specs)
-        addend = bytes(_BIAS.size) if bias is None else _BIAS.pack(bias._ptr, bias.strides[0] // bias.itemsize)
-        problem = b"".join([*map(layers.pack_pixels, (out, x, residual)), addend, launch.sizes])
-        values = layers.encode(launch.x, x), layers.encode(launch.w, w), problem
-        reads = [each._buffer for each in staged[:4] if each is not None]
-        kernel = kernels.own(stream.device, launch.variant)
-        kernel._submit(stream, launch.blocks, hopper.THREADS, costs.SHARED_BYTES, values, reads, [out._buffer])
+    def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
+        problem, design, (x, w, bias, residual) = self._problem, self._design, operands
+        layer, pixels = Layer.of(problem, axes), (x.shape[0], *(axis.outputs for axis in axes))
+        whole_chunks = out.dtype is x.dtype and layer.filters * ITEMSIZE % CHUNK_BYTES == 0
+        chunked = whole_chunks and all(Spec.of(each).is_chunked(4) for each in (out, residual) if each)
+        form = Form(x.dtype, out.dtype, bias.dtype if bias else None, problem.settings.activation, chunked)
+        x_map, variant = symbols.apply(_pixel_loads, design, layer, form, layers.map_axes(x), axes)
+        w_map, filter_blocks, channel_blocks, is_resident = symbols.apply(_weight_loads, design, layer)
+        sweeps, m_tiles, count, blocks = symbols.apply(_schedule, design, layer, pixels, x.device.info.multiprocessors)
+
+        arrays = Pixels.of(out), Pixels.of(x), Pixels.of(residual), bias, bias.steps[0] if bias else 0
+        phase_axes = tuple(_PhaseAxis(Divisor.of(each.stride), *each[1:]) for each in problem.phasing or _NO_PHASING)
+        divisors = Divisor.of(filter_blocks), Divisor.of(layer.groups), Divisor.of(channel_blocks)
+        sizes = layer.filters, layer.channels, count, is_resident
+        described = _Problem(*arrays, PixelTiling.of(axes, pixels, sweeps, m_tiles), phase_axes, *divisors, *sizes)
+        arguments = _Arguments(Tma(x_map, x), Tma(w_map, w), described)
+        launch(stream, variant, blocks, hopper.THREADS, arguments, costs.SHARED_BYTES)
 
 
-def runners(problem: ConvProblem) -> Iterator[Runner]:
-    return (Runner(problem, design) for design in _ranked(problem)[: layers.CANDIDATES])
+def _runners(problem: ConvProblem) -> Iterator[_Runner]:
+    layouts.cut(problem, problem.output.spec, needs_matrix=False)  # Planning refuses a problem with too many slabs.
+    return (_Runner(problem, design) for design in layers.candidates(problem, forward_designs.ranked))
+
+
+HOPPER = Implementation("hopper", _runners, _refusal, _default_variants)

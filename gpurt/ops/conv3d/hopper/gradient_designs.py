@@ -1,44 +1,42 @@
-"""The forms that kernels_src/conv3d/hopper/gradient.cu can take, and a model of their cost that ranks them."""
+"""The forms that kernels_src/conv3d/hopper/gradient.cu can take, and a model of their cost that ranks them.
 
-from __future__ import annotations
+As in forward_designs.py, NumPy evaluates every design together. Here the size is one number: the M tiles of dy.
+"""
 
 import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpurt.layout import ceil_div, round_up
-from gpurt.ops.conv3d.hopper import costs, patches
-from gpurt.ops.conv3d.hopper.costs import MOST_SUMS, MOST_TILES, SHARED_BYTES
-from gpurt.ops.conv3d.hopper.patches import ITEMSIZE, PATCH, Layer, Squares
-from gpurt.ops.matrices import CHUNK_BYTES
+import numpy as np
 
-LONGEST_CHAIN = 1024  # squares; it costs a sum about 1e-4 of its value
+from gpurt.layout import Ints, ceil_div, round_up
+from gpurt.operands import CHUNK_BYTES
+from gpurt.ops.conv3d.hopper import costs, tiles
+from gpurt.ops.conv3d.hopper.costs import MOST_ACCS, MOST_TILES, SHARED_BYTES, Floats
+from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer
+from gpurt.ops.conv3d.hopper.tiles import M_TILE, HaloTiles
 
-_MOST_UNITS, _MOST_HALOS, _MOST_STAGES = 12, 9, 8
-_MOST_SHARE_BYTES = 256 << 20
-_SHARE_BYTES_PER_CYCLE = 1200  # for the whole chip
+_PROMOTION_INTERVAL = 1024  # M tiles between promotions of the accumulator, which loses about 1e-4 of its value
 
-
-class Sharing(NamedTuple):
-    whole_tiles: int
-    shared_tiles: int
-    splits: int  # of each of those
+_MOST_TAP_GROUPS, _MOST_HALOS, _MOST_STAGES = 12, 9, 8
+_MOST_PARTIAL_BYTES = 256 << 20
+_PARTIAL_BYTES_PER_CYCLE = 1200  # for the whole chip
 
 
 class Design(NamedTuple):
-    kind: Squares  # which reaches either a plane of the filter or one row
+    kind: HaloTiles  # which reaches either a plane of the filter or one row
     filters: int  # of a tile
     halos: int  # of a tile
     row_bytes: int  # of a pixel's channels, in a halo
 
     @property
-    def units(self) -> int:
-        """Of each warpgroup."""
-        atoms = 128 // self.row_bytes
-        if atoms <= 2:
-            return ceil_div(self.halos * self.kind.taps, 2 * atoms)
-        return ceil_div(self.halos * self.kind.x.taps * ceil_div(self.kind.y.taps, atoms), 2)
+    def tap_groups(self) -> int:
+        """How many each warpgroup multiplies."""
+        per_group = 128 // self.row_bytes
+        if per_group <= 2:
+            return ceil_div(self.halos * self.kind.taps, 2 * per_group)
+        return ceil_div(self.halos * self.kind.x.taps * ceil_div(self.kind.y.taps, per_group), 2)
 
     @property
     def dy_row_bytes(self) -> int:
@@ -52,17 +50,14 @@ class Design(NamedTuple):
     def stages(self) -> int:
         x = round_up(self.halos * self.kind.stored_pixels * self.row_bytes, 1024)
         overrun = (self.row_bytes < 64) * 128 * self.kind.y.dilation * self.kind.halo[2]
-        return min((SHARED_BYTES - 1024 - overrun) // (x + self.dy_boxes * PATCH * self.dy_row_bytes), _MOST_STAGES)
+        return min((SHARED_BYTES - 1024 - overrun) // (x + self.dy_boxes * M_TILE * self.dy_row_bytes), _MOST_STAGES)
 
     @property
     def tile_bytes(self) -> int:
-        return 2 * self.units * PATCH * self.filters * 4
-
-    def squares(self, layer: Layer) -> int:
-        return self.kind.patches(layer, layer.geometry[0].outputs)
+        return 2 * self.tap_groups * M_TILE * self.filters * 4
 
     def passes(self, layer: Layer) -> int:
-        return layer.geometry[0].taps * layer.geometry[1].taps // self.kind.y.taps
+        return layer.axes[0].taps * layer.axes[1].taps // self.kind.y.taps
 
     def grid(self, layer: Layer) -> tuple[int, int]:
         """A group's blocks of filters, and its sets of halos."""
@@ -74,55 +69,85 @@ class Design(NamedTuple):
         return layer.groups * across * down
 
     def defines(self) -> dict[str, str | int]:
-        names = (*self._fields[1:], "units", "dy_row_bytes", "stages")
+        names = (*self._fields[1:], "tap_groups", "dy_row_bytes", "stages")
         sizes = {name: getattr(self, name) for name in names}
-        return {**sizes, **self.kind.defines(), "shared_bytes": SHARED_BYTES, "longest_chain": LONGEST_CHAIN}
+        return {**sizes, **self.kind.defines(), "shared_bytes": SHARED_BYTES, "promotion_interval": _PROMOTION_INTERVAL}
 
-    def cycles(self, layer: Layer, multiprocessors: int, way: Sharing) -> float:
-        nbytes = self.halos * self.kind.pixels * self.row_bytes + self.dy_boxes * PATCH * self.dy_row_bytes
-        rows = self.halos * self.kind.rows_of_boxes(self.row_bytes) + self.dy_boxes * PATCH
-        step, store = costs.step(8 * self.units, self.filters, nbytes, rows, 1), 30 * self.units * self.filters
-        squares, shares = self.squares(layer), way.shared_tiles * way.splits
-        whole = ceil_div(way.whole_tiles, multiprocessors) * (squares * step + store)
-        shared = ceil_div(shares, multiprocessors) * (ceil_div(squares, way.splits or 1) * step + store / 4)
-        return whole + shared + shares * self.tile_bytes / _SHARE_BYTES_PER_CYCLE + costs.LAUNCH_CYCLES * bool(shares)
+    def ways(self, layer: Layer, multiprocessors: int, is_short: bool) -> list[tuple[float, ...]]:
+        """The ways to split its tiles, as rows of a table. The first splits none, or each in one partial if it must.
 
-    def sharing(self, layer: Layer, multiprocessors: int) -> Sharing:
-        """The tiles of the last, partial wave are split, unless that costs more than it gains."""
-        tiles, squares = self.tiles(layer), self.squares(layer)
-        is_short = squares <= LONGEST_CHAIN
-        shared = tiles % multiprocessors if is_short else tiles
-        ways = [Sharing(tiles, 0, 0) if is_short else Sharing(0, tiles, 1)]
-        for waves in range(1, 7) if shared else ():
-            splits = min(waves * multiprocessors // shared, squares)
-            if splits > 1 and splits * shared * self.tile_bytes <= _MOST_SHARE_BYTES:
-                ways.append(Sharing(tiles - shared, shared, splits))
-        return min(ways, key=functools.partial(self.cycles, layer, multiprocessors))
+        The others split the tiles of the last, partial wave, or all unless the sum ``is_short``, to fill some waves.
+        """
+        nbytes = self.halos * self.kind.pixels * self.row_bytes + self.dy_boxes * M_TILE * self.dy_row_bytes
+        rows = self.halos * self.kind.rows_of_boxes(self.row_bytes) + self.dy_boxes * M_TILE
+        step, store = (
+            costs.step(8 * self.tap_groups, self.filters, nbytes, rows, 1),
+            30 * self.tap_groups * self.filters,
+        )
+        count = self.tiles(layer)
+        split = count % multiprocessors if is_short else count
+        ways = [(0 if is_short else count, 1, 1, 1)]
+        for waves in range(1, 7):
+            wanted, most = (each // split if split else 0 for each in (waves * multiprocessors, _MOST_PARTIAL_BYTES))
+            ways.append((split, max(wanted, 1), 2, most // self.tile_bytes))
+        return [(ceil_div(count - way[0], multiprocessors), *way, step, store, self.tile_bytes) for way in ways]
+
+    def splitting(self, layer: Layer, m_tiles: int, multiprocessors: int) -> tuple[int, int, int]:
+        """The cheapest way: how many tiles are whole, how many are split, and into how many partials each."""
+        columns = _table(layer, multiprocessors, m_tiles <= _PROMOTION_INTERVAL, self)[1]
+        best = _cycles(columns, m_tiles, multiprocessors).argmin()
+        split, splits = int(columns[1][0, best]), min(int(columns[2][0, best]), m_tiles)
+        return self.tiles(layer) - split, split, splits if split else 0
 
     def describe(self) -> str:
-        return f"wgmma on {self.kind}, in tiles of {2 * self.units * PATCH} taps and channels x {self.filters} filters"
+        return f"wgmma on {self.kind}, in tiles of {2 * self.tap_groups * M_TILE} taps and channels x {self.filters} filters"
 
     def __str__(self) -> str:
         return ",".join(map(str, (self.kind.name, self.kind.y.taps, *self[1:])))
 
 
 def _all(layer: Layer) -> Iterator[Design]:
-    planes = patches.squares(layer)
+    planes = tiles.halo_tiles(layer)
     sizes = [size for size in (128, 64, 32, CHUNK_BYTES) if size < 2 * layer.channels * ITEMSIZE][:3]
     kinds = dict.fromkeys((planes, planes._replace(y=planes.y._replace(taps=1, dilation=1))))
     for kind, filters, row_bytes in itertools.product(kinds, costs.widths(layer.filters), sizes):
         counts: dict[int, int] = {}  # the fewest halos for each number of tiles
         for halos in range(1, _MOST_HALOS + 1):
             design = Design(kind, filters, halos, row_bytes)
-            if design.units > _MOST_UNITS or design.units * filters > 2 * MOST_SUMS or design.stages < 2:
+            if design.tap_groups > _MOST_TAP_GROUPS or design.tap_groups * filters > 2 * MOST_ACCS or design.stages < 2:
                 break
             if counts.setdefault(design.tiles(layer), halos) == halos and design.tiles(layer) <= MOST_TILES:
                 yield design
 
 
 @functools.lru_cache(maxsize=1024)
-def ranked(layer: Layer, multiprocessors: int) -> list[Design]:
+def _table(
+    layer: Layer, multiprocessors: int, is_short: bool, only: Design | None = None
+) -> tuple[list[Design], tuple[Floats, ...]]:
+    """The designs, and the columns of ``Design.ways``, each indexed [design, way]."""
+    designs = [only] if only else list(_all(layer))
+    rows = np.array([each.ways(layer, multiprocessors, is_short) for each in designs], float)
+    return designs, tuple(np.moveaxis(rows, -1, 0).copy())
+
+
+def _cycles(columns: tuple[Floats, ...], m_tiles: int, multiprocessors: int) -> Floats:
+    whole_waves, split_tiles, wanted_splits, least_splits, most_splits, step, store, tile_bytes = columns
+    splits = np.minimum(wanted_splits, m_tiles)
+    partials = split_tiles * splits
+    total: Floats = whole_waves * (m_tiles * step + store)
+    total += np.ceil(partials / multiprocessors) * (np.ceil(m_tiles / splits) * step + store / 4)
+    total += partials * tile_bytes / _PARTIAL_BYTES_PER_CYCLE
+    total[partials > 0] += costs.LAUNCH_CYCLES
+    total[(splits < least_splits) | (splits > most_splits)] = np.inf
+    return total
+
+
+def ranked(layer: Layer, pixels: Ints, multiprocessors: int, most: int | None = None) -> list[Design]:
     """The cheapest first."""
-    return sorted(
-        _all(layer), key=lambda each: each.cycles(layer, multiprocessors, each.sharing(layer, multiprocessors))
-    )
+    m_tiles = HaloTiles.m_tiles(pixels, pixels[1])
+    designs, columns = _table(layer, multiprocessors, m_tiles <= _PROMOTION_INTERVAL)
+    return [designs[index] for index in costs.cheapest(_cycles(columns, m_tiles, multiprocessors).min(1), most)]
+
+
+def can_serve(layer: Layer) -> bool:
+    return any(_all(layer))

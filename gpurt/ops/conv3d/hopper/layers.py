@@ -1,43 +1,81 @@
 """What the Hopper kernels need of a convolution, forward or backward; see kernels_src/conv3d/hopper/problem.cuh."""
 
-from __future__ import annotations
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Annotated, NamedTuple, Self, TypeVar
 
-import struct
-
-from gpurt.backends.cuda import tensor_map
-from gpurt.backends.cuda.tensor_map import TensorMap
-from gpurt.ops import hopper
-from gpurt.ops.conv3d import geometry, staging
-from gpurt.ops.conv3d.geometry import Geometry
-from gpurt.ops.conv3d.hopper.patches import Layer
+from gpurt import symbols
+from gpurt.families import hopper
+from gpurt.layout import Ints
+from gpurt.ops.conv3d import packing
+from gpurt.ops.conv3d.geometry import Axis, Geometry
 from gpurt.ops.conv3d.problem import ConvProblem
-from gpurt.runtime.arrays import Array
+from gpurt.runtime import View
 
-CANDIDATES = 6  # for the autotuner
+D = TypeVar("D")
+
+ITEMSIZE = 2
+LONGEST_BOX, LONGEST_STEP, FURTHEST_CORNER = 256, 8, 15  # TMA's limits
 TOO_WIDE = "cannot hold the input that this filter, stride and dilation reach"
 
-_PIXELS = struct.Struct("Q4q")
+_CANDIDATES = 6  # for the autotuner
 
 
-def of(problem: ConvProblem, samples: int | None = None, axes: Geometry | None = None) -> Layer:
-    """The whole problem, or one slab of it."""
-    settings, axes = problem.settings, axes or problem.geometry
-    replicates = settings.padding_mode == "replicate" and any(axis.before > 0 or axis.after > 0 for axis in axes)
-    channels, filters = staging.padded(problem.group_channels, problem.dtype), problem.filters // settings.groups
-    return Layer(
-        samples or problem.x.shape[0],
-        axes,
-        settings.groups,
-        channels,
-        filters,
-        replicates,
-        problem.phasing,
-        bool(problem.residual),
-    )
+class FilterAxis(NamedTuple):
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.taps - 1) + 1
+
+    @classmethod
+    def of(cls, axis: Axis) -> Self:
+        return cls(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1)
 
 
-def typical(channels: int) -> Layer:
-    return Layer(1, geometry.resolve((64,) * 3, (3,) * 3, 1, 1, 1), 1, channels, channels, False)
+class Layer(NamedTuple):
+    """All that shapes a design, apart from how many pixels there are. Its defaults suit a typical layer."""
+
+    channels: int  # of a group, padded to whole chunks
+    filters: int  # of a group
+    axes: tuple[FilterAxis, ...] = (FilterAxis(3, 1, 1),) * 3
+    groups: int = 1
+    replicates: bool = False
+    fits_im2col: bool = True
+    has_residual: bool = False
+    phasing: tuple[FilterAxis, ...] = ()  # of the filter whose data gradient it is, if it takes all phases at once
+
+    @property
+    def phases(self) -> int:
+        return math.prod(axis.stride for axis in self.phasing)
+
+    @classmethod
+    def of(cls, problem: ConvProblem, axes: Geometry) -> Self:
+        """``axes`` are those of the whole problem, or of one slab of it."""
+        replicates = problem.replicates and any(axis.before > 0 or axis.after > 0 for axis in axes)
+        corners = (each for axis in axes for each in (axis.before, axis.after, axis.span - 1))
+        fits = all(axis.stride <= LONGEST_STEP for axis in axes) and all(each <= FURTHEST_CORNER for each in corners)
+        sizes = packing.padded(problem.group_channels, problem.dtype), problem.group_filters
+        phasing = tuple([FilterAxis(each.taps, each.stride, 1) for each in problem.phasing])
+        groups, has_residual = problem.settings.groups, bool(problem.residual)
+        return cls(*sizes, tuple(map(FilterAxis.of, axes)), groups, replicates, fits, has_residual, phasing)
+
+
+TYPICAL = [(Layer(channels, channels), (1, 64, 64, 64)) for channels in (32, 64, 128)]  # each with its pixels
+
+
+class Pixels(NamedTuple):
+    data: View | None
+    sample_stride: int
+    strides: Annotated[Ints, 3]
+
+    @classmethod
+    def of(cls, array: View | None) -> Self:
+        steps = array.steps if array else (0,) * 4
+        return cls(array, steps[0], steps[1:4])
 
 
 def refusal(problem: ConvProblem) -> str | None:
@@ -50,11 +88,13 @@ def refusal(problem: ConvProblem) -> str | None:
     return "would multiply little but padding in groups this thin" if problem.has_thin_groups else None
 
 
-def pack_pixels(array: Array | None) -> bytes:
-    if array is None:
-        return bytes(_PIXELS.size)
-    return _PIXELS.pack(array._ptr, *[stride // array._type.itemsize for stride in array.strides[:4]])
+def candidates(problem: ConvProblem, ranked: Callable[[Layer, Ints, int, int], list[D]]) -> Iterator[D]:
+    """The best few designs. In a trace each is a Symbol, so one script serves whichever design a size calls for."""
+    described = Layer.of(problem, problem.geometry), problem.pixels, problem.device.info.multiprocessors
+    yield symbols.apply(ranked, *described, 1)[0]
+    yield from itertools.islice(symbols.apply(ranked, *described, _CANDIDATES), 1, None)
 
 
-def encode(layout: TensorMap | None, array: Array) -> bytes:
-    return hopper.encode(layout, array) if layout else bytes(tensor_map.NBYTES)
+def map_axes(array: View) -> tuple[Ints, Ints]:
+    """The extents and strides of its tensor map."""
+    return array.shape[::-1], tuple(map(hopper.checked_stride, array.shape[:4], array.strides[:4]))[::-1]

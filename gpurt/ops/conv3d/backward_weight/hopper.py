@@ -1,0 +1,142 @@
+"""conv3d's weight gradient, through kernels_src/conv3d/hopper/gradient*.cu."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpurt import dtypes, symbols
+from gpurt.backends.protocol import Target, TensorMap
+from gpurt.dispatch import Implementation
+from gpurt.dtypes import BFLOAT16, DType
+from gpurt.families import hopper
+from gpurt.families.structs import Divisor
+from gpurt.jit.build import Variant
+from gpurt.layout import Ints
+from gpurt.ops.conv3d.backward_weight import layouts
+from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
+from gpurt.ops.conv3d.hopper import costs, gradient_designs, layers, tiles
+from gpurt.ops.conv3d.hopper.gradient_designs import Design
+from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer, Pixels
+from gpurt.ops.conv3d.hopper.tiles import SIDE, HaloTiles, PixelTiling
+from gpurt.runtime import Queue, Tma, View, launch, views
+
+_STRIP_THREADS, _STRIP_BYTES = 128, 2048
+
+
+class _Problem(NamedTuple):
+    dw: Pixels
+    dw_channel_stride: int
+    x: Pixels
+    partials: View | None
+    tiling: PixelTiling
+    filter_blocks: Divisor
+    halo_sets: Divisor
+    passes: Divisor
+    split_tiles: Divisor
+    whole_tiles: int
+    splits: int
+    filters: int
+    channels: int
+    padded_filters: int
+    padded_channels: int
+
+
+class _Arguments(NamedTuple):
+    x: Tma
+    dy: Tma
+    problem: _Problem
+
+
+class _ReduceArguments(NamedTuple):
+    problem: _Problem
+
+
+class _Form(NamedTuple):
+    """What specialises the kernels, beside their design."""
+
+    in_: DType = BFLOAT16
+    out: DType = BFLOAT16
+    adds: bool = False
+    replicate: bool = False
+    has_whole_tiles: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def _variants(design: Design, form: _Form, whole_lines: bool = False) -> tuple[Variant, Variant]:
+    """The product, and the reduction of its partials."""
+    product = Variant("conv3d/hopper/gradient.cu", "weight_gradient", _Arguments)
+    product = product.also(**design.defines(), **form._asdict(), whole_lines=whole_lines)
+    return product, Variant("conv3d/hopper/gradient_reduce.cu", "reduce_partials", _ReduceArguments, product.defines)
+
+
+def _default_variants(target: Target) -> list[Variant]:
+    typical = () if hopper.refusal(target) else layers.TYPICAL
+    best = (gradient_designs.ranked(*each, costs.MULTIPROCESSORS)[0] for each in typical)
+    return [variant for design in best for variant in _variants(design, _Form())]
+
+
+def _refusal(problem: GradientProblem) -> str | None:
+    if reason := layers.refusal(forward := problem.forward):
+        return reason
+    return None if symbols.decide(gradient_designs.can_serve, Layer.of(forward, forward.geometry)) else layers.TOO_WIDE
+
+
+def _loads(
+    design: Design, form: _Form, x: tuple[Ints, Ints], dy: tuple[Ints, Ints], axes: Geometry
+) -> tuple[TensorMap | None, TensorMap, Variant, Variant]:
+    """The tensor maps of x and dy, and the variants that read them."""
+    x_map = design.kind.tensor_map(x, axes, design.row_bytes, 1)
+    dy_map = TensorMap(ITEMSIZE, *dy, (design.dy_row_bytes // ITEMSIZE, SIDE, SIDE))
+    return x_map, dy_map, *_variants(design, form, tiles.has_whole_lines(x_map, design.row_bytes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _schedule(design: Design, layer: Layer, m_tiles: int, multiprocessors: int) -> Ints:
+    splitting = design.splitting(layer, m_tiles, multiprocessors)
+    return *splitting, design.tile_bytes, *design.grid(layer), design.passes(layer)
+
+
+class _Runner:
+    """In a trace the design is a Symbol, so all that reads it goes through ``symbols.apply``."""
+
+    def __init__(self, problem: GradientProblem, design: Design) -> None:
+        self._problem, self._design = problem, design
+
+    @property
+    def name(self) -> str:
+        return str(symbols.pin(self._design))
+
+    @property
+    def description(self) -> str:
+        return self._design.describe()
+
+    def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
+        layouts.run(self._problem, self._launch, operands, out, stream, needs_matrix=False)
+
+    def _launch(self, operands: layouts.SlabOperands, stream: Queue) -> None:
+        forward, design, (x, dy, dw, adds, axes) = self._problem.forward, self._design, operands
+        layer, pixels, multiprocessors = Layer.of(forward, axes), dy.shape[:4], stream.device.info.multiprocessors
+        m_tiles = HaloTiles.m_tiles(pixels, pixels[1])
+        whole, split, splits, tile_bytes, *grid = symbols.apply(_schedule, design, layer, m_tiles, multiprocessors)
+        form, mapped = _Form(x.dtype, dw.dtype, adds, layer.replicates, whole > 0), map(layers.map_axes, (x, dy))
+        x_map, dy_map, product, reduction = symbols.apply(_loads, design, form, *mapped, axes)
+
+        partials = views.new(stream, (split * splits * tile_bytes // 4,), dtypes.FLOAT32) if split else None
+        arrays = Pixels.of(dw), dw.steps[4], Pixels.of(x), partials
+        tiling, divisors = PixelTiling.of(axes, pixels, pixels[1], m_tiles), map(Divisor.of, (*grid, split or 1))
+        sizes = whole, splits, layer.filters, forward.group_channels, dy.shape[4] // layer.groups, layer.channels
+        described = _Problem._make((*arrays, tiling, *divisors, *sizes))
+        arguments = _Arguments(Tma(x_map, x), Tma(dy_map, dy), described)
+        blocks = symbols.minimum(whole + split * splits, multiprocessors)
+        launch(stream, product, blocks, hopper.THREADS, arguments, costs.SHARED_BYTES)
+        if partials:
+            launch(stream, reduction, split * tile_bytes // _STRIP_BYTES, _STRIP_THREADS, _ReduceArguments(described))
+
+
+def _runners(problem: GradientProblem) -> Iterator[_Runner]:
+    layouts.cut(problem, needs_matrix=False)  # Planning refuses a problem with too many slabs.
+    return (_Runner(problem, design) for design in layers.candidates(problem.forward, gradient_designs.ranked))
+
+
+HOPPER = Implementation("hopper", _runners, _refusal, _default_variants)
