@@ -5,6 +5,7 @@ from products import assert_close, exact, fp8_sum_error, scaled, sum_error
 from support import BF16, normal
 
 import gpurt as rt
+from gpurt.dispatch import tuning
 from gpurt.libraries.blaslt import BlasLt
 from gpurt.ops.matmul import MATMUL
 
@@ -22,6 +23,13 @@ def traced(engine):
     if engine[1] == "numpy":
         pytest.skip("NumPy's product is not traced")
     return engine
+
+
+@pytest.fixture
+def blaslt(library):
+    if library[1] != "blaslt":
+        pytest.skip("only blaslt has a heuristic")
+    return library[0]
 
 
 def test_one_script_serves_new_sizes_and_scalars(traced):
@@ -52,14 +60,11 @@ def test_each_call_reads_its_own_bias(library):
         assert_close(rt.matmul(a, b, bias=bias, impl=impl), exact(a) @ exact(b) + exact(bias), sum_error(16))
 
 
-def test_a_size_without_an_algorithm_falls_to_the_next_library(library, monkeypatch):
-    device, impl = library
-    if impl != "blaslt":
-        pytest.skip("only blaslt has a heuristic")
+def test_a_size_without_an_algorithm_falls_to_the_next_library(blaslt, monkeypatch):
     ask = BlasLt.algorithms
     monkeypatch.setattr(BlasLt, "algorithms", lambda self, gemm, most: [] if gemm.m == 13 else ask(self, gemm, most))
     for m in (12, 13, 14):
-        a, b = operands(device, (m, 56), (56, 88))
+        a, b = operands(blaslt, (m, 56), (56, 88))
         assert_close(rt.matmul(a, b), exact(a) @ exact(b), sum_error(56))
     assert scripts() == 2
     rt.matmul(a, b, impl="blaslt")
@@ -75,11 +80,18 @@ def test_a_later_alpha_is_checked_too(traced):
 
 
 @pytest.mark.usefixtures("cache_dir")
-def test_a_tuned_choice_serves_similar_sizes(library):
-    device, impl = library
-    rt.plan(rt.matmul, *operands(device, (20, 48), (48, 104)), impl=impl).autotune()
-    for m in (20, 21, 30):
-        a, b = operands(device, (m, 48), (48, 104))
-        assert_close(rt.matmul(a, b, impl=impl), exact(a) @ exact(b), sum_error(48))
-    assert "tuned earlier" in rt.plan(rt.matmul, a, b, impl=impl).explain()
-    assert device.backend == "cuda" or scripts() == 1  # cuBLASLt's candidates may differ from size to size.
+def test_a_script_runs_the_algorithm_that_won_the_tuning(blaslt, monkeypatch):
+    def last_wins(problem, implementations, *_):
+        *_, runner = implementations["blaslt"].runners(problem)
+        return tuning.Outcome(tuning.Candidate(implementations["blaslt"], runner), [])
+
+    ran, multiply = [], BlasLt.multiply
+    monkeypatch.setattr(tuning, "tune", last_wins)
+    monkeypatch.setattr(BlasLt, "multiply", lambda self, how, *rest: (ran.append(how.name), multiply(self, how, *rest)))
+    a, b = operands(blaslt, (30, 48), (48, 104))
+    rt.matmul(a[:20], b)
+    explained = rt.plan(rt.matmul, a[:20], b).autotune().explain()
+    for rows in (a, a[:20]):
+        assert_close(rt.matmul(rows, b), exact(rows) @ exact(b), sum_error(48))
+    assert ran[0] != ran[-1]
+    assert ran[-1] in explained
