@@ -54,7 +54,7 @@ def random_geometry(rng, thin=True, room=6):
     groups, channels, filters = (int(rng.choice(each)) for each in ([1, 1, 2, 5], [1, 3, 8, 17], [1, 3, 16, 40, 70]))
     if not thin and channels * filters <= 16:
         channels *= 32
-    options = {"stride": rng.integers(1, 4, 3), "padding": padding, "dilation": dilation, "groups": groups}
+    options = {"stride": rng.integers(1, 4, 3), "padding": padding.tolist(), "dilation": dilation, "groups": groups}
     options["padding_mode"] = str(rng.choice(["zeros", "replicate"]))
     return (int(rng.integers(1, 3)), *sizes, groups * channels), (groups * filters, *taps, channels), options
 

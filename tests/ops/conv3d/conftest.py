@@ -2,6 +2,10 @@ import pytest
 import rocm_setup
 
 import gpurt as rt
+from gpurt.dispatch import calls
+from gpurt.ops.conv3d import CONV3D
+from gpurt.ops.conv3d.backward_data import CONV3D_BACKWARD_DATA
+from gpurt.ops.conv3d.backward_weight import CONV3D_BACKWARD_WEIGHT
 
 DEVICES = [device for device in rt.devices() if device.index == 0]
 HOPPERS = [(str(device), "hopper") for device in DEVICES if device.info.arch == "sm_90a"] or [
@@ -29,3 +33,17 @@ def convolver(request):
 @pytest.fixture(params=HOPPERS, ids="-".join)
 def on_hopper(request):
     return rt.device(request.param[0]), request.param[1]
+
+
+@pytest.fixture
+def forget():
+    """Drops the plans and scripts that were made before a test patched the planning, and then the test's own."""
+
+    def forget():
+        calls.forget_scripts()
+        for op in (CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT):
+            op.plan.cache_clear()
+
+    forget()
+    yield forget
+    forget()

@@ -5,10 +5,8 @@ from products import assert_close, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.conv3d import slabs, staging
-from gpurt.ops.conv3d.backward_data import BACKWARD_DATA, by_forward
-from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
-from gpurt.ops.conv3d.backward_weight import staging as weight_staging
+from gpurt.ops.conv3d import slabs
+from gpurt.ops.conv3d.backward_data.pieces import Pieces
 from gpurt.ops.conv3d.bias_gradient import bias_gradient
 
 
@@ -21,13 +19,13 @@ def test_types(convolver, dtype):
 @pytest.mark.parametrize("part", range(3))
 def test_random_geometries(convolver, part):
     rng = np.random.default_rng(part)
-    for seed in range(7 if convolver[0]._is_small else 12):
+    for seed in range(7 if convolver[0].internal.is_small else 12):
         *shapes, options = random_geometry(rng, thin=convolver[1] != "hopper")
         options["layout"] = str(rng.choice(["NDHWC", "NCDHW"]))
         check_gradients(convolver, *shapes, bias=True, first=rng.random() < 0.5, seed=seed, **options)
 
 
-def test_a_long_sum_is_shared_out(convolver):
+def test_a_long_sum_is_split(convolver):
     check_gradients(convolver, (3, 5, 12, 13, 8), (24, 1, 2, 1, 8), bias=True)
 
 
@@ -43,10 +41,11 @@ def test_phases_multiply_no_zeros_and_adjacent_ones_merge(device):
         plan = rt.plan(
             rt.conv3d_backward_data, rt.empty((1, 4, 4, 4, 16), BF16, device), w, x, stride=2, padding=padding
         )
-        return [each.w.shape for each in by_forward._usual_pieces(plan._problem, at_once=False).problems]
+        problem = plan.internal.problem
+        return [each.w.shape for each in Pieces(problem, problem.output.spec, at_once=False).problems]
 
     assert sum(map(np.prod, pieces(3, 1))) == 16 * 27 * 16
-    assert pieces(2, 0) == [(32, 1, 1, 1, 16)]
+    assert pieces(2, 0) == [(32, 1, 1, 1, 16)] * 4
 
 
 @pytest.mark.parametrize(
@@ -63,21 +62,9 @@ def test_edges(convolver, x, w):
     check_gradients(convolver, x, w, bias=True)
 
 
-@pytest.fixture
-def small_slabs(monkeypatch):
-    def forget():
-        caches = staging.stage, weight_staging.stage, by_forward._usual_pieces, by_forward._pieces
-        for cache in (*caches, BACKWARD_DATA.choose, BACKWARD_WEIGHT.choose):
-            cache.cache_clear()
-
-    forget()
-    monkeypatch.setattr(slabs, "SLAB_BYTES", 1500)
-    yield
-    forget()
-
-
 @pytest.mark.parametrize("padding_mode", ["zeros", "replicate"])
-def test_slabs_meet_without_seams(convolver, small_slabs, padding_mode):
+def test_slabs_meet_without_seams(convolver, monkeypatch, forget, padding_mode):
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 1500)
     options = {"stride": (1, 2, 1), "padding": [(4, 0), (1, 1), (0, 4)], "padding_mode": padding_mode}
     check_gradients(convolver, (2, 3, 5, 3, 8), (8, 2, 3, 2, 8), bias=True, first=True, **options)
 
@@ -111,7 +98,7 @@ def test_a_broadcast_dy_float32_weights_and_a_graph(convolver):
     device, impl = convolver
     x, w = normal((2, 3, 4, 5, 8), BF16), normal((16, 1, 3, 3, 8), BF16, 1)
     there, dy = [rt.asarray(each, device=device) for each in (x, w)], np.ones((2, 3, 2, 3, 16), BF16)
-    ones = rt.asarray(dy, device=device)._view(dy.shape, (0,) * 5)
+    ones = rt.Array(rt.asarray(dy, device=device).internal.strided(dy.shape, (0,) * 5))
     with device.stream().capture() as graph:
         dx = rt.conv3d_backward_data(ones, there[1], x.shape, impl=impl)
         dw = rt.conv3d_backward_weight(there[0], ones, w.shape, out_dtype="float32", impl=impl)
@@ -157,7 +144,7 @@ def test_the_bias_gradient(device, shape, first, view):
     dy = normal(shape, BF16)
     there = rt.asarray(channels_first_in_memory(dy) if first else dy, device=device)[view]
     expected = dy[view].astype(np.float64).sum((0, 1, 2, 3))
-    for dtype in (there.dtype, there.dtype, there.dtype, "float32"):  # the third is played from a tape
+    for dtype in (there.dtype, there.dtype, "float32"):  # The second call finds the script of the first.
         out = rt.asarray(np.full(expected.shape, np.nan, dtype), device=device)
         bias_gradient(there.transpose(TO_NCDHW), out=[out])
         assert_close(out, expected, 1e-4)

@@ -60,7 +60,7 @@ def test_geometries(chip, taps, stride, channels, options):
             rng.integers(0, 5, (3, 2)),
         )
         sizes = np.maximum(dilation * (np.array(filter_taps) - 1) + 1 - padding.sum(1), 1) + rng.integers(0, (3, 3, 50))
-        geometry = {"stride": (*rng.integers(1, 3, 2), stride), "dilation": dilation, "padding": padding}
+        geometry = {"stride": (*rng.integers(1, 3, 2), stride), "dilation": dilation, "padding": padding.tolist()}
         check(chip, (2, *sizes, channels), filter_taps, addends=seed % 2, **geometry, **options)
 
 

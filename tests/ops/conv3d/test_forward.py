@@ -5,7 +5,7 @@ from products import assert_close, sum_error
 from support import BF16, in_torch, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.conv3d import slabs, staging
+from gpurt.ops.conv3d import slabs
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])
@@ -22,7 +22,7 @@ def test_bias_residual_and_activation(convolver, activation):
 @pytest.mark.parametrize("part", range(10))
 def test_random_geometries(convolver, part):
     rng = np.random.default_rng((9, part))
-    for seed in range(2 if convolver[0]._is_small else 15):
+    for seed in range(2 if convolver[0].internal.is_small else 15):
         *shapes, options = random_geometry(rng, thin=convolver[1] != "hopper")
         options["layout"] = str(rng.choice(["NDHWC", "NCDHW"]))
         check(convolver, *shapes, addends=seed % 2, first=rng.random() < 0.5, seed=seed, **options)
@@ -59,6 +59,11 @@ def test_the_ways_to_give_padding(padding, pairs):
     assert_close(
         rt.conv3d(x, w, stride=(1, 2, 1), padding=padding), reference(x, w, stride=(1, 2, 1), padding=pairs), 1e-4
     )
+
+
+def test_a_padding_in_an_array_is_read_on_every_call(convolver):
+    for padding in ([(1, 0), (0, 1), (1, 1)], [(0, 1), (1, 0), (2, 0)]):
+        check(convolver, (1, 3, 4, 5, 8), (8, 2, 2, 2, 8), padding=np.array(padding))
 
 
 @pytest.mark.parametrize("layout", ["NDHWC", "NCDHW"])
@@ -100,9 +105,8 @@ def test_out_may_be_the_residual_and_a_graph_replays(convolver):
     ("limit", "value"), [("SLAB_BYTES", 6000), ("SLAB_BYTES", 700), ("SLAB_PIXELS", 50), ("SLAB_PIXELS", 3)]
 )
 @pytest.mark.parametrize("padding_mode", ["zeros", "replicate"])
-def test_slabs_meet_without_seams(device, monkeypatch, limit, value, padding_mode):
+def test_slabs_meet_without_seams(device, monkeypatch, forget, limit, value, padding_mode):
     monkeypatch.setattr(slabs, limit, value)
-    monkeypatch.setattr(staging, "stage", staging.stage.__wrapped__)
     options = {"stride": (1, 2, 1), "padding": [(4, 0), (1, 1), (0, 4)], "padding_mode": padding_mode}
     check((device, "portable"), (2, 3, 5, 3, 8), (8, 2, 3, 2, 8), addends=True, first=limit == "SLAB_BYTES", **options)
 
@@ -142,7 +146,7 @@ def test_scratch_is_bounded_and_is_what_the_plan_says(device):
 
 
 def test_a_layer_whose_im2col_would_pass_four_billion_elements(torch, gpu):
-    if gpu._is_small:
+    if gpu.internal.is_small:
         pytest.skip("needs a real GPU")
     x, w = (
         torch.randn(shape, dtype=torch.bfloat16, device=in_torch(torch, gpu))

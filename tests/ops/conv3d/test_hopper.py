@@ -6,35 +6,30 @@ from convolutions import check, check_gradients, random_geometry, reference
 from support import BF16, normal
 
 import gpurt as rt
-from gpurt.dtypes import BFLOAT16
-from gpurt.ops.conv3d import CONV3D, geometry
-from gpurt.ops.conv3d.backward_data.by_forward import ByForward
-from gpurt.ops.conv3d.backward_weight import BACKWARD_WEIGHT
-from gpurt.ops.conv3d.hopper import forward, forward_designs, gradient_designs, patches
+from gpurt.ops.conv3d.hopper import forward, forward_designs, gradient_designs
+from gpurt.ops.conv3d.hopper.layers import FilterAxis, Layer
 
 
 @pytest.fixture
-def only(monkeypatch):
+def only(monkeypatch, forget):
     """Narrows a ranking with a function of it."""
     rankings = {designs: designs.ranked for designs in (forward_designs, gradient_designs)}
 
-    def forget():
-        CONV3D.choose.cache_clear()
-        BACKWARD_WEIGHT.choose.cache_clear()
-
     def narrow(choose, designs=forward_designs):
-        forget()
-        monkeypatch.setattr(designs, "ranked", lambda *arguments: choose(rankings[designs](*arguments)))
+        def ranked(layer, pixels, multiprocessors, most):
+            return choose(rankings[designs](layer, pixels, multiprocessors))[:most]
 
-    yield narrow
-    forget()
+        forget()
+        monkeypatch.setattr(designs, "ranked", ranked)
+
+    return narrow
 
 
 def having(kind, **fields):
     return lambda found: [each for each in found if each.kind.name == kind and fields.items() <= each._asdict().items()]
 
 
-@pytest.mark.parametrize("kind", ["squares", "gathered", "runs"])
+@pytest.mark.parametrize("kind", ["halo", "gathered", "im2col"])
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("channels", "row_bytes"), [(16, 32), (96, 64), (72, 128)])
 def test_each_loader_and_row_size(on_hopper, only, kind, stride, channels, row_bytes):
@@ -45,21 +40,21 @@ def test_each_loader_and_row_size(on_hopper, only, kind, stride, channels, row_b
 
 @pytest.mark.parametrize("split", [2, 3, 4, 6, 8])
 def test_blocks_that_share_a_tile(on_hopper, only, split):
-    only(having("squares", split=split))
+    only(having("halo", split=split))
     check(on_hopper, (1, 3, 8, 9, 64), (24, 3, 3, 3, 64), addends=True, padding=1, activation="relu")
 
 
-@pytest.mark.parametrize("kind", ["squares", "gathered", "runs"])
+@pytest.mark.parametrize("kind", ["halo", "gathered", "im2col"])
 def test_blocks_that_take_many_tiles(on_hopper, only, kind):
-    only(having(kind, filters=32, patches=1, split=1, stack=1))
+    only(having(kind, filters=32, m_tiles=1, split=1, stack=1))
     padding_mode = "replicate" if kind == "gathered" else "zeros"
     check(on_hopper, (2, 3, 40, 48, 16), (40, 3, 2, 2, 16), padding=[(4, 2), (1, 1), (0, 1)], padding_mode=padding_mode)
 
 
-@pytest.mark.parametrize("kind", ["squares", "gathered"])
+@pytest.mark.parametrize("kind", ["halo", "gathered"])
 @pytest.mark.parametrize(("channels", "filters", "planes"), [(3, 32, 3), (32, 32, 3), (96, 3, 3), (16, 70, 2)])
 def test_sweeps_through_the_depth(on_hopper, only, kind, channels, filters, planes):
-    only(having(kind, stack=planes, patches=2))
+    only(having(kind, stack=planes, m_tiles=2))
     options = {"padding": [(2, 1), (1, 1), (1, 1)], "padding_mode": "replicate" if kind == "gathered" else "zeros"}
     check(on_hopper, (2, 22, 30, 41, channels), (filters, planes, 3, 3, channels), addends=True, **options)
 
@@ -104,17 +99,17 @@ def test_random_designs_of_the_weight_gradient(on_hopper, only, seed):
         check_gradients(on_hopper, x, w, (BF16, np.float16)[turn % 2], seed=seed, **options)
 
 
-def test_a_weight_gradient_with_whole_and_shared_tiles(on_hopper, only):
+def test_a_weight_gradient_with_whole_and_split_tiles(on_hopper, only):
     def mixed(found):
-        layer = patches.Layer(32, geometry.resolve((1, 8, 8), (1, 3, 3), 1, (0, 1, 1), 1), 1, 512, 512, False)
-        return [each for each in found if all(each.sharing(layer, on_hopper[0].info.multiprocessors))]
+        layer = Layer(512, 512, (FilterAxis(1, 1, 1), FilterAxis(3, 1, 1), FilterAxis(3, 1, 1)))
+        return [each for each in found if all(each.splitting(layer, 32, on_hopper[0].info.multiprocessors))]
 
     only(mixed, gradient_designs)
     check_gradients(on_hopper, (32, 1, 8, 8, 512), (512, 1, 3, 3, 512), padding=[(0, 0), (1, 1), (1, 1)])
 
 
 def test_a_long_sum_of_one_sign_does_not_shrink(on_hopper):
-    """The tensor cores truncate, and each block here has several chains of squares."""
+    """The tensor cores truncate, and each block here promotes its accumulator several times."""
     x = rt.empty((1, 256, 512, 512, 8), BF16, on_hopper[0])
     x.copy_from(np.array(1.0078125, BF16))
     dw = rt.conv3d_backward_weight(x, x, (8, 1, 1, 1, 8), out_dtype="float32", impl="hopper")
@@ -131,8 +126,8 @@ def test_a_long_sum_of_one_sign_does_not_shrink(on_hopper):
         (3, 2, 2, 1, "replicate"),
     ],
 )
-def test_all_phases_at_once(on_hopper, monkeypatch, taps, stride, padding, groups, padding_mode):
-    monkeypatch.setattr(ByForward, "_ways", lambda self, problem: [True])
+def test_all_phases_at_once(on_hopper, monkeypatch, forget, taps, stride, padding, groups, padding_mode):
+    monkeypatch.setattr(forward, "is_faster", lambda first, second: True)
     x, w = (2, 7, 21, 36, groups * 24), (groups * 40, taps, taps, taps, 24)
     options = {"stride": stride, "padding": padding, "groups": groups, "padding_mode": padding_mode}
     check_gradients(on_hopper, x, w, bias=True, **options)
@@ -155,14 +150,12 @@ def test_a_width_of_one_is_not_taken_for_a_line_of_pixels(on_hopper, only, group
 
 @pytest.mark.parametrize(
     ("size", "taps", "channels", "filters", "phasing"),
-    [(8, 3, 320, 320, ()), (128, 3, 96, 96, ()), (32, 4, 64, 3, (geometry.Phasing(2, 5, 7, 64),) * 3)],
-    ids=["split", "192 sums", "many stages"],
+    [(8, 3, 320, 320, ()), (128, 3, 96, 96, ()), (32, 4, 64, 3, (FilterAxis(7, 2, 1),) * 3)],
+    ids=["split", "192 accumulators", "many stages"],
 )
 def test_designs_with_a_bias_fit_and_keep_their_wgmmas_in_flight(size, taps, channels, filters, phasing):
-    axes = geometry.resolve((size,) * 3, (taps,) * 3, 1, "same", 1)
-    design = forward_designs.ranked(patches.Layer(2, axes, 1, channels, filters, False, phasing), 132)[0]
-    built = forward._variant(design, BFLOAT16, BFLOAT16, BFLOAT16, chunked=not phasing, phased=bool(phasing)).build(
-        "sm_90a"
-    )
+    layer = Layer(channels, filters, (FilterAxis(taps, 1, 1),) * 3, phasing=phasing)
+    design = forward_designs.ranked(layer, (2, size, size, size), 132)[0]
+    built = forward.variant_of(design, layer, forward.Form(chunked=not phasing)).build("sm_90a")
     assert not built.kernels["conv3d"].resources.spills
     assert "(C75" not in built.log  # ptxas's remarks on wgmma

@@ -19,7 +19,7 @@ pytestmark = [
 @pytest.fixture
 def layer(torch, gpu, most_of_the_gpu, name, first):
     """x, w, and NaNs in x's shape."""
-    if gpu._is_small or gpu.info.memory_bytes < 64 << 30:
+    if gpu.internal.is_small or gpu.info.memory_bytes < 64 << 30:
         pytest.skip("needs a real GPU with 64 GB")
     (samples, *sizes, channels), like = SHAPES[name], {"dtype": torch.bfloat16, "device": in_torch(torch, gpu)}
     x = torch.randn(samples, channels, *sizes, **like).movedim(1, 4) if first else torch.randn(SHAPES[name], **like)

@@ -19,7 +19,7 @@ def check(array, values, groups, group_channels):
     by_group = values.reshape(*values.shape[:4], groups, values.shape[4] // groups)
     expected = np.pad(by_group, [(0, 0)] * 5 + [(0, group_channels - by_group.shape[5])])
     with rt.redzones():
-        packed = packing.pack(array, groups, group_channels, array.device.stream())
+        packed = rt.Array(packing.pack(array.internal, groups, array.device.stream().internal, "x"))
     assert packed.shape == (*values.shape[:4], groups * group_channels)
     assert packed.numpy().tobytes() == expected.tobytes()
 
@@ -29,10 +29,15 @@ def check(array, values, groups, group_channels):
 @pytest.mark.parametrize("groups", [1, 2])
 def test_any_strides(chip, dtype, view, groups):
     values = normal((2, 5, 7, 9, 6), dtype)
-    check(view(rt.asarray(values, device=chip)), view(values), groups, 8)
+    check(
+        view(rt.asarray(values, device=chip)),
+        view(values),
+        groups,
+        4 if dtype is np.float32 and view(values).shape[4] <= 4 * groups else 8,
+    )
 
 
-@pytest.mark.parametrize(("given", "padded"), [(8, 8), (17, 24), (3, 32)])
+@pytest.mark.parametrize(("given", "padded"), [(8, 8), (17, 24), (25, 32)])
 def test_groups_of_any_number_of_chunks(chip, given, padded):
     values = normal((1, 3, 4, 5, 3 * given), np.float16)
     check(rt.asarray(values, device=chip), values, 3, padded)
@@ -40,7 +45,7 @@ def test_groups_of_any_number_of_chunks(chip, given, padded):
 
 def test_strides_of_zero(chip):
     values, shape = normal((2, 1, 4, 5, 1), BF16), (2, 3, 4, 5, 3)
-    check(rt.asarray(values, device=chip)._view(shape, (40, 0, 10, 2, 0)), np.broadcast_to(values, shape), 1, 8)
+    check(rt.Array(rt.asarray(values, device=chip).internal.broadcast(shape)), np.broadcast_to(values, shape), 1, 8)
 
 
 def test_launches_meet_without_seams(chip, monkeypatch):

@@ -16,20 +16,20 @@ def check(device, x_shape, w_shape, runners, **options):
     problem, operands = describe(*(rt.asarray(each, device=device) for each in values), **options)
     for runner in runners(problem):
         out = poisoned(expected.shape, BF16, device)
-        runner(operands, out, device.stream())
+        runner(operands, out.internal, device.stream().internal)
         assert_close(out, expected, 1.2 * sum_error(values[1][0].size))
 
 
 @pytest.mark.parametrize("filters", [3, 72, 184])
 @pytest.mark.parametrize("few_tiles", [False, True])
 def test_every_candidate(chip, monkeypatch, filters, few_tiles):
-    tilings = portable._tilings
-    monkeypatch.setattr(portable, "_tilings", lambda *given: tilings(*given[:-1], few_tiles))
+    tilings = portable.tilings
+    monkeypatch.setattr(portable, "tilings", lambda *given: tilings(*given[:-1], few_tiles))
     check(
         chip,
         (2, 3, 5, 9, 48),
         (2 * filters, 2, 3, 2, 24),
-        portable.runners,
+        portable.PORTABLE.runners,
         padding=[(1, 0), (1, 1), (0, 1)],
         groups=2,
     )
@@ -38,4 +38,10 @@ def test_every_candidate(chip, monkeypatch, filters, few_tiles):
 @pytest.mark.parametrize("taps", [(29, 1, 1), (1, 1, 29), (2, 27, 2), (1, 1, 30), (33, 2, 1)])
 def test_filters_either_side_of_the_limit_of_the_masks(chip, taps):
     padding = [(count - 1, count - 1) for count in taps]
-    check(chip, (2, 2, 3, 4, 8), (8, *taps, 8), lambda problem: [next(portable.runners(problem))], padding=padding)
+    check(
+        chip,
+        (2, 2, 3, 4, 8),
+        (8, *taps, 8),
+        lambda problem: [next(portable.PORTABLE.runners(problem))],
+        padding=padding,
+    )
