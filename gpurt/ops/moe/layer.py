@@ -62,12 +62,11 @@ class InThreePasses:
         return f"a gather, {self._product.description}, and the activation"
 
     def __call__(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
-        problem, (x, w_up) = self._problem, operands[:2]
-        inputs = staging.padded(stream, (problem.pairs, w_up.data.shape[2]), problem.dtype)
+        problem = self._problem
+        inputs = staging.padded(stream, (problem.pairs, problem.w_up.data.shape[2]), problem.dtype)
         if inputs.size:
-            self._product(
-                RaggedOperands(rows.gather(x, route, stream), w_up, route.sizes, operands.bias_up), inputs, stream
-            )
+            tokens = rows.gather(operands.x, route, stream)
+            self._product(RaggedOperands(tokens, operands.w_up, route.sizes, operands.bias_up), inputs, stream)
         hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
         rows.activate(hidden, inputs, problem.activation, route, stream)
         return hidden

@@ -10,20 +10,7 @@ from gpurt import dtypes, settings
 from gpurt.dispatch.dry_runs import Address
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
-from gpurt.operands import (
-    FLOATS,
-    MAX_EXTENT,
-    ArrayOutput,
-    Factor,
-    FactorSpec,
-    Operand,
-    Scaled,
-    Spec,
-    as_factor,
-    checks,
-    limits,
-    rescaling,
-)
+from gpurt.operands import ArrayOutput, Factor, FactorSpec, Operand, Scaled, Spec, as_factor, checks, limits, rescaling
 from gpurt.ops.moe import activations
 from gpurt.ops.ragged_dot.sizes import uneven_shares
 from gpurt.runtime import Device, View, importing
@@ -136,13 +123,13 @@ def describe(
     _check_routing(x.shape[0], operands.expert_ids, operands.weights)
     hidden = (*operands.expert_ids.shape, max(w_up.shape[1:]))  # what lies between the products
     limits.check_elements("moe", x=x.shape, w_up=w_up.shape, **{"the layer's scratch": hidden})
-    dtype = checks.product_type("moe", {"x": x.dtype, "w_up": w_up.dtype}, FLOATS)
+    dtype = checks.product_type("moe", {"x": x.dtype, "w_up": w_up.dtype}, checks.FLOATS)
     checks.check_type("moe: w_down", w_down.dtype, (dtype, *dtypes.FP8))
     for name, bias, matrices in (("bias_up", operands.bias_up, w_up), ("bias_down", operands.bias_down, w_down)):
         if bias and bias.shape != matrices.shape[::2]:
             raise ValueError(f"moe: {name} has shape {bias.shape}, and must be {matrices.shape[::2]}")
         if bias:
-            checks.check_type(f"moe: {name}", bias.dtype, FLOATS)
+            checks.check_type(f"moe: {name}", bias.dtype, checks.FLOATS)
     tf32 = checks.permits_tf32("moe", precision) and dtype is dtypes.FLOAT32
     specs = *map(Factor.spec, operands[:3]), *(array and Spec.of(array) for array in operands[3:])
     return MoeProblem._make((device, *specs, activation, dtype, tf32)), operands
@@ -150,28 +137,24 @@ def describe(
 
 def _check_experts(x: Ints, w_up: Ints, w_down: Ints, activation: str) -> None:
     gates = 2 if activation in activations.GATED else 1
-    if (len(x), len(w_up), len(w_down)) != (2, 3, 3) or (*w_up, x[1]) != (
-        w_down[0],
-        x[1],
-        gates * w_down[1],
-        w_down[2],
-    ):
+    has_ranks = (len(x), len(w_up), len(w_down)) == (2, 3, 3)
+    if not has_ranks or w_down[2] != x[1] or w_up != (w_down[0], x[1], gates * w_down[1]):
         layouts = f"x [t, h], w_up [e, h, {'2i' if gates == 2 else 'i'}] and w_down [e, i, h]"
         stored_transposed = len(x) == 2 and len(w_up) == 3 and w_up[2] == x[1] != w_up[1]
         hint = "; for weights stored [e, out, in], pass w_up.mT and w_down.mT" * stored_transposed
         raise ValueError(f"moe: x is {x}, w_up {w_up} and w_down {w_down}, but {activation} needs {layouts}{hint}")
     if w_up[0] > limits.MAX_GROUPS or limits.exceeds(*x, *w_up):
-        most = f"{limits.MAX_GROUPS:,} experts and {MAX_EXTENT:,} an axis"
+        most = f"{limits.MAX_GROUPS:,} experts and {limits.MAX_EXTENT:,} an axis"
         raise ValueError(f"moe: x is {x} and w_up {w_up}, but the limits are {most}")
 
 
 def _check_routing(tokens: int, ids: View, weights: View) -> None:
     if ids.dtype.kind not in "iu":
         raise TypeError(f"moe: expert_ids holds {ids.dtype}, and must hold integers")
-    checks.check_type("moe: weights", weights.dtype, FLOATS)
+    checks.check_type("moe: weights", weights.dtype, checks.FLOATS)
     if len(ids.shape) != 2 or ids.shape[0] != tokens:
         raise ValueError(f"moe: expert_ids has shape {ids.shape}, and must be [t, choices] with t = {tokens}")
     if weights.shape != ids.shape:
         raise ValueError(f"moe: weights has shape {weights.shape}, but expert_ids has {ids.shape}")
-    if math.prod(filter(None, ids.shape)) > MAX_EXTENT:
-        raise ValueError(f"moe: expert_ids has shape {ids.shape}, but may hold at most {MAX_EXTENT:,} ids")
+    if math.prod(filter(None, ids.shape)) > limits.MAX_EXTENT:
+        raise ValueError(f"moe: expert_ids has shape {ids.shape}, but may hold at most {limits.MAX_EXTENT:,} ids")

@@ -59,10 +59,8 @@ def sort(ids: View, experts: int, stream: Queue) -> Routing:
     lengths = pairs, pairs, experts, blocks * (experts + 1)
     whole = views.new(stream, (sum(lengths),), dtypes.INT32)
     slots, tokens, sizes, below = (whole.strided((each,), (4,), 4 * sum(lengths[:i])) for i, each in enumerate(lengths))
-    choices = Choices(
-        ids, ids.steps[0], ids.steps[1], staging.INTEGER_TYPES.index(ids.dtype), ids.shape[1], pairs, experts
-    )
-    counts = _ExpertCounts(below, experts + 1)
+    kind, counts = staging.INTEGER_TYPES.index(ids.dtype), _ExpertCounts(below, experts + 1)
+    choices = Choices(ids, ids.steps[0], ids.steps[1], kind, ids.shape[1], pairs, experts)
     launch(stream, RANK, blocks, BATCH, _RankArguments(choices, counts, slots))
     launch(stream, PLACE, blocks, BATCH, _PlaceArguments(choices, counts, slots, tokens, sizes))
     return Routing(choices, slots, tokens, sizes)

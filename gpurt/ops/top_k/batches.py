@@ -1,14 +1,52 @@
-"""Cuts arrays of any rank and strides into the matrices that the kernels take."""
+"""Runs a method on arrays of any rank and strides, by cutting them into the matrices that the kernels take."""
 
+import abc
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from gpurt import dtypes, layout, symbols
-from gpurt.runtime import View
+from gpurt import dtypes, layout
+from gpurt.ops.top_k.arguments import Batch, Order, Result
+from gpurt.ops.top_k.problem import TopKOperands, TopKProblem
+from gpurt.runtime import Queue, View, copies, views
+from gpurt.symbols import maximum, minimum
+
+SCRATCH_BYTES = 256 << 20  # unless one row needs more
+_MOST_ROWS = 1 << 21  # AMD counts a grid's threads in 32 bits.
 
 
-def cut(whole: Sequence[View], axis: int, most_rows: int) -> Iterator[list[View]]:
+class Method(abc.ABC):
+    """A runner. ``scratch`` names the pieces of scratch that it needs, with the bytes that a row takes in each."""
+
+    def __init__(self, problem: TopKProblem, **scratch: int) -> None:
+        self.problem, self._scratch = problem, scratch
+
+    @abc.abstractmethod
+    def run(self, batch: Batch, stream: Queue) -> None: ...
+
+    def __call__(self, operands: TopKOperands, out: tuple[View, View], stream: Queue) -> None:
+        problem, axis, whole, row_bytes = self.problem, self.problem.axis, [operands.x, *out], dict(self._scratch)
+        for name, array in zip(names := ("x", "values", "indices"), whole, strict=True):
+            if not _is_matrix(array, axis):
+                stream.note("strided rows go through scratch")
+                row_bytes[name] = array.shape[axis] * array.itemsize
+        most_rows = minimum(maximum(SCRATCH_BYTES // (sum(row_bytes.values()) or 1), 1), _MOST_ROWS)
+        rows = minimum(problem.rows, most_rows)
+        scratch = {name: views.new(stream, (rows * each,), dtypes.UINT8) for name, each in row_bytes.items()}
+        is_ready = len(row_bytes) == len(self._scratch) and operands.x.ndim == 2 and axis in (1, -1)
+        for part in [whole] if is_ready and problem.rows <= most_rows else _cut(whole, axis, most_rows):
+            usable = list(map(_usable, part, map(scratch.get, names)))
+            if usable[0] is not part[0]:
+                copies.copy(usable[0], part[0], stream)
+            x, values, indices = map(_as_matrix, usable)
+            result = Result(values, indices, values.steps[0], indices.steps[0])
+            self.run(Batch(x, Order.of(problem.x.dtype, problem.largest), result, scratch), stream)
+            for target, written in zip(part[1:], usable[1:], strict=True):
+                if written is not target:
+                    copies.copy(target, written, stream)
+
+
+def _cut(whole: Sequence[View], axis: int, most_rows: int) -> Iterator[list[View]]:
     """Matching views of at most that many rows, with ``axis`` last. They hold bits, which no copy will alter."""
     axis %= whole[0].ndim
     outer = [each[:axis] + each[axis + 1 :] for each in (whole[0].shape, *(array.strides for array in whole))]
@@ -17,7 +55,7 @@ def cut(whole: Sequence[View], axis: int, most_rows: int) -> Iterator[list[View]
     step = most_rows // math.prod(extents[split + 1 :])
     firsts = [index * step for index in range(layout.ceil_div(extents[split], step))]  # It pins only their number.
     for start in itertools.product(*map(range, extents[:split]), firsts):
-        shape = symbols.minimum(step, extents[split] - start[-1]), *extents[split + 1 :]
+        shape = minimum(step, extents[split] - start[-1]), *extents[split + 1 :]
         yield [
             array.reinterpret(dtypes.BITS[array.itemsize]).strided(
                 (*shape, array.shape[axis]),
@@ -28,21 +66,21 @@ def cut(whole: Sequence[View], axis: int, most_rows: int) -> Iterator[list[View]
         ]
 
 
-def is_matrix(array: View, axis: int = -1) -> bool:
+def _is_matrix(array: View, axis: int = -1) -> bool:
     """Whether the rows along ``axis`` are evenly spaced, and their elements adjacent."""
     axis %= array.ndim
     outer = layout.merge_axes(*(each[:axis] + each[axis + 1 :] for each in (array.shape, array.strides)))
     return len(outer) <= 1 and (array.strides[axis] == array.itemsize or array.shape[axis] == 1)
 
 
-def usable(array: View, scratch: View | None) -> View:
+def _usable(array: View, scratch: View | None) -> View:
     """The array if the kernels can take it, and else a dense view of the scratch, with its shape and type."""
-    if not scratch or is_matrix(array):
+    if not scratch or _is_matrix(array):
         return array
     return scratch.reinterpret(array.dtype).strided(array.shape, layout.dense_strides(array.shape, array.itemsize))
 
 
-def as_matrix(array: View) -> View:
+def _as_matrix(array: View) -> View:
     if array.ndim == 2:
         return array
     ((rows, stride),) = layout.merge_axes(array.shape[:-1], array.strides[:-1]) or [(1, 0)]

@@ -9,6 +9,7 @@ from gpurt.layout import ceil_div, next_power_of_two, round_up
 from gpurt.operands import CHUNK_BYTES
 from gpurt.ops.top_k import arguments, sorting
 from gpurt.ops.top_k.arguments import RUN, Batch, Order, Result, Rows
+from gpurt.ops.top_k.batches import Method
 from gpurt.ops.top_k.problem import TopKProblem
 from gpurt.runtime import Queue, View, launch
 from gpurt.symbols import apply, maximum, minimum
@@ -63,16 +64,17 @@ def _searched(problem: TopKProblem, group: int) -> int:
     return maximum(ceil_div(problem.length, group), problem.k * group) if group else problem.length
 
 
-class Selection:
+class Selection(Method):
     """``group`` is how many adjacent elements share a maximum, or 0 to search whole rows."""
 
     def __init__(self, problem: TopKProblem, group: int, threads: int) -> None:
         k, itemsize = problem.k, problem.x.dtype.itemsize
-        self._problem, self._group, self._threads, self._spills = problem, group, threads, not sorts_on_chip(problem)
+        self._group, self._threads, self._spills = group, threads, not sorts_on_chip(problem)
         self._groups, self._group_capacity = (ceil_div(problem.length, group), k + k // 8 + 8) if group else (0, 0)
-        self.scratch = {"maxima": round_up(self._groups, RUN) * arguments.key_bytes(itemsize)} if group else {}
+        scratch = {"maxima": round_up(self._groups, RUN) * arguments.key_bytes(itemsize)} if group else {}
         if self._spills:
-            self.scratch |= {"groups": 4 * self._group_capacity, **sorting.scratch(k, itemsize)}
+            scratch |= {"groups": 4 * self._group_capacity, **sorting.scratch(k, itemsize)}
+        super().__init__(problem, **scratch)
 
     @property
     def name(self) -> str:
@@ -83,22 +85,16 @@ class Selection:
         before = f"the maxima of groups of {self._group}, then " if self._group else ""
         return f"{before}a radix select by {self._threads} threads for each row{', then a merge sort' * self._spills}"
 
-    def __call__(self, batch: Batch, stream: Queue) -> None:
-        x, rows, k, group, threads = batch.x, batch.x.shape[0], self._problem.k, self._group, self._threads
+    def run(self, batch: Batch, stream: Queue) -> None:
+        x, rows, k, group, threads = batch.x, batch.x.shape[0], self.problem.k, self._group, self._threads
         find_maxima, plain, unrolled = variants(x.itemsize)
         maxima = Rows(None, 0, 0, False)
         if found := batch.scratch.get("maxima"):
             maxima, run = Rows(found, round_up(self._groups, RUN), self._groups, True), _maxima_run(x.itemsize)
             lanes = group // (run * _IN_FLIGHT)
             sizes = maxima.stride, rows, maxima.length, lanes.bit_length() - 1
-            blocks = ceil_div(rows * maxima.length * lanes, _MAXIMA_THREADS)
-            launch(
-                stream,
-                find_maxima,
-                blocks,
-                _MAXIMA_THREADS,
-                _MaximaArguments(Rows.of(x, run), batch.order, found, *sizes),
-            )
+            first = _MaximaArguments(Rows.of(x, run), batch.order, found, *sizes)
+            launch(stream, find_maxima, ceil_div(rows * maxima.length * lanes, _MAXIMA_THREADS), _MAXIMA_THREADS, first)
 
         capacity = k if self._spills else minimum(maximum(2 * k, 256), x.shape[1])
         on_chip = 0 if self._spills else capacity * arguments.entry_bytes(x.itemsize) + 4 * self._group_capacity
@@ -106,7 +102,7 @@ class Selection:
         sizes = k, capacity, self._group_capacity, (group or 1).bit_length() - 1
         given = _SelectArguments(Rows.of(x), batch.order, batch.result, maxima, *spilled, *sizes)
         # Unrolled loads are only more code to fetch where a thread has a run or two.
-        select = unrolled if _searched(self._problem, group) > 2 * RUN * threads else plain
+        select = unrolled if _searched(self.problem, group) > 2 * RUN * threads else plain
         launch(stream, select, rows, threads, given, threads * _HISTOGRAM_BYTES + on_chip)
         if self._spills:
             sorting.sort(batch, stream, is_selected=True)

@@ -7,6 +7,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, next_power_of_two
 from gpurt.ops.top_k import arguments
 from gpurt.ops.top_k.arguments import Batch, Order, Result, Rows
+from gpurt.ops.top_k.batches import Method
 from gpurt.ops.top_k.problem import TopKProblem
 from gpurt.runtime import Queue, launch
 from gpurt.symbols import maximum
@@ -29,17 +30,18 @@ def variant(itemsize: int, held: int, k: int) -> Variant:
     return arguments.variant("short_rows", "short_rows", _Arguments, itemsize).also(held=held, kept=kept)
 
 
-class ShortRows:
-    def __init__(self, k: int, held: int, lanes: int) -> None:
-        self._k, self._held, self._lanes, self.name = k, held, lanes, f"{held} held"
-        self.scratch: dict[str, int] = {}
+class ShortRows(Method):
+    def __init__(self, problem: TopKProblem, held: int) -> None:
+        super().__init__(problem)
+        self._held, self.name = held, f"{held} held"
+        self._lanes = next_power_of_two(maximum(ceil_div(problem.length, held), ceil_div(problem.k, _MOST_RANKED)))
 
     @property
     def description(self) -> str:
         return f"{self._lanes} lanes hold each row in registers"
 
-    def __call__(self, batch: Batch, stream: Queue) -> None:
-        x, rows, k, lanes = batch.x, batch.x.shape[0], self._k, self._lanes
+    def run(self, batch: Batch, stream: Queue) -> None:
+        x, rows, k, lanes = batch.x, batch.x.shape[0], self.problem.k, self._lanes
         given = _Arguments(Rows.of(x), batch.order, batch.result, rows, k, lanes.bit_length() - 1)
         shared = _THREADS // lanes * (k | 1) * arguments.entry_bytes(x.itemsize)
         launch(stream, variant(x.itemsize, self._held, k), ceil_div(rows * lanes, _THREADS), _THREADS, given, shared)
@@ -48,5 +50,4 @@ class ShortRows:
 def methods(problem: TopKProblem) -> Iterator[ShortRows]:
     for held in (16, 32, 8):
         if problem.k <= held and problem.length <= held * problem.device.info.warp_size:
-            lanes = next_power_of_two(maximum(ceil_div(problem.length, held), ceil_div(problem.k, _MOST_RANKED)))
-            yield ShortRows(problem.k, held, lanes)
+            yield ShortRows(problem, held)

@@ -6,6 +6,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.ops.top_k import arguments
 from gpurt.ops.top_k.arguments import Batch, Order, Result, Rows
+from gpurt.ops.top_k.batches import Method
 from gpurt.ops.top_k.problem import TopKProblem
 from gpurt.runtime import Queue, View, launch
 from gpurt.symbols import minimum
@@ -61,11 +62,11 @@ def sort(batch: Batch, stream: Queue, is_selected: bool) -> None:
         here, there, length = there, here, 2 * length
 
 
-class WholeSort:
+class WholeSort(Method):
     name, description = "sort", "a merge sort of each row"
 
     def __init__(self, problem: TopKProblem) -> None:
-        self.scratch = scratch(problem.length, problem.x.dtype.itemsize)
+        super().__init__(problem, **scratch(problem.length, problem.x.dtype.itemsize))
 
-    def __call__(self, batch: Batch, stream: Queue) -> None:
+    def run(self, batch: Batch, stream: Queue) -> None:
         sort(batch, stream, is_selected=False)

@@ -3,10 +3,10 @@ import pytest
 from experts import ACTIVATIONS, TOLERANCE, assert_near, layer, reference, values
 from products import exact
 from ragged import unless_hopper
-from support import BF16, FP8, normal
+from support import BF16, FP8, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.moe.backward import moe_backward
+from gpurt.ops.moe.backward import PATH, moe_backward
 
 NAMES = ["x", "w_up", "w_down", "weights", "bias_up", "bias_down"]
 
@@ -67,6 +67,26 @@ def test_fp8_weights_pass_gradients_on_but_have_none(device):
         backward(arguments, out={"w_up": None})
 
 
+def test_a_few_scripts_serve_every_number_of_tokens(gpu):
+    for tokens in (2, 3, 17, 37, 100, 257):
+        sizes = tokens, 2, 3, 24, 16
+        expected = backward(layer("cpu", *sizes, dtype=np.float32, biases=True))[1]
+        out = {name: poisoned(each.shape, np.float32, gpu) for name, each in expected.items()}
+        for name, gradient in backward(layer(gpu, *sizes, dtype=np.float32, biases=True), out=out)[1].items():
+            assert gradient is out[name]
+            assert_near(gradient, exact(expected[name]), TOLERANCE["float32"])
+    assert 0 < sum(map(len, PATH.scripts.values())) <= 3
+
+
+def test_scratch_holds_the_tokens_their_gradient_and_the_hidden_layer_once(gpu):
+    (tokens, h, i), asked = (20, 128, 64), []
+    arguments, d_out = layer(gpu, tokens, 2, 3, h, i), rt.asarray(normal((tokens, h), BF16), device=gpu)
+    with rt.allocator(lambda nbytes, stream: asked.append(nbytes) or gpu.allocate(nbytes)):
+        gradients = moe_backward(d_out, **arguments)
+    in_each_row = (sum(asked) - sum(each.nbytes for each in gradients.values())) / (2 * tokens)
+    assert 0 < in_each_row - 2 * (2 * h + 3 * i) < 32  # The rest is the routing.
+
+
 def test_a_graph_follows_the_routing(gpu):
     arguments = layer(gpu, 20, 2, 3, 16, 16)
     d_out = rt.asarray(normal((20, 16), BF16), device=gpu)
@@ -90,7 +110,7 @@ def test_edges(device, sizes):
 @pytest.mark.parametrize("model", ["qwen3_moe", "gpt_oss"])
 def test_a_layer_and_its_gradients_match_transformers(torch, torch_device, device, model):
     transformers = pytest.importorskip("transformers", reason="needs transformers, which --full installs")
-    tokens, sizes = (40, (64, 48, 16)) if device._is_small else (2048, (2048, 768, 32))
+    tokens, sizes = (40, (64, 48, 16)) if device.internal.is_small else (2048, (2048, 768, 32))
     hidden, width, experts = sizes
     if model == "qwen3_moe":
         config = transformers.Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=width, num_experts=experts)

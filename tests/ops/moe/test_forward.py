@@ -5,6 +5,7 @@ from ragged import unless_hopper
 from support import BF16, FP8, poisoned, stall
 
 import gpurt as rt
+from gpurt.ops.moe import MOE
 
 FN, FNUZ = FP8[:2]
 
@@ -43,7 +44,7 @@ def test_odd_sizes(runner, activation):
 
 @pytest.mark.every_chip
 def test_random_layers(runner):
-    rng, on_gpu = np.random.default_rng(8), not runner[0]._is_small
+    rng, on_gpu = np.random.default_rng(8), not runner[0].internal.is_small
     for seed in range(40 if on_gpu else 2):
         t, choices, e = (int(rng.integers(1, most)) for most in ((1500, 9, 40) if on_gpu else (60, 6, 9)))
         h, i = (8 * int(size) for size in rng.integers(1, 50 if on_gpu else 12, 2))
@@ -114,7 +115,7 @@ def test_with_fp8_tokens_both_products_are_in_fp8(runner, block):
 
 def test_a_graph_follows_the_routing_and_results_are_bit_identical(runner):
     device, impl = runner
-    arguments = layer(device, 40 if device._is_small else 3000, 4, 6, 64, 32)
+    arguments = layer(device, 40 if device.internal.is_small else 3000, 4, 6, 64, 32)
     with device.stream().capture() as graph:
         out = rt.moe(**arguments, impl=impl)
     for ids in (np.random.default_rng(2).integers(-1, 6, arguments["weights"].shape), 3, -1):
@@ -133,13 +134,24 @@ def test_it_does_not_wait_for_the_device(gpu):
         assert not stalled.query()
 
 
-def test_scratch_is_what_the_plan_says(device):
-    arguments, asked = layer(device, 50, 2, 3, 24, 16), []
+@pytest.mark.parametrize("case", ["plain", "narrow ids", "fp8"])
+def test_scratch_is_what_the_plan_says(device, case):
+    arguments, asked = layer(device, 50, 2, 3, *((144, 144) if case == "fp8" else (24, 16))), []
+    if case == "narrow ids":
+        arguments["expert_ids"] = arguments["expert_ids"].astype("uint8")
+    if case == "fp8":
+        arguments = quantized(arguments, FN, (1, 128, 128)) | {"x": rt.quantize(arguments["x"], FN, block=(1, 128))}
     with rt.allocator(lambda nbytes, stream: asked.append(nbytes) or device.allocate(nbytes)):
         out = rt.moe(**arguments, impl="fused")
     plan = rt.plan(rt.moe, **arguments, impl="fused")
     assert sum(asked) - out.nbytes == plan.workspace_bytes
-    assert ("gathering in its loader" in plan.explain()) == (device.info.arch == "sm_90a")
+    assert ("gathering in its loader" in plan.explain()) == (device.info.arch == "sm_90a" and case != "fp8")
+
+
+def test_a_few_scripts_serve_every_number_of_tokens(gpu):
+    for tokens in (2, 3, 17, 36, 37, 100, 256, 257, 301):
+        check((gpu, None), layer(gpu, tokens, 2, 3, 24, 16, biases=True, seed=tokens))
+    assert 0 < sum(map(len, MOE.call.__self__.scripts.values())) <= 2
 
 
 def test_autotuning_rejects_no_candidate(gpu, cache_dir):

@@ -5,7 +5,7 @@ import pytest
 
 import gpurt as rt
 from gpurt import dtypes
-from gpurt.ops.top_k import describe, portable
+from gpurt.ops.top_k import TOP_K, batches, describe
 
 ORDERED = [dtype.name for dtype in dtypes.ALL if dtype.kind in "iuf"]
 
@@ -33,7 +33,7 @@ def check(runner, x, k, axis=-1, largest=True, view=lambda array: array, run=Non
     values = np.take_along_axis(view(x), indices, axis)
     given, out = view(rt.asarray(x, device=device)), (poisoned_like(values, device), poisoned_like(indices, device))
     if run:
-        run(describe(given, k)[1], out, device.stream())
+        run(describe(given, k)[1], tuple(each.internal for each in out), device.stream().internal)
         device.synchronize()
     else:
         rt.top_k(given, k, axis=axis, largest=largest, out=out, impl=impl)
@@ -91,7 +91,7 @@ def test_every_size_of_element(runner, dtype, length, k):
 @pytest.mark.parametrize(("length", "k"), [(9000, 40), (70000, 2100)])
 def test_the_autotuners_candidates(length, k):
     x, device = hard_rows(length)[[0, 4]], rt.device()
-    found = list(portable.runners(describe(rt.asarray(x, device=device), k)[0]))
+    found = list(TOP_K.implementations["portable"].runners(describe(rt.asarray(x, device=device), k)[0]))
     assert len({each.name for each in found}) == len(found) > 1
     for each in found:
         check((device, None), x, k, run=each)
@@ -114,11 +114,36 @@ def test_axes_and_strides(runner, view, axis):
 
 @pytest.mark.parametrize("limit", [1, 1000, 6000])
 def test_scratch_is_bounded(monkeypatch, limit):
-    monkeypatch.setattr(portable, "SCRATCH_BYTES", limit)
-    x = any_bits("float32", 3, 40 + limit % 7, 11)
-    check((rt.device(), "portable"), x, 7, axis=1)
-    planned = rt.plan(rt.top_k, rt.asarray(x, device=rt.device()), 7, axis=1, impl="portable")
-    assert 0 < planned.workspace_bytes <= max(limit, 4 * x.shape[1] + 12 * 7)
+    monkeypatch.setattr(batches, "SCRATCH_BYTES", limit)
+    x, device, asked = any_bits("float32", 3, 40, 11), rt.device(), []
+    check((device, "portable"), x, 7, axis=1)
+    given = rt.asarray(x, device=device)
+    with rt.allocator(lambda nbytes, stream: asked.append(nbytes) or device.allocate(nbytes)):
+        results = rt.top_k(given, 7, axis=1, impl="portable")
+    planned = rt.plan(rt.top_k, given, 7, axis=1, impl="portable").workspace_bytes
+    assert 0 < sum(asked) - sum(each.nbytes for each in results) == planned <= max(limit, 4 * 40 + 12 * 7)
+
+
+@pytest.mark.parametrize(
+    "problems",
+    [
+        [
+            ((rows, length), k)
+            for rows, length, k in zip(range(2, 40, 5), range(20, 500, 61), [5, 6, 7, 8] * 2, strict=True)
+        ],
+        [((2 + step, 9000 + 1001 * step), 40 + step) for step in range(5)],
+        [((2, rows, 128), 8) for rows in range(2, 20, 3)],
+    ],
+    ids=["short rows", "long rows", "three axes"],
+)
+def test_one_script_serves_many_shapes_and_ks(problems):
+    for shape, k in problems:
+        check((rt.device(), "portable"), any_bits("float32", *shape), k)
+    assert sum(map(len, TOP_K.call.__self__.scripts.values())) == 1
+
+
+def test_k_may_be_a_numpy_array(runner):
+    check(runner, hard_rows(13), np.array(7))
 
 
 def test_rows_4_gb_apart():
