@@ -48,6 +48,10 @@ ABSURD = {
     "attention keys": (lambda of: rt.attention(of(M, 1, 0, 8), *[of(M, 1, G, 8)] * 2), ELEMENTS),
     "attention heads of no sample": (lambda of: rt.attention(*[of(0, 2**32, 1, 8)] * 3), AXIS),
     "attention lengths": (lambda of: rt.attention(*[of(1, 1, 1, 8)] * 3, lengths=(range(2**70), None)), r"\(1,\)"),
+    "attention lengths on the host": (
+        lambda of: rt.attention(*[of(1, 1, 1, 8)] * 3, lengths=(np.broadcast_to(0, G), None)),
+        r"\(1,\)",
+    ),
     "top_k rows": (lambda of: rt.top_k(of(G, G), 1), ELEMENTS),
     "top_k k": (lambda of: rt.top_k(of(8), 2**70), "use 0 to 8"),
 }

@@ -220,6 +220,8 @@ def _lengths(op: str, side: str, given: Any, operand: Spec) -> View | Ints | Non
     what, (batch, _, longest, _) = f"{op}: the {side} lengths", operand.shape
     if isinstance(given, range) and given[batch:]:  # It must not become a tuple first.
         raise ValueError(f"{what} are {given}, and must have shape ({batch},)")
+    if isinstance(given, np.ndarray) and given.ndim == 1 and given.shape != (batch,):  # Nor must this.
+        raise ValueError(f"{what} have shape {given.shape}, and must be ({batch},)")
     listed = checks.host_integers(given, f"{op}: the list of {side} lengths")
     found = importing.view(given, what) if listed is None else listed
     if (shape := found.shape if isinstance(found, View) else (len(found),)) != (batch,):

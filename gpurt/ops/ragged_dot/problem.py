@@ -139,8 +139,8 @@ def describe(
 ) -> tuple[RaggedProblem, RaggedOperands]:
     lhs, rhs = as_factor(lhs, "ragged_dot: lhs"), as_factor(rhs, "ragged_dot: rhs")
     bias = None if bias is None else importing.view(bias, "ragged_dot: bias")
-    if type(group_sizes) is range:  # It must not become a tuple first.
-        _check_groups(len(group_sizes[: limits.MAX_GROUPS + 1]))
+    if isinstance(group_sizes, range | np.ndarray) and getattr(group_sizes, "ndim", 1):
+        _check_groups(len(group_sizes[: limits.MAX_GROUPS + 1]))  # A vast one must not become a tuple first.
     operands = RaggedOperands(lhs, rhs, given := sizes.read(group_sizes), bias)
     device = checks.common_device("ragged_dot", operands.arrays())
     groups = given.shape[0] if isinstance(given, View) else len(given)
