@@ -1,5 +1,6 @@
 """Chooses and launches the kernels in kernels_src/copy/."""
 
+import functools
 import struct
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -42,6 +43,11 @@ def _variant(kernel: str, to: DType, source: DType) -> Variant:
     return Variant(f"copy/{kernel}.cu", kernel, CopyArguments).also(to=to, source=source)
 
 
+@functools.cache
+def _transposer(to: DType, source: DType, tiling: transposing.Tiling) -> Variant:
+    return _variant("transpose", to, source).also(**tiling._asdict())
+
+
 def default_variants() -> list[Variant]:
     found = [_WRITE_WORDS]
     matrix = Walk((4096, 4096), ((1, 4096), (4096, 1)))
@@ -49,7 +55,7 @@ def default_variants() -> list[Variant]:
         found += elementwise.specialisations(_variant("copy", to, source), source.itemsize)
         tiling = transposing.choose(matrix, (to.itemsize, source.itemsize), (0, 0))
         assert tiling is not None
-        found.append(_variant("transpose", to, source).also(**tiling._asdict()))
+        found.append(_transposer(to, source, tiling))
     return found
 
 
@@ -74,9 +80,9 @@ def _plan(target: View, source: View) -> Plan | None:
     both = target, source
     crossed = transposing.crossed(elementwise.walk(both))
     itemsizes, misalignments = zip(*((each.itemsize, each.address % CHUNK_BYTES) for each in both), strict=True)
-    if crossed and (tiling := symbols.decide(transposing.choose, crossed, itemsizes, misalignments)):
-        tiles = tiling.tiles(crossed.extents)
-        return Plan(_variant("transpose", target.dtype, source.dtype).also(**tiling._asdict()), tiles, tiles, crossed)
+    if crossed and (tiling := symbols.apply(transposing.choose, crossed, itemsizes, misalignments)):
+        tiles = symbols.apply(transposing.Tiling.tiles, tiling, crossed.extents)
+        return Plan(symbols.apply(_transposer, target.dtype, source.dtype, tiling), tiles, tiles, crossed)
     return elementwise.plan(target.device, _variant("copy", target.dtype, source.dtype), both)
 
 

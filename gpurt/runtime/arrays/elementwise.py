@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     walk: Walk
 
     def launch(self, stream: Queue, arrays: Sequence[View | None], *extras: Any) -> None:
-        arguments = self.variant.arguments(*self.walk.arguments(self.items, arrays), *extras)
+        arguments = symbols.example(self.variant).arguments(*self.walk.arguments(self.items, arrays), *extras)
         launching.launch(stream, self.variant, self.blocks, THREADS, arguments)
 
 

@@ -1,5 +1,6 @@
 """Chooses the tile and the accesses of kernels_src/copy/transpose.cu."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -40,12 +41,13 @@ def crossed(walked: Walk) -> Walk | None:
     return Walk(reordered(walked.extents), tuple(map(reordered, walked.strides)))
 
 
+@functools.lru_cache(maxsize=256)  # Each script that a new size is tried on asks again.
 def choose(walked: Walk, itemsizes: Ints, misalignments: Ints) -> Tiling | None:
     """For a crossed walk of a target and a source. None if the elementwise copy will do better."""
     extents, elements = walked.extents, min(_TILE_BYTES // max(itemsizes), _MOST_TILE_ELEMENTS)
     if math.prod(extents) < _FEWEST_ELEMENTS:
         return None
-    sides, runs, packed = list(_sides(extents, elements)), [1, 1], None
+    sides, runs, packed = list(_sides(extents[:2], elements)), [1, 1], None
     for axis, strides in enumerate(walked.strides):
         run, extent, row_stride = CHUNK_BYTES // itemsizes[axis], extents[axis], strides[1 - axis]
         if strides[axis] != 1 or misalignments[axis] or math.gcd(*strides[2:]) % run:
@@ -61,6 +63,7 @@ def choose(walked: Walk, itemsizes: Ints, misalignments: Ints) -> Tiling | None:
     return tiling if tiles <= _MOST_TILES and math.prod(extents) >= _LEAST_FILL * tiles * elements else None
 
 
+@functools.lru_cache(maxsize=1024)
 def _sides(extents: Ints, elements: int) -> tuple[int, int]:
     """The squarest tile that idles hardly more threads than any other."""
     shapes = [
