@@ -22,9 +22,8 @@ def _example(label: str, dtype: DType, x: Ints, w: Ints, **options: Any) -> Exam
     problem, operands = describe(**arrays, **options)
     expected = np.empty(problem.output.shape)
     reference.prepare(problem, operands, importing.view(expected, "expected"), np.float64)()
-    return Example(
-        f"{label}, {dtype}", arrays, expected, tolerance(dtype), 2 * expected.size * math.prod(w[1:]), options
-    )
+    flops = 2 * expected.size * math.prod(w[1:])
+    return Example(f"{label}, {dtype}", arrays, expected, tolerance(dtype), flops, options)
 
 
 def _to_check(small: bool) -> list[Example]:

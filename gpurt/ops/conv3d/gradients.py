@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gpurt import layout
 from gpurt.dtypes import DType, DTypeLike
+from gpurt.layout import as_ints
 from gpurt.operands import FLOATS, ArrayOutput, Operand, Spec, check_type, common_device, present
 from gpurt.ops.conv3d.geometry import Padding
 from gpurt.ops.conv3d.problem import ConvProblem, Settings, checked
@@ -68,30 +68,26 @@ class GradientProblem(NamedTuple):
 
 
 def describe_data(
-    dy: Operand,
-    w: Operand,
-    x_shape: Sequence[int],
-    *,
-    bias: Operand | None = None,
-    stride: Any = 1,
-    padding: Padding = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    padding_mode: str = "zeros",
-    layout: str = "NDHWC",
-    precision: str = "highest",
+    dy: Operand, w: Operand, x_shape: Sequence[int], *, bias: Operand | None = None, **options: Any
 ) -> tuple[GradientProblem, GradientOperands]:
     addend = None if bias is None else importing.view(bias, f"{DATA}: bias")
     operands = GradientOperands(importing.view(dy, f"{DATA}: dy"), importing.view(w, f"{DATA}: w"), addend, "w")
-    given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, None, precision)
-    return _describe(DATA, operands, x_shape, None, given), operands
+    return describe(DATA, operands, x_shape, None, **options), operands
 
 
 def describe_weight(
-    x: Operand,
-    dy: Operand,
-    w_shape: Sequence[int],
-    *,
+    x: Operand, dy: Operand, w_shape: Sequence[int], *, out_dtype: DTypeLike = None, **options: Any
+) -> tuple[GradientProblem, GradientOperands]:
+    operands = GradientOperands(importing.view(dy, f"{WEIGHT}: dy"), importing.view(x, f"{WEIGHT}: x"), None, "x")
+    return describe(WEIGHT, operands, w_shape, out_dtype, **options), operands
+
+
+def describe(
+    op: str,
+    operands: GradientOperands,
+    shape: Any,
+    out_dtype: DTypeLike,
+    /,
     stride: Any = 1,
     padding: Padding = 0,
     dilation: Any = 1,
@@ -99,23 +95,17 @@ def describe_weight(
     padding_mode: str = "zeros",
     layout: str = "NDHWC",
     precision: str = "highest",
-    out_dtype: DTypeLike = None,
-) -> tuple[GradientProblem, GradientOperands]:
-    operands = GradientOperands(importing.view(dy, f"{WEIGHT}: dy"), importing.view(x, f"{WEIGHT}: x"), None, "x")
+) -> GradientProblem:
     given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, None, precision)
-    return _describe(WEIGHT, operands, w_shape, out_dtype, given), operands
-
-
-def _describe(op: str, operands: GradientOperands, shape: Any, out_dtype: Any, given: Settings) -> GradientProblem:
     of_weights, name, other = op == WEIGHT, operands.factor_name, "w" if op == WEIGHT else "x"
     dy, factor, bias = Spec.of(operands.dy), Spec.of(operands.factor), Spec.of(operands.bias) if operands.bias else None
-    shape, device = layout.as_ints(shape, f"{op}: {other}_shape"), common_device(op, operands.arrays())
+    shape, device = as_ints(shape, f"{op}: {other}_shape"), common_device(op, operands.arrays())
     if factor.dtype is not (dtype := check_type(f"{op}: dy", dy.dtype, FLOATS)):
         raise TypeError(f"{op}: dy is {dtype} but {name} is {factor.dtype}; convert one with astype")
     if len(shape) != 5 or any(extent < 0 for extent in shape):
         raise ValueError(f"{op}: {other}_shape is {shape}, and must be five sizes")
     x, w = (factor, Spec.dense(shape, dtype)) if of_weights else (Spec.dense(shape, dtype), factor)
-    forward = checked(device, x, w, None, None, given)
+    forward = checked(device, given, x, w, None, None)
     if dy.shape != forward.output.shape:
         gives = f"x {x.shape} and w {w.shape} give {forward.output.shape}"
         raise ValueError(f"{op}: dy has shape {dy.shape}, but with these options {gives}")

@@ -47,9 +47,8 @@ class Runner:
         variant = _variant(x.dtype, out.dtype, (bias or x).dtype, problem.settings.activation, problem.replicates)
         tensors = map(Tensor.of, (*map(problem.view, (out, x, w)), bias, residual and problem.view(residual)))
         sizes = out.size, problem.filters, problem.group_filters, problem.group_channels
-        launch_items(
-            stream, variant, out.size, _Arguments._make((*tensors, KernelGeometry.of(problem.geometry), *sizes))
-        )
+        arguments = _Arguments._make((*tensors, KernelGeometry.of(problem.geometry), *sizes))
+        launch_items(stream, variant, out.size, arguments)
 
 
 NAIVE: Implementation[ConvProblem, ConvOperands] = Implementation(

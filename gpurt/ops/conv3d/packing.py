@@ -44,7 +44,8 @@ def is_packed(spec: Spec, groups: int) -> bool:
     """Whether kernels can read it in chunks as it is."""
     is_whole = spec.shape[4] == groups * padded(spec.shape[4] // groups, spec.dtype)
     in_range = (0 < stride < _LONGEST_STRIDE or extent <= 1 for extent, stride in zip(*spec[:2], strict=True))
-    return is_whole and spec.is_chunked(4) and all(in_range)
+    # The channels are tested first, so that a trace of an operand with its channels first guards no other stride.
+    return is_whole and spec.strides[4] == spec.dtype.itemsize and spec.is_chunked(4) and all(in_range)
 
 
 def pack(array: View, groups: int, stream: Queue, name: str) -> View:

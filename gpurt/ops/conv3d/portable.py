@@ -52,6 +52,9 @@ class _Arguments(NamedTuple):
     filters: int
 
 
+_KERNEL = Variant("conv3d/portable.cu", "conv3d", _Arguments)
+
+
 def _in_chunks(extent: int, stride: int) -> int:
     """The stride of an axis with one element may not fit in 32 bits."""
     return stride // CHUNK_BYTES if extent > 1 else 0
@@ -90,9 +93,7 @@ def _shared_bytes(shape: Tiling, dtype: DType, out: DType) -> int:
 def _variant(
     shape: Tiling, dtype: DType, out: DType, bias: DType | None = None, activation: str | None = None, **flags: bool
 ) -> Variant:
-    kernel = Variant("conv3d/portable.cu", "conv3d", _Arguments).also(
-        in_=dtype, bias=bias or dtype, has_bias=bool(bias)
-    )
+    kernel = _KERNEL.also(in_=dtype, bias=bias or dtype, has_bias=bool(bias))
     kernel = kernel.also(**dict.fromkeys(("has_residual", "replicate", "masked", "cached", "tf32"), False) | flags)
     shared = _shared_bytes(shape, dtype, out)
     return kernel.also(out=out, tiling=shape.define(), shared_bytes=shared, activation=activation or "none")
@@ -119,20 +120,16 @@ class _Runner:
         masked = not problem.replicates and sum(axis.taps for axis in axes) <= _MASK_BITS
         flags = {"has_residual": bool(residual), "replicate": problem.replicates, "masked": masked}
         flags |= {"cached": self._cached, "tf32": problem.tf32}
-        variant = _variant(
-            shape, x.dtype, out.dtype, bias.dtype if bias else None, problem.settings.activation, **flags
-        )
+        bias_type, activation = bias.dtype if bias else None, problem.settings.activation
+        variant = _variant(shape, x.dtype, out.dtype, bias_type, activation, **flags)
 
         pixels, groups, filters = math.prod(out.shape[:4]), problem.settings.groups, problem.group_filters
-        factors = Input.of(x, groups, math.prod(w.shape[1:])), w
+        arrays = Matrix.of(layouts.as_matrix(out)), Input.of(x, groups, math.prod(w.shape[1:])), w
         addends = Matrix.of(bias and bias[None]), Matrix.of(residual and layouts.as_matrix(residual))
-        arguments = _Arguments(
-            Matrix.of(layouts.as_matrix(out)), *factors, *addends, KernelGeometry.of(axes), pixels, groups, filters
-        )
+        arguments = _Arguments(*arrays, *addends, KernelGeometry.of(axes), pixels, groups, filters)
         blocks = elementwise.grid(x.device, ceil_div(pixels, shape.rows) * groups * ceil_div(filters, _width(shape)))
-        launch(
-            stream, variant, blocks, shape.threads(x.device.info), arguments, _shared_bytes(shape, x.dtype, out.dtype)
-        )
+        threads, shared = shape.threads(x.device.info), _shared_bytes(shape, x.dtype, out.dtype)
+        launch(stream, variant, blocks, threads, arguments, shared)
 
 
 def _runners(problem: ConvProblem) -> Iterator[Runner[ConvOperands]]:

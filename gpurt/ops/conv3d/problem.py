@@ -170,11 +170,11 @@ def describe(
         None if residual is None else importing.view(residual, "conv3d: residual"),
     )
     given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, activation, precision)
-    specs = [None if array is None else Spec.of(array) for array in operands]
-    return checked(checks.common_device("conv3d", operands.arrays()), *specs, given), operands
+    specs: list[Any] = [array and Spec.of(array) for array in operands]
+    return checked(checks.common_device("conv3d", operands.arrays()), given, *specs), operands
 
 
-def checked(device: Device, x: Spec, w: Spec, bias: Spec | None, residual: Spec | None, given: Settings) -> ConvProblem:
+def checked(device: Device, given: Settings, x: Spec, w: Spec, bias: Spec | None, residual: Spec | None) -> ConvProblem:
     dtype, activation = check_type("conv3d: x", x.dtype, FLOATS), given.activation
     for name, other in (("w", w), ("residual", residual)):
         if other and other.dtype is not dtype:

@@ -17,7 +17,7 @@ from gpurt.runtime import View, copies, host_view
 DESCRIPTION = "one NumPy product in float32 for each sample and tap"  # of the gradients too
 
 
-def prepare(problem: ConvProblem, operands: ConvOperands, out: View, sums: type = np.float32) -> Computation:
+def prepare(problem: ConvProblem, operands: ConvOperands, out: View, acc: type = np.float32) -> Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     x, w, target = (host_view(problem.view(each)) for each in (operands.x, operands.w, out))
     bias = None if operands.bias is None else host_view(operands.bias)
@@ -26,11 +26,11 @@ def prepare(problem: ConvProblem, operands: ConvOperands, out: View, sums: type 
     @np.errstate(all="ignore")
     def compute() -> None:
         for sample in range(len(x)):
-            total = _convolve(problem, x[sample].astype(sums), w.astype(sums))
+            total = _convolve(problem, x[sample].astype(acc), w.astype(acc))
             if bias is not None:
-                total = total + bias.astype(sums)
+                total = total + bias.astype(acc)
             if residual is not None:
-                total = total + residual[sample].astype(sums)
+                total = total + residual[sample].astype(acc)
             copies.assign(target[sample], host.activate(problem.settings.activation, total))
 
     return compute

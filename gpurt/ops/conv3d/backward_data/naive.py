@@ -35,10 +35,8 @@ class _Runner:
     def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
         forward, (dy, w, bias, _) = self._forward, operands
         variant = _KERNEL.also(type=dy.dtype, bias=(bias or dy).dtype, replicate=forward.replicates)
-        tensors, geometry = (
-            map(Tensor.of, (*map(forward.view, (out, dy, w)), bias)),
-            KernelGeometry.of(forward.geometry),
-        )
+        tensors = map(Tensor.of, (*map(forward.view, (out, dy, w)), bias))
+        geometry = KernelGeometry.of(forward.geometry)
         sizes = out.size, forward.settings.groups, forward.group_filters, forward.group_channels
         naive.launch_items(stream, variant, out.size, _Arguments._make((*tensors, geometry, *sizes)))
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from gpurt import dtypes, symbols
 from gpurt.dispatch import Runner
@@ -18,6 +18,8 @@ from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.slabs import Box
 from gpurt.runtime import Queue, View, copies, views
+
+_Chooser: TypeAlias = Callable[[ConvProblem], Runner[ConvOperands]]
 
 
 class _Piece(NamedTuple):
@@ -52,17 +54,9 @@ class Pieces:
         self._slabs = list(map(self._plan_slab, boxes if self._out.shape[4] else ()))
         self.problems = [piece.problem for slab in self._slabs for piece in slab.pieces]
 
-    def run(
-        self,
-        runner: Callable[[ConvProblem], Runner[ConvOperands]],
-        operands: GradientOperands,
-        out: View,
-        stream: Queue,
-    ) -> None:
-        groups, (dy, w, out) = (
-            self._forward.settings.groups,
-            map(self._forward.view, (operands.dy, operands.factor, out)),
-        )
+    def run(self, runner: _Chooser, operands: GradientOperands, out: View, stream: Queue) -> None:
+        dy, w, out = map(self._forward.view, (operands.dy, operands.factor, out))
+        groups = self._forward.settings.groups
         filters = functools.cache(functools.partial(_transposed, w, groups, stream))  # Slabs share these copies.
 
         def convolve(slab: _Slab, target: View, bias: View | None) -> None:
@@ -112,10 +106,8 @@ class Pieces:
         samples, is_padded = slabs.extents(box)[0], padded != box
         if self._at_once:
             axes, phasing = zip(*map(phases.together, geometry, padded[1:], dy[1:]), strict=True)
-            problem, taps = (
-                self._piece(samples, axes, is_padded, 1, phasing),
-                tuple(range(axis.taps) for axis in geometry),
-            )
+            problem = self._piece(samples, axes, is_padded, 1, phasing)
+            taps = tuple(range(axis.taps) for axis in geometry)
             return _Slab(box, padded, dy, [_Piece(problem, slabs.whole(slabs.extents(dy)), taps, ())])
 
         by_axis, merged, pieces = list(map(phases.phases, geometry, padded[1:])), 1, []
@@ -145,9 +137,8 @@ class Pieces:
     ) -> ConvProblem:
         forward, taps = self._forward, [each.taps for each in phasing or axes]
         x = Spec.dense((samples, *(axis.size for axis in axes), self._dy_channels), forward.dtype)
-        w = Spec.dense(
-            (merged * self._out.shape[4], *taps, self._dy_channels // forward.settings.groups), forward.dtype
-        )
+        channels = packing.padded(forward.group_filters, forward.dtype)
+        w = Spec.dense((merged * self._out.shape[4], *taps, channels), forward.dtype)
         plain = forward.settings._replace(stride=1, padding=0, dilation=1, padding_mode="zeros", layout="NDHWC")
         bias, keeps_float32 = None if is_padded else self._problem.bias, is_padded and x.dtype is not dtypes.FLOAT32
         return ConvProblem(forward.device, x, w, None, bias, axes, plain, keeps_float32, phasing)
@@ -187,10 +178,8 @@ def _repeated(bias: View, times: int, stream: Queue) -> View:
 
 def _transposed(w: View, groups: int, stream: Queue, taps: tuple[range, ...], spreads_width: bool) -> View:
     """These taps of w, with its channels for filters. If it ``spreads_width``, each tap across has its own filters."""
-    w, filters = (
-        w[:, *(slice(at.start, None if at.stop < 0 else at.stop, at.step) for at in taps)],
-        w.shape[0] // groups,
-    )
+    w = w[:, *(slice(each.start, None if each.stop < 0 else each.stop, each.step) for each in taps)]
+    filters = w.shape[0] // groups
     by_group = w.strided((groups, filters, *w.shape[1:]), (filters * w.strides[0], *w.strides))
     source = by_group.transpose((4, 5, 2, 3, 0, 1) if spreads_width else (0, 5, 2, 3, 4, 1))
     copy = views.new(stream, (*source.shape[:5], packing.padded(filters, w.dtype)), w.dtype)

@@ -13,7 +13,7 @@ from gpurt.ops.conv3d.problem import ConvProblem
 from gpurt.runtime import View, copies, host_view
 
 
-def prepare(problem: GradientProblem, operands: GradientOperands, out: View, sums: type = np.float32) -> Computation:
+def prepare(problem: GradientProblem, operands: GradientOperands, out: View, acc: type = np.float32) -> Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     dy, w, target = (host_view(problem.forward.view(each)) for each in (operands.dy, operands.factor, out))
     bias = None if operands.bias is None else host_view(operands.bias)
@@ -21,8 +21,8 @@ def prepare(problem: GradientProblem, operands: GradientOperands, out: View, sum
     @np.errstate(all="ignore")
     def compute() -> None:
         for sample in range(len(dy)):
-            total = _scatter(problem.forward, dy[sample].astype(sums), w.astype(sums))
-            copies.assign(target[sample], total if bias is None else total + bias.astype(sums))
+            total = _scatter(problem.forward, dy[sample].astype(acc), w.astype(acc))
+            copies.assign(target[sample], total if bias is None else total + bias.astype(acc))
 
     return compute
 

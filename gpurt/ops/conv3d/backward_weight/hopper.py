@@ -97,25 +97,12 @@ def _schedule(design: Design, layer: Layer, m_tiles: int, multiprocessors: int) 
     return *splitting, design.tile_bytes, *design.grid(layer), design.passes(layer)
 
 
-class _Runner:
-    """In a trace the design is a Symbol, so all that reads it goes through ``symbols.apply``."""
-
-    def __init__(self, problem: GradientProblem, design: Design) -> None:
-        self._problem, self._design = problem, design
-
-    @property
-    def name(self) -> str:
-        return str(symbols.pin(self._design))
-
-    @property
-    def description(self) -> str:
-        return self._design.describe()
-
+class _Runner(layers.DesignRunner[GradientProblem, Design]):
     def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
-        layouts.run(self._problem, self._launch, operands, out, stream, needs_matrix=False)
+        layouts.run(self.problem, self._launch, operands, out, stream, needs_matrix=False)
 
     def _launch(self, operands: layouts.SlabOperands, stream: Queue) -> None:
-        forward, design, (x, dy, dw, adds, axes) = self._problem.forward, self._design, operands
+        forward, design, (x, dy, dw, adds, axes) = self.problem.forward, self.design, operands
         layer, pixels, multiprocessors = Layer.of(forward, axes), dy.shape[:4], stream.device.info.multiprocessors
         m_tiles = HaloTiles.m_tiles(pixels, pixels[1])
         whole, split, splits, tile_bytes, *grid = symbols.apply(_schedule, design, layer, m_tiles, multiprocessors)

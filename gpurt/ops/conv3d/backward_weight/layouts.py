@@ -29,9 +29,8 @@ def _staged(problem: GradientProblem, needs_matrix: bool) -> tuple[bool, bool]:
 def cut(problem: GradientProblem, needs_matrix: bool) -> list[Box]:
     """The slabs of dy. It raises UnsupportedError if there are too many."""
     forward, (stages_x, stages_dy) = problem.forward, _staged(problem, needs_matrix)
-    channels, filters = (
-        packing.padded(each, forward.dtype) for each in (forward.group_channels, forward.group_filters)
-    )
+    channels = packing.padded(forward.group_channels, forward.dtype)
+    filters = packing.padded(forward.group_filters, forward.dtype)
 
     def scratch_bytes(outputs: Box) -> int:
         x = slabs.pixels(Slab.of(forward.geometry, outputs).inputs) * channels if stages_x else 0

@@ -48,9 +48,8 @@ class Runner:
         dw, x, dy = map(forward.view, (out, operands.factor, operands.dy))
         partial = views.new(stream, (self._splits, *dw.shape), dtypes.FLOAT32, (0, 2, 3, 4, 5, 1))
         sizes = dw.size, self._lines, self._splits, forward.filters, forward.group_filters, forward.group_channels
-        arguments = _Arguments._make(
-            (*map(Tensor.of, (partial[0], x, dy)), KernelGeometry.of(forward.geometry), *sizes)
-        )
+        tensors = map(Tensor.of, (partial[0], x, dy))
+        arguments = _Arguments._make((*tensors, KernelGeometry.of(forward.geometry), *sizes))
         naive.launch_items(stream, _KERNEL.also(type=x.dtype, replicate=forward.replicates), partial.size, arguments)
         partials.reduce(dw, partial, None, stream)
 

@@ -11,7 +11,7 @@ from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
 from gpurt.runtime import View, copies, host_view
 
 
-def prepare(problem: GradientProblem, operands: GradientOperands, out: View, sums: type = np.float32) -> Computation:
+def prepare(problem: GradientProblem, operands: GradientOperands, out: View, acc: type = np.float32) -> Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     forward, groups = problem.forward, problem.forward.settings.groups
     dy, x, target = (host_view(forward.view(each)) for each in (operands.dy, operands.factor, out))
@@ -19,10 +19,10 @@ def prepare(problem: GradientProblem, operands: GradientOperands, out: View, sum
 
     @np.errstate(all="ignore")
     def compute() -> None:
-        total: np.ndarray = np.zeros(target.shape, sums)
+        total: np.ndarray = np.zeros(target.shape, acc)
         for sample in range(len(x)):
-            padded = reference.pad(forward, x[sample].astype(sums))
-            columns = dy[sample].astype(sums).reshape(pixels, groups, len(total) // groups).transpose(1, 2, 0)
+            padded = reference.pad(forward, x[sample].astype(acc))
+            columns = dy[sample].astype(acc).reshape(pixels, groups, len(total) // groups).transpose(1, 2, 0)
             for (z, y, across), window in reference.windows(forward.geometry):
                 rows = padded[window].reshape(pixels, groups, channels).swapaxes(0, 1)
                 total[:, z, y, across] += (columns @ rows).reshape(len(total), channels)

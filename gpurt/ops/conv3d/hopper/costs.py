@@ -37,5 +37,5 @@ def step(wgmmas: int, width: int, nbytes: int, rows: int, stages: int) -> float:
 
 def cheapest(cycles: Floats, most: int | None) -> list[int]:
     """The positions of the lowest finite costs, the lowest first, and the earlier first among equals."""
-    order = [int(cycles.argmin())] if most == 1 and len(cycles) else cycles.argsort(kind="stable")[:most].tolist()
+    order = [int(cycles.argmin())] if most == 1 else cycles.argsort(kind="stable")[:most].tolist()
     return [index for index in order if cycles[index] < np.inf]

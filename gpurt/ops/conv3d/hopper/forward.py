@@ -77,28 +77,23 @@ def variant_of(design: Design, layer: Layer, form: Form, whole_lines: bool = Fal
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    return [
-        variant_of(forward_designs.ranked(layer, pixels, costs.MULTIPROCESSORS)[0], layer, Form())
-        for layer, pixels in (() if hopper.refusal(target) else layers.TYPICAL)
-    ]
+    typical = () if hopper.refusal(target) else layers.TYPICAL
+    return [variant_of(forward_designs.ranked(*each, costs.MULTIPROCESSORS)[0], each[0], Form()) for each in typical]
 
 
 def _refusal(problem: ConvProblem) -> str | None:
     if reason := layers.refusal(problem):
         return reason
-    layer, multiprocessors = Layer.of(problem, problem.geometry), problem.device.info.multiprocessors
-    return (
-        None if symbols.decide(forward_designs.can_serve, layer, problem.pixels, multiprocessors) else layers.TOO_WIDE
-    )
+    return None if symbols.decide(forward_designs.can_serve, *layers.workload(problem)) else layers.TOO_WIDE
 
 
 def is_faster(first: Sequence[ConvProblem], second: Sequence[ConvProblem]) -> bool:
     """Whether one series of problems is estimated to take less time than another. It must serve them all."""
 
     def workload(problem: ConvProblem) -> tuple[Any, ...]:
-        layer = Layer.of(problem, problem.geometry)
-        elements = math.prod(problem.x.shape) + math.prod(problem.pixels) * layer.phases * problem.filters
-        return layer, problem.pixels, problem.device.info.multiprocessors, elements
+        layer, pixels, multiprocessors = layers.workload(problem)
+        elements = math.prod(problem.x.shape) + math.prod(pixels) * layer.phases * problem.filters
+        return layer, pixels, multiprocessors, elements
 
     return symbols.decide(_is_faster, tuple(map(workload, first)), tuple(map(workload, second)))
 
@@ -145,28 +140,15 @@ def _schedule(design: Design, layer: Layer, pixels: Ints, multiprocessors: int) 
     return sweeps, m_tiles, count, count * design.split if design.split > 1 else min(count, most)
 
 
-class _Runner:
-    """In a trace the design is a Symbol, so all that reads it goes through ``symbols.apply``."""
-
-    def __init__(self, problem: ConvProblem, design: Design) -> None:
-        self._problem, self._design = problem, design
-
-    @property
-    def name(self) -> str:
-        return str(symbols.pin(self._design))
-
-    @property
-    def description(self) -> str:
-        return self._design.describe()
-
+class _Runner(layers.DesignRunner[ConvProblem, Design]):
     def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
-        if self._problem.phasing:
-            self._launch(operands, out, self._problem.geometry, stream)
+        if self.problem.phasing:
+            self._launch(operands, out, self.problem.geometry, stream)
         else:
-            layouts.run(self._problem, self._launch, operands, out, stream, needs_matrix=False)
+            layouts.run(self.problem, self._launch, operands, out, stream, needs_matrix=False)
 
     def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
-        problem, design, (x, w, bias, residual) = self._problem, self._design, operands
+        problem, design, (x, w, bias, residual) = self.problem, self.design, operands
         layer, pixels = Layer.of(problem, axes), (x.shape[0], *(axis.outputs for axis in axes))
         whole_chunks = out.dtype is x.dtype and layer.filters * ITEMSIZE % CHUNK_BYTES == 0
         chunked = whole_chunks and all(Spec.of(each).is_chunked(4) for each in (out, residual) if each)
@@ -178,8 +160,8 @@ class _Runner:
         arrays = Pixels.of(out), Pixels.of(x), Pixels.of(residual), bias, bias.steps[0] if bias else 0
         phase_axes = tuple(_PhaseAxis(Divisor.of(each.stride), *each[1:]) for each in problem.phasing or _NO_PHASING)
         divisors = Divisor.of(filter_blocks), Divisor.of(layer.groups), Divisor.of(channel_blocks)
-        sizes = layer.filters, layer.channels, count, is_resident
-        described = _Problem(*arrays, PixelTiling.of(axes, pixels, sweeps, m_tiles), phase_axes, *divisors, *sizes)
+        tiling, sizes = PixelTiling.of(axes, pixels, sweeps, m_tiles), (layer.filters, layer.channels, count)
+        described = _Problem._make((*arrays, tiling, phase_axes, *divisors, *sizes, is_resident))
         arguments = _Arguments(Tma(x_map, x), Tma(w_map, w), described)
         launch(stream, variant, blocks, hopper.THREADS, arguments, costs.SHARED_BYTES)
 

@@ -54,7 +54,8 @@ class Design(NamedTuple):
     def sweeps(self, layer: Layer, pixels: Ints, multiprocessors: int) -> int:
         if self.stack == 1:
             return pixels[1]
-        return int(_sweeps(layer, pixels, multiprocessors, 2 * self.m_tiles, self.n_tiles(layer)))
+        in_plane = HaloTiles.m_tiles(pixels, 1)
+        return int(_sweeps(layer, in_plane, pixels[1], multiprocessors, 2 * self.m_tiles, self.n_tiles(layer)))
 
     def has_resident_weights(self, layer: Layer) -> bool:
         """Whether each stage of their pipeline always holds the same weights, and so is loaded once."""
@@ -84,7 +85,7 @@ class Design(NamedTuple):
         epilogue = _TILE_CYCLES + self.m_tiles * (60 + 8 * self.filters) + _SPLIT_CYCLES * (self.split - 1)
         most = int(multiprocessors * _BLOCKS_IN_CLUSTERS) // self.split if self.split > 1 else MOST_TILES
         loop = self.kind.passes(layer) - 1, self.channel_blocks(layer), self.split
-        return count, self.n_tiles(layer), most, *loop, costs.load(nbytes, rows), step, epilogue
+        return count, self.n_tiles(layer), most, costs.load(nbytes, rows), *loop, step, epilogue
 
     def describe(self) -> str:
         shared = f", each shared by {self.split} blocks" * (self.split > 1)
@@ -110,9 +111,8 @@ def _fit(layer: Layer, bare: Design) -> Design | None:
     if kept.has_resident_weights(layer) and kept.weight_stages <= _MOST_WEIGHT_STAGES and left >= 2:
         return kept._replace(pixel_stages=min(left, _MOST_STAGES))
     pixel_stages = min(max(room // (pixel_stage + per_step * weight_stage), 2), _MOST_STAGES)
-    weight_stages = min(
-        (room - pixel_stages * pixel_stage) // weight_stage, _MOST_STAGES * per_step, _MOST_WEIGHT_STAGES
-    )
+    fitting = (room - pixel_stages * pixel_stage) // weight_stage
+    weight_stages = min(fitting, _MOST_STAGES * per_step, _MOST_WEIGHT_STAGES)
     if weight_stages < min(2 * per_step, 3):
         return None
     return bare._replace(terms=terms, pixel_stages=pixel_stages, weight_stages=weight_stages)
@@ -164,41 +164,45 @@ def _table(layer: Layer, multiprocessors: int) -> _Table:
     return _Table(designs, tuple(columns), is_im2col, np.flatnonzero([each.stack > 1 for each in designs]), used)
 
 
-def _sweeps(layer: Layer, pixels: Ints, multiprocessors: int, block_m_tiles: Any, n_tiles: Any) -> Any:
+def _sweeps(layer: Layer, in_plane: int, depth: int, multiprocessors: int, block_m_tiles: Any, n_tiles: Any) -> Any:
     """How many sweeps cover the depth best, for one design or a column of them.
 
-    Long ones waste less at their start, and short ones fill the chip.
+    Long ones waste less at their start, and short ones fill the chip. ``in_plane`` counts one plane's M tiles.
     """
-    sweeps = np.arange(1.0, min(pixels[1], _MOST_SWEEPS) + 1)
-    waves = np.ceil(np.ceil(HaloTiles.m_tiles(pixels, 1) * sweeps / block_m_tiles) * n_tiles / multiprocessors)
-    return (waves * (np.ceil(pixels[1] / sweeps) + (layer.axes[0].taps - 1))).argmin(-1) + 1
+    sweeps = np.arange(1.0, min(depth, _MOST_SWEEPS) + 1)
+    waves = np.ceil(np.ceil(in_plane * sweeps / block_m_tiles) * n_tiles / multiprocessors)
+    return (waves * (np.ceil(depth / sweeps) + (layer.axes[0].taps - 1))).argmin(-1) + 1
 
 
-@functools.lru_cache(maxsize=256)
-def cycles(layer: Layer, pixels: Ints, multiprocessors: int) -> Floats:
-    """The cost of each design of the layer's table. It is infinite if the design would have too many tiles."""
-    designs, columns, is_im2col, sweeping, used = _table(layer, multiprocessors)
-    if not designs:
-        return np.empty(0)
-    block_m_tiles, n_tiles, most_tiles, later_passes, channel_blocks, split, load, step, epilogue = columns
-    depth, planes = pixels[1], np.ones(len(designs))
-    m_tiles = np.where(is_im2col, float(Im2colTiles.m_tiles(pixels, depth)), float(HaloTiles.m_tiles(pixels, depth)))
-    count = np.ceil(m_tiles / block_m_tiles) * n_tiles
+@functools.lru_cache(maxsize=1024)
+def _halo_cycles(layer: Layer, in_plane: int, depth: int, multiprocessors: int) -> tuple[Floats, Floats]:
+    """The cycles of each design if its tiles are halo tiles, and of one of its tiles. Many sizes share these."""
+    designs, columns, _, sweeping, used = _table(layer, multiprocessors)
+    block_m_tiles, n_tiles, most_tiles, load, later_passes, channel_blocks, split, step, epilogue = columns
+    count, planes = np.ceil(in_plane * depth / block_m_tiles) * n_tiles, np.ones(len(designs))
     has_too_many = count > most_tiles
     if len(sweeping):
         down, across = block_m_tiles[sweeping], n_tiles[sweeping]
-        sweeps = _sweeps(layer, pixels, multiprocessors, down[:, None], across[:, None])
-        count[sweeping] = np.ceil(HaloTiles.m_tiles(pixels, 1) * sweeps / down) * across
-        planes[sweeping] = np.ceil(depth / sweeps)
-    steps = np.ceil((later_passes + planes) * channel_blocks / split)
-    total: Floats = load + np.ceil(count / multiprocessors) * (steps * step * used + planes * epilogue)
-    total[has_too_many] = np.inf
-    return total
+        sweeps = _sweeps(layer, in_plane, depth, multiprocessors, down[:, None], across[:, None])
+        count[sweeping], planes[sweeping] = np.ceil(in_plane * sweeps / down) * across, np.ceil(depth / sweeps)
+    tile = np.ceil((later_passes + planes) * channel_blocks / split) * step * used + planes * epilogue
+    return np.where(has_too_many, np.inf, load + np.ceil(count / multiprocessors) * tile), tile
+
+
+def cycles(layer: Layer, pixels: Ints, multiprocessors: int) -> Floats:
+    """The cost of each design of a table that is not empty. It is infinite if the design would have too many tiles."""
+    table = _table(layer, multiprocessors)
+    block_m_tiles, n_tiles, most_tiles, load = table.columns[:4]
+    halo, tile = _halo_cycles(layer, HaloTiles.m_tiles(pixels, 1), pixels[1], multiprocessors)
+    count = np.ceil(Im2colTiles.m_tiles(pixels, 1) / block_m_tiles) * n_tiles
+    im2col = np.where(count > most_tiles, np.inf, load + np.ceil(count / multiprocessors) * tile)
+    return np.where(table.is_im2col, im2col, halo)
 
 
 def ranked(layer: Layer, pixels: Ints, multiprocessors: int, most: int | None = None) -> list[Design]:
     """The cheapest first."""
-    designs = _table(layer, multiprocessors).designs
+    if not (designs := _table(layer, multiprocessors).designs):
+        return []
     return [designs[index] for index in costs.cheapest(cycles(layer, pixels, multiprocessors), most)]
 
 

@@ -74,19 +74,18 @@ class Design(NamedTuple):
         return {**sizes, **self.kind.defines(), "shared_bytes": SHARED_BYTES, "promotion_interval": _PROMOTION_INTERVAL}
 
     def ways(self, layer: Layer, multiprocessors: int, is_short: bool) -> list[tuple[float, ...]]:
-        """The ways to split its tiles, as rows of a table. The first splits none, or each in one partial if it must.
+        """A row of the table for each way to split its tiles among blocks.
 
-        The others split the tiles of the last, partial wave, or all unless the sum ``is_short``, to fill some waves.
+        The first way uses one block for each tile. The others fill from one to six waves, by splitting the tiles of
+        the last, partial wave. Unless the sum ``is_short``, every tile counts as split, so that it can be promoted.
         """
         nbytes = self.halos * self.kind.pixels * self.row_bytes + self.dy_boxes * M_TILE * self.dy_row_bytes
         rows = self.halos * self.kind.rows_of_boxes(self.row_bytes) + self.dy_boxes * M_TILE
-        step, store = (
-            costs.step(8 * self.tap_groups, self.filters, nbytes, rows, 1),
-            30 * self.tap_groups * self.filters,
-        )
+        step = costs.step(8 * self.tap_groups, self.filters, nbytes, rows, 1)
+        store = 30 * self.tap_groups * self.filters
         count = self.tiles(layer)
         split = count % multiprocessors if is_short else count
-        ways = [(0 if is_short else count, 1, 1, 1)]
+        ways = [(0 if is_short else count, 1, 1, 1)]  # the tiles to split, and the wanted, least and most splits
         for waves in range(1, 7):
             wanted, most = (each // split if split else 0 for each in (waves * multiprocessors, _MOST_PARTIAL_BYTES))
             ways.append((split, max(wanted, 1), 2, most // self.tile_bytes))
@@ -100,7 +99,8 @@ class Design(NamedTuple):
         return self.tiles(layer) - split, split, splits if split else 0
 
     def describe(self) -> str:
-        return f"wgmma on {self.kind}, in tiles of {2 * self.tap_groups * M_TILE} taps and channels x {self.filters} filters"
+        rows = 2 * self.tap_groups * M_TILE
+        return f"wgmma on {self.kind}, in tiles of {rows} taps and channels x {self.filters} filters"
 
     def __str__(self) -> str:
         return ",".join(map(str, (self.kind.name, self.kind.y.taps, *self[1:])))

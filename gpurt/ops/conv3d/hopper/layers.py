@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Annotated, NamedTuple, Self, TypeVar
+from typing import Annotated, Generic, NamedTuple, Self, TypeVar
 
 from gpurt import symbols
 from gpurt.families import hopper
@@ -13,6 +13,7 @@ from gpurt.ops.conv3d.geometry import Axis, Geometry
 from gpurt.ops.conv3d.problem import ConvProblem
 from gpurt.runtime import View
 
+P = TypeVar("P")
 D = TypeVar("D")
 
 ITEMSIZE = 2
@@ -88,11 +89,30 @@ def refusal(problem: ConvProblem) -> str | None:
     return "would multiply little but padding in groups this thin" if problem.has_thin_groups else None
 
 
+def workload(problem: ConvProblem) -> tuple[Layer, Ints, int]:
+    """What designs are ranked for: the layer, the result's pixels and the multiprocessors."""
+    return Layer.of(problem, problem.geometry), problem.pixels, problem.device.info.multiprocessors
+
+
 def candidates(problem: ConvProblem, ranked: Callable[[Layer, Ints, int, int], list[D]]) -> Iterator[D]:
     """The best few designs. In a trace each is a Symbol, so one script serves whichever design a size calls for."""
-    described = Layer.of(problem, problem.geometry), problem.pixels, problem.device.info.multiprocessors
-    yield symbols.apply(ranked, *described, 1)[0]
-    yield from itertools.islice(symbols.apply(ranked, *described, _CANDIDATES), 1, None)
+    yield symbols.apply(ranked, *workload(problem), 1)[0]
+    yield from itertools.islice(symbols.apply(ranked, *workload(problem), _CANDIDATES), 1, None)
+
+
+class DesignRunner(Generic[P, D]):
+    """Its design may be a Symbol, so a subclass reads it only through ``symbols.apply``."""
+
+    def __init__(self, problem: P, design: D) -> None:
+        self.problem, self.design = problem, design
+
+    @property
+    def name(self) -> str:
+        return str(symbols.pin(self.design))
+
+    @property
+    def description(self) -> str:
+        return str(symbols.pin(self.design).describe())
 
 
 def map_axes(array: View) -> tuple[Ints, Ints]:
