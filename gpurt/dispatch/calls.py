@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
@@ -12,9 +13,10 @@ from gpurt import settings
 from gpurt.bounded import Bounded
 from gpurt.dispatch import tracing
 from gpurt.dispatch.reading import read
-from gpurt.dispatch.scripts import Bound, Call, Script
+from gpurt.dispatch.scripts import NEW_TENSORS, Bound, Call, Script, Work
 from gpurt.operands import outputs
-from gpurt.runtime import Array, StreamLike, View
+from gpurt.runtime import Array, Queue, StreamLike, View, importing
+from gpurt.runtime.arrays import tensors
 from gpurt.runtime.core import current
 
 Arguments: TypeAlias = tuple[Any, ...]
@@ -37,6 +39,7 @@ class CallPath:
         self._prepare, self._preference = prepare, preference
         self.scripts: Bounded[Arguments, tuple[Script, ...]] = Bounded(_KEPT_PATTERNS)  # the latest used first
         self._bound: Bounded[tuple[Arguments, Arguments], tuple[Script, Bound]] = Bounded(_KEPT_SIZES)
+        self._seen: set[int] = set()
         _paths[id(self)] = self
 
     def call(self, varying: Arguments, fixed: Arguments, stream: StreamLike) -> Any:
@@ -69,14 +72,20 @@ class CallPath:
             if bound:
                 if script is not scripts[0]:
                     self.scripts[pattern] = script, *[each for each in scripts if each is not script]
-                self._bound[key] = found = script, bound
-                return found
+                # Most new sizes never come again, and keeping one costs as much as binding it.
+                if (digest := hash(key)) in self._seen:
+                    self._bound[key] = script, bound
+                elif len(self._seen) >= _KEPT_SIZES:
+                    self._seen.clear()
+                self._seen.add(digest)
+                return script, bound
         return None
 
     def _plan(self, varying: Arguments, fixed: Arguments, stream_like: StreamLike, *reading: Any) -> Any:
         """The slow path: check the arguments, and trace the call. One that cannot be traced just runs."""
         call = self._prepare(varying, fixed)
-        given = outputs.checked(call.op, call.output, call.out, call.device)
+        out = None if call.out is NEW_TENSORS else call.out
+        given = outputs.checked(call.op, call.output, out, call.device)
         outputs.check_overlaps(call.op, call.output, given, call.inputs)
         used = (call.inputs | given).values()
         stream = current.resolve(stream_like, call.device, [each.memory for each in used])
@@ -91,18 +100,33 @@ class CallPath:
             assert bound, "a call passes its own guards"
             return script.run(bound, arrays, addresses, stream)
 
-        parts = outputs.allocated(call.output, stream, list(given.values()))
-        if not outputs.is_empty(call.output):
-            work.run(call.output.join(parts), stream)
-        for each in given.values():
-            each.memory.note_write()
-        own = [] if call.out is None else call.output.split(call.op, call.out).values()
-        known = {id(each.internal): each for each in own if type(each) is Array}
-        return call.output.publisher()([known[id(part)] if id(part) in known else Array(part) for part in parts])
+        return _run_untraced(call, work, list(given.values()), stream)
 
     def forget(self) -> None:
         self.scripts.clear()
         self._bound.clear()
+
+
+def _run_untraced(call: Call, work: Work, given: list[View], stream: Queue) -> Any:
+    output = call.output
+    if call.out is NEW_TENSORS:
+        new, specs = tensors.maker(call.device), [part.spec for part in output.parts]
+        own = [
+            new(shape, [each // dtype.itemsize for each in strides], dtype=tensors.torch_type(dtype))
+            for shape, strides, dtype, _ in specs
+        ]
+        parts = [importing.view(tensor, "a result") for tensor in own]
+    else:
+        parts, supplied = (
+            outputs.allocated(output, stream, given),
+            list(output.split(call.op, call.out).values() if given else ()),
+        )
+        own = [each if type(each) is Array else Array(part) for part, each in itertools.zip_longest(parts, supplied)]
+    if not outputs.is_empty(output):
+        work.run(output.join(parts), stream)
+    for each in given:
+        each.memory.note_write()
+    return output.publisher()(own)
 
 
 def _was_read_as_list(array: View) -> bool:

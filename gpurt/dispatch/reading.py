@@ -39,9 +39,9 @@ def read(values: Iterable[Any], pattern: list[Any], sizes: list[Any], arrays: li
         if value is None:
             pattern.append(None)
         elif (kind := type(value)) in PLAIN_TYPES:
-            address, shape = value.data_ptr(), value.shape
-            is_lazy = value.is_neg() or value.is_conj()
-            pattern += value.dtype, value.device, len(shape), address % ALIGNMENT if address else None, is_lazy
+            address, shape, dtype = value.data_ptr(), value.shape, value.dtype
+            is_lazy = value.is_neg() or (dtype.is_complex and value.is_conj())
+            pattern += dtype, value.device, len(shape), address % ALIGNMENT if address else None, is_lazy
             sizes += shape, value.stride()
             arrays.append(value)
             addresses.append(address)

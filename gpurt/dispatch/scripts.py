@@ -6,17 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gpurt import layout
-from gpurt.dtypes import DType
+from gpurt.dispatch.reading import Constant
 from gpurt.layout import Ints
 from gpurt.operands.outputs import Output
 from gpurt.runtime import Array, Device, Queue, StreamLike, View
 from gpurt.runtime.arrays import tensors
-from gpurt.runtime.core import allocation, current
+from gpurt.runtime.core import allocation, current, scratch
+from gpurt.runtime.core.allocation import obtain
 from gpurt.runtime.core.frameworks import TORCH
 from gpurt.runtime.core.memory import Memory, TensorOwner
-from gpurt.runtime.core.ordering import UNTRACKED, Ordered, Usage, is_settled
+from gpurt.runtime.core.ordering import Ordered, Usage, is_settled
 
 SCRATCH_ALIGNMENT = 512  # as the pools align a block
+
+# As a call's ``out``, it asks for new PyTorch tensors in place of Arrays. That is quicker than checking given ones.
+NEW_TENSORS = Constant()
 
 
 class Work(NamedTuple):
@@ -40,102 +44,115 @@ Bound: TypeAlias = tuple[
     Callable[..., None],  # enqueues the work, given the stream, its handle and every address
     tuple[tuple[int, int], ...],  # for each array, the offsets of its first byte and past its last
     tuple[tuple[Ints, Ints, int], ...],  # for each array, its shape, strides and item size
-    tuple[tuple[int, Ints, Ints, DType], ...],  # for each result to allocate, its bytes, shape, strides and type
+    tuple[tuple[int, Ints, Ints, Any], ...],  # for each result to allocate, its bytes, shape, strides and type
     Ints,  # the bytes in each piece of scratch
     Ints,  # the offset of each piece in one block, and then that block's size
     Callable[[Sequence[Array]], Any],  # makes the caller's result of its parts
 ]
 
 
+class Roles(NamedTuple):
+    """Positions among a call's arrays, which are tensors or Arrays."""
+
+    reads: Ints
+    writes: Ints
+    apart: tuple[tuple[int, int], ...]  # pairs that must not overlap
+
+
 class Script:
-    """``reads``, ``writes`` and ``apart`` hold positions among the call's arrays, which are tensors or Arrays."""
+    """``kept`` is other memory that its steps read. If it ``makes_tensors``, its results are PyTorch's."""
 
     def __init__(
         self,
         device: Device,
         bind: Callable[[Sequence[Any]], Bound | None],
         arrays: Sequence[Any],
-        reads: Ints,
-        writes: Ints,
-        apart: tuple[tuple[int, int], ...],
+        roles: Roles,
         kept: tuple[Memory, ...],
         has_counters: bool,
+        makes_tensors: bool,
     ) -> None:
-        self.bind, self._device, self._writes, self._apart = bind, device, writes, apart
-        self._kept, self._has_counters = kept, has_counters
-        is_tensor = [type(each) is not Array for each in arrays]
-        self._tensors = [index for index in (*reads, *writes) if is_tensor[index]]
-        self._tensor_reads, self._array_reads = (
-            [at for at in reads if is_tensor[at] is each] for each in (True, False)
-        )
-        self._array_writes = [index for index in writes if not is_tensor[index]]
-        self._types = {index: tensors.dtype_of(arrays[index]) for index in writes if is_tensor[index]}
-        self._torch = None if device.internal.is_host or not self._tensors else TORCH
+        self.bind, self._device, (reads, writes, self._apart) = bind, device, roles
+        self._given, self._kept, self._has_counters = writes, kept, has_counters
+        self._new_tensor = tensors.maker(device) if makes_tensors else None
+        self._tensors = [index for index in reads + writes if type(arrays[index]) is not Array]
+        self._tensor_reads = [index for index in reads if index in self._tensors]
+        self._array_reads = [index for index in reads if index not in self._tensors]
+        self._tensor_writes = {index: tensors.dtype_of(arrays[index]) for index in writes if index in self._tensors}
+        self._torch = TORCH if (self._tensors or makes_tensors) and not device.internal.is_host else None
         frameworks = (
-            self._torch if is_tensor[at] else arrays[at].internal.memory.framework for at in (*reads, *writes)
+            self._torch if at in self._tensors else arrays[at].internal.memory.framework for at in reads + writes
         )
-        self._framework = next(filter(None, frameworks), None)
+        self._framework = next(filter(None, frameworks), self._torch)
 
     def admits(self, bound: Bound, arrays: Sequence[Any], addresses: Sequence[int]) -> bool:
         """Make the checks that depend on more than sizes. If one fails, the slow path reports it."""
         spans = bound[1]
         for index in self._tensors:
-            storage = arrays[index].untyped_storage()
-            if spans[index][1] and addresses[index] + spans[index][1] > storage.data_ptr() + storage.nbytes():
+            storage, end = arrays[index].untyped_storage(), spans[index][1]
+            if end and addresses[index] + end > storage.data_ptr() + storage.nbytes():
                 return False
         for first, second in self._apart:
             distance = addresses[second] - addresses[first]
             are_near = spans[first][0] - spans[second][1] < distance < spans[first][1] - spans[second][0]
             if are_near and layout.overlap(bound[2][first], bound[2][second], distance):
                 return False
-        return not (self._types and any(tensors.tracks_gradient(arrays[index]) for index in self._types))
+        return not (self._tensor_writes and any(tensors.tracks_gradient(arrays[at]) for at in self._tensor_writes))
 
     def run(self, bound: Bound, arrays: list[Any], addresses: list[int], stream_like: StreamLike) -> Any:
-        """Get the result and the scratch, and enqueue the work. It adds their addresses to the list."""
+        """Get the result and the scratch, add their addresses to the list, and enqueue the work."""
         enqueue, spans, layouts, results, pieces, offsets, publish = bound
         stream = current.resolve_for(stream_like, self._device, self._framework)
-        parts, writes = [], []
-        for index in self._writes:
-            if index in self._types:
-                memory = self._memory(arrays[index], addresses[index], spans[index])
-                arrays[index] = Array(View(memory, addresses[index], *layouts[index][:2], self._types[index]))
-            parts.append(arrays[index])
-        for nbytes, shape, strides, dtype in results:
-            writes.append(memory := stream.obtain(nbytes, "a result"))
-            addresses.append(memory.address)
-            parts.append(Array(View(memory, memory.address, shape, strides, dtype)))
-        if pieces and allocation.is_watched():
-            writes += (scratch := [stream.obtain(nbytes) for nbytes in pieces])
-            addresses += [memory.address for memory in scratch]
-        elif pieces:
-            writes.append(memory := stream.obtain(offsets[-1]))
-            addresses += [memory.address + offset for offset in offsets[:-1]]
-        if self._has_counters:
-            addresses.append((memory := stream.counters()).address)
-            if memory.usage is not UNTRACKED:
-                writes.append(memory)
-
-        reads = [*self._kept]
+        capturing = stream.is_capturing()
+        parts: list[Any] = []
+        reads, writes = [*self._kept], []
         for index in self._array_reads:
             reads.append(arrays[index].internal.memory)
-        for index in self._array_writes:
-            writes.append(arrays[index].internal.memory)
-        # Tensors that are used on their own stream need no ordering, and so no Memory.
-        if (not self._torch or self._torch.current_stream(self._device) is stream) and is_settled(
-            stream, reads, writes
-        ):
+        for index in self._given:
+            if dtype := self._tensor_writes.get(index):
+                memory = self._memory(arrays[index], spans[index][1])
+                arrays[index] = Array(View(memory, addresses[index], *layouts[index][:2], dtype))
+            else:
+                writes.append(arrays[index].internal.memory)
+            parts.append(arrays[index])
+        for nbytes, shape, strides, dtype in results:
+            if self._new_tensor:
+                parts.append(tensor := self._new_tensor(shape, strides, dtype=dtype))
+                addresses.append(tensor.data_ptr())
+            else:
+                writes.append(memory := obtain(stream, nbytes, "a result", capturing))
+                parts.append(Array(View(memory, memory.address, shape, strides, dtype)))
+                addresses.append(memory.address)
+        if pieces and allocation.is_watched():
+            writes += (separate := [obtain(stream, nbytes) for nbytes in pieces])
+            addresses += [memory.address for memory in separate]
+        elif pieces:
+            writes.append(memory := obtain(stream, offsets[-1], "scratch", capturing))
+            addresses += map(memory.address.__add__, offsets[:-1])
+        if self._has_counters:
+            addresses.append((memory := scratch.counters(stream, capturing)).address)
+            if capturing:
+                writes.append(memory)
+
+        # On their own stream tensors need no ordering, and so no Memory.
+        is_home = not self._torch or self._torch.current_stream(self._device) is stream
+        if is_home and not capturing and is_settled(stream, reads, writes):
             enqueue(stream, stream.handle, *addresses)
+            if stream.transient:
+                stream.catch_up()
         else:
-            reads += [self._memory(arrays[index], addresses[index], spans[index]) for index in self._tensor_reads]
-            writes += [arrays[index].internal.memory for index in self._types]
+            if not (is_home and capturing and not stream.capture):  # PyTorch's own graph keeps and orders its reads.
+                reads += [self._memory(arrays[index], spans[index][1]) for index in self._tensor_reads]
+            writes += [arrays[index].internal.memory for index in self._tensor_writes]
+            if self._new_tensor:
+                writes += [self._memory(tensor, result[0]) for tensor, result in zip(parts, results, strict=True)]
             with Ordered(stream, reads, writes):
                 enqueue(stream, stream.handle, *addresses)
-        for index in self._writes:
+        for index in self._given:
             arrays[index].internal.memory.note_write()
         return publish(parts)
 
-    def _memory(self, tensor: Any, address: int, span: tuple[int, int]) -> Memory:
-        """A tensor has no negative strides, so its span starts at its address."""
-        return Memory(
-            self._device, address, span[1], TensorOwner(tensor, tensor.untyped_storage()), Usage(), self._torch
-        )
+    def _memory(self, tensor: Any, nbytes: int) -> Memory:
+        """A tensor has no negative strides, so its memory starts at its address."""
+        owner = TensorOwner(tensor, tensor.untyped_storage())
+        return Memory(self._device, tensor.data_ptr(), nbytes, owner, Usage(), self._torch)

@@ -14,14 +14,13 @@ The source of a script for ``x * 2`` would read::
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpurt import layout, settings, symbols
 from gpurt.dispatch import reading
 from gpurt.dispatch.dry_runs import Address, DryRun
-from gpurt.dispatch.scripts import SCRATCH_ALIGNMENT, Call, Script
+from gpurt.dispatch.scripts import NEW_TENSORS, SCRATCH_ALIGNMENT, Call, Roles, Script
 from gpurt.operands import Scaled, ScaledView, Spec, outputs
 from gpurt.runtime import Array, Queue, View
 from gpurt.runtime.arrays import tensors
@@ -153,7 +152,8 @@ def trace(
     tracer = _Tracer(real)
     made = _StandIns(tracer, arrays, addresses)
     call = prepare(made.of(varying, varies=True), made.of(fixed, varies=False))
-    given = outputs.checked(call.op, call.output, call.out, call.device)
+    makes_tensors = call.out is NEW_TENSORS
+    given = outputs.checked(call.op, call.output, None if makes_tensors else call.out, call.device)
     missing = call.output.parts[len(given) :]
     results = [tracer.view(f"r{index}", part.spec) for index, part in enumerate(missing)]
     work = call.choose(tracer)
@@ -169,21 +169,24 @@ def trace(
     publish = call.output.publisher()
     if symbols.is_symbolic(publish):  # A Scaled's block may span an axis.
         publish = tracer.trace.assign(tracer.trace.render(publish), symbols.example(publish))
-    bind = _compile(tracer, made, results, publish)
+    new = [(each.nbytes, each.shape, each.strides, each.dtype) for each in results]
+    if makes_tensors:
+        new = [(each.nbytes, each.shape, each.steps, tensors.torch_type(each.dtype)) for each in results]
+    bind = _compile(tracer, made, tuple(new), publish)
     settings.log().debug("traced %s, in %d steps", call.op, len(tracer.steps))
-    return Script(call.device, bind, arrays, reads, writes, tuple(pairs), tuple(tracer.kept), tracer.has_counters)
+    roles = Roles(reads, writes, tuple(pairs))
+    return Script(call.device, bind, arrays, roles, tuple(tracer.kept), tracer.has_counters, makes_tensors)
 
 
-def _compile(tracer: _Tracer, made: _StandIns, results: Sequence[View], publish: Any) -> Any:
+def _compile(tracer: _Tracer, made: _StandIns, results: Sequence[Any], publish: Any) -> Any:
     """``bind(sizes)``, which gives the fields of a ``Bound``, or None if the sizes fail a guard."""
     trace = tracer.trace
     layouts = tuple([(each.shape, each.strides, each.itemsize) for each in made.views])
     spans = tuple(itertools.starmap(layout.span, layouts))
-    new = tuple([(math.prod(each.shape) * each.itemsize, each.shape, each.strides, each.dtype) for each in results])
     offsets = tuple(
         itertools.accumulate((layout.round_up(each, SCRATCH_ALIGNMENT) for each in tracer.slots), initial=0)
     )
-    fields = ", ".join(map(trace.render, (spans, layouts, new, tuple(tracer.slots), offsets, publish)))
+    fields = ", ".join(map(trace.render, (spans, layouts, results, tuple(tracer.slots), offsets, publish)))
     parameters = ["stream", "handle", *_names("a", made.views), *_names("r", results), *_names("s", tracer.slots)]
     enqueue = [f"def enqueue({', '.join(parameters + ['counters'] * tracer.has_counters)}):"]
     enqueue += [f"    {step}" for step in tracer.steps or ["pass"]]

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError, UnsupportedError
@@ -80,6 +80,6 @@ class Descriptor:
             values = [VALUES[each] if isinstance(each, str) else getattr(each, "address", each) for each in values]
         return code, TYPES[element], (_ELEMENTS.get(element, ctypes.c_int) * len(values))(*values)
 
-    def __del__(self) -> None:
-        if self.address and not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # At exit, sys may be None.
+        if self.address and not is_finalizing():
             self._library.functions["BackendDestroyDescriptor"](self.address)

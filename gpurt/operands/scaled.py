@@ -58,7 +58,7 @@ class Scaled:
         codes = importing.view(data, "Scaled: data")
         check_type("Scaled: data", codes.dtype, dtypes.FP8)
         scales = as_scale("Scaled: scale", scale)
-        scales = scales if isinstance(scales, View) else copies.upload_number(scales, codes.device)
+        scales = scales if isinstance(scales, View) else copies.upload_number(scales, codes)
         common_device("Scaled", {"data": codes, "scale": scales})
         self._block = as_block("Scaled", block, codes.shape)
         check_scale_shape("Scaled", codes.shape, scales.shape, self._block)

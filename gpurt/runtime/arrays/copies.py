@@ -13,7 +13,6 @@ from gpurt.runtime.arrays import copy_kernels, importing, views
 from gpurt.runtime.arrays.exporting import host_view
 from gpurt.runtime.arrays.views import View
 from gpurt.runtime.core import allocation, current
-from gpurt.runtime.core.devices import Device
 from gpurt.runtime.core.queue import NUMBERS, Queue
 from gpurt.runtime.core.stream_state import StreamState
 
@@ -148,9 +147,13 @@ def assign_number(target: View, number: float, stream: Queue) -> None:
         copy(target, from_numbers((number,), dtypes.FLOAT32, stream)[0], stream)
 
 
-def upload_number(number: float, device: Device) -> View:
-    """A float32 that is valid from now on, for any stream or graph, whatever is being captured."""
-    memory = allocation.allocate(stream := device.internal.side_stream, 4, capturing=False)
+def upload_number(number: float, beside: View) -> View:
+    """A float32 for use with an array. It is valid from now on, for any stream or graph, whatever is being captured."""
+    device = beside.device
+    stream = current.resolve(None, device, [beside.memory])
+    memory = allocation.allocate(
+        stream := stream if stream.is_plain() else device.internal.side_stream, 4, capturing=False
+    )
     memory.usage.is_internal = True
     target = View(memory, memory.address, (), (), dtypes.FLOAT32)
     if device.internal.is_host:

@@ -1,6 +1,8 @@
 """What gpurt needs to know of PyTorch's tensors, without importing it."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from gpurt import backends, dtypes
@@ -22,6 +24,17 @@ def device_of(tensor: Any) -> Device:
         name = "cpu" if theirs.type == "cpu" else "hip" if torch.version.hip else "cuda"
         found = _devices[theirs] = devices.at(backends.BY_NAME[name], theirs.index or 0)
     return found
+
+
+def maker(device: Device) -> Callable[..., Any]:
+    """A function that gives an uninitialised tensor of a shape, strides in elements, and ``dtype=``."""
+    torch = sys.modules["torch"]
+    where = torch.device("cpu") if device.internal.is_host else torch.device("cuda", device.index)
+    return functools.partial(torch.empty_strided, device=where)
+
+
+def torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
 
 
 def dtype_of(tensor: Any) -> DType:

@@ -47,16 +47,28 @@ def is_watched() -> bool:
     return PROVIDER.get() not in (None, TORCH.allocate) or REDZONES.get() is not None
 
 
-def obtain(stream: StreamState, nbytes: int, purpose: str = "scratch") -> Memory:
-    """Memory for a result or for scratch, from the user's allocator if there is one, and guarded within redzones."""
-    provider, redzones, capturing = PROVIDER.get(), REDZONES.get(), stream.handle and stream.is_capturing()
+def obtain(stream: StreamState, nbytes: int, purpose: str = "scratch", capturing: bool | None = None) -> Memory:
+    """Memory for a result or for scratch, from the user's allocator if there is one, and guarded within redzones.
+
+    ``capturing`` says whether the stream is, if the caller has already asked.
+    """
+    provider, redzones, capturing = (
+        PROVIDER.get(),
+        REDZONES.get(),
+        stream.is_capturing() if capturing is None else capturing,
+    )
+    if not (provider or redzones or capturing or stream.device.internal.retired):
+        size = block_cache.size_class(nbytes)
+        if address := stream.blocks.take(size):
+            block = _PoolBlock(stream, address, size)
+            return Memory(stream.device, address, nbytes, block, block.usage)
     if capturing and not provider and not stream.capture:
         if not (TORCH.is_running() and TORCH.current_stream(stream.device) is stream):
             raise UnsupportedError("this call needs memory in another library's capture; use gpurt.allocator")
         provider = TORCH.allocate  # It then takes from the graph's own pool.
     if redzones:
         nbytes += 2 * redzones.margin
-    memory = provider(stream, nbytes) if provider and nbytes else allocate(stream, nbytes, bool(capturing))
+    memory = provider(stream, nbytes) if provider and nbytes else allocate(stream, nbytes, capturing)
     return redzones.guard(stream, memory, purpose) if redzones else memory
 
 
@@ -88,7 +100,8 @@ def reclaim(stream: StreamState) -> None:
 def _from_pool(stream: StreamState, nbytes: int, capturing: bool) -> Memory:
     # A capture's memory is allocated outside it, so that the address holds for every launch of the graph.
     home = stream.device.internal.side_stream if capturing else stream
-    block = _PoolBlock(home, nbytes)
+    size = block_cache.size_class(nbytes)
+    block = _PoolBlock(home, home.blocks.take(size) or home.driver.allocate(size, home.handle), size)
     if stream.capture:
         stream.capture.has_allocated = True
     elif capturing:  # Another library will launch its graph without waiting for that stream.
@@ -100,15 +113,17 @@ def _from_pool(stream: StreamState, nbytes: int, capturing: bool) -> Memory:
 
 
 class _PoolBlock(Resource):
-    def __init__(self, stream: StreamState, nbytes: int) -> None:
-        nbytes = block_cache.size_class(nbytes)
-        self._device, self._nbytes, self.usage = stream.device, nbytes, Usage(stream)
-        self.address = stream.blocks.take(nbytes) or stream.driver.allocate(nbytes, stream.handle)
+    def __init__(self, stream: StreamState, address: int, nbytes: int) -> None:
+        self._device, self.address, self._nbytes, self.usage = stream.device, address, nbytes, Usage(stream)
         Resource.__init__(self)
 
     def _release(self) -> None:
         """Free it on the stream that wrote it, or if that one cannot take a free now, on the side stream."""
-        users = self.usage.streams()
+        usage = self.usage
+        if usage.writer and not usage.readers and not usage.guests and self._nbytes <= block_cache.MOST_BYTES:
+            usage.writer.blocks.keep(usage.writer, self.address, self._nbytes)
+            return
+        users = usage.streams()
         is_plain = bool(users) and users[0].is_plain()
         last = users[0] if is_plain else self._device.internal.side_stream
         for user in users:

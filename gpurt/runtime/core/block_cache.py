@@ -18,7 +18,7 @@ MOST_BYTES, MOST_BLOCKS = 4 << 20, 16
 def size_class(nbytes: int) -> int:
     """The bytes to allocate. Small sizes are rounded up by at most a quarter, so that similar calls share blocks."""
     if nbytes <= 512 or nbytes > MOST_BYTES:
-        return max(nbytes, 512)
+        return nbytes if nbytes > 512 else 512
     step = (nbytes - 1).bit_length() - 3
     return -(-nbytes >> step) << step
 
@@ -36,21 +36,23 @@ class BlockCache:
         self._closed = False
 
     def take(self, nbytes: int) -> int | None:
-        for block in reversed(self._blocks):  # the latest is the likeliest to be in the cache
+        for block in reversed(self._blocks):  # The latest is the likeliest to be in the GPU's cache.
             if block[0] == nbytes:
                 try:
                     self._blocks.remove(block)
-                except ValueError:  # another thread took it
+                except ValueError:  # Another thread took it.
                     continue
                 return block[1]
         return None
 
     def keep(self, stream: StreamState, ptr: int, nbytes: int) -> None:
-        """``stream`` is plain, and already follows every use of the block."""
+        """``stream`` already follows every use of the block."""
         self._blocks.append((nbytes, ptr))
-        if self._closed:  # since the caller looked
+        if len(self._blocks) <= MOST_BLOCKS and not self._closed:
+            return
+        if not stream.is_plain():
             self.give_back(stream)
-        elif len(self._blocks) > MOST_BLOCKS and (oldest := self._take_oldest()):
+        elif oldest := self._take_oldest():
             stream.driver.free(oldest, stream.handle)
 
     def give_back(self, stream: StreamState) -> None:

@@ -24,9 +24,13 @@ _held_for_graphs: dict[int, Any] = {}
 def record(stream: StreamState, used: Sequence[Memory], writes: Sequence[Memory]) -> None:
     """Note work that a capturing stream records instead of running."""
     if not stream.capture:
-        _held_for_graphs.update((id(each.owner), each.owner) for each in used if each.usage.is_internal)
+        for memory in used:
+            if memory.usage.is_internal:
+                _held_for_graphs[id(memory.owner)] = memory.owner
     if not stream.transient:  # A raw handle may be destroyed at any time, so nobody could ask if its capture is over.
-        PENDING_WRITES.setdefault(stream, set()).update((each.address, each.address + each.nbytes) for each in writes)
+        spans = PENDING_WRITES.setdefault(stream, set())
+        for memory in writes:
+            spans.add((memory.address, memory.address + memory.nbytes))
 
 
 def refuse_pending(used: Sequence[Memory]) -> None:

@@ -38,7 +38,8 @@ class Capture:
         for memories, order in ((reads, Usage.read_on), (writes, Usage.write_on)):
             for memory in memories:
                 if not (entry := self.used.get(memory.usage)):
-                    entry = self.used[memory.usage] = memory.part(memory.address, memory.nbytes), Usage()
+                    twin = memory if memory.framework else memory.part(memory.address, memory.nbytes)
+                    entry = self.used[memory.usage] = twin, Usage()
                 order(entry[1], stream)
 
     def end(self) -> int:

@@ -74,18 +74,29 @@ def _is_idle(stream: StreamState) -> bool:
 
 
 def is_settled(stream: StreamState, reads: Sequence[Memory], writes: Sequence[Memory]) -> bool:
-    """Whether ``Ordered`` would have nothing to do, as when a stream goes on with the same memory."""
+    """Whether work on a stream that is not capturing needs no ordering, as when it goes on with the same memory."""
     for memory in writes:
         usage = memory.usage
-        if usage.writer is not stream or usage.readers:
+        if (
+            usage.writer is not stream
+            or usage.readers
+            or ((usage.guests or memory.framework) and _is_away(memory, stream))
+        ):
             return False
-    for memory in (*reads, *writes):
+    for memory in reads:
         usage = memory.usage
-        if (usage.writer is not stream and stream not in usage.readers) or (usage.guests and usage.guests != {stream}):
+        if usage.writer is not stream and stream not in usage.readers:
             return False
-        if memory.framework and memory.framework.current_stream(stream.device) is not stream:
+        if (usage.guests or memory.framework) and _is_away(memory, stream):
             return False
-    return stream.is_plain() and not captures.PENDING_WRITES
+    return not captures.PENDING_WRITES
+
+
+def _is_away(memory: Memory, stream: StreamState) -> bool:
+    """Whether a framework may be using the memory on another stream."""
+    if memory.framework and memory.framework.current_stream(stream.device) is not stream:
+        return True
+    return not memory.usage.guests <= {stream}
 
 
 class Ordered:
@@ -136,8 +147,12 @@ class Ordered:
         if not self._others:
             return
         # The framework knows nothing of this stream: it would read, overwrite or reuse the memory at once.
+        mark = None if stream.is_capturing() else stream.mark()
         for other in self._others:
-            other.follow(stream)
+            if mark and not other.is_capturing():
+                other.driver.wait(other.handle, mark.handle)
+            else:
+                other.follow(stream)
         owners = [memory.owner for memory in (*self._reads, *self._writes) if memory.framework]
-        if owners and (mark := stream.mark()):
+        if owners and (mark := mark or stream.mark()):
             stream.device.internal.retire(owners, [mark])

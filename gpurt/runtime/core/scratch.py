@@ -26,7 +26,11 @@ def kept_by(stream: StreamState) -> dict[Any, Any]:
     return stream.capture.kept.setdefault(stream.handle, {}) if stream.capture else stream.kept
 
 
-def counters(stream: StreamState) -> Memory:
+def counters(stream: StreamState, capturing: bool | None = None) -> Memory:
+    """``capturing`` says whether the stream is, if the caller has already asked."""
+    if capturing is False and "counters" in stream.kept:
+        return stream.kept["counters"]  # type: ignore[no-any-return]
+
     def zeroed(memory: Memory) -> Memory:
         stream.fill(memory, memory.address, _COUNTER_BYTES)
         return memory

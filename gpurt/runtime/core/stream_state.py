@@ -70,7 +70,7 @@ class StreamState(Queue, Resource):
             self.latest = Event(self, timed=False)
 
     def is_capturing(self) -> bool:
-        return self.driver.is_capturing(self.handle)
+        return self.handle != 0 and self.driver.is_capturing(self.handle)
 
     def in_foreign_capture(self) -> bool:
         """Whether another library, such as ``torch.cuda.graph``, is capturing it."""
@@ -82,9 +82,7 @@ class StreamState(Queue, Resource):
 
     def is_plain(self) -> bool:
         """Whether it is open, will stay so, and runs the work that it is given now."""
-        if self._process is None or self.transient or self.capture:
-            return False
-        return not (self.handle and self.driver.is_capturing(self.handle))
+        return not (self._process is None or self.transient or self.capture or self.is_capturing())
 
     def mark(self) -> Event | None:
         """An event after all its work so far, if any can be outstanding. It is never one inside a capture."""
