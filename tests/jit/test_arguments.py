@@ -4,6 +4,7 @@ import struct
 from typing import Annotated, NamedTuple
 
 import pytest
+import rocm_setup
 
 import gpurt as rt
 from gpurt.jit import arguments, sources
@@ -49,9 +50,10 @@ def mixed(fields=MIXED):
     return "mixed", declare("Arguments", mixed=declare("Mixed", **fields))
 
 
-@pytest.fixture(params=["cpu", "sm_90a", pytest.param("gfx942", marks=pytest.mark.full)])
+@pytest.fixture(params=["cpu", "sm_90a", pytest.param("gfx942", marks=rocm_setup.needs_real)])
 def read(request, monkeypatch):
     """Builds a kernel of SOURCE with these arguments, and returns what was learnt of them."""
+    monkeypatch.setenv("ROCM_PATH", str(rocm_setup.REAL))
     monkeypatch.setattr(sources, "read", lambda name, read=sources.read: SOURCE if name == "test.cu" else read(name))
 
     def build(kernel, declared):
