@@ -8,13 +8,15 @@ if not importlib.util.find_spec("torch"):
     raise ModuleNotFoundError("gpurt.torch needs PyTorch; install gpurt[torch]", name="torch")
 
 with lazy.importing:
-    from gpurt.torch.attending import attention
-    from gpurt.torch.convolutions import conv3d, conv_transpose3d
-    from gpurt.torch.experts import moe
-    from gpurt.torch.layers import accelerate
-    from gpurt.torch.products import matmul
-    from gpurt.torch.ragged import ragged_dot
-    from gpurt.torch.selecting import top_k
+    # Python binds a subpackage to its parent only on its first import, so the function's name stays bound after this.
+    from gpurt.torch.accelerate import accelerate
+    from gpurt.torch.ops.attention import attention
+    from gpurt.torch.ops.conv3d import conv3d
+    from gpurt.torch.ops.conv_transpose3d import conv_transpose3d
+    from gpurt.torch.ops.matmul import matmul
+    from gpurt.torch.ops.moe import moe
+    from gpurt.torch.ops.ragged_dot import ragged_dot
+    from gpurt.torch.ops.top_k import top_k
     from gpurt.torch.transformers import register_transformers
 
 __all__ = [

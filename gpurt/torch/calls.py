@@ -1,33 +1,30 @@
 """How the custom ops take their arguments, and call gpurt."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from gpurt import dtypes
+from gpurt import dtypes, private
 from gpurt.dtypes import DTypeLike
-from gpurt.runtime import buffers, frameworks
-
-T = TypeVar("T")
+from gpurt.runtime.core.allocation import PROVIDER
+from gpurt.runtime.core.current import ENTERED
+from gpurt.runtime.core.frameworks import TORCH
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTERNALS = private.TorchInternals(torch)
 
 
-def run(op: Callable[..., object], where: torch.device, *operands: Any, out: T, **options: Any) -> T:
-    """Call one of gpurt's ops on PyTorch's current stream, with scratch from PyTorch's allocator."""
-    device = frameworks.TORCH.device(where)
-    stream = None if device._is_host else frameworks.TORCH.current_stream(device)
-    token = buffers.ALLOCATOR.set(frameworks.TORCH.allocate)
+def run(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it with scratch from PyTorch's allocator, and no gpurt stream entered, so that ops run on PyTorch's."""
+    provider, entered = PROVIDER.set(TORCH.allocate), ENTERED.set(()) if ENTERED.get() else None
     try:
-        op(*operands, out=out, stream=stream, **options)
+        return function(*arguments)
     finally:
-        buffers.ALLOCATOR.reset(token)
-    return out
+        PROVIDER.reset(provider)
+        if entered:
+            ENTERED.reset(entered)
 
 
 def tensor(value: object, what: str) -> Tensor:
@@ -48,13 +45,13 @@ def autocast(value: object, what: str) -> Tensor:
     return given if dtype == given.dtype else given.to(dtype)
 
 
-def is_transformed() -> bool:
-    """By torch.func, or by forward-mode differentiation."""
-    return bool(torch._C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
+def is_transformed(*tensors: Tensor) -> bool:
+    """Whether torch.func or forward-mode differentiation may be acting on them."""
+    return INTERNALS.has_transform() or INTERNALS.may_have_tangents(tensors)
 
 
 def as_dtype(dtype: DTypeLike) -> torch.dtype | None:
-    """Its own types pass straight through, so that torch.compile has nothing to trace."""
+    """PyTorch's own types pass straight through, so that torch.compile has nothing to trace."""
     if dtype is None or isinstance(dtype, torch.dtype):
         return dtype
     found: torch.dtype = getattr(torch, dtype if dtype in dtypes.BY_NAME else dtypes.resolve(dtype).name)

@@ -1,7 +1,5 @@
 """An operand of a product as a custom op takes it: tensors for its data and scales, and their block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime import frameworks
-from gpurt.runtime.arrays import Array
+from gpurt.operands import Scaled
+from gpurt.runtime import Array
+from gpurt.runtime.core.memory import TensorOwner
 from gpurt.torch import calls
 
 FactorLike: TypeAlias = Tensor | Scaled | tuple[Any, ...]  # (data, scale) or (data, scale, block)
@@ -23,12 +21,9 @@ class Factor(NamedTuple):
     block: Sequence[int] | None = None
 
     @property
-    def mT(self) -> Factor:  # noqa: N802
+    def mT(self) -> "Factor":  # noqa: N802
         scale = self.scale if self.scale is None or not self.scale.ndim else torch.atleast_2d(self.scale).mT
         return Factor(self.data.mT, scale, self.block and [*self.block[:-2], self.block[-1], self.block[-2]])
-
-    def operand(self) -> Tensor | Scaled:
-        return self.data if self.scale is None else Scaled(self.data, self.scale, self.block)
 
     def check_gradient(self, what: str) -> None:
         if is_fp8(self.data):
@@ -46,12 +41,17 @@ def as_factor(given: FactorLike, what: str) -> Factor:
     return Factor(calls.tensor(given[0], f"{what}'s data"), calls.tensor(given[1], f"{what}'s scale"), *given[2:])
 
 
+def operand(data: Tensor, scale: Tensor | None, block: Sequence[int] | None) -> Tensor | Scaled:
+    """A Factor's parts, as gpurt's ops take them."""
+    return data if scale is None else Scaled(data, scale, block)
+
+
 def is_fp8(data: Tensor) -> bool:
-    return data.is_floating_point() and data.element_size() == 1
+    return data.itemsize == 1 and data.is_floating_point()
 
 
-def product_type(first: Tensor, second: Tensor) -> torch.dtype:
-    return next((each.dtype for each in (first, second) if not is_fp8(each)), torch.bfloat16)
+def product_type(first: Any, second: Any) -> torch.dtype:
+    return first.dtype if not is_fp8(first) else torch.bfloat16 if is_fp8(second) else second.dtype
 
 
 def mixed_product(product: Callable[..., Tensor], left: Factor, right: Factor) -> Tensor:
@@ -68,7 +68,7 @@ def mixed_product(product: Callable[..., Tensor], left: Factor, right: Factor) -
 
 
 def _bfloat16_terms(factor: Factor) -> list[Factor]:
-    """Its rounding, and what that leaves out."""
+    """The factor rounded to bfloat16, and what that rounding leaves out."""
     if factor.data.dtype is torch.bfloat16 or is_fp8(factor.data):
         return [factor]
     rounded = factor.data.bfloat16()
@@ -77,6 +77,6 @@ def _bfloat16_terms(factor: Factor) -> list[Factor]:
 
 
 def _as_tensor(array: Array) -> Tensor:
-    """One that has come from a tensor keeps its need of a gradient, so that the need is refused and not lost."""
-    source = frameworks.TORCH.source_of(array)
-    return from_dlpack(array).requires_grad_(source is not None and source.requires_grad)
+    """A view of a tensor that requires a gradient requires one too, so that it is refused and not lost."""
+    owner = array.internal.memory.owner
+    return from_dlpack(array).requires_grad_(type(owner) is TensorOwner and owner.tensor.requires_grad)

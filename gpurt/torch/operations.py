@@ -1,29 +1,33 @@
 """A custom op, with a shortcut round PyTorch's dispatcher for plain eager calls.
 
 An op has three parts: its fake, which allocates its results; its kernel, which fills them through ``out=``; and its
-derivative. The fake must not stumble on bad shapes, so that gpurt's own check reports them.
+derivative. The fake must not stumble on bad shapes, so that gpurt's own check reports them. Where they can,
+fakes give their extents one by one, which PyTorch parses almost a microsecond faster than a tuple.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from gpurt.torch import calls
+from gpurt.torch.calls import INTERNALS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 class Operation:
     """The dispatcher's Python layers cost more than the rest of a call, and matter only when something is watching."""
 
-    def __init__(self, name: str, kernel: Callable[..., Any], schema: str | None) -> None:
-        self._name, self._kernel = name, kernel
-        self._op = torch.library.custom_op(f"gpurt::{name}", kernel, mutates_args=(), schema=schema)
+    def __init__(self, name: str, schema: str, kernel: Callable[..., Any]) -> None:
+        self._name, self._kernel = name, functools.partial(calls.run, kernel)
+        self._op = torch.library.custom_op(f"gpurt::{name}", self._kernel, mutates_args=(), schema=schema)
         self._registered = getattr(torch.ops.gpurt, name).default
         self._with_gradient: Callable[..., Any] = self._registered
 
@@ -42,32 +46,35 @@ class Operation:
         self._with_gradient = type(f"gpurt_{self._name}", (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __call__(self, *inputs: Any) -> Any:
-        if forward_ad._current_level >= 0:  # a custom op would drop the tangents in silence
+        tensors = [each for each in inputs if each is not None and isinstance(each, Tensor)]
+        if INTERNALS.may_have_tangents(tensors):  # A custom op would drop them in silence.
             raise NotImplementedError(f"{self._name}: gpurt has no forward-mode derivatives")
-        if torch.compiler.is_compiling() or _is_watched():
+        if (needed := _needs(tensors)) == "dispatcher":
             return self._registered(*inputs)
-        needs_gradient = False
-        for each in inputs:
-            if isinstance(each, Tensor):
-                if type(each) not in _PLAIN or each.is_meta or each.is_conj() or each.is_neg():
-                    return self._registered(*inputs)
-                needs_gradient |= each.requires_grad
-        if needs_gradient and torch.is_grad_enabled():
-            return self._with_gradient(*inputs)
-        return self._kernel(*inputs)
+        return self._with_gradient(*inputs) if needed else self._kernel(*inputs)
 
 
-def operation(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], Operation]:
-    """Without a schema, the kernel's annotations give it."""
-    return lambda kernel: Operation(name, kernel, schema)
+def operation(name: str, schema: str) -> Callable[[Callable[..., Any]], Operation]:
+    return functools.partial(Operation, name, schema)
 
 
-def _is_watched() -> bool:
-    """By a dispatch mode, a function transform, a tracer or the profiler."""
-    native = torch._C
-    return bool(
-        native._len_torch_dispatch_stack()
-        or native._are_functorch_transforms_active()
-        or native._get_tracing_state()
-        or native._autograd._profiler_enabled()
-    )
+def is_direct(tensors: tuple[Any, ...], *optional: Any) -> bool:
+    """Whether gpurt can take these arguments as they are: they are tensors that need no dispatch, cast or gradient."""
+    for each in optional:
+        if each is not None:
+            tensors += (each,)
+    if _needs(tensors) or INTERNALS.may_have_tangents(tensors):
+        return False
+    return not INTERNALS.has_autocast() or all(calls.autocast_type(each) is each.dtype for each in tensors)
+
+
+def _needs(tensors: Sequence[Any]) -> Literal["dispatcher", "autograd"] | None:
+    """The part of PyTorch that a call must go through."""
+    if is_compiling() or _is_tracing() or INTERNALS.has_dispatch_mode() or INTERNALS.has_transform():
+        return "dispatcher"
+    tracked = False
+    for each in tensors:
+        if type(each) not in _PLAIN or each.is_meta or each.is_conj() or each.is_neg():
+            return "dispatcher"
+        tracked = tracked or each.requires_grad
+    return "dispatcher" if INTERNALS.has_profiler() else "autograd" if tracked and torch.is_grad_enabled() else None

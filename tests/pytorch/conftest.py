@@ -14,8 +14,8 @@ def _repeatable(torch):
 
 @pytest.fixture
 def gpurt_wins(monkeypatch):
-    """Test models are so small that PyTorch would win every race."""
-    from gpurt.torch import races
+    """Test models are so small that PyTorch would always be faster."""
+    from gpurt.torch.accelerate import layer_tuning
 
-    monkeypatch.setattr(races, "_verdicts", {})
-    monkeypatch.setattr(races, "_race", lambda *arguments: True)
+    monkeypatch.setattr(layer_tuning, "CHOICES", {})
+    monkeypatch.setattr(layer_tuning, "is_faster", lambda *arguments: True)

@@ -1,11 +1,14 @@
 import copy
+import lzma
 import pickle
+from pathlib import Path
 
 import pytest
+from support import run_python
 from tensors import assert_alike, assert_near, leaf, names, recorded_ops, torch
 
 import gpurt.torch as ops
-from gpurt.torch import races
+from gpurt.torch.accelerate import layer_tuning
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -29,6 +32,7 @@ LAYERS = {
     "plain": lambda: nn.Conv3d(8, 8, 3, (1, 2, 1), 1, groups=2),
     "replicate": lambda: nn.Conv3d(8, 8, (2, 3, 3), padding="same", padding_mode="replicate"),
     "circular": lambda: nn.Conv3d(8, 8, 3, padding=1, padding_mode="circular", bias=False),
+    "reflect": lambda: nn.Conv3d(8, 8, (2, 3, 4), padding="same", padding_mode="reflect"),
     "transposed": lambda: nn.ConvTranspose3d(8, 8, 2, 2),
     "causal": lambda: Causal(8, 8, 3),
     "direct": lambda: Direct(8, 8, 3),
@@ -110,6 +114,38 @@ def test_the_state_dict_is_untouched_and_copies_stay_switched():
         assert "conv3d" in names(calls)
 
 
+def test_the_release_s_pickle_loads_and_accelerate_stays_the_function():
+    """The file holds a model that commit 6879687 accelerated, its report, an input and that model's result."""
+    path = Path(__file__).with_name("released_model.pickle.xz")
+    assert b"gpurt.torch.layers" in lzma.decompress(path.read_bytes())
+    run_python(f"""
+        import importlib, inspect, lzma, pickle, pkgutil, sys
+        def unpickle():
+            with lzma.open({str(path)!r}) as file:
+                return pickle.load(file)
+
+        model, report, x, expected = unpickle()  # before gpurt is imported
+        import torch, gpurt.torch
+        torch.testing.assert_close(model(x), expected)
+        assert len(report.changed) == len(model) == 5
+        assert list(gpurt.torch.accelerate(model).left.values()) == ["is switched already"] * 2
+        again = pickle.dumps(model)
+        names = [each.name for each in pkgutil.walk_packages(gpurt.torch.__path__, "gpurt.torch.")]
+        assert "gpurt.torch.accelerate.switching" in names
+
+        # The ops are registered already, so their modules stay.
+        reloaded = [name for name in names if "accelerate" in name or name.endswith(".layers")]
+        for first in [lambda: pickle.loads(again), *(lambda name=name: __import__(name) for name in reloaded)]:
+            for name in ("gpurt.torch", *reloaded):
+                del sys.modules[name]
+            first()
+            assert inspect.isfunction(gpurt.torch.accelerate)
+            for name in names:
+                importlib.import_module(name)
+            assert inspect.isfunction(gpurt.torch.accelerate)
+    """)
+
+
 def test_function_transforms_stay_on_pytorch(torch_device):
     stock, x = network().to(torch_device), torch.randn(2, 1, 8, 4, 5, 6, device=torch_device)
     ops.accelerate(ours := copy.deepcopy(stock))
@@ -121,7 +157,7 @@ def test_function_transforms_stay_on_pytorch(torch_device):
         assert_near(transform(ours), transform(stock), 1e-4)
 
 
-def test_a_race_under_autocast_keeps_nothing(torch_gpu):
+def test_timing_under_autocast_keeps_nothing(torch_gpu):
     layer, x = nn.Conv3d(8, 8, 1, device=torch_gpu), leaf(torch_gpu, 1, 8, 64, 64, 64)
     ops.accelerate(layer)
     with torch.autocast("cuda", torch.bfloat16):
@@ -161,8 +197,8 @@ def test_a_switched_model_compiles_whole(torch_device):
 
 
 @pytest.mark.parametrize("slow", ["ours", "theirs"])
-def test_the_faster_side_runs_and_a_checkpoint_does_not_notice_the_race(torch_gpu, slow, monkeypatch):
-    monkeypatch.setattr(races, "_verdicts", {})
+def test_the_faster_side_runs_and_a_checkpoint_does_not_notice_the_timing(torch_gpu, slow, monkeypatch):
+    monkeypatch.setattr(layer_tuning, "CHOICES", {})
     calls = []
 
     def side(name):
@@ -174,7 +210,7 @@ def test_the_faster_side_runs_and_a_checkpoint_does_not_notice_the_race(torch_gp
         return layer
 
     def run(x, w):
-        return races.run(side("ours"), side("theirs"), (x, w, None), ())
+        return layer_tuning.run(side("ours"), side("theirs"), (x, w, None), ())
 
     x, w = leaf(torch_gpu, 4, 4), leaf(torch_gpu, 4, 4)
     torch.utils.checkpoint.checkpoint(run, x, w, use_reentrant=False).sum().backward()

@@ -1,12 +1,15 @@
 """The ops within PyTorch's machinery: opcheck, compile, autocast, streams, graphs and its allocator."""
 
+from pathlib import Path
+
 import pytest
 from tensors import assert_near, leaf, names, recorded_ops, torch
 
 import gpurt as rt
 import gpurt.torch as ops
-from gpurt.runtime import buffers
-from gpurt.torch import layouts
+from gpurt.runtime.core import allocation
+from gpurt.runtime.core.current import enclosing
+from gpurt.torch.ops.relayout import relayout
 
 BF16 = torch.bfloat16
 
@@ -24,7 +27,7 @@ CASES = {
     "top_k": (lambda x: ops.top_k(x, 3)[0], [(5, 20)]),
     "conv3d": (lambda x, w, b: ops.conv3d(x, w, b, padding=1), [(2, 8, 4, 4, 4), (8, 8, 3, 3, 3), (8,)]),
     "conv_transpose3d": (lambda x, w: ops.conv_transpose3d(x, w, stride=2), [(2, 8, 3, 3, 3), (8, 8, 2, 2, 2)]),
-    "relayout": (lambda x: layouts.relayout(x, True), [(2, 8, 3, 3, 3)]),
+    "relayout": (lambda x: relayout(x, True), [(2, 8, 3, 3, 3)]),
 }
 every_op = pytest.mark.parametrize("name", CASES)
 
@@ -50,6 +53,14 @@ def test_the_cases_reach_every_registered_op():
             both_passes(function, operands(name, "cpu"))
     everything = torch._C._dispatch_get_all_op_names()
     assert names(calls) == {name.removeprefix("gpurt::") for name in everything if name.startswith("gpurt::")}
+
+
+def test_the_schemas_are_those_of_the_release():
+    """Exported programs and callers of ``torch.ops.gpurt`` depend on them."""
+    released = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
+    assert len(released) == 12
+    for schema in released:
+        assert str(getattr(torch.ops.gpurt, schema.removeprefix("gpurt::").split("(")[0]).default._schema) == schema
 
 
 @every_op
@@ -88,13 +99,48 @@ def test_inductor_takes_them_all(torch_device):
 
 
 @every_op
-def test_the_shortcut_and_its_tapes_give_what_the_dispatcher_does(torch_device, name):
+def test_the_shortcut_and_its_scripts_give_what_the_dispatcher_does(torch_device, name):
     for _ in range(4):
         function, leaves = CASES[name][0], operands(name, torch_device)
         got = both_passes(function, leaves)
     with recorded_ops() as calls, rt.redzones(), torch.autograd.set_multithreading_enabled(False):
         assert_same(got, both_passes(function, leaves))
     assert calls
+
+
+@every_op
+@pytest.mark.parametrize("casts", [False, True], ids=["plain", "autocast"])
+def test_a_call_without_gradients_gives_the_same_and_a_mode_still_sees_it(torch_device, name, casts):
+    function = torch.autocast(torch_device.type, BF16, casts)(CASES[name][0])
+    for more in (0, 3):
+        expected = function(*(leaves := operands(name, torch_device, torch.float32, more)))
+        with torch.no_grad():
+            got = function(*leaves)
+            with recorded_ops() as calls:
+                function(*leaves)
+        assert calls
+        assert (got.dtype, got.stride()) == (expected.dtype, expected.stride())
+        assert_near(got, expected, 1e-2 if casts else 1e-5)
+
+
+def test_attention_without_gradients_takes_every_option_and_makes_no_stats(torch_device, monkeypatch):
+    q, k, v = (leaf(torch_device, 2, rows, 2, 16).transpose(1, 2) for rows in (3, 9, 9))
+    options = {"causal": "bottom_right", "scale": 0.3, "window": [4, None], "mask": torch.randn_like(q[..., :9])}
+    options["lengths"] = None, torch.tensor([9, 6], device=torch_device)
+    expected, attention, asked = ops.attention(q, k, v, **options), rt.attention, []
+    monkeypatch.setattr(rt, "attention", lambda *given, **named: asked.append(named) or attention(*given, **named))
+    got = ops.attention(q.detach(), k.detach(), v.detach(), **options)
+    assert_near(got, expected, 1e-5)
+    assert got.stride() == expected.stride()
+    assert [each.get("return_stats", False) for each in asked] == [False]
+
+
+def test_an_entered_gpurt_stream_is_ignored_and_stays_entered(torch_device, device, monkeypatch):
+    top_k, seen = rt.top_k, []
+    monkeypatch.setattr(rt, "top_k", lambda *given, **named: seen.append(enclosing(device)) or top_k(*given, **named))
+    with device.stream() as stream:
+        assert ops.top_k(torch.arange(5.0, device=torch_device), 1)[0].item() == 4
+        assert (seen, enclosing(device)) == ([None], stream.internal)
 
 
 def test_a_tangent_is_refused_and_not_dropped():
@@ -138,8 +184,10 @@ def test_a_cuda_graph_of_both_passes(torch_gpu, name):
 @every_op
 def test_it_runs_on_the_current_stream_in_pytorch_s_memory(torch_gpu, name, monkeypatch):
     function, leaves, own = CASES[name][0], operands(name, torch_gpu), []
-    expected, allocate = both_passes(function, leaves), buffers.allocate
-    monkeypatch.setattr(buffers, "allocate", lambda *given: own.append(given[1]) or allocate(*given))
+    expected, allocate = both_passes(function, leaves), allocation.allocate
+    monkeypatch.setattr(
+        allocation, "allocate", lambda *given, **named: own.append(given[1]) or allocate(*given, **named)
+    )
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         late = [torch.full_like(each, torch.nan) for each in leaves]

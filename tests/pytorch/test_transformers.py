@@ -128,6 +128,18 @@ def experts_pair(forward=None, **attributes):
     return stock, ours, (leaf("cpu", 9, 8), torch.randint(0, 4, (9, 2)), leaf("cpu", 9, 2))
 
 
+def test_unfused_float16_experts_are_weighted_before_they_are_rounded(torch_device):
+    _, ours, _ = experts_pair()
+    ours.act_fn = torch.nn.Identity()  # which moe lacks
+    ours.to(torch_device, torch.float16)
+    torch.nn.init.ones_(ours.gate_up_proj)
+    torch.nn.init.constant_(ours.down_proj, 2**10)
+    x, ids = ours.down_proj.new_ones(3, 8), torch.zeros(3, 1, dtype=torch.int64, device=torch_device)
+    got = ours(x, ids, x[:, :1] / 2**8)  # Before its weight, each result is 6 * 8 * 8 * 2**10, which overflows.
+    assert got.dtype is torch.float16
+    assert got.unique().tolist() == [6 * 8 * 8 * 4]
+
+
 def test_a_norm_after_each_expert_is_applied():
     def norm(self, rows, ids):
         return torch.nn.functional.rms_norm(rows, [8]) + self.shifts[ids]

@@ -1,7 +1,5 @@
 """attention on tensors."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Callable, Sequence
@@ -11,14 +9,14 @@ import torch
 from torch import Tensor
 
 import gpurt
+from gpurt.dispatch.preferences import Preference
 from gpurt.ops.attention import ATTENTION
-from gpurt.ops.preferences import Preference
 from gpurt.torch import calls
-from gpurt.torch.operations import operation
+from gpurt.torch.operations import is_direct, operation
 
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_lengths, Tensor? kv_lengths, Tensor? seed"
 _OPTIONS = "str? causal, float? scale, int? left, int? right, float dropout, str? impl"
-_NO_PREFERENCE = Preference(ATTENTION._preferences, None)
+_NO_PREFERENCE = Preference(ATTENTION.preferences, None)
 
 
 def attention(
@@ -36,19 +34,30 @@ def attention(
     return_stats: bool = False,
     impl: str | None = None,
 ) -> Any:
-    """``gpurt.attention``, with gradients for ``q``, ``k`` and ``v``, through the result and the stats.
+    """``gpurt.attention`` on [batch, heads, seq, dim], with gradients for ``q``, ``k`` and ``v``, also of the stats.
 
-    Without a ``seed``, dropout draws one from PyTorch's generator.
+    Without a ``seed``, dropout draws one from PyTorch's generator. A ``mask`` that requires a gradient is a ValueError.
     """
-    q, k, v = calls.autocast(q, "attention: q"), calls.autocast(k, "attention: k"), calls.autocast(v, "attention: v")
-    for name, pair in (("window", window), ("lengths", lengths)):
-        if pair is not None and not (isinstance(pair, (tuple, list)) and len(pair) == 2):
-            raise TypeError(f"attention: {name} must be a pair, or None")
-    counts = [_lengths(given, operand) for given, operand in zip(lengths or (None, None), (q, k), strict=True)]
+    sides, counts = _pair(window, "window"), _pair(lengths, "lengths")
     diagonal = causal if isinstance(causal, str) else "top_left" if causal else None
-    options = diagonal, scale, *(window or (None, None)), dropout, impl
-    out, stats = _op(q, k, v, mask, *counts, _seed(seed, q) if dropout else None, *options)
+    if not (return_stats or dropout) and is_direct((q, k, v), mask, *counts):  # Then nothing needs the stats.
+        return calls.run(_attend, q, k, v, mask, lengths, diagonal or False, scale, window, impl)
+    q, k, v = calls.autocast(q, "attention: q"), calls.autocast(k, "attention: k"), calls.autocast(v, "attention: v")
+    others = mask, _lengths(counts[0], q), _lengths(counts[1], k), _seed(seed, q) if dropout else None
+    out, stats = _op(q, k, v, *others, diagonal, scale, *sides, dropout, impl)
     return (out, stats) if return_stats else out
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
+    (mask, lengths, causal, scale, window, impl), out = others, _like(q, v)
+    gpurt.attention(q, k, v, causal=causal, scale=scale, mask=mask, window=window, lengths=lengths, out=out, impl=impl)
+    return out
+
+
+def _pair(given: Sequence[Any] | None, name: str) -> Sequence[Any]:
+    if given is not None and not (isinstance(given, (tuple, list)) and len(given) == 2):
+        raise TypeError(f"attention: {name} must be a pair, or None")
+    return given or (None, None)
 
 
 def _lengths(given: Any, operand: Tensor) -> Tensor | None:
@@ -67,30 +76,34 @@ def _seed(given: int | Tensor | None, beside: Tensor) -> Tensor:
     return torch.full((), (operator.index(given) + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=beside.device)
 
 
-def _run(op: Callable[..., Any], operands: Sequence[Tensor], others: Sequence[Any], **more: Any) -> Any:
+def _run(op: Callable[..., Any], operands: Sequence[Tensor], others: Sequence[Any], out: Any, **more: Any) -> Any:
     mask, *lengths, seed, causal, scale, left, right, dropout, impl = others
     window = None if left is None and right is None else (left, right)
     options = {"causal": causal or False, "scale": scale, "window": window, "dropout": dropout, "seed": seed}
     # Both passes must drop the same weights, and autograd's thread would not see the forward pass's preference.
     with _NO_PREFERENCE if dropout else contextlib.nullcontext():
-        return calls.run(op, operands[0].device, *operands, mask=mask, lengths=lengths, impl=impl, **options, **more)
+        op(*operands, mask=mask, lengths=lengths, out=out, impl=impl, **options, **more)
+    return out
 
 
 @operation("attention", f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)")
 def _op(*inputs: Any) -> Any:
-    return _run(gpurt.attention, inputs[:3], inputs[3:], return_stats=True, out=_results(*inputs))
+    return _run(gpurt.attention, inputs[:3], inputs[3:], _results(*inputs), return_stats=True)
 
 
 @_op.fake
 def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return _like(q, (*q.shape[:3], *v.shape[3:])), q.new_empty(q.shape[:3], dtype=torch.float32)
+    return _like(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _like(operand: Tensor, shape: Sequence[int]) -> Tensor:
-    """Models keep a token's heads together, and then so does the result."""
-    if operand.ndim == len(shape) == 4 and operand.stride(1) < operand.stride(2):
-        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=operand.dtype, device=operand.device)
-    return operand.new_empty(shape)
+def _like(operand: Tensor, features: Tensor) -> Tensor:
+    """It has the last axis of ``features``. Models keep a token's heads together, and then so does the result."""
+    if operand.ndim != 4 or features.ndim != 4:
+        return torch.empty_like(operand)
+    (batch, heads, rows, _), strides, dim = operand.shape, operand.stride(), features.shape[3]
+    if strides[1] < strides[2]:
+        return operand.new_empty_strided((batch, heads, rows, dim), (rows * heads * dim, dim, heads * dim, 1))
+    return operand.new_empty(batch, heads, rows, dim)
 
 
 @operation(
@@ -99,12 +112,12 @@ def _like(operand: Tensor, shape: Sequence[int]) -> Tensor:
 )
 def _backward_op(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> Any:
     out = _gradients(dout, output, stats, *inputs)
-    return _run(gpurt.attention_backward, (dout, *inputs[:3], output, stats), inputs[3:], out=out)
+    return _run(gpurt.attention_backward, (dout, *inputs[:3], output, stats), inputs[3:], out)
 
 
 @_backward_op.fake
 def _gradients(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(_like(each, each.shape) for each in inputs[:3])
+    return tuple(_like(each, each) for each in inputs[:3])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

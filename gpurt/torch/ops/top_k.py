@@ -1,7 +1,5 @@
 """top_k on tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -9,24 +7,31 @@ from torch import Tensor
 
 import gpurt
 from gpurt.torch import calls
-from gpurt.torch.operations import operation
+from gpurt.torch.operations import Operation, is_direct
 
 
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: bool = True, impl: str | None = None) -> tuple[Tensor, Tensor]:
-    """``gpurt.top_k``, with a gradient through the values."""
+    """``gpurt.top_k``: the ``k`` sorted values along ``axis``, which have a gradient, and their int64 indices."""
+    if is_direct((x,)):
+        return calls.run(_select, x, k, axis, largest, impl)
     return _op(calls.tensor(x, "top_k: x"), k, axis, largest, impl)
 
 
-@operation("top_k")
-def _op(x: Tensor, k: int, axis: int, largest: bool, impl: str | None) -> tuple[Tensor, Tensor]:
-    out = _results(x, k, axis)
-    return calls.run(gpurt.top_k, x.device, x, k, axis=axis, largest=largest, out=out, impl=impl)
+def _select(x: Tensor, k: int, axis: int, largest: bool, impl: str | None) -> tuple[Tensor, Tensor]:
+    gpurt.top_k(x, k, axis=axis, largest=largest, out=(out := _results(x, k, axis)), impl=impl)
+    return out
+
+
+_op = Operation("top_k", "(Tensor x, SymInt k, SymInt axis, bool largest, str? impl) -> (Tensor, Tensor)", _select)
 
 
 @_op.fake
 def _results(x: Tensor, k: int, axis: int, *others: Any) -> tuple[Tensor, Tensor]:
-    shape = [k if axis in (each, each - x.ndim) and 0 <= k <= size else size for each, size in enumerate(x.shape)]
-    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
+    shape = [*x.shape]
+    if axis in range(-x.ndim, x.ndim) and 0 <= k <= shape[axis]:
+        shape[axis] = k
+    values = x.new_empty(*shape) if shape else x.new_empty(())
+    return values, torch.empty_like(values, dtype=torch.int64)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

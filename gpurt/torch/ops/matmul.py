@@ -1,20 +1,17 @@
 """matmul on tensors. Its derivatives are matmuls too."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.types import Number
 
 import gpurt
 from gpurt.dtypes import DTypeLike
-from gpurt.ops.scaled import Scaled
+from gpurt.operands import Scaled
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
-from gpurt.torch.operations import operation
+from gpurt.torch.operations import is_direct, operation
 
 
 def matmul(
@@ -31,10 +28,15 @@ def matmul(
     precision: str = "highest",
     impl: str | None = None,
 ) -> Any:
-    """``gpurt.matmul``, with gradients for ``a``, ``b``, ``bias`` and ``c``.
+    """``gpurt.matmul``, with the shapes of ``torch.matmul`` and gradients for ``a``, ``b``, ``bias`` and ``c``.
 
-    With an fp8 ``out_dtype`` the result is (data, scale), and nothing may need a gradient.
+    With an fp8 ``out_dtype`` the result is (data, scale), and an operand that requires a gradient is a ValueError.
     """
+    if out_scale is None and is_direct((a, b), bias, c):
+        out = _data(a, b, dtype := calls.as_dtype(out_dtype) or factors.product_type(a, b))
+        if not factors.is_fp8(out):  # Unlike the custom op, this allocates no scale.
+            calls.run(_multiply, out, a, b, (bias, c, None, activation, alpha, beta, dtype, precision, impl))
+            return out
     left, right = factors.as_factor(a, "matmul: a"), factors.as_factor(b, "matmul: b")
     dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
     if out_scale is not None and not isinstance(out_scale, Tensor):
@@ -43,44 +45,38 @@ def matmul(
     return (data, scale) if factors.is_fp8(data) else data
 
 
-@operation("matmul")
-def _op(
-    a: Tensor,
-    a_scale: Tensor | None,
-    a_block: Sequence[int] | None,
-    b: Tensor,
-    b_scale: Tensor | None,
-    b_block: Sequence[int] | None,
-    bias: Tensor | None,
-    c: Tensor | None,
-    out_scale: Tensor | None,
-    activation: str | None,
-    alpha: Number,
-    beta: Number,
-    out_dtype: torch.dtype,
-    precision: str,
-    impl: str | None,
-) -> tuple[Tensor, Tensor]:
-    data, scale = _allocate(a, b, out_dtype)
-    operands = Factor(a, a_scale, a_block).operand(), Factor(b, b_scale, b_block).operand()
-    options = {"activation": activation, "alpha": alpha, "beta": beta, "out_dtype": out_dtype, "precision": precision}
+@operation(
+    "matmul",
+    "(Tensor a, Tensor? a_scale, SymInt[]? a_block, Tensor b, Tensor? b_scale, SymInt[]? b_block, Tensor? bias, "
+    "Tensor? c, Tensor? out_scale, str? activation, Scalar alpha, Scalar beta, ScalarType out_dtype, str precision, "
+    "str? impl) -> (Tensor, Tensor)",
+)
+def _op(*inputs: Any) -> tuple[Tensor, Tensor]:
+    data, scale = _results(*inputs)
     out = Scaled(data, scale) if factors.is_fp8(data) else data
-    calls.run(gpurt.matmul, a.device, *operands, bias=bias, c=c, out_scale=out_scale, out=out, impl=impl, **options)
+    _multiply(out, factors.operand(*inputs[:3]), factors.operand(*inputs[3:6]), inputs[6:])
     return data, scale
 
 
-def _allocate(a: Tensor, b: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The result, and its scale, which is empty unless the result is fp8."""
-    rank = max(a.ndim, b.ndim)
-    batches = ((1,) * (rank - max(each.ndim, 2)) + each.shape[:-2] for each in (a, b))
-    batch = [second if first == 1 else first for first, second in zip(*batches, strict=True)]
-    data = a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=dtype)
-    return data, a.new_empty(() if factors.is_fp8(data) else 0, dtype=torch.float32)
+def _multiply(out: Tensor | Scaled, a: Tensor | Scaled, b: Tensor | Scaled, others: Sequence[Any]) -> None:
+    bias, c, out_scale, activation, alpha, beta, out_dtype, precision, impl = others
+    options = {"activation": activation, "alpha": alpha, "beta": beta, "out_dtype": out_dtype, "precision": precision}
+    gpurt.matmul(a, b, bias=bias, c=c, out_scale=out_scale, out=out, impl=impl, **options)
 
 
 @_op.fake
-def _result(*inputs: Any) -> tuple[Tensor, Tensor]:
-    return _allocate(inputs[0], inputs[3], inputs[12])
+def _results(*inputs: Any) -> tuple[Tensor, Tensor]:
+    """The result, and its scale, which is empty unless the result is fp8."""
+    data = _data(inputs[0], inputs[3], inputs[12])
+    return data, data.new_empty(() if factors.is_fp8(data) else 0, dtype=torch.float32)
+
+
+def _data(a: Any, b: Any, dtype: torch.dtype) -> Tensor:
+    if a.ndim and b.ndim == 2:  # The usual case has nothing to broadcast.
+        return a.new_empty(*[*a.shape][:-1], b.shape[1], dtype=dtype)
+    batches = ((1,) * (max(a.ndim, b.ndim) - max(each.ndim, 2)) + each.shape[:-2] for each in (a, b))
+    batch = [second if first == 1 else first for first, second in zip(*batches, strict=True)]
+    return a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -98,7 +94,7 @@ def _backward(ctx: Any, d_out: Tensor, d_scale: Tensor) -> tuple[Tensor | None, 
     *saved, bias, c = ctx.saved_tensors
     a, b = Factor(saved[0], saved[1], ctx.blocks[0]), Factor(saved[2], saved[3], ctx.blocks[1])
     activation, alpha, beta, _, *choices = ctx.options
-    if activation:  # its input is computed again, and not kept
+    if activation:  # Its input is computed again, and not kept.
         before = _op(*a, *b, bias, c, None, None, alpha, beta, d_out.dtype, *choices)[0]
         is_relu = activation.strip().lower() == "relu"
         aten = torch.ops.aten
@@ -124,7 +120,7 @@ def _backward(ctx: Any, d_out: Tensor, d_scale: Tensor) -> tuple[Tensor | None, 
     if ctx.needs_input_grad[0]:
         gradients[0] = product(Factor(incoming), _adjoint(b), a.data.shape).view_as(saved[0])
     if ctx.needs_input_grad[3]:
-        if b.data.ndim == 2 and a.scale is None:  # one product, and not one for each matrix of the batch
+        if b.data.ndim == 2 and a.scale is None:  # Then one product serves the whole batch.
             a, incoming = Factor(a.data.flatten(0, -2)), incoming.flatten(0, -2)
         gradients[3] = product(_adjoint(a), Factor(incoming), b.data.shape).view_as(saved[2])
     if ctx.needs_input_grad[6]:
@@ -152,7 +148,7 @@ def _as_row(vector: Factor) -> Factor:
 
 
 def _conjugate(number: complex) -> complex:
-    return number.conjugate() if isinstance(number, complex) else number  # it may be symbolic
+    return number.conjugate() if isinstance(number, complex) else number  # It may be symbolic.
 
 
 def _adjoint(factor: Factor) -> Factor:

@@ -1,21 +1,16 @@
 """moe on tensors."""
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import gpurt
-from gpurt.ops.moe import MOE
 from gpurt.ops.moe.backward import moe_backward
-from gpurt.ops.repeats import Filling
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
-from gpurt.torch.operations import operation
+from gpurt.torch.operations import is_direct, operation
 
 _OPERANDS = (
     "Tensor x, Tensor? x_scale, int[]? x_block, Tensor w_up, Tensor? w_up_scale, int[]? w_up_block, "
@@ -38,42 +33,43 @@ def moe(
     precision: str = "highest",
     impl: str | None = None,
 ) -> Tensor:
-    """``gpurt.moe``, with gradients for every real operand. The backward pass needs only the operands."""
+    """``gpurt.moe`` of the tokens ``x`` [t, h], with gradients for every real operand. It saves only the operands.
+
+    An fp8 operand is a Scaled or (data, scale[, block]). It raises ValueError if one of those requires a gradient.
+    """
+    others = expert_ids, weights, bias_up, bias_down, activation, precision, impl
+    if is_direct((x, w_up, w_down, expert_ids, weights), bias_up, bias_down):
+        return calls.run(_layer, _empty(x, w_up), x, w_up, w_down, others)
     tokens = factors.as_factor(x, "moe: x")
-    up, down = factors.as_factor(w_up, "moe: w_up"), factors.as_factor(w_down, "moe: w_down")
-    return _op(*tokens, *up, *down, expert_ids, weights, bias_up, bias_down, activation, precision, impl)
-
-
-def _factors(inputs: Sequence[Any]) -> list[Factor]:
-    return [Factor(*inputs[place : place + 3]) for place in (0, 3, 6)]
+    return _op(*tokens, *factors.as_factor(w_up, "moe: w_up"), *factors.as_factor(w_down, "moe: w_down"), *others)
 
 
 @operation("moe", f"({_OPERANDS}) -> Tensor")
 def _op(*inputs: Any) -> Tensor:
-    operands = *(factor.operand() for factor in _factors(inputs)), *inputs[9:11]
-    options = dict(zip(("bias_up", "bias_down", "activation", "precision", "impl"), inputs[11:], strict=True))
-    return calls.run(gpurt.moe, inputs[0].device, *operands, out=_result(*inputs), **options)
+    return _layer(_empty(inputs[0], inputs[3]), *_operands(inputs), inputs[9:])
 
 
-@_op.fake
-def _result(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=factors.product_type(x, others[2]))
+def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+    return factors.operand(*inputs[:3]), factors.operand(*inputs[3:6]), factors.operand(*inputs[6:9])
+
+
+def _layer(out: Tensor, x: Any, w_up: Any, w_down: Any, others: tuple[Any, ...]) -> Tensor:
+    ids, weights, bias_up, bias_down, activation, precision, impl = others
+    options = {"activation": activation, "precision": precision, "impl": impl}
+    gpurt.moe(x, w_up, w_down, ids, weights, bias_up=bias_up, bias_down=bias_down, out=out, **options)
+    return out
+
+
+def _empty(x: Any, w_up: Any) -> Tensor:
+    return torch.empty_like(x, dtype=factors.product_type(x, w_up), memory_format=torch.contiguous_format)
 
 
 @operation("moe_backward", f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]")
 def _backward_op(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
-    operands = *(factor.operand() for factor in _factors(inputs)), *inputs[9:13]
-    options = tuple(itertools.compress(_PLACES, wanted)), *inputs[13:]
-    out = _gradients(d_out, wanted, *inputs)
-    return calls.run(_FILL_GRADIENTS, d_out.device, (d_out, *operands), out=out, options=options)
-
-
-def _fill(operands: Any, out: Any, wanted: Any, activation: str, precision: str, impl: Any, stream: Any) -> None:
-    gradients = dict(zip(wanted, out, strict=True))
-    moe_backward(*operands, out=gradients, activation=activation, precision=precision, impl=impl, stream=stream)
-
-
-_FILL_GRADIENTS = Filling(_fill, MOE._preferences)
+    out = dict(zip(itertools.compress(_PLACES, wanted), _gradients(d_out, wanted, *inputs), strict=True))
+    *others, activation, precision, impl = inputs[9:]
+    moe_backward(d_out, *_operands(inputs), *others, activation=activation, precision=precision, out=out, impl=impl)
+    return list(out.values())
 
 
 @_backward_op.fake
@@ -84,8 +80,8 @@ def _gradients(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     if factors.is_fp8(inputs[0]):
         raise ValueError("moe: an operand requires a gradient, which gpurt does not compute when x is fp8; detach it")
-    for name, factor in zip(_PLACES, _factors(inputs), strict=False):
-        factor.check_gradient(f"moe: {name}")
+    for name in ("w_up", "w_down"):
+        Factor(*inputs[_PLACES[name] :][:3]).check_gradient(f"moe: {name}")
     ctx.others = [None if isinstance(each, Tensor) else each for each in inputs]
     ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
 
@@ -96,4 +92,5 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
+_op.fake(lambda *inputs: _empty(inputs[0], inputs[3]))
 _op.differentiate(_save, _backward)

@@ -1,32 +1,29 @@
 """Decides, for each shape that a switched layer meets, whether gpurt's kernels or PyTorch's run."""
 
-from __future__ import annotations
-
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from gpurt import settings
 from gpurt.bounded import Bounded
-from gpurt.torch import calls, convolution_ops
+from gpurt.torch import calls
+from gpurt.torch.ops.conv3d import allows_tf32
 
 Layer: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of x, the weight and the bias
 
 _ROUNDS, _ROUND_MS, _MOST_CALLS = 2, 12.0, 4
 
-_verdicts: Bounded[tuple[Any, ...], bool] = Bounded(4096)
+CHOICES: Bounded[tuple[Any, ...], bool] = Bounded(4096)  # for each layer and shape, whether gpurt is faster
 
 
 def run(ours: Layer, theirs: Layer, operands: tuple[Tensor, Tensor, Tensor | None], options: tuple[Any, ...]) -> Tensor:
-    """``options`` are all else that the layers depend on."""
-    x, w, _ = operands
-    dtype = calls.autocast_type(x)
-    if dtype not in calls.FLOATS or x.device.type not in ("cpu", "cuda") or calls.is_transformed():
+    """Run the faster of the two. ``options`` are all that they depend on beside the operands."""
+    x, w, bias = operands
+    dtype, tensors = calls.autocast_type(x), (x, w) if bias is None else (x, w, bias)
+    if dtype not in calls.FLOATS or x.device.type not in ("cpu", "cuda") or calls.is_transformed(*tensors):
         return theirs(*operands)
     if not x.is_cuda:
         return ours(*operands)
@@ -34,52 +31,40 @@ def run(ours: Layer, theirs: Layer, operands: tuple[Tensor, Tensor, Tensor | Non
         return (ours if _is_likely_faster(x, w) else theirs)(*operands)
 
     trains = torch.is_grad_enabled() and (x.requires_grad, w.requires_grad)
-    modes = dtype is torch.float32 and convolution_ops.allows_tf32(), torch.backends.cudnn.benchmark
+    modes = dtype is torch.float32 and allows_tf32(), torch.backends.cudnn.benchmark
     key = x.device, dtype, x.shape, x.stride(), w.shape, w.stride(), options, trains, modes
-    if (verdict := _verdicts.get(key)) is None:
-        verdict = _is_likely_faster(x, w)
-        if not (torch.cuda.is_current_stream_capturing() or is_in_torch_dispatch_mode()):
-            verdict = _verdicts[key] = _race(ours, theirs, operands, verdict)
-    return (ours if verdict else theirs)(*operands)
+    if (is_ours := CHOICES.get(key)) is None:
+        is_ours = _is_likely_faster(x, w)
+        if not (torch.cuda.is_current_stream_capturing() or calls.INTERNALS.has_dispatch_mode()):
+            is_ours = CHOICES[key] = is_faster(ours, theirs, operands, is_ours)
+    return (ours if is_ours else theirs)(*operands)
 
 
 def _is_likely_faster(x: Tensor, w: Tensor) -> bool:
-    """For when nothing may be timed: whether the tuned kernels serve."""
+    """The rule for when nothing may be timed: gpurt runs if its Hopper kernels serve."""
     on_hopper = not torch.version.hip and torch.cuda.get_device_properties(x.device).major == 9
     return on_hopper and calls.autocast_type(x) is not torch.float32 and w.shape[1] > 1
 
 
-def _race(ours: Layer, theirs: Layer, operands: Sequence[Tensor | None], guess: bool) -> bool:
-    """Calls are back to back, so a layer too small to hide its host time loses by that."""
+def is_faster(ours: Layer, theirs: Layer, operands: Sequence[Tensor | None], guess: bool) -> bool:
+    """Time both. The calls are back to back, so host time counts for a layer that is too small to hide it."""
     steps = [_step(layer, operands) for layer in (ours, theirs)]
+    # Autocast's cache would take a detached activation for a weight, and keep it.
+    uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
     try:
         # Handing each backward pass to autograd's own thread would take longer than most layers do.
-        with torch.cuda.device_of(operands[0]), torch.autograd.set_multithreading_enabled(False), _no_cached_casts():
+        with torch.cuda.device_of(operands[0]), torch.autograd.set_multithreading_enabled(False), uncached:
             for step in steps:
-                step()  # compiles and plans
+                step()  # The first call compiles and plans.
             count = min(math.ceil(_ROUND_MS / max(_time(step, 1) for step in steps)), _MOST_CALLS)
             times = [[_time(step, count) for step in steps] for _ in range(_ROUNDS)]
     except torch.OutOfMemoryError:
         settings.warn_once("accelerate: there is not enough memory to time a layer, so its kernel is chosen by rule")
         return guess
     our_ms, their_ms = map(min, zip(*times, strict=True))
-    settings.log().info("accelerate: %.3f ms against PyTorch's %.3f, on %s", our_ms, their_ms, _shapes(operands))
+    shapes = " and ".join(str(list(each.shape)) for each in operands[:2] if each is not None)
+    settings.log().info("accelerate: %.3f ms against PyTorch's %.3f, on %s", our_ms, their_ms, shapes)
     return our_ms < their_ms
-
-
-@contextlib.contextmanager
-def _no_cached_casts() -> Iterator[None]:
-    """Autocast would take a detached activation for a weight, and keep it."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
-
-
-def _shapes(operands: Sequence[Tensor | None]) -> str:
-    return " and ".join(str(list(each.shape)) for each in operands[:2] if each is not None)
 
 
 def _step(layer: Callable[..., Tensor], operands: Sequence[Tensor | None]) -> Callable[[], None]:

@@ -1,7 +1,5 @@
 """ragged_dot on tensors. Its derivatives are ragged dots too."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +11,7 @@ import gpurt
 from gpurt.dtypes import DTypeLike
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
-from gpurt.torch.operations import operation
+from gpurt.torch.operations import is_direct, operation
 
 
 def ragged_dot(
@@ -26,41 +24,42 @@ def ragged_dot(
     precision: str = "highest",
     impl: str | None = None,
 ) -> Tensor:
-    """``gpurt.ragged_dot``, with gradients for ``lhs``, ``rhs`` and ``bias``."""
-    left, right = factors.as_factor(lhs, "ragged_dot: lhs"), factors.as_factor(rhs, "ragged_dot: rhs")
+    """``gpurt.ragged_dot`` of ``lhs`` [m, k] and ``rhs`` [g, k, n], with gradients for both and ``bias`` [g, n].
+
+    An fp8 operand is a Scaled or (data, scale[, block]). It raises ValueError if one of those requires a gradient.
+    """
     sizes = (group_sizes, None) if isinstance(group_sizes, Tensor) else (None, list(map(operator.index, group_sizes)))
+    if is_direct((lhs, rhs), sizes[0], bias):
+        others = *sizes, bias, calls.as_dtype(out_dtype) or factors.product_type(lhs, rhs), precision, impl
+        return calls.run(_multiply, _empty(lhs, rhs, others), lhs, rhs, others)
+    left, right = factors.as_factor(lhs, "ragged_dot: lhs"), factors.as_factor(rhs, "ragged_dot: rhs")
     dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
     return _op(*left, *right, *sizes, bias, dtype, precision, impl)
 
 
-@operation("ragged_dot")
-def _op(
-    lhs: Tensor,
-    lhs_scale: Tensor | None,
-    lhs_block: Sequence[int] | None,
-    rhs: Tensor,
-    rhs_scale: Tensor | None,
-    rhs_block: Sequence[int] | None,
-    sizes: Tensor | None,
-    listed_sizes: Sequence[int] | None,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    precision: str,
-    impl: str | None,
-) -> Tensor:
-    out = _result(lhs, lhs_scale, lhs_block, rhs, rhs_scale, rhs_block, sizes, listed_sizes, bias, out_dtype)
-    operands = Factor(lhs, lhs_scale, lhs_block).operand(), Factor(rhs, rhs_scale, rhs_block).operand()
-    options = {"bias": bias, "out_dtype": out_dtype, "precision": precision, "impl": impl}
+@operation(
+    "ragged_dot",
+    "(Tensor lhs, Tensor? lhs_scale, SymInt[]? lhs_block, Tensor rhs, Tensor? rhs_scale, SymInt[]? rhs_block, "
+    "Tensor? sizes, SymInt[]? listed_sizes, Tensor? bias, ScalarType out_dtype, str precision, str? impl) -> Tensor",
+)
+def _op(*inputs: Any) -> Tensor:
+    out = _empty(inputs[0], inputs[3], inputs[6:])
+    return _multiply(out, factors.operand(*inputs[:3]), factors.operand(*inputs[3:6]), inputs[6:])
+
+
+def _multiply(out: Tensor, lhs: Any, rhs: Any, others: Sequence[Any]) -> Tensor:
+    sizes, listed_sizes, bias, out_dtype, precision, impl = others
     either = (listed_sizes or []) if sizes is None else sizes
-    return calls.run(gpurt.ragged_dot, lhs.device, *operands, either, out=out, **options)
+    gpurt.ragged_dot(lhs, rhs, either, bias=bias, out_dtype=out_dtype, precision=precision, out=out, impl=impl)
+    return out
 
 
-@_op.fake
-def _result(*inputs: Any) -> Tensor:
-    lhs: Tensor = inputs[0]
-    rhs, (sizes, listed_sizes, _, out_dtype) = inputs[3], inputs[6:10]
-    groups = (len(listed_sizes or ()),) if sizes is None else sizes.shape[:1]
-    return lhs.new_empty((*(groups if rhs.ndim == 2 else ()), *lhs.shape[:1], *rhs.shape[-1:]), dtype=out_dtype)
+def _empty(lhs: Any, rhs: Any, others: Sequence[Any]) -> Tensor:
+    sizes, listed_sizes, _, out_dtype, _, _ = others
+    if lhs.ndim != 2 or rhs.ndim < 2:
+        return lhs.new_empty((), dtype=out_dtype)
+    groups = () if rhs.ndim > 2 else (len(listed_sizes or ()),) if sizes is None else sizes.shape[:1]
+    return lhs.new_empty(*groups, lhs.shape[0], rhs.shape[-1], dtype=out_dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -89,12 +88,13 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[0]:
         gradients[0] = product(rhs, incoming.mT).T if splits_k else product(incoming, rhs.mT)
     if ctx.needs_input_grad[3]:
-        stored_transposed = not splits_k and rhs.data.stride(1) == 1  # a gradient in another order would be copied
+        stored_transposed = not splits_k and rhs.data.stride(1) == 1  # Autograd would copy another order.
         gradients[3] = product(incoming.mT, lhs).mT if stored_transposed else product(lhs.mT, incoming)
-    if ctx.needs_input_grad[8]:  # the weight gradient of an input that is always one
+    if ctx.needs_input_grad[8]:  # It is the weight gradient of an input that is always one.
         ones = incoming.data.new_ones(1, d_out.shape[0], dtype=wanted)
         gradients[8] = product(Factor(ones), incoming, ctx.bias_type)[:, 0]
     return tuple(gradients)
 
 
+_op.fake(lambda *inputs: _empty(inputs[0], inputs[3], inputs[6:]))
 _op.differentiate(_save, _backward)

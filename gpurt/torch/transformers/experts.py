@@ -1,0 +1,107 @@
+"""The experts of transformers' models."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpurt.torch.ops.moe import moe
+from gpurt.torch.ops.ragged_dot import ragged_dot
+
+# These are full names, because a model may give its own class or function the same short name.
+_SILU = "torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation"
+_GELU = "transformers.activations.GELUTanh", "transformers.activations.NewGELUActivation"
+_GATED = dict.fromkeys(_SILU, "swiglu") | dict.fromkeys(_GELU, "geglu")
+_PLAIN = dict.fromkeys(_GELU, "gelu") | {"torch.nn.modules.activation.ReLU": "relu"}
+_DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
+_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
+_GPT_OSS = {"alpha": 1.702, "limit": 7}
+
+# The attributes of an experts module that we honour, or that have no bearing on its result.
+_EXPERTS_ATTRIBUTES = frozenset(
+    """
+    has_gate has_bias is_transposed is_concatenated gate_up_proj up_proj down_proj gate_up_proj_bias up_proj_bias
+    down_proj_bias act_fn _apply_gate num_experts hidden_size hidden_dim intermediate_size intermediate_dim training
+    _is_expert_parallel
+    """.split()  # noqa: SIM905
+)
+_FLAG_PREFIXES = "has_", "is_", "use_"
+
+
+def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if unknown := _unknown_attributes(self):
+        raise NotImplementedError(
+            f'experts_implementation="gpurt" does not implement {unknown} of {type(self).__name__}; use "eager"'
+        )
+    has_norm = getattr(self, "has_post_expert_norm", False)
+    names = "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
+    w_up, w_down = (getattr(self, name) if self.is_transposed else getattr(self, name).mT for name in names)
+    bias_up, bias_down = (getattr(self, f"{name}_bias") if self.has_bias else None for name in names)
+    if not has_norm and (activation := _fused_activation(self)):
+        routing = top_k_index, top_k_weights
+        out = moe(hidden_states, w_up, w_down, *routing, activation=activation, bias_up=bias_up, bias_down=bias_down)
+        return out.to(hidden_states.dtype)
+
+    # The module's own activation, between two ragged dots. Skipped ids sort last, and their rows are zero.
+    experts, choices = w_up.shape[0], top_k_index.shape[1]
+    ids, pairs = top_k_index.flatten().where(top_k_index.flatten() >= 0, experts).clamp(max=experts).sort()
+    sizes = ids.new_zeros(experts + 1).index_add(0, ids, torch.ones_like(ids))[:-1]
+    inputs = ragged_dot(hidden_states[pairs // choices], w_up, sizes, bias=bias_up)
+    hidden = (self._apply_gate if self.has_gate else self.act_fn)(inputs)
+    # Before its routing weight, a result may pass float16's range. A norm needs the type of its own parameters.
+    wide = torch.float32 if inputs.dtype is torch.float16 and not has_norm else None
+    results = ragged_dot(hidden, w_down, sizes, bias=bias_down, out_dtype=wide)
+    order = pairs.argsort()
+    results, ids = results[order], ids[order]
+    if has_norm:  # A norm with a bias would bring the skipped rows back.
+        results = self._apply_post_expert_norm(results, ids.clamp(max=experts - 1)).where(ids[:, None] < experts, 0)
+    weighted = results.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+    return weighted.sum(1).to(hidden_states.dtype)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _unknown_attributes(module: Any) -> str:
+    """Name what we would ignore: the module's flags that are set, and whatever else its eager ``forward`` uses."""
+    kind: type = type(module)
+    names = _suspect_names(kind).union(name for name in vars(module) if name.startswith(_FLAG_PREFIXES))
+    names -= _EXPERTS_ATTRIBUTES
+    if hasattr(module, "_apply_post_expert_norm"):
+        names -= {"has_post_expert_norm", "_apply_post_expert_norm"}
+    values = {name: getattr(module, name, None) for name in names}
+    unknown = [name for name, value in values.items() if value is not None and value is not False]
+    if module.has_gate and not module.is_concatenated and _full_name(module._apply_gate) == _DEFAULT_GATE:
+        unknown.append("is_concatenated=False")  # The default gate splits its input in halves.
+    return ", ".join(sorted(unknown))
+
+
+@functools.cache
+def _suspect_names(kind: type) -> frozenset[str]:
+    """The flags of a class of experts, and the names in the ``forward`` that we replace but not in methods we call."""
+
+    def names_in(function: Any) -> set[str]:
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return set(code.co_names if code else ())
+
+    forwards = (vars(base).get("forward") for base in kind.__mro__)
+    names = names_in(next((each for each in forwards if hasattr(each, "__wrapped__")), None))
+    for method in ("_apply_gate", "_apply_post_expert_norm"):
+        names -= names_in(getattr(kind, method, None))
+    names.update(name for name in dir(kind) if name.startswith(_FLAG_PREFIXES))
+    return frozenset(names.difference(dir(torch.nn.Module)))  # A call such as x.to() leaves its name too.
+
+
+def _fused_activation(module: Any) -> str | None:
+    """The name of the module's activation, if it is one that ``moe`` has."""
+    function = _full_name(type(getattr(module, "act_fn", None)))
+    if not module.has_gate:
+        return _PLAIN.get(function)
+    gate = _full_name(module._apply_gate)
+    if gate == _GPT_OSS_GATE and all(getattr(module, name) == value for name, value in _GPT_OSS.items()):
+        return "gpt_oss"
+    return _GATED.get(function) if gate == _DEFAULT_GATE else None
+
+
+def _full_name(thing: Any) -> str:
+    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
