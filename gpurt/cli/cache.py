@@ -1,7 +1,5 @@
 """Show or empty the kernel cache."""
 
-from __future__ import annotations
-
 import argparse
 
 from gpurt.cli import display
@@ -18,11 +16,7 @@ def run(arguments: argparse.Namespace) -> int:
         display.line(f"removed {cache.clear()} entries from {cache.folder}")
         return 0
     summary = cache.summary()
-    row = [
-        str(cache.folder),
-        str(summary["entries"]),
-        display.size(int(summary["bytes"])),
-        display.size(cache.max_bytes),
-    ]
+    sizes = display.size(int(summary["bytes"])), display.size(cache.max_bytes)
+    row = [str(cache.folder), str(summary["entries"]), *sizes]
     display.table("Kernel cache", ["folder", ">entries", ">size", ">limit"], [row])
     return 0

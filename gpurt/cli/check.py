@@ -1,7 +1,5 @@
 """Run every implementation of every op against a float64 reference. Exits with 1 on a mismatch."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import statistics
@@ -12,13 +10,13 @@ import numpy as np
 from rich.text import Text
 
 from gpurt.cli import display
+from gpurt.dispatch import registry, tuning_data
+from gpurt.dispatch.examples import Example
 from gpurt.errors import CompileError, UnsupportedError
-from gpurt.ops import OPS, plan, trials
-from gpurt.ops.example import Example
-from gpurt.ops.outputs import arrays_of
-from gpurt.ops.scaled import Scaled
-from gpurt.runtime import arrays, devices, streams
-from gpurt.runtime.devices import Device
+from gpurt.operands import Scaled, outputs
+from gpurt.runtime import Array, Device
+from gpurt.runtime.arrays.array import asarray
+from gpurt.runtime.core import current, devices
 
 _TIMED_CALLS = 9
 _FAILED = Text("FAILED", "bold red")
@@ -32,8 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     device = devices.device(arguments.device)
     cases = [
         (op.name, impl, example)
-        for op in OPS.values()
-        for example in op.examples.to_check(device._is_small)
+        for op in registry.all_ops()
+        for example in op.examples.to_check(device.internal.is_small)
         for impl in op.implementations
     ]
     rows: list[list[str | Text]] = []
@@ -57,16 +55,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(op: str, impl: str, example: Example, device: Device) -> list[str | Text]:
     operands = {name: _move(operand, device) for name, operand in example.arrays.items()}
-    planned, stream = plan(op, impl=impl, **operands, **example.options), streams.resolve(None, device)
-    out = planned._output.complete([], stream)
-    trials.poison(arrays_of(out), stream)
-    planned(**operands, out=out)
-    values = (
-        (out.dequantize("float64") if isinstance(out, Scaled) else arrays_of(out)[0])
-        .numpy()
-        .astype(example.expected.dtype)
-    )
-    error = np.abs(values - example.expected).max() / np.abs(example.expected).max()
+    planned, stream = registry.plan(op, impl=impl, **operands, **example.options), current.resolve(None, device)
+    output = planned.internal.problem.output
+    tuning_data.poison(parts := outputs.allocated(output, stream), stream)  # Whatever is not written then fails.
+    planned(**operands, out=(out := output.publisher()([Array(part) for part in parts])))
+    values = (out.dequantize("float64") if isinstance(out, Scaled) else Array(parts[0])).numpy()
+    error = np.abs(values.astype(example.expected.dtype) - example.expected).max() / np.abs(example.expected).max()
     ms = _time(lambda: planned(**operands, out=out), device)
     result = Text("ok", "green") if error <= example.tolerance else _FAILED
     return [f"{error:.1e}", f"{ms:.3f}", f"{example.flops / ms / 1e6:,.1f}", result]
@@ -75,7 +69,7 @@ def _check(op: str, impl: str, example: Example, device: Device) -> list[str | T
 def _move(operand: Any, device: Device) -> Any:
     if isinstance(operand, Scaled):
         return Scaled(_move(operand.data, device), _move(operand.scale, device), operand.block)
-    return arrays.asarray(operand, device=device)
+    return asarray(operand, device=device)
 
 
 def _time(call: Callable[[], Any], device: Device) -> float:
@@ -85,7 +79,7 @@ def _time(call: Callable[[], Any], device: Device) -> float:
         with stream.capture() as graph:
             call()
         call = graph.launch
-    for _ in range(1 if device._is_small else _TIMED_CALLS):
+    for _ in range(1 if device.internal.is_small else _TIMED_CALLS):
         start = stream.record()
         with stream:
             call()

@@ -1,7 +1,5 @@
 """Tables and progress. Text is never read as markup, so paths and ``[extras]`` print as they are."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Compile each kernel's default variants into the cache. With --arch, no GPU is needed."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from gpurt import backends
 from gpurt.backends.protocol import Target
 from gpurt.cli import display
+from gpurt.dispatch.registry import default_variants
 from gpurt.jit.build import Variant
 from gpurt.jit.cache import DiskCache
-from gpurt.ops import default_variants
-from gpurt.runtime import devices
+from gpurt.runtime.core import devices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

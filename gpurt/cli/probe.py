@@ -1,13 +1,11 @@
 """Show the devices, the libraries, and the implementation that each op would use."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from typing import Any
 
 from gpurt.cli import display
-from gpurt.report import probe
+from gpurt.dispatch.report import probe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,15 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _device_row(device: dict[str, Any]) -> list[str]:
     counts = [str(device[key]) for key in ("multiprocessors", "warp_size", "max_threads")]
     memory, shared = display.size(device["memory_bytes"]), display.size(device["shared_bytes"])
-    return [
-        device["device"],
-        device["name"],
-        device["arch"],
-        memory,
-        *counts,
-        shared,
-        ", ".join(device["fp8_types"]) or "none",
-    ]
+    fp8 = ", ".join(device["fp8_types"]) or "none"
+    return [device["device"], device["name"], device["arch"], memory, *counts, shared, fp8]
 
 
 def _library_row(library: dict[str, Any]) -> list[str]:

@@ -60,7 +60,9 @@ class Worker:
         choice, samples = self._random.choice, self._random.choice(self._samples)
         if self._random.random() < 0.3:  # or the GPU would keep up with the host, and hide a missing wait
             self._stall.launch(1, 1, _STALL_STEPS)
-        for _ in range(self._random.randint(1, 5)):  # the third call of a shape is played from a tape
+        for _ in range(
+            self._random.randint(1, 5)
+        ):  # The first call of a shape may be traced, and later ones run its script.
             sample, owner = choice(samples), choice([self, self, choice(workers)])
             owner.jobs.append((sample, [self._operand(*each) for each in zip(*sample[1:3], strict=True)]))
         self._collect(workers)

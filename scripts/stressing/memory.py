@@ -13,10 +13,10 @@ import numpy as np
 from gpurt.backends.cuda import tensor_map
 from stressing import cases
 
-_WARM_ROUNDS = 3  # the first plans each shape, the second tapes it, and the third plays the tape
+_WARM_ROUNDS = 3  # The first traces the scripts, and the others fill the caches of sizes and blocks.
 FEWEST_ROUNDS = _WARM_ROUNDS + 2
 _REPORTS = 10
-_STREAMS = 2  # each then has room for all its tapes, whose number would otherwise wander
+_STREAMS = 2
 _BRIEF_CALLS = 12  # on a stream that lasts for one round
 
 # What each figure may gain after the warm rounds. The pool and the driver take memory in steps of up to 32 MiB.
@@ -26,7 +26,7 @@ _SLACK = {"host RSS": 4 << 20, "Python blocks": 500, "pool used": 0, "pool reser
 def _cuda_figures(driver):
     api, names = driver.api, driver.api.CUmemPool_attribute
     used, reserved = (
-        int(driver.call(api.cuMemPoolGetAttribute, driver._pool, name))
+        int(driver.call(api.cuMemPoolGetAttribute, driver.pool, name))
         for name in (names.CU_MEMPOOL_ATTR_USED_MEM_CURRENT, names.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
     )
     return used, reserved, driver.on_device(api.cuMemGetInfo)
@@ -39,14 +39,12 @@ def _hip_figures(driver):
 
 def figures(device):
     """Those of _SLACK, with the device idle. "driver used" counts every process. The cpu's memory is in the RSS."""
-    # These caches are bounded, but fill slowly, since their keys are addresses.
+    # This cache is bounded, but fills slowly, since its keys are addresses.
     tensor_map.encode.cache_clear()
-    for stream in device._all_streams():
-        stream._library_launches.clear()
     gc.collect()
     sys._clear_type_cache()  # it keeps up to 4,096 names, and fills slowly
     device.synchronize()
-    device._give_back_spares()  # which blocks they are depends on the last few calls
+    device.internal.empty_block_caches()  # which blocks they are depends on the last few calls
     device.synchronize()
     found = {
         "host RSS": int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE,
@@ -54,7 +52,8 @@ def figures(device):
     }
     if device.backend == "cpu":
         return found
-    used, reserved, (status, free, total) = {"cuda": _cuda_figures, "hip": _hip_figures}[device.backend](device._driver)
+    read = {"cuda": _cuda_figures, "hip": _hip_figures}[device.backend]
+    used, reserved, (status, free, total) = read(device.internal.driver)
     if status:
         raise RuntimeError(f"the driver did not report its free memory: {status.name}")
     return found | {"pool used": used, "pool reserved": reserved, "driver used": total - free}

@@ -5,10 +5,10 @@ from support import ROOT, finish, start_python
 
 import gpurt as rt
 from gpurt.cli import main
+from gpurt.families import host
 from gpurt.jit.cache import DiskCache
-from gpurt.ops import on_host
-from gpurt.ops.ragged_dot.problem import RaggedOperands
-from gpurt.runtime import copy_kernels
+from gpurt.ops.ragged_dot import RAGGED_DOT
+from gpurt.runtime.arrays import copy_kernels
 
 
 @pytest.mark.parametrize("command", [("-m", "gpurt", "probe"), (str(ROOT / "scripts" / "probe.py"),)])
@@ -40,7 +40,7 @@ def test_probe_reports_bad_settings_instead_of_raising(monkeypatch):
 
 
 def test_check_passes(device, capsys, pytestconfig):
-    if device.backend != "cpu" and device._is_small and not pytestconfig.getoption("--full"):
+    if device.backend != "cpu" and device.internal.is_small and not pytestconfig.getoption("--full"):
         pytest.skip("runs with --full")
     assert main(["check", "--device", str(device)]) == 0
     out = capsys.readouterr().out
@@ -48,9 +48,11 @@ def test_check_passes(device, capsys, pytestconfig):
     assert "checks passed" in out
 
 
-def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys):
-    run = on_host.Runner.__call__
-    monkeypatch.setattr(on_host.Runner, "__call__", lambda *given: type(given[1]) is RaggedOperands or run(*given))
+def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys, request):
+    idle = host.implementation("writes nothing", lambda problem, operands, out: lambda: None)
+    monkeypatch.setitem(RAGGED_DOT.implementations, "numpy", idle)
+    RAGGED_DOT.plan.cache_clear()
+    request.addfinalizer(RAGGED_DOT.plan.cache_clear)
     assert main(["check", "--device", "cpu"]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert {tuple(line.split()[:2]) for line in lines if "FAILED" in line} == {("ragged_dot", "numpy")}
