@@ -139,7 +139,7 @@ def describe(
 ) -> tuple[RaggedProblem, RaggedOperands]:
     lhs, rhs = as_factor(lhs, "ragged_dot: lhs"), as_factor(rhs, "ragged_dot: rhs")
     bias = None if bias is None else importing.view(bias, "ragged_dot: bias")
-    if isinstance(group_sizes, range | np.ndarray) and getattr(group_sizes, "ndim", 1):
+    if isinstance(group_sizes, range) or (isinstance(group_sizes, np.ndarray) and group_sizes.ndim):
         _check_groups(len(group_sizes[: limits.MAX_GROUPS + 1]))  # A vast one must not become a tuple first.
     operands = RaggedOperands(lhs, rhs, given := sizes.read(group_sizes), bias)
     device = checks.common_device("ragged_dot", operands.arrays())
