@@ -9,13 +9,12 @@ import functools
 from gpurt.backends.hip import loading
 from gpurt.backends.hip.pool import Pool
 from gpurt.runtime.core import allocation
+from gpurt.runtime.core.memory import Memory
 
 
 @functools.cache
 def install():
     runtime, allocate, free = loading.library("amdhip64"), Pool.allocate, Pool.free
-
-    allocate_memory = allocation.allocate
 
     def mark_used(address, nbytes):
         status = runtime.standInMarkUsed(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
@@ -25,15 +24,14 @@ def install():
         mark_used(address := allocate(pool, nbytes, stream), nbytes)
         return address
 
-    def annotated_allocate_memory(stream, nbytes, capturing, pinned=False):
-        memory = allocate_memory(stream, nbytes, capturing, pinned)
-        if stream.device.backend == "hip" and not pinned:  # The pool was asked for a whole size class.
-            mark_used(memory.address, nbytes or 1)
-        return memory
+    def annotated_memory(device, address, nbytes, owner, usage):
+        if device.backend == "hip" and isinstance(owner, allocation._PoolBlock):  # The block is a whole size class.
+            mark_used(address, nbytes or 1)
+        return Memory(device, address, nbytes, owner, usage)
 
     def annotated_free(pool, address, stream):
         status = pool._driver.on_device(runtime.standInMarkIdle, ctypes.c_void_p(address), ctypes.c_void_p(stream))
         assert not status, f"the stand-in refused to mark {address:#x} as idle, with error {status}"
         free(pool, address, stream)
 
-    Pool.allocate, Pool.free, allocation.allocate = annotated_allocate, annotated_free, annotated_allocate_memory
+    Pool.allocate, Pool.free, allocation.Memory = annotated_allocate, annotated_free, annotated_memory

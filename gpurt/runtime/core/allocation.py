@@ -52,11 +52,8 @@ def obtain(stream: StreamState, nbytes: int, purpose: str = "scratch", capturing
 
     ``capturing`` says whether the stream is, if the caller has already asked.
     """
-    provider, redzones, capturing = (
-        PROVIDER.get(),
-        REDZONES.get(),
-        stream.is_capturing() if capturing is None else capturing,
-    )
+    provider, redzones = PROVIDER.get(), REDZONES.get()
+    capturing = stream.is_capturing() if capturing is None else capturing
     if not (provider or redzones or capturing or stream.device.internal.retired):
         size = block_cache.size_class(nbytes)
         if address := stream.blocks.take(size):
@@ -119,9 +116,10 @@ class _PoolBlock(Resource):
 
     def _release(self) -> None:
         """Free it on the stream that wrote it, or if that one cannot take a free now, on the side stream."""
-        usage = self.usage
-        if usage.writer and not usage.readers and not usage.guests and self._nbytes <= block_cache.MOST_BYTES:
-            usage.writer.blocks.keep(usage.writer, self.address, self._nbytes)
+        usage, writer = self.usage, self.usage.writer
+        # A transient stream keeps nothing, since its handle may come to mean another stream.
+        if writer and not (usage.readers or usage.guests or writer.transient or self._nbytes > block_cache.MOST_BYTES):
+            writer.blocks.keep(writer, self.address, self._nbytes)
             return
         users = usage.streams()
         is_plain = bool(users) and users[0].is_plain()

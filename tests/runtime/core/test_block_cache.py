@@ -127,14 +127,14 @@ def test_running_out_of_memory_empties_every_stream(device, held):
     assert not held
 
 
-def test_a_capture_neither_takes_nor_leaves_blocks(device, held):
+def test_a_capture_takes_none_of_its_streams_blocks(device):
     stream = device.stream()
     earlier, cached = allocate(stream, 1024), drop_one(stream)
     with stream.capture():
-        inside = device.allocate(256)
+        dropped = earlier.ptr
         earlier.close()
-    assert inside.ptr != cached
-    assert held == {cached, inside.ptr}
+        inside = [device.allocate(256), rt.empty(256, "uint8", device), rt.empty(1024, "uint8", device)]
+    assert not {cached, dropped} & {each.ptr for each in inside}
 
 
 def test_a_stream_that_may_vanish_keeps_nothing(device, held):
