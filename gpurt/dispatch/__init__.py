@@ -2,4 +2,3 @@
 
 from gpurt.dispatch.op import Op
 from gpurt.dispatch.protocol import Implementation, Runner
-from gpurt.dispatch.scripts import NEW_TENSORS

@@ -13,7 +13,7 @@ from gpurt import settings
 from gpurt.bounded import Bounded
 from gpurt.dispatch import tracing
 from gpurt.dispatch.reading import read
-from gpurt.dispatch.scripts import NEW_TENSORS, Bound, Call, Script, Work
+from gpurt.dispatch.scripts import Bound, Call, NewTensors, Script, Work
 from gpurt.operands import outputs
 from gpurt.runtime import Array, Queue, StreamLike, View, importing
 from gpurt.runtime.arrays import tensors
@@ -84,7 +84,7 @@ class CallPath:
     def _plan(self, varying: Arguments, fixed: Arguments, stream_like: StreamLike, *reading: Any) -> Any:
         """The slow path: check the arguments, and trace the call. One that cannot be traced just runs."""
         call = self._prepare(varying, fixed)
-        out = None if call.out is NEW_TENSORS else call.out
+        out = None if isinstance(call.out, NewTensors) else call.out
         given = outputs.checked(call.op, call.output, out, call.device)
         outputs.check_overlaps(call.op, call.output, given, call.inputs)
         used = (call.inputs | given).values()
@@ -109,8 +109,8 @@ class CallPath:
 
 def _run_untraced(call: Call, work: Work, given: list[View], stream: Queue) -> Any:
     output = call.output
-    if call.out is NEW_TENSORS:
-        new, specs = tensors.maker(call.device), [part.spec for part in output.parts]
+    if isinstance(call.out, NewTensors):
+        new, specs = tensors.maker(call.device), call.out.specs(output)
         own = [
             new(shape, [each // dtype.itemsize for each in strides], dtype=tensors.torch_type(dtype))
             for shape, strides, dtype, _ in specs

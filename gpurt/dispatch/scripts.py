@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from gpurt import layout
 from gpurt.dispatch.reading import Constant
 from gpurt.layout import Ints
+from gpurt.operands import Spec
 from gpurt.operands.outputs import Output
 from gpurt.runtime import Array, Device, Queue, StreamLike, View
 from gpurt.runtime.arrays import tensors
@@ -19,8 +20,18 @@ from gpurt.runtime.core.ordering import Ordered, Usage, is_settled
 
 SCRATCH_ALIGNMENT = 512  # as the pools align a block
 
-# As a call's ``out``, it asks for new PyTorch tensors in place of Arrays. That is quicker than checking given ones.
-NEW_TENSORS = Constant()
+
+class NewTensors(Constant):
+    """As a call's ``out``, it asks for new PyTorch tensors in place of Arrays. That is quicker than given ones.
+
+    ``order`` lists their axes from slowest to fastest, and is C order by default. Make each once.
+    """
+
+    def __init__(self, order: Ints | None = None) -> None:
+        self._order = order
+
+    def specs(self, output: Output) -> list[Spec]:
+        return [Spec.dense(part.shape, part.dtype, self._order) for part in output.parts]
 
 
 class Work(NamedTuple):

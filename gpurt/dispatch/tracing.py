@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from gpurt import layout, settings, symbols
 from gpurt.dispatch import reading
 from gpurt.dispatch.dry_runs import Address, DryRun
-from gpurt.dispatch.scripts import NEW_TENSORS, SCRATCH_ALIGNMENT, Call, Roles, Script
+from gpurt.dispatch.scripts import SCRATCH_ALIGNMENT, Call, NewTensors, Roles, Script
 from gpurt.operands import Scaled, ScaledView, Spec, outputs
 from gpurt.runtime import Array, Queue, View
 from gpurt.runtime.arrays import tensors
@@ -152,10 +152,10 @@ def trace(
     tracer = _Tracer(real)
     made = _StandIns(tracer, arrays, addresses)
     call = prepare(made.of(varying, varies=True), made.of(fixed, varies=False))
-    makes_tensors = call.out is NEW_TENSORS
+    makes_tensors = isinstance(call.out, NewTensors)
     given = outputs.checked(call.op, call.output, None if makes_tensors else call.out, call.device)
-    missing = call.output.parts[len(given) :]
-    results = [tracer.view(f"r{index}", part.spec) for index, part in enumerate(missing)]
+    missing = call.out.specs(call.output) if makes_tensors else [part.spec for part in call.output.parts[len(given) :]]
+    results = [tracer.view(f"r{index}", spec) for index, spec in enumerate(missing)]
     work = call.choose(tracer)
     if not outputs.is_empty(call.output):
         work.run(call.output.join([*given.values(), *results]), tracer)

@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 
 from gpurt import dtypes, private
+from gpurt.dispatch.scripts import NewTensors
 from gpurt.dtypes import DTypeLike
 from gpurt.runtime.core.allocation import PROVIDER
 from gpurt.runtime.core.current import ENTERED
 from gpurt.runtime.core.frameworks import TORCH
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+CONTIGUOUS: Any = NewTensors()
 INTERNALS = private.TorchInternals(torch)
 
 
-def run(function: Callable[..., Any], *arguments: Any) -> Any:
+def run(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Call it with scratch from PyTorch's allocator, and no gpurt stream entered, so that ops run on PyTorch's."""
     provider, entered = PROVIDER.set(TORCH.allocate), ENTERED.set(()) if ENTERED.get() else None
     try:
-        return function(*arguments)
+        return function(*arguments, **options)
     finally:
         PROVIDER.reset(provider)
         if entered:

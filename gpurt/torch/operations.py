@@ -1,8 +1,7 @@
 """A custom op, with a shortcut round PyTorch's dispatcher for plain eager calls.
 
-An op has three parts: its fake, which allocates its results; its kernel, which fills them through ``out=``; and its
-derivative. The fake must not stumble on bad shapes, so that gpurt's own check reports them. Where they can,
-fakes give their extents one by one, which PyTorch parses almost a microsecond faster than a tuple.
+An op has three parts: its kernel, which computes its results; its fake, which only allocates them, in the same layout;
+and its derivative. The fake must not stumble on bad shapes, so that gpurt's own check reports them.
 """
 
 import functools

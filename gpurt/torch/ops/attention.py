@@ -10,12 +10,14 @@ from torch import Tensor
 
 import gpurt
 from gpurt.dispatch.preferences import Preference
+from gpurt.dispatch.scripts import NewTensors
 from gpurt.ops.attention import ATTENTION
 from gpurt.torch import calls
 from gpurt.torch.operations import is_direct, operation
 
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_lengths, Tensor? kv_lengths, Tensor? seed"
 _OPTIONS = "str? causal, float? scale, int? left, int? right, float dropout, str? impl"
+_BY_TOKEN = NewTensors((0, 2, 1, 3))
 _NO_PREFERENCE = Preference(ATTENTION.preferences, None)
 
 
@@ -48,10 +50,16 @@ def attention(
     return (out, stats) if return_stats else out
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Tensor:
-    (mask, lengths, causal, scale, window, impl), out = others, _like(q, v)
-    gpurt.attention(q, k, v, causal=causal, scale=scale, mask=mask, window=window, lengths=lengths, out=out, impl=impl)
-    return out
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, lengths: Any, causal: Any, *others: Any) -> Any:
+    (scale, window, impl), out = others, _BY_TOKEN if _keeps_heads_together(q) else calls.CONTIGUOUS
+    return gpurt.attention(
+        q, k, v, causal=causal, scale=scale, mask=mask, window=window, lengths=lengths, out=out, impl=impl
+    )
+
+
+def _keeps_heads_together(operand: Tensor) -> bool:
+    """Models lay out their operands so, and then the result is too."""
+    return len(strides := operand.stride()) == 4 and strides[1] < strides[2]
 
 
 def _pair(given: Sequence[Any] | None, name: str) -> Sequence[Any]:
@@ -97,11 +105,11 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Ten
 
 
 def _like(operand: Tensor, features: Tensor) -> Tensor:
-    """It has the last axis of ``features``. Models keep a token's heads together, and then so does the result."""
+    """It has the last axis of ``features``."""
     if operand.ndim != 4 or features.ndim != 4:
         return torch.empty_like(operand)
-    (batch, heads, rows, _), strides, dim = operand.shape, operand.stride(), features.shape[3]
-    if strides[1] < strides[2]:
+    (batch, heads, rows, _), dim = operand.shape, features.shape[3]
+    if _keeps_heads_together(operand):
         return operand.new_empty_strided((batch, heads, rows, dim), (rows * heads * dim, dim, heads * dim, 1))
     return operand.new_empty(batch, heads, rows, dim)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import gpurt
+from gpurt.dispatch.scripts import NewTensors
 from gpurt.ops.conv3d.bias_gradient import bias_gradient
 from gpurt.torch import calls
 from gpurt.torch.operations import Operation, is_direct, operation
@@ -16,6 +17,7 @@ from gpurt.torch.ops.relayout import empty, has_channels_last
 
 Triple: TypeAlias = int | Sequence[int]
 
+_CHANNELS_LAST = NewTensors((0, 2, 3, 4, 1))
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups, str padding_mode"
 
 
@@ -55,10 +57,7 @@ def convolve(
         before, after, mode = [0, 0, 0], [0, 0, 0], "zeros"
     last = last or has_channels_last(x) or has_channels_last(w)
     geometry = steps, before, after, gaps, groups, mode
-    if direct:
-        y = calls.run(_run, gpurt.conv3d, x, w, bias, _result(x, w, last, geometry), geometry)
-    else:
-        y = _forward(x, w, bias, last, *geometry)
+    y = calls.run(_run, gpurt.conv3d, x, w, bias, last, geometry) if direct else _forward(x, w, bias, last, *geometry)
     return y if input.ndim == 5 else y[0]
 
 
@@ -84,9 +83,9 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-def _run(op: Callable[..., Any], first: Tensor, second: Tensor, third: Any, out: Tensor, geometry: Any) -> Tensor:
+def _run(op: Callable[..., Any], first: Tensor, second: Tensor, third: Any, last: bool, geometry: Any) -> Tensor:
     stride, before, after, dilation, groups, padding_mode = geometry
-    op(
+    return op(
         first,
         second,
         third,
@@ -97,9 +96,8 @@ def _run(op: Callable[..., Any], first: Tensor, second: Tensor, third: Any, out:
         padding_mode=padding_mode,
         layout="NCDHW",
         precision="tf32" if first.dtype is torch.float32 and first.is_cuda and allows_tf32() else "highest",
-        out=out,
+        out=_CHANNELS_LAST if last else calls.CONTIGUOUS,
     )
-    return out
 
 
 def _shortest(values: Sequence[int]) -> Triple:
@@ -118,7 +116,7 @@ def _result(x: Tensor, w: Tensor, last: bool, geometry: Sequence[Any]) -> Tensor
 
 @operation("conv3d", f"(Tensor x, Tensor w, Tensor? bias, bool channels_last, {_GEOMETRY}) -> Tensor")
 def _forward(x: Tensor, w: Tensor, bias: Tensor | None, last: bool, *geometry: Any) -> Tensor:
-    return _run(gpurt.conv3d, x, w, bias, _result(x, w, last, geometry), geometry)
+    return _run(gpurt.conv3d, x, w, bias, last, geometry)
 
 
 @operation(
@@ -127,14 +125,14 @@ def _forward(x: Tensor, w: Tensor, bias: Tensor | None, last: bool, *geometry: A
 )
 def backward_data(dy: Tensor, w: Tensor, bias: Tensor | None, shape: list[int], last: bool, *geometry: Any) -> Tensor:
     op = functools.partial(gpurt.conv3d_backward_data, bias=bias)
-    return _run(op, dy, w, tuple(shape), empty(dy, shape, last), geometry)
+    return _run(op, dy, w, tuple(shape), last, geometry)
 
 
 @operation(
     "conv3d_backward_weight", f"(Tensor x, Tensor dy, SymInt[] w_shape, bool channels_last, {_GEOMETRY}) -> Tensor"
 )
 def _backward_weight(x: Tensor, dy: Tensor, shape: list[int], last: bool, *geometry: Any) -> Tensor:
-    return _run(gpurt.conv3d_backward_weight, x, dy, tuple(shape), empty(x, shape, last), geometry)
+    return _run(gpurt.conv3d_backward_weight, x, dy, tuple(shape), last, geometry)
 
 
 @operation("conv3d_backward_bias", "(Tensor dy, ScalarType dtype) -> Tensor")

@@ -32,11 +32,13 @@ def matmul(
 
     With an fp8 ``out_dtype`` the result is (data, scale), and an operand that requires a gradient is a ValueError.
     """
-    if out_scale is None and is_direct((a, b), bias, c):
-        out = _data(a, b, dtype := calls.as_dtype(out_dtype) or factors.product_type(a, b))
-        if not factors.is_fp8(out):  # Unlike the custom op, this allocates no scale.
-            calls.run(_multiply, out, a, b, (bias, c, None, activation, alpha, beta, dtype, precision, impl))
-            return out
+    if (
+        out_scale is None
+        and is_direct((a, b), bias, c)
+        and (out_dtype is None or calls.as_dtype(out_dtype) in calls.FLOATS)
+    ):
+        others = bias, c, None, activation, alpha, beta, out_dtype, precision, impl
+        return calls.run(_multiply, calls.CONTIGUOUS, a, b, others)
     left, right = factors.as_factor(a, "matmul: a"), factors.as_factor(b, "matmul: b")
     dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
     if out_scale is not None and not isinstance(out_scale, Tensor):
@@ -58,25 +60,20 @@ def _op(*inputs: Any) -> tuple[Tensor, Tensor]:
     return data, scale
 
 
-def _multiply(out: Tensor | Scaled, a: Tensor | Scaled, b: Tensor | Scaled, others: Sequence[Any]) -> None:
+def _multiply(out: Any, a: Tensor | Scaled, b: Tensor | Scaled, others: Sequence[Any]) -> Any:
     bias, c, out_scale, activation, alpha, beta, out_dtype, precision, impl = others
     options = {"activation": activation, "alpha": alpha, "beta": beta, "out_dtype": out_dtype, "precision": precision}
-    gpurt.matmul(a, b, bias=bias, c=c, out_scale=out_scale, out=out, impl=impl, **options)
+    return gpurt.matmul(a, b, bias=bias, c=c, out_scale=out_scale, out=out, impl=impl, **options)
 
 
 @_op.fake
 def _results(*inputs: Any) -> tuple[Tensor, Tensor]:
     """The result, and its scale, which is empty unless the result is fp8."""
-    data = _data(inputs[0], inputs[3], inputs[12])
-    return data, data.new_empty(() if factors.is_fp8(data) else 0, dtype=torch.float32)
-
-
-def _data(a: Any, b: Any, dtype: torch.dtype) -> Tensor:
-    if a.ndim and b.ndim == 2:  # The usual case has nothing to broadcast.
-        return a.new_empty(*[*a.shape][:-1], b.shape[1], dtype=dtype)
+    a, b = inputs[0], inputs[3]
     batches = ((1,) * (max(a.ndim, b.ndim) - max(each.ndim, 2)) + each.shape[:-2] for each in (a, b))
     batch = [second if first == 1 else first for first, second in zip(*batches, strict=True)]
-    return a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=dtype)
+    data = a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=inputs[12])
+    return data, data.new_empty(() if factors.is_fp8(data) else 0, dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

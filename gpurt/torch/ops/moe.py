@@ -39,29 +39,29 @@ def moe(
     """
     others = expert_ids, weights, bias_up, bias_down, activation, precision, impl
     if is_direct((x, w_up, w_down, expert_ids, weights), bias_up, bias_down):
-        return calls.run(_layer, _empty(x, w_up), x, w_up, w_down, others)
+        return calls.run(_layer, x, w_up, w_down, others)
     tokens = factors.as_factor(x, "moe: x")
     return _op(*tokens, *factors.as_factor(w_up, "moe: w_up"), *factors.as_factor(w_down, "moe: w_down"), *others)
 
 
 @operation("moe", f"({_OPERANDS}) -> Tensor")
 def _op(*inputs: Any) -> Tensor:
-    return _layer(_empty(inputs[0], inputs[3]), *_operands(inputs), inputs[9:])
+    return _layer(*_operands(inputs), inputs[9:])
 
 
 def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any]:
     return factors.operand(*inputs[:3]), factors.operand(*inputs[3:6]), factors.operand(*inputs[6:9])
 
 
-def _layer(out: Tensor, x: Any, w_up: Any, w_down: Any, others: tuple[Any, ...]) -> Tensor:
+def _layer(x: Any, w_up: Any, w_down: Any, others: tuple[Any, ...]) -> Any:
     ids, weights, bias_up, bias_down, activation, precision, impl = others
-    options = {"activation": activation, "precision": precision, "impl": impl}
-    gpurt.moe(x, w_up, w_down, ids, weights, bias_up=bias_up, bias_down=bias_down, out=out, **options)
-    return out
+    options = {"activation": activation, "precision": precision, "out": calls.CONTIGUOUS, "impl": impl}
+    return gpurt.moe(x, w_up, w_down, ids, weights, bias_up=bias_up, bias_down=bias_down, **options)
 
 
-def _empty(x: Any, w_up: Any) -> Tensor:
-    return torch.empty_like(x, dtype=factors.product_type(x, w_up), memory_format=torch.contiguous_format)
+@_op.fake
+def _result(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=factors.product_type(x, others[2]))
 
 
 @operation("moe_backward", f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]")
@@ -92,5 +92,4 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
-_op.fake(lambda *inputs: _empty(inputs[0], inputs[3]))
 _op.differentiate(_save, _backward)

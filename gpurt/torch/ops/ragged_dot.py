@@ -30,8 +30,7 @@ def ragged_dot(
     """
     sizes = (group_sizes, None) if isinstance(group_sizes, Tensor) else (None, list(map(operator.index, group_sizes)))
     if is_direct((lhs, rhs), sizes[0], bias):
-        others = *sizes, bias, calls.as_dtype(out_dtype) or factors.product_type(lhs, rhs), precision, impl
-        return calls.run(_multiply, _empty(lhs, rhs, others), lhs, rhs, others)
+        return calls.run(_multiply, lhs, rhs, *sizes, bias, out_dtype, precision, impl)
     left, right = factors.as_factor(lhs, "ragged_dot: lhs"), factors.as_factor(rhs, "ragged_dot: rhs")
     dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
     return _op(*left, *right, *sizes, bias, dtype, precision, impl)
@@ -43,23 +42,19 @@ def ragged_dot(
     "Tensor? sizes, SymInt[]? listed_sizes, Tensor? bias, ScalarType out_dtype, str precision, str? impl) -> Tensor",
 )
 def _op(*inputs: Any) -> Tensor:
-    out = _empty(inputs[0], inputs[3], inputs[6:])
-    return _multiply(out, factors.operand(*inputs[:3]), factors.operand(*inputs[3:6]), inputs[6:])
+    return _multiply(factors.operand(*inputs[:3]), factors.operand(*inputs[3:6]), *inputs[6:])
 
 
-def _multiply(out: Tensor, lhs: Any, rhs: Any, others: Sequence[Any]) -> Tensor:
-    sizes, listed_sizes, bias, out_dtype, precision, impl = others
-    either = (listed_sizes or []) if sizes is None else sizes
-    gpurt.ragged_dot(lhs, rhs, either, bias=bias, out_dtype=out_dtype, precision=precision, out=out, impl=impl)
-    return out
+def _multiply(lhs: Any, rhs: Any, sizes: Any, listed: Any, bias: Any, dtype: Any, precision: str, impl: Any) -> Any:
+    either, out = (listed or []) if sizes is None else sizes, calls.CONTIGUOUS
+    return gpurt.ragged_dot(lhs, rhs, either, bias=bias, out_dtype=dtype, precision=precision, out=out, impl=impl)
 
 
-def _empty(lhs: Any, rhs: Any, others: Sequence[Any]) -> Tensor:
-    sizes, listed_sizes, _, out_dtype, _, _ = others
-    if lhs.ndim != 2 or rhs.ndim < 2:
-        return lhs.new_empty((), dtype=out_dtype)
-    groups = () if rhs.ndim > 2 else (len(listed_sizes or ()),) if sizes is None else sizes.shape[:1]
-    return lhs.new_empty(*groups, lhs.shape[0], rhs.shape[-1], dtype=out_dtype)
+@_op.fake
+def _result(*inputs: Any) -> Tensor:
+    lhs, rhs, (sizes, listed_sizes, _, out_dtype) = inputs[0], inputs[3], inputs[6:10]
+    groups = (len(listed_sizes or ()),) if sizes is None else sizes.shape[:1]
+    return lhs.new_empty((*(groups if rhs.ndim == 2 else ()), *lhs.shape[:1], *rhs.shape[-1:]), dtype=out_dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -96,5 +91,4 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(gradients)
 
 
-_op.fake(lambda *inputs: _empty(inputs[0], inputs[3], inputs[6:]))
 _op.differentiate(_save, _backward)

@@ -19,9 +19,8 @@ def has_channels_last(tensor: Tensor) -> bool:
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    if not channels_last:
-        return like.new_empty(*shape)
-    return torch.empty(*shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last_3d)
+    order = torch.channels_last_3d if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=order)
 
 
 def _prepare_copy(varying: Arguments, fixed: Arguments) -> Call:

@@ -17,9 +17,8 @@ def top_k(x: Tensor, k: int, *, axis: int = -1, largest: bool = True, impl: str 
     return _op(calls.tensor(x, "top_k: x"), k, axis, largest, impl)
 
 
-def _select(x: Tensor, k: int, axis: int, largest: bool, impl: str | None) -> tuple[Tensor, Tensor]:
-    gpurt.top_k(x, k, axis=axis, largest=largest, out=(out := _results(x, k, axis)), impl=impl)
-    return out
+def _select(x: Tensor, k: int, axis: int, largest: bool, impl: str | None) -> Any:
+    return gpurt.top_k(x, k, axis=axis, largest=largest, out=calls.CONTIGUOUS, impl=impl)
 
 
 _op = Operation("top_k", "(Tensor x, SymInt k, SymInt axis, bool largest, str? impl) -> (Tensor, Tensor)", _select)
@@ -30,8 +29,7 @@ def _results(x: Tensor, k: int, axis: int, *others: Any) -> tuple[Tensor, Tensor
     shape = [*x.shape]
     if axis in range(-x.ndim, x.ndim) and 0 <= k <= shape[axis]:
         shape[axis] = k
-    values = x.new_empty(*shape) if shape else x.new_empty(())
-    return values, torch.empty_like(values, dtype=torch.int64)
+    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
