@@ -1,7 +1,5 @@
 """A cache that is read as fast as a dict, for paths where ``functools.lru_cache`` does not fit."""
 
-from __future__ import annotations
-
 import collections
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """The element types, under the names that NumPy, DLPack and the kernels give them."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Locks that a forked child finds free. The thread that held one does not exist there, and never releases it."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from typing import Any, TypeVar

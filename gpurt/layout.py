@@ -1,7 +1,5 @@
 """Arithmetic on shapes and strides. Strides are in bytes, and any size may be a Symbol."""
 
-from __future__ import annotations
-
 import functools
 import math
 import numbers

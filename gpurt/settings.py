@@ -1,7 +1,5 @@
 """Environment variables and the log."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import os

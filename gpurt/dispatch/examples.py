@@ -1,7 +1,5 @@
 """Small problems with known answers, by which a device is checked."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple

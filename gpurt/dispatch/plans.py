@@ -1,7 +1,5 @@
 """Plan, the public face of a Choice."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, Generic, Self
 

@@ -3,8 +3,6 @@
 The same code plans a real call and a traced one, in which sizes are Symbols; see symbols.py and tracing.py.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar

@@ -1,7 +1,5 @@
 """Reads a call's arguments into what chooses its script, and what that script takes."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from typing import Any

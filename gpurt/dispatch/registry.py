@@ -1,7 +1,5 @@
 """Every op by its name, and the public functions that take an op."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What this machine offers: the result of ``gpurt.probe``."""
 
-from __future__ import annotations
-
 import json
 import platform
 from dataclasses import asdict, dataclass

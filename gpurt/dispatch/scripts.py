@@ -1,7 +1,5 @@
 """Script: a traced call, which serves every later call that has its pattern and passes its guards."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 

@@ -11,8 +11,6 @@ The source of a script for ``x * 2`` would read::
         return enqueue, ...
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple

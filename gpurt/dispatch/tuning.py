@@ -1,7 +1,5 @@
 """The autotuner: it throws out the candidates that are wrong, and times the rest."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import statistics

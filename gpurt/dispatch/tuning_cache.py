@@ -1,7 +1,5 @@
 """The autotuner's results. They live in the kernel cache, and are as disposable as its kernels."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The autotuner's data: random operands, poisoned results, and their comparison on the device."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

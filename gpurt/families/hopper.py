@@ -1,7 +1,5 @@
 """The host's side of the Hopper family; see kernels_src/include/gpurt/hopper/."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from gpurt import dtypes, symbols

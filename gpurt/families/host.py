@@ -1,7 +1,5 @@
 """What every op's NumPy implementation shares."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias

@@ -1,7 +1,5 @@
 """Tile shapes for the portable family; see gpurt/tile/main_loop.cuh."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from gpurt import dtypes

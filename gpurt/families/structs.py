@@ -1,8 +1,6 @@
 """The structs in which kernels take arrays; see gpurt/matrix.cuh, gpurt/scales.cuh and gpurt/divisor.cuh."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpurt.layout import ceil_div
 from gpurt.operands import Factor
@@ -15,7 +13,7 @@ class Matrix(NamedTuple):
     column_stride: int
 
     @classmethod
-    def of(cls, array: View | None) -> Matrix:
+    def of(cls, array: View | None) -> Self:
         return cls(array, *array.steps[-2:]) if array else cls(None, 0, 0)
 
 
@@ -24,7 +22,7 @@ class Batch(NamedTuple):
     stride: int
 
     @classmethod
-    def of(cls, array: View | None) -> Batch:
+    def of(cls, array: View | None) -> Self:
         """One matrix is a batch of one."""
         return cls(Matrix.of(array), sum(array.steps[:-2]) if array else 0)
 
@@ -37,7 +35,7 @@ class Scales(NamedTuple):
     unused: int = 0
 
     @classmethod
-    def of(cls, factor: Factor) -> Scales:
+    def of(cls, factor: Factor) -> Self:
         """``factor`` is indexed (matrix if there are several, row or column, k)."""
         if (scales := factor.scales) is None:
             return cls(Batch.of(None), 1, 1, 1)
@@ -52,7 +50,7 @@ class Divisor(NamedTuple):
     shift: int
 
     @classmethod
-    def of(cls, value: int) -> Divisor:
+    def of(cls, value: int) -> Self:
         # The multiplier errs by less than value / 2^shift, so the product errs by less than one value's share of 1.
         shift = 31 + (value - 1).bit_length()
         return cls(value, ceil_div(1 << shift, value), shift)

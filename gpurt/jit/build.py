@@ -1,7 +1,5 @@
 """Builds a source for an architecture, or finds the result in the disk cache."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import numbers
@@ -9,7 +7,7 @@ import operator
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from gpurt import backends, settings
 from gpurt.backends.protocol import Compiler, Resources
@@ -45,7 +43,7 @@ class Variant(NamedTuple):
     arguments: type  # a NamedTuple with a field for each parameter; see arguments.py
     defines: tuple[tuple[str, str | int], ...] = ()
 
-    def also(self, **defines: DType | str | int) -> Variant:
+    def also(self, **defines: DType | str | int) -> Self:
         """Add a macro ``GPURT_<NAME>`` for each keyword, less any trailing ``_``. A dtype becomes its C++ name."""
         values = (each.in_kernels if isinstance(each, DType) else each for each in defines.values())
         texts = (each if isinstance(each, str) else operator.index(each + 0) for each in values)  # True becomes 1.

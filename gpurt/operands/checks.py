@@ -1,7 +1,5 @@
 """Checks that every op makes of its operands."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias

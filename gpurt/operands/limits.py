@@ -1,7 +1,5 @@
 """How large a problem may be; see docs/limits.md. A broadcast or empty operand costs nothing, whatever its shape."""
 
-from __future__ import annotations
-
 import math
 
 from gpurt.layout import Ints

@@ -1,8 +1,6 @@
 """What a plan knows of an array: everything but its memory."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpurt import layout
 from gpurt.dtypes import DType
@@ -18,20 +16,20 @@ class Spec(NamedTuple):
     misalignment: int = 0  # in bytes
 
     @classmethod
-    def of(cls, array: View) -> Spec:
+    def of(cls, array: View) -> Self:
         return cls(array.shape, array.strides, array.dtype, array.address % CHUNK_BYTES)
 
     @classmethod
-    def dense(cls, shape: Ints, dtype: DType, order: Ints | None = None) -> Spec:
+    def dense(cls, shape: Ints, dtype: DType, order: Ints | None = None) -> Self:
         return cls(shape, layout.dense_strides(shape, dtype.itemsize, order), dtype)
 
     @classmethod
-    def padded(cls, shape: Ints, dtype: DType) -> Spec:
+    def padded(cls, shape: Ints, dtype: DType) -> Self:
         """C order, with each row padded to whole chunks."""
         return cls.dense(padded_shape(shape, dtype), dtype)._replace(shape=shape)
 
     @property
-    def mT(self) -> Spec:  # noqa: N802
+    def mT(self) -> Self:  # noqa: N802
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in self[:2])
         return self._replace(shape=shape, strides=strides)
 

@@ -1,9 +1,7 @@
 """Where a convolution's taps fall along each axis; see kernels_src/conv3d/geometry.cuh."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from gpurt import layout, settings, symbols
 from gpurt.layout import Ints, ceil_div
@@ -35,7 +33,7 @@ class Axis(NamedTuple):
     def outputs(self) -> int:
         return (self.before + self.size + self.after - self.span) // self.stride + 1
 
-    def part(self, outputs: Span) -> tuple[Span, Axis]:
+    def part(self, outputs: Span) -> tuple[Span, Self]:
         """The inputs that these outputs read, which are at least one, and the axis that convolves only those."""
         low = outputs.start * self.stride - self.before
         high = (outputs.stop - 1) * self.stride - self.before + self.span

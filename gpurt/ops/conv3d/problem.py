@@ -1,10 +1,8 @@
 """Checks a convolution's arguments, and describes it. Past here, every array is indexed with its channels last."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gpurt import dtypes, settings, symbols
 from gpurt.dtypes import DType
@@ -42,7 +40,7 @@ class Settings(NamedTuple):
     precision: str
 
     @classmethod
-    def of(cls, stride: Any, padding: Any, dilation: Any, groups: int, *others: Any) -> Settings:
+    def of(cls, stride: Any, padding: Any, dilation: Any, groups: int, *others: Any) -> Self:
         """The caller's options, with plain integers and tuples so that they can be hashed."""
         given = {"stride": stride, "padding": padding, "dilation": dilation}
         sizes = [checks.frozen_integers(value, f"conv3d: {name}") for name, value in given.items()]

@@ -1,7 +1,5 @@
 """Quantization to fp8."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from gpurt.dispatch import Op

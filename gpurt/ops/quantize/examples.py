@@ -1,7 +1,5 @@
 """Quantizations that reach each kernel."""
 
-from __future__ import annotations
-
 from gpurt import dtypes
 from gpurt.dispatch.examples import Example, Examples, normal
 from gpurt.dtypes import DType

@@ -1,9 +1,7 @@
 """Quantization on any device, through the kernels in kernels_src/fp8/."""
 
-from __future__ import annotations
-
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
@@ -66,7 +64,7 @@ class _ThreadMap(NamedTuple):
     held: int
 
     @classmethod
-    def of(cls, rows: int, row_chunks: int, warp_size: int) -> _ThreadMap | None:
+    def of(cls, rows: int, row_chunks: int, warp_size: int) -> Self | None:
         """None if a block does not fit in their registers."""
         if rows > 1 and row_chunks > THREADS:
             return None

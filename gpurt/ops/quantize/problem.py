@@ -1,7 +1,5 @@
 """Checks a quantization's arguments, and describes it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

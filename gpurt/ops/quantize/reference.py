@@ -1,7 +1,5 @@
 """Quantization in NumPy: the cpu device's implementation, and the op's definition."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from gpurt import dtypes

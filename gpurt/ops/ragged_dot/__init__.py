@@ -1,7 +1,5 @@
 """Ragged dot: the grouped product at the heart of a mixture-of-experts layer."""
 
-from __future__ import annotations
-
 from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
 from gpurt.operands import Operand, Scaled

@@ -1,7 +1,5 @@
 """Ragged dots that reach each kernel variant and each kind of edge."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

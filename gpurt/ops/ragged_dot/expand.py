@@ -1,7 +1,5 @@
 """Ragged dot as ordinary matmuls, one for each group."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

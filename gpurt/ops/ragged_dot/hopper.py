@@ -1,7 +1,5 @@
 """Ragged dot on Hopper's wgmma and TMA, through kernels_src/ragged_dot/hopper*.cu."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

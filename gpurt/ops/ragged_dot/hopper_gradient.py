@@ -1,7 +1,5 @@
 """The weight gradient on Hopper, through kernels_src/ragged_dot/hopper_gradient.cu."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,8 +1,6 @@
 """Which of the kernels on kernels_src/ragged_dot/hopper.cuh serve a problem, and in which tiles."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpurt import dtypes
 from gpurt.dtypes import DType
@@ -63,7 +61,7 @@ class TiledKernel(NamedTuple):
     arguments: type
     shape: Tiling
 
-    def changed(self, **tiling: int) -> TiledKernel:
+    def changed(self, **tiling: int) -> Self:
         return self._replace(shape=self.shape._replace(**tiling))
 
     def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:

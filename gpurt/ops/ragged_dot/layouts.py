@@ -1,7 +1,5 @@
 """The layouts in which both kernel families read a ragged dot's operands, and the copies that give those."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from gpurt import dtypes

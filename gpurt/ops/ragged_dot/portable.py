@@ -1,7 +1,5 @@
 """Ragged dot on any device, through kernels_src/ragged_dot/portable*.cu."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Checks a ragged dot's arguments, and describes it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

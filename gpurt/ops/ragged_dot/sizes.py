@@ -1,9 +1,7 @@
 """Group sizes: checked if they are on the host, and clipped by whoever reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -25,7 +23,7 @@ class GroupSizes(NamedTuple):
     type: int
 
     @classmethod
-    def of(cls, sizes: View | Ints, stream: Queue) -> GroupSizes:
+    def of(cls, sizes: View | Ints, stream: Queue) -> Self:
         array = staging.kernel_integers(stream, sizes)
         return cls(array, array.steps[0], array.shape[0], staging.INTEGER_TYPES.index(array.dtype))
 
