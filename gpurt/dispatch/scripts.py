@@ -10,7 +10,7 @@ from gpurt.operands import Spec
 from gpurt.operands.outputs import Output
 from gpurt.runtime import Array, Device, Queue, StreamLike, View
 from gpurt.runtime.arrays import tensors
-from gpurt.runtime.core import allocation, current, scratch
+from gpurt.runtime.core import allocation, captures, current, scratch
 from gpurt.runtime.core.allocation import obtain
 from gpurt.runtime.core.frameworks import TORCH
 from gpurt.runtime.core.memory import Memory, TensorOwner
@@ -150,8 +150,11 @@ class Script:
             if stream.transient:
                 stream.catch_up()
         else:
-            if not (is_home and capturing and not stream.capture):  # PyTorch's own graph keeps and orders its reads.
+            if captures.PENDING_WRITES and not capturing:  # Only then do the tensors' addresses matter.
                 reads += [self._memory(arrays[index], spans[index][1]) for index in self._tensor_reads]
+            elif self._tensor_reads and (stream.capture or not is_home):  # One Memory keeps and orders them all.
+                owners = [(arrays[index], arrays[index].untyped_storage()) for index in self._tensor_reads]
+                reads.append(Memory(self._device, 0, 0, owners, Usage(), self._torch))
             writes += [arrays[index].internal.memory for index in self._tensor_writes]
             if self._new_tensor:
                 writes += [self._memory(tensor, result[0]) for tensor, result in zip(parts, results, strict=True)]

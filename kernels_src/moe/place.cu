@@ -5,6 +5,10 @@ using namespace gpurt;
 
 extern "C" __global__ void __launch_bounds__(kBatch)
 place(Choices choices, ExpertCounts counts, int* slots, int* tokens, int* sizes) {
+  if (gridDim.x == 1) {
+    rank_batch(choices, counts, slots);
+    __syncthreads();
+  }
   // Within one expert, the pairs of earlier batches come before those of this batch.
   auto sum_over_batches = [&](u32 expert, u32 earlier) {
     int count = 0;

@@ -1,5 +1,5 @@
-// A stable sort of the (token, choice) pairs by expert, in two launches and without atomics.
-// rank.cu sorts each batch of pairs on its own, and place.cu merges the batches.
+// A stable sort of the (token, choice) pairs by expert, without atomics.
+// rank.cu sorts each batch of pairs on its own, and place.cu merges the batches. It ranks a lone batch itself.
 #pragma once
 
 #include "gpurt/integers.cuh"
@@ -30,5 +30,28 @@ struct ExpertCounts {
 
   GPURT_INLINE int& below(u32 batch, u32 expert) const { return counts[batch * batch_stride + expert]; }
 };
+
+// Counts a batch's pairs by expert, and writes to `slots` each pair's rank within the sorted batch.
+GPURT_INLINE void rank_batch(Choices choices, ExpertCounts counts, int* slots) {
+  __shared__ Chunk<u32> keys[kBatch / 4];
+  u32 first = blockIdx.x * kBatch, pair = first + threadIdx.x, key = choices.expert(pair) * kBatch + threadIdx.x;
+  keys[threadIdx.x / 4].items[threadIdx.x % 4] = key;
+  __syncthreads();
+
+  u32 chunks = ceil_div(smaller<u32>(choices.pairs - first, kBatch), 4);
+  auto keys_below = [&](u32 limit) {
+    int count = 0;
+#pragma unroll 8
+    for (u32 i = 0; i < chunks; ++i) {
+      Chunk<u32> four = keys[i];
+      for (u32 other : four.items) count += other < limit;
+    }
+    return count;
+  };
+  if (pair < choices.pairs) slots[pair] = keys_below(key);
+  for (u32 expert = threadIdx.x; expert <= choices.experts; expert += kBatch) {
+    counts.below(blockIdx.x, expert) = keys_below(expert * kBatch);
+  }
+}
 
 }  // namespace gpurt

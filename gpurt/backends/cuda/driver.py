@@ -54,6 +54,10 @@ class CudaDriver:
         finally:
             api.cuCtxPopCurrent()
 
+    def _on_stream(self, stream: int, function: Any, *args: Any) -> Any:
+        """A stream of its own knows its context, and the default ones do not."""
+        return check(function(*args) if stream > _PER_THREAD_STREAM else self.on_device(function, *args))
+
     def _beside_captures(self, function: Any, *args: Any) -> Any:
         """Make a call that would otherwise abort any capture that PyTorch has under way."""
         mode = check(self.api.cuThreadExchangeStreamCaptureMode(self._relaxed))
@@ -137,11 +141,11 @@ class CudaDriver:
         return int(self.call(self.api.cuStreamGetCtx, stream)) == self._context_handle
 
     def wait(self, stream: int, event: int) -> None:
-        self.call(self.api.cuStreamWaitEvent, stream, event, 0)
+        self._on_stream(stream, self.api.cuStreamWaitEvent, stream, event, 0)
 
     def record(self, stream: int, timed: bool) -> int:
         event = int(self.call(self.api.cuEventCreate, 0)) if timed else self._untimed_event()
-        self.call(self.api.cuEventRecord, event, stream)
+        self._on_stream(stream, self.api.cuEventRecord, event, stream)
         return event
 
     def _untimed_event(self) -> int:
@@ -172,9 +176,7 @@ class CudaDriver:
         return float(self.call(self.api.cuEventElapsedTime, start, end))
 
     def is_capturing(self, stream: int) -> bool:
-        if stream > _PER_THREAD_STREAM:  # A created stream knows its context, so none need be current.
-            return bool(check(self.api.cuStreamIsCapturing(stream)))
-        return stream != 0 and bool(self.call(self.api.cuStreamIsCapturing, stream))
+        return stream != 0 and bool(self._on_stream(stream, self.api.cuStreamIsCapturing, stream))
 
     def begin_capture(self, stream: int) -> None:
         self.call(self.api.cuStreamBeginCapture, stream, self._relaxed)

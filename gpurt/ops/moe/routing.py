@@ -61,6 +61,7 @@ def sort(ids: View, experts: int, stream: Queue) -> Routing:
     slots, tokens, sizes, below = (whole.strided((each,), (4,), 4 * sum(lengths[:i])) for i, each in enumerate(lengths))
     kind, counts = staging.INTEGER_TYPES.index(ids.dtype), _ExpertCounts(below, experts + 1)
     choices = Choices(ids, ids.steps[0], ids.steps[1], kind, ids.shape[1], pairs, experts)
-    launch(stream, RANK, blocks, BATCH, _RankArguments(choices, counts, slots))
+    if blocks > 1:
+        launch(stream, RANK, blocks, BATCH, _RankArguments(choices, counts, slots))
     launch(stream, PLACE, blocks, BATCH, _PlaceArguments(choices, counts, slots, tokens, sizes))
     return Routing(choices, slots, tokens, sizes)

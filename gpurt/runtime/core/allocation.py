@@ -56,7 +56,7 @@ def obtain(stream: StreamState, nbytes: int, purpose: str = "scratch", capturing
     capturing = stream.is_capturing() if capturing is None else capturing
     if not (provider or redzones or capturing or stream.device.internal.retired):
         size = block_cache.size_class(nbytes)
-        if address := stream.blocks.take(size):
+        if address := stream.blocks.take(stream, size):
             block = _PoolBlock(stream, address, size)
             return Memory(stream.device, address, nbytes, block, block.usage)
     if capturing and not provider and not stream.capture:
@@ -98,7 +98,7 @@ def _from_pool(stream: StreamState, nbytes: int, capturing: bool) -> Memory:
     # A capture's memory is allocated outside it, so that the address holds for every launch of the graph.
     home = stream.device.internal.side_stream if capturing else stream
     size = block_cache.size_class(nbytes)
-    block = _PoolBlock(home, home.blocks.take(size) or home.driver.allocate(size, home.handle), size)
+    block = _PoolBlock(home, home.blocks.take(home, size) or home.driver.allocate(size, home.handle), size)
     if stream.capture:
         stream.capture.has_allocated = True
     elif capturing:  # Another library will launch its graph without waiting for that stream.
@@ -117,8 +117,7 @@ class _PoolBlock(Resource):
     def _release(self) -> None:
         """Free it on the stream that wrote it, or if that one cannot take a free now, on the side stream."""
         usage, writer = self.usage, self.usage.writer
-        # A transient stream keeps nothing, since its handle may come to mean another stream.
-        if writer and not (usage.readers or usage.guests or writer.transient or self._nbytes > block_cache.MOST_BYTES):
+        if writer and not (usage.readers or usage.guests or self._nbytes > block_cache.MOST_BYTES):
             writer.blocks.keep(writer, self.address, self._nbytes)
             return
         users = usage.streams()

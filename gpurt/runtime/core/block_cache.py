@@ -35,13 +35,15 @@ class BlockCache:
         self._blocks: list[tuple[int, int]] = []  # sizes and addresses, oldest first
         self._closed = False
 
-    def take(self, nbytes: int) -> int | None:
+    def take(self, stream: StreamState, nbytes: int) -> int | None:
         for block in reversed(self._blocks):  # The latest is the likeliest to be in the GPU's cache.
             if block[0] == nbytes:
                 try:
                     self._blocks.remove(block)
                 except ValueError:  # Another thread took it.
                     continue
+                if stream.transient and (latest := stream.latest):  # Its handle may now mean another stream.
+                    stream.driver.wait(stream.handle, latest.handle)
                 return block[1]
         return None
 

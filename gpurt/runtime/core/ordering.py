@@ -105,7 +105,7 @@ class Ordered:
     Without ``runs``, nothing is submitted: the memory only passes to or from another library on that stream.
     """
 
-    __slots__ = ("_others", "_reads", "_runs", "_stream", "_writes")
+    __slots__ = ("_capturing", "_others", "_reads", "_runs", "_stream", "_writes")
 
     def __init__(
         self, stream: StreamState, reads: Sequence[Memory] = (), writes: Sequence[Memory] = (), runs: bool = True
@@ -115,24 +115,26 @@ class Ordered:
 
     def __enter__(self) -> None:
         stream, others, used = self._stream, self._others, (*self._reads, *self._writes)
-        if capturing := stream.capture or stream.is_capturing():
+        self._capturing = capturing = stream.capture is not None or stream.is_capturing()
+        if capturing:
             captures.record(stream, used, self._writes if self._runs else ())
         elif captures.PENDING_WRITES and self._runs:
             captures.refuse_pending(used)
         if stream.capture:
             stream.capture.use(stream, self._reads, self._writes)
             return
-        frameworks = set()
+        framework = None
         for memory in used:
-            frameworks.add(memory.framework)
             if memory.usage.guests:
-                others.update(guest for guest in memory.usage.guests if guest.is_plain())
-        for framework in frameworks:
-            if framework and (home := framework.current_stream(stream.device)) is not stream:
-                if not capturing and home.in_foreign_capture():
-                    raise UnsupportedError("the operands' framework is capturing a graph; run on its current stream")
-                others.add(home)
-        others.discard(stream)
+                others.update(guest for guest in memory.usage.guests if guest is not stream and guest.is_plain())
+            if memory.framework and memory.framework is not framework:
+                framework = memory.framework
+                if (home := framework.current_stream(stream.device)) is not stream:
+                    if not capturing and home.in_foreign_capture():
+                        raise UnsupportedError(
+                            "the operands' framework is capturing a graph; run on its current stream"
+                        )
+                    others.add(home)
         for other in others:
             other.catch_up()
             stream.follow(other)
@@ -147,12 +149,11 @@ class Ordered:
         if not self._others:
             return
         # The framework knows nothing of this stream: it would read, overwrite or reuse the memory at once.
-        mark = None if stream.is_capturing() else stream.mark()
+        mark = stream.mark()
         for other in self._others:
-            if mark and not other.is_capturing():
+            if mark and not self._capturing:  # Then no other is capturing either.
                 other.driver.wait(other.handle, mark.handle)
             else:
                 other.follow(stream)
-        owners = [memory.owner for memory in (*self._reads, *self._writes) if memory.framework]
-        if owners and (mark := mark or stream.mark()):
+        if mark and (owners := [memory.owner for memory in (*self._reads, *self._writes) if memory.framework]):
             stream.device.internal.retire(owners, [mark])

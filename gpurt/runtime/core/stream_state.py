@@ -62,6 +62,7 @@ class StreamState(Queue, Resource):
 
     def vouch(self, lender: Any) -> None:
         """Note that ``lender`` keeps this borrowed stream alive."""
+        self.blocks.give_back(self)
         self._lender, self.transient, self.latest = lender, False, None
 
     def catch_up(self) -> None:

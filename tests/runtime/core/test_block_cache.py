@@ -137,10 +137,14 @@ def test_a_capture_takes_none_of_its_streams_blocks(device):
     assert not {cached, dropped} & {each.ptr for each in inside}
 
 
-def test_a_stream_that_may_vanish_keeps_nothing(device, held):
+def test_a_stream_that_has_vanished_gives_its_blocks_back(device, held):
     handle = device.internal.driver.create_stream(0)
-    drop_one(device.internal.borrow(handle))
+    stream = device.internal.borrow(handle)
+    assert drop_one(stream) == drop_one(stream)
+    blocks = [allocate(stream, 256) for _ in range(MOST_BLOCKS + 2)]
     device.internal.driver.destroy_stream(handle)
+    blocks.clear()
+    allocation.reclaim(device.internal.default_stream)
     assert not held
 
 
