@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     from gpurt.dispatch.report import Report as Report, probe as probe
     from gpurt.operands.scaled import Scaled as Scaled
     from gpurt.ops.attention import attention as attention, attention_backward as attention_backward
-    from gpurt.ops.conv3d import conv3d as conv3d
-    from gpurt.ops.conv3d.backward_data import conv3d_backward_data as conv3d_backward_data
-    from gpurt.ops.conv3d.backward_weight import conv3d_backward_weight as conv3d_backward_weight
+    from gpurt.ops.conv3d import (
+        conv3d as conv3d,
+        conv3d_backward_data as conv3d_backward_data,
+        conv3d_backward_weight as conv3d_backward_weight,
+    )
     from gpurt.ops.matmul import matmul as matmul, preferred_blas_library as preferred_blas_library
     from gpurt.ops.moe import moe as moe
     from gpurt.ops.quantize import quantize as quantize

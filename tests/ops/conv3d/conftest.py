@@ -3,9 +3,7 @@ import rocm_setup
 
 import gpurt as rt
 from gpurt.dispatch import calls
-from gpurt.ops.conv3d import CONV3D
-from gpurt.ops.conv3d.backward_data import CONV3D_BACKWARD_DATA
-from gpurt.ops.conv3d.backward_weight import CONV3D_BACKWARD_WEIGHT
+from gpurt.ops.conv3d import CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT
 
 DEVICES = [device for device in rt.devices() if device.index == 0]
 HOPPERS = [(str(device), "hopper") for device in DEVICES if device.info.arch == "sm_90a"] or [

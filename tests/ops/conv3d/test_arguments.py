@@ -45,3 +45,9 @@ def test_bad_arguments_are_named(changes, error, message):
 def test_a_plan_takes_other_sizes():
     plan = rt.plan(rt.conv3d, ones(1, 4, 5, 6, 2), ones(8, 3, 3, 3, 2), padding="same")
     assert plan(ones(2, 3, 3, 3, 2), ones(8, 3, 3, 3, 2)).numpy()[1, 1, 1, 1, 7] == 54
+
+
+def test_a_gradient_is_not_planned_with_an_activation():
+    ones = np.ones((1, 1, 1, 1, 1), np.float32)
+    with pytest.raises(TypeError, match="takes no activation"):
+        rt.plan(rt.conv3d_backward_data, ones, ones, ones.shape, activation="relu")

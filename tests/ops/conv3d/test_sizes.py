@@ -5,9 +5,7 @@ import itertools
 import pytest
 from convolutions import check, check_gradients
 
-from gpurt.ops.conv3d import CONV3D
-from gpurt.ops.conv3d.backward_data import CONV3D_BACKWARD_DATA
-from gpurt.ops.conv3d.backward_weight import CONV3D_BACKWARD_WEIGHT
+from gpurt.ops.conv3d import CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT
 
 SIZES = list(itertools.product((2, 3), (3, 4), (4, 7), (5, 10)))
 

@@ -14,11 +14,10 @@ from gpurt.families.structs import Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, next_power_of_two
 from gpurt.operands import FLOATS
-from gpurt.ops.conv3d import bias_gradient, packing, partials
-from gpurt.ops.conv3d.backward_weight import layouts, naive
-from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.ops.conv3d.layouts import as_matrix
+from gpurt.ops.conv3d import bias_gradient, layouts, naive, packing, partials
+from gpurt.ops.conv3d.geometry import Geometry
 from gpurt.ops.conv3d.portable import Input
+from gpurt.ops.conv3d.problem import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.structs import KernelGeometry
 from gpurt.runtime import Queue, View, elementwise, launch, views
 
@@ -59,14 +58,14 @@ def _default_variants(target: Target) -> list[Variant]:
 class _Runner:
     def __init__(self, problem: GradientProblem) -> None:
         forward, info, filters = problem.forward, problem.device.info, problem.forward.group_filters
-        self._problem, self._shape = problem, (shape := _tiling(info, forward.dtype, forward.tf32, filters))
-        self.name = shape.define()
+        self._forward, self._shape = forward, (shape := _tiling(info, forward.dtype, forward.tf32, filters))
+        self.name, self._staging = shape.define(), layouts.WeightStaging(problem, needs_matrix=True)
         channels = packing.padded(forward.group_channels, forward.dtype)
         self._partial = (*forward.spec(forward.w).shape[:4], channels)  # the shape of each
         rows = math.prod(self._partial[1:])
         self._tiles = forward.settings.groups * ceil_div(rows, shape.rows) * ceil_div(filters, shape.columns)
 
-        pixels = math.prod(forward.pixels) // len(layouts.cut(problem, needs_matrix=True))
+        pixels = math.prod(forward.pixels) // len(self._staging.boxes)
         to_fill = info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self._tiles
         most = symbols.minimum(pixels // _SHORTEST_SPLIT, _MOST_PARTIAL_BYTES // (4 * math.prod(self._partial)))
         wanted = symbols.maximum(to_fill, ceil_div(pixels, _LONGEST_SPLIT))
@@ -74,16 +73,14 @@ class _Runner:
 
     @property
     def description(self) -> str:
-        forward = self._problem.forward
-        tiles = self._shape.describe(forward.device.info, forward.dtype, forward.tf32)
+        tiles = self._shape.describe(self._forward.device.info, self._forward.dtype, self._forward.tf32)
         return f"an implicit product of {tiles}, in {self._splits} split-K partial(s)"
 
     def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
-        layouts.run(self._problem, self._launch, operands, out, stream, needs_matrix=True)
+        self._staging.run(self._launch, operands, out, stream)
 
-    def _launch(self, operands: layouts.SlabOperands, stream: Queue) -> None:
-        forward, shape, (x, dy, dw, adds, axes) = self._problem.forward, self._shape, operands
-        groups, rows = forward.settings.groups, as_matrix(dy)
+    def _launch(self, x: View, dy: View, dw: View, adds: bool, axes: Geometry, stream: Queue) -> None:
+        forward, shape, groups, rows = self._forward, self._shape, self._forward.settings.groups, layouts.as_matrix(dy)
         partial = views.new(stream, (self._splits, *self._partial), FLOAT32)
         factors = Input.of(x, groups, math.prod(self._partial[1:])), Matrix.of(rows.mT)
         sizes = rows.shape[0], self._splits, groups, forward.group_filters, rows.shape[1] // groups
@@ -97,7 +94,7 @@ class _Runner:
 def _runners(problem: GradientProblem) -> Iterator[Runner[GradientOperands]]:
     is_empty = 0 in (*problem.forward.x.shape, problem.forward.filters)
     if is_empty or problem.forward.has_thin_groups:
-        yield naive.Runner(problem)
+        yield naive.WeightRunner(problem)
     if not is_empty:
         yield _Runner(problem)
 

@@ -12,13 +12,13 @@ from gpurt.families import hopper
 from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints
-from gpurt.ops.conv3d.backward_weight import layouts
+from gpurt.ops.conv3d import layouts
 from gpurt.ops.conv3d.geometry import Geometry
-from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.hopper import costs, gradient_designs, layers, tiles
 from gpurt.ops.conv3d.hopper.gradient_designs import Design
 from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer, Pixels
 from gpurt.ops.conv3d.hopper.tiles import SIDE, HaloTiles, PixelTiling
+from gpurt.ops.conv3d.problem import GradientOperands, GradientProblem
 from gpurt.runtime import Queue, Tma, View, launch, views
 
 _STRIP_THREADS, _STRIP_BYTES = 128, 2048
@@ -99,10 +99,10 @@ def _schedule(design: Design, layer: Layer, m_tiles: int, multiprocessors: int) 
 
 class _Runner(layers.DesignRunner[GradientProblem, Design]):
     def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
-        layouts.run(self.problem, self._launch, operands, out, stream, needs_matrix=False)
+        layouts.WeightStaging(self.problem, needs_matrix=False).run(self._launch, operands, out, stream)
 
-    def _launch(self, operands: layouts.SlabOperands, stream: Queue) -> None:
-        forward, design, (x, dy, dw, adds, axes) = self.problem.forward, self.design, operands
+    def _launch(self, x: View, dy: View, dw: View, adds: bool, axes: Geometry, stream: Queue) -> None:
+        forward, design = self.problem.forward, self.design
         layer, pixels, multiprocessors = Layer.of(forward, axes), dy.shape[:4], stream.device.info.multiprocessors
         m_tiles = HaloTiles.m_tiles(pixels, pixels[1])
         whole, split, splits, tile_bytes, *grid = symbols.apply(_schedule, design, layer, m_tiles, multiprocessors)
@@ -122,7 +122,7 @@ class _Runner(layers.DesignRunner[GradientProblem, Design]):
 
 
 def _runners(problem: GradientProblem) -> Iterator[_Runner]:
-    layouts.cut(problem, needs_matrix=False)  # Planning refuses a problem with too many slabs.
+    layouts.WeightStaging(problem, needs_matrix=False)  # It refuses a problem with too many slabs.
     return (_Runner(problem, design) for design in layers.candidates(problem.forward, gradient_designs.ranked))
 
 
