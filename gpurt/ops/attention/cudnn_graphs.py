@@ -20,10 +20,8 @@ class Layouts(NamedTuple):
 
 def build(library: Cudnn, layouts: Layouts) -> ExecutionPlan:
     attention = _Attention(Graph(library), layouts)
-    if "dout" in dict(layouts.forms):
-        attention.backward()
-    else:
-        attention.forward()
+    add_operations = attention.backward if "dout" in dict(layouts.forms) else attention.forward
+    add_operations()
     return attention.graph.plan()
 
 

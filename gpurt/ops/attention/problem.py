@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,10 +17,10 @@ FORWARD, BACKWARD = "attention", "attention_backward"
 
 
 class Options(NamedTuple):
-    causal: Any
-    scale: Any
-    window: Any
-    dropout: Any
+    causal: Any = False
+    scale: Any = None
+    window: Any = None
+    dropout: Any = 0.0
 
     @property
     def from_end(self) -> bool:
@@ -140,33 +140,24 @@ def as_tuple(out: View | tuple[View, ...]) -> tuple[View, ...]:
 def describe(
     q: Operand, k: Operand, v: Operand, *, return_stats: bool = False, **options: Any
 ) -> tuple[AttentionProblem, AttentionOperands]:
-    return _describe(FORWARD, {"q": q, "k": k, "v": v}, bool(return_stats), **options)
+    return _describe(FORWARD, {"q": q, "k": k, "v": v}, bool(return_stats), options)
 
 
 def describe_backward(
     dout: Operand, q: Operand, k: Operand, v: Operand, output: Operand, stats: Operand, **options: Any
 ) -> tuple[AttentionProblem, AttentionOperands]:
     tensors = {"q": q, "k": k, "v": v, "dout": dout, "output": output, "stats": stats}
-    return _describe(BACKWARD, tensors, False, **options)
+    return _describe(BACKWARD, tensors, False, options)
 
 
 def _describe(
-    op: str,
-    tensors: dict[str, Operand],
-    returns_stats: bool,
-    /,
-    causal: bool | str = False,
-    scale: float | None = None,
-    mask: Operand | None = None,
-    window: Sequence[int | None] | None = None,
-    lengths: Sequence[Any] | None = None,
-    dropout: float = 0.0,
-    seed: int | Operand | None = None,
+    op: str, tensors: dict[str, Operand], returns_stats: bool, options: dict[str, Any]
 ) -> tuple[AttentionProblem, AttentionOperands]:
+    mask, lengths, seed = (options.pop(name, None) for name in ("mask", "lengths", "seed"))
     tensors |= {} if mask is None else {"mask": mask}
     found = {name: importing.view(tensor, f"{op}: {name}") for name, tensor in tensors.items()}
     q, arrays = found["q"], [found.get(name) for name in AttentionOperands._fields[:7]]
-    given = Options(causal, scale, window, dropout).checked(op, q.shape[-1] if q.shape else 0)
+    given = Options(**options).checked(op, q.shape[-1] if q.shape else 0)
     if lengths is not None and not (isinstance(lengths, tuple | list) and len(lengths) == 2):
         raise TypeError(f"{op}: lengths must be a pair (q, kv), each with an entry for every batch element, or None")
     q_lengths, kv_lengths = lengths or (None, None)

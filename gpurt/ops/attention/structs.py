@@ -41,11 +41,6 @@ class Dropout(NamedTuple):
     threshold: int
     gain: float
 
-    @classmethod
-    def of(cls, rate: float, seed: View | int | None) -> Self:
-        seeds = (None, seed) if seed is not None and not isinstance(seed, View) else (seed, 0)
-        return cls(*seeds, symbols.apply(reference.drop_threshold, rate), 1 / (1 - rate))
-
 
 class Problem(NamedTuple):
     queries: Lengths
@@ -61,10 +56,11 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> Self:
         """It uploads lengths that are on the host."""
-        settings = problem.settings
+        settings, rate, seed = problem.settings, problem.settings.dropout, operands.seed
         queries = Lengths.of(operands.q_lengths, problem.q.shape[2], stream)
         keys = Lengths.of(operands.kv_lengths, problem.k.shape[2], stream)
         heads = Divisor.of(problem.group), Divisor.of(problem.k.shape[1])
         left, right = (2**31 - 1 if side is None else side for side in settings.band)
-        dropout = Dropout.of(settings.dropout, operands.seed)
+        seeds = (None, seed) if seed is not None and not isinstance(seed, View) else (seed, 0)
+        dropout = Dropout(*seeds, symbols.apply(reference.drop_threshold, rate), 1 / (1 - rate))
         return cls(queries, keys, dropout, *heads, left, right, settings.from_end, settings.scale)

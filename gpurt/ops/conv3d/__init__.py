@@ -1,25 +1,42 @@
-"""Convolution in three dimensions."""
+"""Convolution in three dimensions, and the gradients of its input and its weights."""
 
 from collections.abc import Sequence
 
 from gpurt.dispatch import Op
+from gpurt.dtypes import DTypeLike
 from gpurt.operands import Operand
-from gpurt.ops.conv3d.examples import EXAMPLES
+from gpurt.ops.conv3d import examples, naive, portable, portable_weight, problem
+from gpurt.ops.conv3d.backward_data import by_forward
 from gpurt.ops.conv3d.geometry import Padding
-from gpurt.ops.conv3d.hopper.forward import HOPPER
-from gpurt.ops.conv3d.naive import NAIVE
-from gpurt.ops.conv3d.portable import PORTABLE
-from gpurt.ops.conv3d.problem import describe
+from gpurt.ops.conv3d.hopper import forward, gradient
 from gpurt.ops.conv3d.reference import NUMPY
 from gpurt.runtime import Array, StreamLike
 
+_OPTIONS = "stride padding dilation groups padding_mode layout precision"
+
 CONV3D = Op(
     "conv3d",
-    describe,
-    [NUMPY, HOPPER, PORTABLE, NAIVE],
-    EXAMPLES,
+    problem.describe,
+    [NUMPY, forward.HOPPER, portable.PORTABLE, naive.FORWARD],
+    examples.EXAMPLES,
     varying="x residual out",
-    fixed="w bias stride padding dilation groups padding_mode layout precision activation impl",
+    fixed=f"w bias {_OPTIONS} activation impl",
+)
+CONV3D_BACKWARD_DATA = Op(
+    problem.DATA,
+    problem.describe_data,
+    [NUMPY, by_forward.HOPPER, by_forward.PORTABLE, naive.DATA],
+    examples.of_gradient(of_weights=False),
+    varying="dy x_shape out",
+    fixed=f"w bias {_OPTIONS} impl",
+)
+CONV3D_BACKWARD_WEIGHT = Op(
+    problem.WEIGHT,
+    problem.describe_weight,
+    [NUMPY, gradient.HOPPER, portable_weight.PORTABLE, naive.WEIGHT],
+    examples.of_gradient(of_weights=True),
+    varying="x dy out",
+    fixed=f"w_shape {_OPTIONS} out_dtype impl",
 )
 
 
@@ -52,4 +69,58 @@ def conv3d(
     """
     fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, activation, impl
     result: Array = CONV3D.call((x, residual, out), fixed, stream)
+    return result
+
+
+def conv3d_backward_data(
+    dy: Operand,
+    w: Operand,
+    x_shape: Sequence[int],
+    *,
+    bias: Operand | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: Padding = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "NDHWC",
+    precision: str = "highest",
+    out: Operand | None = None,
+    stream: StreamLike = None,
+    impl: str | None = None,
+) -> Array:
+    """The gradient of ``x``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
+
+    This is also the transposed convolution of ``dy``, so it adds a ``bias``, with an entry for each of x's channels.
+    The result has the shape ``x_shape``, and ``dy``'s type and memory order. Types and errors are as in ``conv3d``.
+    """
+    fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, impl
+    result: Array = CONV3D_BACKWARD_DATA.call((dy, x_shape, out), fixed, stream)
+    return result
+
+
+def conv3d_backward_weight(
+    x: Operand,
+    dy: Operand,
+    w_shape: Sequence[int],
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: Padding = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "NDHWC",
+    precision: str = "highest",
+    out_dtype: DTypeLike = None,
+    out: Operand | None = None,
+    stream: StreamLike = None,
+    impl: str | None = None,
+) -> Array:
+    """The gradient of ``w``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
+
+    It is summed in float32 and in a fixed order, so the same plan gives the same bits every time. The result has the
+    shape ``w_shape``, ``x``'s memory order, and ``x``'s type unless ``out_dtype`` is given. Errors are ``conv3d``'s.
+    """
+    fixed = w_shape, stride, padding, dilation, groups, padding_mode, layout, precision, out_dtype, impl
+    result: Array = CONV3D_BACKWARD_WEIGHT.call((x, dy, out), fixed, stream)
     return result

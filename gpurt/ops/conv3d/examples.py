@@ -1,7 +1,6 @@
 """Convolutions that reach each kernel and each kind of edge, and their gradients."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,18 +9,21 @@ from gpurt import dtypes
 from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
-from gpurt.operands import FLOATS, Spec
-from gpurt.ops.conv3d import geometry, gradients, reference
-from gpurt.ops.conv3d.gradients import GradientProblem
-from gpurt.ops.conv3d.problem import ConvProblem, Settings, describe
+from gpurt.operands import FLOATS, Spec, Values
+from gpurt.ops.conv3d import problem, reference
+from gpurt.ops.conv3d.problem import ConvProblem, GradientProblem, Settings, checked
 from gpurt.runtime import Device, importing
+
+
+def _solve(described: Any, operands: Any) -> Values:
+    expected = np.empty(described.output.shape)
+    reference.prepare(described, operands, importing.view(expected, "expected"), np.float64)()
+    return expected
 
 
 def _example(label: str, dtype: DType, x: Ints, w: Ints, **options: Any) -> Example:
     arrays: dict[str, Any] = {"x": normal(dtype, *x), "w": normal(dtype, *w), "bias": normal(dtype, w[0])}
-    problem, operands = describe(**arrays, **options)
-    expected = np.empty(problem.output.shape)
-    reference.prepare(problem, operands, importing.view(expected, "expected"), np.float64)()
+    expected = _solve(*problem.describe(**arrays, **options))
     flops = 2 * expected.size * math.prod(w[1:])
     return Example(f"{label}, {dtype}", arrays, expected, tolerance(dtype), flops, options)
 
@@ -36,28 +38,22 @@ def _to_check(small: bool) -> list[Example]:
 
 
 def _typical(device: Device) -> dict[str, ConvProblem]:
-    def problem(dtype: DType) -> ConvProblem:
-        x, w = Spec.dense((1, 64, 64, 64, 128), dtype), Spec.dense((128, 3, 3, 3, 128), dtype)
-        axes = geometry.resolve(x.shape[1:4], w.shape[1:4], 1, 1, 1)
-        return ConvProblem(device, x, w, None, None, axes, Settings(1, 1, 1, 1, "zeros", "NDHWC", None, "highest"))
-
-    return {dtype.name: problem(dtype) for dtype in FLOATS}
+    x, w, given = (1, 64, 64, 64, 128), (128, 3, 3, 3, 128), Settings(padding=1)
+    return {each.name: checked(device, given, Spec.dense(x, each), Spec.dense(w, each), None, None) for each in FLOATS}
 
 
 EXAMPLES = Examples(_to_check, _typical)
 
 
-def of_gradient(prepare: Callable[..., Callable[[], None]], of_weights: bool) -> Examples:
-    """The same convolutions, for a gradient. ``prepare`` is that of its NumPy implementation."""
+def of_gradient(of_weights: bool) -> Examples:
+    """The same convolutions, for a gradient."""
 
     def differentiate(forward: Example) -> Example:
         x, w = (np.asarray(forward.arrays[name]) for name in "xw")
         arrays: dict[str, Any] = {"dy": forward.expected.astype(x.dtype), **({"x": x} if of_weights else {"w": w})}
         options = {name: value for name, value in forward.options.items() if name != "activation"}
         options |= {"w_shape": w.shape} if of_weights else {"x_shape": x.shape}
-        problem, operands = (gradients.describe_weight if of_weights else gradients.describe_data)(**arrays, **options)
-        expected = np.empty(problem.output.shape)
-        prepare(problem, operands, importing.view(expected, "expected"), np.float64)()
+        expected = _solve(*(problem.describe_weight if of_weights else problem.describe_data)(**arrays, **options))
         return forward._replace(arrays=arrays, expected=expected, options=options)
 
     def typical(device: Device) -> dict[str, GradientProblem]:

@@ -1,19 +1,26 @@
-"""conv3d by its definition, through kernels_src/conv3d/naive.cu. It checks results too large for the host."""
+"""conv3d and its gradients by their definitions, through kernels_src/conv3d/naive*.cu.
 
+They check results that are too large for the host.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from gpurt import symbols
 from gpurt.dispatch import Implementation
-from gpurt.dtypes import BFLOAT16, DType
+from gpurt.dtypes import BFLOAT16, FLOAT32
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
+from gpurt.ops.conv3d import partials
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
 from gpurt.ops.conv3d.structs import KernelGeometry, Tensor
-from gpurt.runtime import Queue, View, elementwise, launch
+from gpurt.runtime import Queue, View, elementwise, launch, views
 
-_THREADS = 256
+_THREADS, _THREADS_PER_MULTIPROCESSOR, _MOST_SPLITS = 256, 4096, 512
 
 
-class _Arguments(NamedTuple):
+class _ForwardArguments(NamedTuple):
     out: Tensor
     x: Tensor
     w: Tensor
@@ -26,34 +33,97 @@ class _Arguments(NamedTuple):
     channels: int
 
 
-def _variant(dtype: DType, out: DType, bias: DType, activation: str | None = None, replicate: bool = False) -> Variant:
-    kernel = Variant("conv3d/naive.cu", "conv3d", _Arguments)
-    return kernel.also(type=dtype, out=out, bias=bias, activation=activation or "none", replicate=replicate)
+class _DataArguments(NamedTuple):
+    dx: Tensor
+    dy: Tensor
+    w: Tensor
+    bias: Tensor
+    geometry: KernelGeometry
+    inputs: int
+    groups: int
+    filters: int
+    channels: int
 
 
-def launch_items(stream: Queue, variant: Variant, items: int, arguments: Any) -> None:
-    """Launch a kernel that is built on naive.cuh, with a thread for each item."""
-    launch(stream, variant, elementwise.grid(stream.device, ceil_div(items, _THREADS)), _THREADS, arguments)
+class _WeightArguments(NamedTuple):
+    partial: Tensor
+    x: Tensor
+    dy: Tensor
+    geometry: KernelGeometry
+    weights: int
+    lines: int
+    splits: int
+    filters: int
+    group_filters: int
+    channels: int
 
 
-class Runner:
-    name, description = "direct", "a thread for each output, on plain multiply-adds"
+_FORWARD = Variant("conv3d/naive.cu", "conv3d", _ForwardArguments)
+_DATA = Variant("conv3d/naive_data.cu", "data_gradient", _DataArguments)
+_WEIGHT = Variant("conv3d/naive_weight.cu", "weight_gradient", _WeightArguments)
 
-    def __init__(self, problem: ConvProblem) -> None:
-        self._problem = problem
 
+class _Runner:
+    name = "direct"
+
+    def __init__(self, problem: ConvProblem | GradientProblem) -> None:
+        self.conv = problem.forward if isinstance(problem, GradientProblem) else problem
+
+    @property
+    def description(self) -> str:
+        return "a thread for each output, on plain multiply-adds"
+
+    def launch(self, stream: Queue, kernel: Variant, items: int, arrays: Iterable[View | None], *sizes: int) -> None:
+        """Each item gets a thread."""
+        given = kernel.arguments(*map(Tensor.of, arrays), KernelGeometry.of(self.conv.geometry), *sizes)
+        blocks = elementwise.grid(stream.device, ceil_div(items, _THREADS))
+        launch(stream, kernel.also(replicate=self.conv.replicates), blocks, _THREADS, given)
+
+
+class ForwardRunner(_Runner):
     def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
-        problem, (x, w, bias, residual) = self._problem, operands
-        variant = _variant(x.dtype, out.dtype, (bias or x).dtype, problem.settings.activation, problem.replicates)
-        tensors = map(Tensor.of, (*map(problem.view, (out, x, w)), bias, residual and problem.view(residual)))
-        sizes = out.size, problem.filters, problem.group_filters, problem.group_channels
-        arguments = _Arguments._make((*tensors, KernelGeometry.of(problem.geometry), *sizes))
-        launch_items(stream, variant, out.size, arguments)
+        conv, (x, w, bias, residual) = self.conv, operands
+        activation = conv.settings.activation or "none"
+        kernel = _FORWARD.also(type=x.dtype, out=out.dtype, bias=(bias or x).dtype, activation=activation)
+        arrays = *map(conv.view, (out, x, w)), bias, residual and conv.view(residual)
+        self.launch(stream, kernel, out.size, arrays, out.size, conv.filters, conv.group_filters, conv.group_channels)
 
 
-NAIVE: Implementation[ConvProblem, ConvOperands] = Implementation(
-    "naive",
-    lambda problem: [Runner(problem)],
-    default_variants=lambda target: [_variant(BFLOAT16, BFLOAT16, BFLOAT16)],
-    only_on_request=True,
-)
+class _DataRunner(_Runner):
+    def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
+        conv, (dy, w, bias, _) = self.conv, operands
+        kernel = _DATA.also(type=dy.dtype, bias=(bias or dy).dtype)
+        sizes = out.size, conv.settings.groups, conv.group_filters, conv.group_channels
+        self.launch(stream, kernel, out.size, (*map(conv.view, (out, dy, w)), bias), *sizes)
+
+
+class WeightRunner(_Runner):
+    @property
+    def _splits(self) -> int:
+        conv = self.conv
+        wanted = conv.device.info.multiprocessors * _THREADS_PER_MULTIPROCESSOR // (math.prod(conv.w.shape) or 1)
+        return symbols.maximum(symbols.minimum(wanted, math.prod(conv.pixels[:3]), _MOST_SPLITS), 1)
+
+    @property
+    def description(self) -> str:
+        return f"{self._splits} thread(s) for each weight, on plain multiply-adds"
+
+    def __call__(self, operands: GradientOperands, out: View, stream: Queue) -> None:
+        conv, splits = self.conv, self._splits
+        dw, x, dy = map(conv.view, (out, operands.factor, operands.dy))
+        partial = views.new(stream, (splits, *dw.shape), FLOAT32, (0, 2, 3, 4, 5, 1))
+        sizes = dw.size, math.prod(conv.pixels[:3]), splits, conv.filters, conv.group_filters, conv.group_channels
+        self.launch(stream, _WEIGHT.also(type=x.dtype), partial.size, (partial[0], x, dy), *sizes)
+        partials.reduce(dw, partial, None, stream)
+
+
+def _implementation(runner: Callable[[Any], Any], typical: Variant) -> Implementation[Any, Any]:
+    variant = typical.also(replicate=False)
+    return Implementation(
+        "naive", lambda problem: [runner(problem)], default_variants=lambda target: [variant], only_on_request=True
+    )
+
+
+FORWARD = _implementation(ForwardRunner, _FORWARD.also(type=BFLOAT16, out=BFLOAT16, bias=BFLOAT16, activation="none"))
+DATA = _implementation(_DataRunner, _DATA.also(type=BFLOAT16, bias=BFLOAT16))
+WEIGHT = _implementation(WeightRunner, _WEIGHT.also(type=BFLOAT16))

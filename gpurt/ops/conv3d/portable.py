@@ -13,7 +13,7 @@ from gpurt.families.portable import Tiling
 from gpurt.families.structs import Divisor, Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints, ceil_div, next_power_of_two, round_up
-from gpurt.operands import CHUNK_BYTES, FLOATS
+from gpurt.operands import CHUNK_BYTES, FLOATS, Spec
 from gpurt.ops.conv3d import depthwise, layouts, naive, packing
 from gpurt.ops.conv3d.geometry import Geometry
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
@@ -113,7 +113,7 @@ class _Runner:
         self.description = f"an implicit product of {tiles}" + "; x is read through L1" * cached
 
     def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
-        layouts.run(self._problem, self._launch, operands, out, stream, needs_matrix=True)
+        layouts.Staging(self._problem, Spec.of(out), needs_matrix=True).run(self._launch, operands, out, stream)
 
     def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
         problem, shape, (x, w, bias, residual) = self._problem, self._shape, operands
@@ -136,8 +136,8 @@ def _runners(problem: ConvProblem) -> Iterator[Runner[ConvOperands]]:
     info, groups, filters = problem.device.info, problem.settings.groups, symbols.pin(problem.group_filters)
     if problem.has_thin_groups:
         is_depthwise = problem.group_channels == 1 and not problem.keeps_float32
-        yield depthwise.Runner(problem) if is_depthwise else naive.Runner(problem)
-    layouts.cut(problem, problem.output.spec, needs_matrix=True)  # Planning refuses a problem with too many slabs.
+        yield depthwise.Runner(problem) if is_depthwise else naive.ForwardRunner(problem)
+    layouts.Staging(problem, problem.output.spec, needs_matrix=True)  # It refuses a problem with too many slabs.
     tiles = ceil_div(math.prod(problem.pixels), 128) * groups * ceil_div(filters, 128)
     shapes = tilings(info, problem.dtype, problem.tf32, filters, filters > 64 and tiles < info.multiprocessors)
     shapes = [each for each in shapes if _shared_bytes(each, problem.dtype, problem.out_type) <= info.shared_bytes]

@@ -1,16 +1,18 @@
-"""Checks a convolution's arguments, and describes it. Past here, every array is indexed with its channels last."""
+"""Checks and describes a convolution or one of its gradients. Past here, arrays are indexed with channels last."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from gpurt import dtypes, settings, symbols
-from gpurt.dtypes import DType
-from gpurt.layout import Ints, as_int
+from gpurt.dtypes import DType, DTypeLike
+from gpurt.layout import Ints, as_int, as_ints
 from gpurt.operands import FLOATS, MAX_EXTENT, ArrayOutput, Operand, Spec, check_type, checks, limits
 from gpurt.ops.conv3d import geometry
-from gpurt.ops.conv3d.geometry import Geometry, Padding, Phasing
+from gpurt.ops.conv3d.geometry import Geometry, Phasing
 from gpurt.runtime import Device, View, importing
+
+DATA, WEIGHT = "conv3d_backward_data", "conv3d_backward_weight"
 
 _ACTIVATIONS = ("relu", "gelu", "silu")
 _THIN_GROUP = 16  # channels times filters
@@ -30,21 +32,19 @@ class ConvOperands(NamedTuple):
 
 
 class Settings(NamedTuple):
-    stride: Any
-    padding: Any
-    dilation: Any
-    groups: int
-    padding_mode: str
-    layout: str
-    activation: str | None
-    precision: str
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: int = 1
+    padding_mode: str = "zeros"
+    layout: str = "NDHWC"
+    activation: str | None = None
+    precision: str = "highest"
 
-    @classmethod
-    def of(cls, stride: Any, padding: Any, dilation: Any, groups: int, *others: Any) -> Self:
-        """The caller's options, with plain integers and tuples so that they can be hashed."""
-        given = {"stride": stride, "padding": padding, "dilation": dilation}
-        sizes = [checks.frozen_integers(value, f"conv3d: {name}") for name, value in given.items()]
-        return cls._make((*sizes, as_int(groups, "conv3d: groups"), *others))
+    def frozen(self) -> Self:
+        """With plain integers and tuples, so that it can be hashed."""
+        sizes = {name: checks.frozen_integers(getattr(self, name), f"conv3d: {name}") for name in self._fields[:3]}
+        return self._replace(**sizes, groups=as_int(self.groups, "conv3d: groups"))
 
 
 class ConvProblem(NamedTuple):
@@ -112,7 +112,9 @@ class ConvProblem(NamedTuple):
 
     def spec(self, given: Spec) -> Spec:
         """``given``, indexed with its channels last. ``view`` does the same for an array."""
-        return _with_channels_last(given, self.settings.layout)
+        if self.settings.layout == "NDHWC":
+            return given
+        return Spec(_permuted(given.shape, _CHANNELS_LAST), _permuted(given.strides, _CHANNELS_LAST), *given[2:])
 
     def view(self, given: View) -> View:
         return given.transpose(_CHANNELS_LAST) if self.settings.layout == "NCDHW" else given
@@ -140,26 +142,8 @@ def _permuted(values: Ints, order: Ints) -> Ints:
     return tuple([values[axis] for axis in order])
 
 
-def _with_channels_last(spec: Spec, layout: str) -> Spec:
-    if layout == "NDHWC":
-        return spec
-    return spec._replace(shape=_permuted(spec.shape, _CHANNELS_LAST), strides=_permuted(spec.strides, _CHANNELS_LAST))
-
-
 def describe(
-    x: Operand,
-    w: Operand,
-    bias: Operand | None = None,
-    residual: Operand | None = None,
-    *,
-    stride: Any = 1,
-    padding: Padding = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    padding_mode: str = "zeros",
-    layout: str = "NDHWC",
-    activation: str | None = None,
-    precision: str = "highest",
+    x: Operand, w: Operand, bias: Operand | None = None, residual: Operand | None = None, **options: Any
 ) -> tuple[ConvProblem, ConvOperands]:
     operands = ConvOperands(
         importing.view(x, "conv3d: x"),
@@ -167,7 +151,7 @@ def describe(
         None if bias is None else importing.view(bias, "conv3d: bias"),
         None if residual is None else importing.view(residual, "conv3d: residual"),
     )
-    given = Settings.of(stride, padding, dilation, groups, padding_mode, layout, activation, precision)
+    given = Settings(**options).frozen()
     specs: list[Any] = [array and Spec.of(array) for array in operands]
     return checked(checks.common_device("conv3d", operands.arrays()), given, *specs), operands
 
@@ -185,16 +169,19 @@ def checked(device: Device, given: Settings, x: Spec, w: Spec, bias: Spec | None
     )
     if len(x.shape) != 5 or len(w.shape) != 5:
         raise ValueError(f"conv3d: x has shape {x.shape} and w {w.shape}, but each needs five axes")
-    (_, *sizes, channels), (filters, *taps, group_channels) = (
-        _with_channels_last(each, chosen.layout).shape for each in (x, w)
-    )
-    _check_channels(channels, filters, group_channels, chosen)
+    problem, groups = ConvProblem(device, x, w, residual, bias, (), chosen), chosen.groups
+    (_, *sizes, channels), (filters, *taps, group_channels) = problem.spec(x).shape, problem.spec(w).shape
+    if not 1 <= groups <= MAX_EXTENT or filters % groups:
+        raise ValueError(f"conv3d: groups is {groups}, and must be a positive divisor of w's {filters} filters")
+    if channels != groups * group_channels:
+        takes = f"w takes {group_channels} in each of {groups} group(s), which is {groups * group_channels}"
+        raise ValueError(f"conv3d: x has {channels} channels in layout {chosen.layout}, but {takes}")
     if limits.exceeds(*x.shape, filters, math.prod(taps) * (group_channels + 8)):
         raise ValueError(
             f"conv3d: x is {x.shape} and w {w.shape}, but no axis, and no filter's size, may pass {MAX_EXTENT:,}"
         )
     axes = geometry.resolve(tuple(sizes), tuple(taps), chosen.stride, chosen.padding, chosen.dilation)
-    problem = ConvProblem(device, x, w, residual, bias, axes, chosen)
+    problem = problem._replace(geometry=axes)
     limits.check_elements("conv3d", limits.MAX_CONV_ELEMENTS, x=x.shape, w=w.shape, result=problem.output.shape)
     for name, addend, shape in (("bias", bias, (filters,)), ("residual", residual, problem.output.shape)):
         if addend and addend.shape != shape:
@@ -204,10 +191,96 @@ def checked(device: Device, given: Settings, x: Spec, w: Spec, bias: Spec | None
     return problem
 
 
-def _check_channels(channels: int, filters: int, group_channels: int, chosen: Settings) -> None:
-    groups = chosen.groups
-    if not 1 <= groups <= MAX_EXTENT or filters % groups:
-        raise ValueError(f"conv3d: groups is {groups}, and must be a positive divisor of w's {filters} filters")
-    if channels != groups * group_channels:
-        takes = f"w takes {group_channels} in each of {groups} group(s), which is {groups * group_channels}"
-        raise ValueError(f"conv3d: x has {channels} channels in layout {chosen.layout}, but {takes}")
+class GradientOperands(NamedTuple):
+    """Their axes are in the order that the caller's ``layout`` names."""
+
+    dy: View
+    factor: View  # w for the gradient of x, and x for that of w
+    bias: View | None
+    factor_name: str
+
+    def arrays(self) -> dict[str, View]:
+        return checks.present(("dy", self.factor_name, "bias"), self[:3])
+
+
+class GradientProblem(NamedTuple):
+    forward: ConvProblem  # The operand that is differentiated is dense here, since only its shape is known.
+    dy: Spec
+    bias: Spec | None
+    of_weights: bool
+    out_type: DType
+
+    @property
+    def device(self) -> Device:
+        return self.forward.device
+
+    @property
+    def factor(self) -> Spec:
+        return self.forward.x if self.of_weights else self.forward.w
+
+    @property
+    def output(self) -> ArrayOutput:
+        forward = self.forward
+        shape, like = (forward.w.shape, forward.x) if self.of_weights else (forward.x.shape, self.dy)
+        return ArrayOutput(shape, self.out_type, forward.order_like(like), has_type_option=self.of_weights)
+
+    def options(self) -> dict[str, Any]:
+        forward, options = self.forward, self.forward.options()
+        del options["activation"]
+        if self.of_weights:
+            return options | {"w_shape": forward.w.shape, "out_dtype": self.out_type}
+        return options | {"x_shape": forward.x.shape}
+
+    def fixed(self) -> dict[str, Any]:
+        return self.forward.fixed() | {"bias": self.bias and self.bias.dtype}
+
+    def bucket(self) -> object:
+        return self.forward.bucket(), self.dy.bucket(), bool(self.bias), self.out_type
+
+    def operands(self, make: Callable[[Spec], View]) -> GradientOperands:
+        bias = make(self.bias) if self.bias else None
+        return GradientOperands(make(self.dy), make(self.factor), bias, "x" if self.of_weights else "w")
+
+    def __str__(self) -> str:
+        return f"of {self.forward}"
+
+
+def describe_data(
+    dy: Operand, w: Operand, x_shape: Sequence[int], *, bias: Operand | None = None, **options: Any
+) -> tuple[GradientProblem, GradientOperands]:
+    addend = None if bias is None else importing.view(bias, f"{DATA}: bias")
+    operands = GradientOperands(importing.view(dy, f"{DATA}: dy"), importing.view(w, f"{DATA}: w"), addend, "w")
+    return _describe_gradient(DATA, operands, x_shape, None, options), operands
+
+
+def describe_weight(
+    x: Operand, dy: Operand, w_shape: Sequence[int], *, out_dtype: DTypeLike = None, **options: Any
+) -> tuple[GradientProblem, GradientOperands]:
+    operands = GradientOperands(importing.view(dy, f"{WEIGHT}: dy"), importing.view(x, f"{WEIGHT}: x"), None, "x")
+    return _describe_gradient(WEIGHT, operands, w_shape, out_dtype, options), operands
+
+
+def _describe_gradient(
+    op: str, operands: GradientOperands, shape: Any, out_dtype: DTypeLike, options: dict[str, Any]
+) -> GradientProblem:
+    if "activation" in options:
+        raise TypeError(f"{op} takes no activation")
+    given = Settings(**options).frozen()
+    of_weights, name, other = op == WEIGHT, operands.factor_name, "w" if op == WEIGHT else "x"
+    dy, factor, bias = Spec.of(operands.dy), Spec.of(operands.factor), Spec.of(operands.bias) if operands.bias else None
+    shape, device = as_ints(shape, f"{op}: {other}_shape"), checks.common_device(op, operands.arrays())
+    if factor.dtype is not (dtype := check_type(f"{op}: dy", dy.dtype, FLOATS)):
+        raise TypeError(f"{op}: dy is {dtype} but {name} is {factor.dtype}; convert one with astype")
+    if len(shape) != 5 or any(extent < 0 for extent in shape):
+        raise ValueError(f"{op}: {other}_shape is {shape}, and must be five sizes")
+    x, w = (factor, Spec.dense(shape, dtype)) if of_weights else (Spec.dense(shape, dtype), factor)
+    forward = checked(device, given, x, w, None, None)
+    if dy.shape != forward.output.shape:
+        gives = f"x {x.shape} and w {w.shape} give {forward.output.shape}"
+        raise ValueError(f"{op}: dy has shape {dy.shape}, but with these options {gives}")
+    if bias:
+        check_type(f"{op}: bias", bias.dtype, FLOATS)
+        if bias.shape != (channels := forward.spec(x).shape[4:]):
+            raise ValueError(f"{op}: bias has shape {bias.shape}, and must be {channels}")
+    out_type = dtype if out_dtype is None else check_type(f"{op}: out_dtype", out_dtype, FLOATS)
+    return GradientProblem(forward, dy, bias, of_weights, out_type)

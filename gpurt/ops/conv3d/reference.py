@@ -1,47 +1,67 @@
-"""conv3d in NumPy: the cpu device's implementation, and the op's definition."""
+"""conv3d and its gradients in NumPy: the cpu device's implementation, and the ops' definitions."""
 
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpurt.families import host
-from gpurt.families.host import Computation
 from gpurt.layout import Ints
 from gpurt.operands import Values
 from gpurt.ops.conv3d.geometry import Axis, Geometry
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
+from gpurt.ops.conv3d.problem import ConvProblem, GradientProblem
 from gpurt.runtime import View, copies, host_view
 
-DESCRIPTION = "one NumPy product in float32 for each sample and tap"  # of the gradients too
+_Arrays: TypeAlias = dict[str, Values]  # the operands by name, with their channels last
 
 
-def prepare(problem: ConvProblem, operands: ConvOperands, out: View, acc: type = np.float32) -> Computation:
-    """A function that computes ``out`` from the operands' values at the time."""
-    x, w, target = (host_view(problem.view(each)) for each in (operands.x, operands.w, out))
-    bias = None if operands.bias is None else host_view(operands.bias)
-    residual = None if operands.residual is None else host_view(problem.view(operands.residual))
-
-    @np.errstate(all="ignore")
-    def compute() -> None:
-        for sample in range(len(x)):
-            total = _convolve(problem, x[sample].astype(acc), w.astype(acc))
-            if bias is not None:
-                total = total + bias.astype(acc)
-            if residual is not None:
-                total = total + residual[sample].astype(acc)
-            copies.assign(target[sample], host.activate(problem.settings.activation, total))
-
-    return compute
+def prepare(problem: Any, operands: Any, out: View, acc: type = np.float32) -> host.Computation:
+    """For any of the three ops, a function that computes ``out`` from the operands' values at the time."""
+    compute = _forward
+    if isinstance(problem, GradientProblem):
+        problem, compute = problem.forward, _weight_gradient if problem.of_weights else _data_gradient
+    given = operands.arrays()
+    arrays = {name: host_view(each if name == "bias" else problem.view(each)) for name, each in given.items()}
+    target = host_view(problem.view(out))
+    return np.errstate(all="ignore")(lambda: compute(problem, arrays, target, acc))
 
 
-def pad(problem: ConvProblem, sample: Values) -> Values:
+def _forward(problem: ConvProblem, arrays: _Arrays, out: Values, acc: type) -> None:
+    for sample, x in enumerate(arrays["x"]):
+        total = _convolve(problem, x.astype(acc), arrays["w"].astype(acc))
+        if "bias" in arrays:
+            total = total + arrays["bias"].astype(acc)
+        if "residual" in arrays:
+            total = total + arrays["residual"][sample].astype(acc)
+        copies.assign(out[sample], host.activate(problem.settings.activation, total))
+
+
+def _data_gradient(problem: ConvProblem, arrays: _Arrays, out: Values, acc: type) -> None:
+    for sample, dy in enumerate(arrays["dy"]):
+        total = _scatter(problem, dy.astype(acc), arrays["w"].astype(acc))
+        copies.assign(out[sample], total + arrays["bias"].astype(acc) if "bias" in arrays else total)
+
+
+def _weight_gradient(problem: ConvProblem, arrays: _Arrays, out: Values, acc: type) -> None:
+    pixels, groups, channels = math.prod(problem.pixels[1:]), problem.settings.groups, problem.group_channels
+    total: Values = np.zeros(out.shape, acc)
+    for x, dy in zip(arrays["x"], arrays["dy"], strict=True):
+        padded = _pad(problem, x.astype(acc))
+        columns = dy.astype(acc).reshape(pixels, groups, problem.group_filters).transpose(1, 2, 0)
+        for (z, y, across), window in _windows(problem.geometry):
+            rows = padded[window].reshape(pixels, groups, channels).swapaxes(0, 1)
+            total[:, z, y, across] += (columns @ rows).reshape(len(total), channels)
+    copies.assign(out, total)
+
+
+def _pad(problem: ConvProblem, sample: Values) -> Values:
     padding = [*((axis.before, axis.after) for axis in problem.geometry), (0, 0)]
     return np.pad(sample, padding, "edge") if problem.replicates and sample.size else np.pad(sample, padding)
 
 
-def windows(axes: Geometry) -> Iterator[tuple[Ints, tuple[slice, ...]]]:
+def _windows(axes: Geometry) -> Iterator[tuple[Ints, tuple[slice, ...]]]:
     """Each tap, and the pixels of a padded sample that it reads."""
 
     def read(tap: int, axis: Axis) -> slice:
@@ -53,12 +73,29 @@ def windows(axes: Geometry) -> Iterator[tuple[Ints, tuple[slice, ...]]]:
 
 def _convolve(problem: ConvProblem, x: Values, w: Values) -> Values:
     """One sample, as a product for each tap."""
-    groups, channels, padded = problem.settings.groups, problem.group_channels, pad(problem, x)
+    groups, channels, padded = problem.settings.groups, problem.group_channels, _pad(problem, x)
     total = np.zeros((groups, math.prod(problem.pixels[1:]), len(w) // groups), x.dtype)
-    for (z, y, across), window in windows(problem.geometry):
+    for (z, y, across), window in _windows(problem.geometry):
         rows = padded[window].reshape(total.shape[1], groups, channels)
         total += rows.swapaxes(0, 1) @ w[:, z, y, across].reshape(groups, total.shape[2], channels).mT
     return total.swapaxes(0, 1).reshape(*problem.pixels[1:], len(w))
 
 
-NUMPY = host.implementation(DESCRIPTION, prepare)
+def _scatter(problem: ConvProblem, dy: Values, w: Values) -> Values:
+    """One sample: each tap adds a product to the padded input."""
+    groups, axes = problem.settings.groups, problem.geometry
+    padded = np.zeros((*(axis.before + axis.size + axis.after for axis in axes), groups * w.shape[4]), dy.dtype)
+    rows = dy.reshape(math.prod(dy.shape[:3]), groups, len(w) // groups).swapaxes(0, 1)
+    for (z, y, across), window in _windows(axes):
+        product = rows @ w[:, z, y, across].reshape(groups, len(w) // groups, w.shape[4])
+        padded[window] += product.swapaxes(0, 1).reshape(padded[window].shape)
+    for index, axis in enumerate(axes):
+        before, inside, after = np.split(np.moveaxis(padded, index, 0), [axis.before, axis.before + axis.size])
+        if problem.replicates:
+            inside[0] += before.sum(0)
+            inside[-1] += after.sum(0)
+        padded = np.moveaxis(inside, 0, index)
+    return padded
+
+
+NUMPY = host.implementation("one NumPy product in float32 for each sample and tap", prepare)

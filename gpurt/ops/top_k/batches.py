@@ -1,18 +1,79 @@
-"""Runs a method on arrays of any rank and strides, by cutting them into the matrices that the kernels take."""
+"""Runs a method on arrays of any rank and strides, by cutting them into the matrices that the kernels take.
+
+The structs that every kernel is given are those of order.cuh and rows.cuh.
+"""
 
 import abc
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 from gpurt import dtypes, layout
-from gpurt.ops.top_k.arguments import Batch, Order, Result
+from gpurt.dtypes import DType
+from gpurt.operands import CHUNK_BYTES
 from gpurt.ops.top_k.problem import TopKOperands, TopKProblem
 from gpurt.runtime import Queue, View, copies, views
-from gpurt.symbols import maximum, minimum
+from gpurt.symbols import apply, maximum, minimum
 
 SCRATCH_BYTES = 256 << 20  # unless one row needs more
 _MOST_ROWS = 1 << 21  # AMD counts a grid's threads in 32 bits.
+RUN = 4  # adjacent elements that a thread reads at once
+
+# The greatest magnitude that is not NaN. In the fnuz types all are numbers.
+_LAST_NUMBER = {
+    dtypes.FLOAT64: 0x7FF << 52,
+    dtypes.FLOAT32: 0xFF << 23,
+    dtypes.BFLOAT16: 0xFF << 7,
+    dtypes.FLOAT16: 0x1F << 10,
+    dtypes.E5M2: 0x1F << 2,
+    dtypes.E4M3FN: 0x7E,
+}
+
+
+class Order(NamedTuple):
+    sign: int
+    last_positive: int
+    last_number: int
+    lone_nan: int
+    flip: int
+
+    @classmethod
+    def of(cls, dtype: DType, largest: bool) -> Self:
+        sign, ones = 1 << 8 * dtype.itemsize - 1, 2**64 - 1
+        flip = 0 if largest else ones
+        if dtype.kind != "f":
+            return cls(0, ones, ones, ones, flip ^ (sign if dtype.kind == "i" else 0))
+        return cls(sign, sign - 1, _LAST_NUMBER.get(dtype, ones), sign if dtype.name in dtypes.FNUZ_FP8 else ones, flip)
+
+
+class Rows(NamedTuple):
+    data: View | None
+    stride: int
+    length: int
+    is_aligned: bool
+
+    @classmethod
+    def of(cls, x: View, run: int = RUN) -> Self:
+        starts = x.address % CHUNK_BYTES // x.itemsize | x.steps[0] | x.shape[1]
+        return cls(x, x.steps[0], x.shape[1], apply(operator.not_, starts % run))
+
+
+class Result(NamedTuple):
+    values: View
+    indices: View
+    values_stride: int
+    indices_stride: int
+
+
+class Batch(NamedTuple):
+    """Some of a call's rows, as a matrix whose rows' elements are adjacent."""
+
+    x: View
+    order: Order
+    result: Result
+    scratch: dict[str, View]  # the pieces that the method asked for
 
 
 class Method(abc.ABC):

@@ -11,9 +11,8 @@ from gpurt.operands import Spec
 from gpurt.ops.conv3d import portable
 from gpurt.ops.conv3d.backward_data.pieces import Pieces
 from gpurt.ops.conv3d.geometry import Geometry
-from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.hopper import forward as hopper, layers
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
 from gpurt.runtime import Queue, View
 
 _Forward: TypeAlias = Implementation[ConvProblem, ConvOperands]
@@ -70,7 +69,7 @@ def _suits_one_launch(axes: Geometry) -> bool:
     return is_plain and any(axis.stride > 1 for axis in axes) and window_taps <= _MOST_WINDOW_TAPS
 
 
-def hopper_ways(problem: GradientProblem) -> dict[bool, list[ConvProblem]]:
+def _hopper_ways(problem: GradientProblem) -> dict[bool, list[ConvProblem]]:
     """The pieces of each way that can serve, by whether it takes all phases at once. The faster way comes first."""
     offered = (False, True) if _suits_one_launch(problem.forward.geometry) else (False,)
     ways = {at_once: _problems(problem, at_once) for at_once in offered}
@@ -79,18 +78,14 @@ def hopper_ways(problem: GradientProblem) -> dict[bool, list[ConvProblem]]:
 
 
 def _hopper_refusal(problem: GradientProblem) -> str | None:
-    if (reason := layers.refusal(problem.forward)) or hopper_ways(problem):
+    if (reason := layers.refusal(problem.forward)) or _hopper_ways(problem):
         return reason
     return next(filter(None, map(hopper.HOPPER.refusal, _problems(problem, at_once=False))))
-
-
-def _hopper_runners(problem: GradientProblem) -> Iterator[_Runner]:
-    return _runners(hopper.HOPPER, problem, hopper_ways(problem))
 
 
 def _portable_runners(problem: GradientProblem) -> Iterator[_Runner]:
     return _runners(portable.PORTABLE, problem, {False: _problems(problem, at_once=False)})
 
 
-HOPPER = Implementation("hopper", _hopper_runners, _hopper_refusal)
+HOPPER = Implementation("hopper", lambda each: _runners(hopper.HOPPER, each, _hopper_ways(each)), _hopper_refusal)
 PORTABLE = Implementation("portable", _portable_runners)

@@ -39,11 +39,6 @@ def together(axis: Axis, span: Span, dy: Span) -> tuple[Axis, Phasing]:
     return window, Phasing(axis.stride, first - axis.stride * start, axis.taps, length)
 
 
-def cover(found: list[Phase], span: Span) -> bool:
-    """Whether every input in ``span`` is in one of these phases."""
-    return sum(phase.axis.outputs for phase in found) == span.stop - span.start
-
-
 def dy_span(axis: Axis, span: Span) -> Span:
     """All of dy that the phases of ``span`` read."""
     starts, stops = zip(*[phase.dy for phase in phases(axis, span)] or [Span(0, 1)], strict=True)

@@ -14,8 +14,7 @@ from gpurt.ops.conv3d import layouts, packing, partials, slabs
 from gpurt.ops.conv3d.backward_data import phases
 from gpurt.ops.conv3d.backward_data.phases import Phase
 from gpurt.ops.conv3d.geometry import Axis, Geometry, Phasing, Span
-from gpurt.ops.conv3d.gradients import GradientOperands, GradientProblem
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
 from gpurt.ops.conv3d.slabs import Box
 from gpurt.runtime import Queue, View, copies, views
 
@@ -69,7 +68,8 @@ class Pieces:
             if slab.merged > 1:
                 *outer, width, channels = target.shape
                 target = target.reshape(*outer, width // slab.merged, slab.merged * channels)
-                bias = bias and _repeated(bias, slab.merged, stream)
+                repeated = bias and copies.clone(bias.broadcast((slab.merged, bias.size)), bias.dtype, stream)
+                bias = repeated and repeated.reshape(repeated.size)
             for problem, box, taps, positions in slab.pieces:
                 given = ConvOperands(slabs.part(source, box), filters(taps, slab.merged > 1), bias, None)
                 runner(problem)(given, target[:, *positions], stream)
@@ -111,7 +111,7 @@ class Pieces:
             return _Slab(box, padded, dy, [_Piece(problem, slabs.whole(slabs.extents(dy)), taps, ())])
 
         by_axis, merged, pieces = list(map(phases.phases, geometry, padded[1:])), 1, []
-        has_gaps = not all(map(phases.cover, by_axis, padded[1:]))
+        has_gaps = tuple(sum(phase.axis.outputs for phase in each) for each in by_axis) != slabs.extents(padded[1:])
         if self._has_adjacent_phases(by_axis[2], in_scratch=is_padded or self._stages_out):
             # Then they differ only in their weights, and are one convolution with more filters.
             merged = len(by_axis[2])
@@ -170,10 +170,6 @@ def _folded(acc: View, slab: _Slab, stream: Queue) -> View:
                 partials.reduce(along[edge], replicas, None, stream)
         acc = acc[(*[slice(None)] * axis, slice(first, last + 1))]
     return acc
-
-
-def _repeated(bias: View, times: int, stream: Queue) -> View:
-    return copies.clone(bias.broadcast((times, bias.size)), bias.dtype, stream).reshape(times * bias.size)
 
 
 def _transposed(w: View, groups: int, stream: Queue, taps: tuple[range, ...], spreads_width: bool) -> View:

@@ -145,7 +145,7 @@ class _Runner(layers.DesignRunner[ConvProblem, Design]):
         if self.problem.phasing:
             self._launch(operands, out, self.problem.geometry, stream)
         else:
-            layouts.run(self.problem, self._launch, operands, out, stream, needs_matrix=False)
+            layouts.Staging(self.problem, Spec.of(out), needs_matrix=False).run(self._launch, operands, out, stream)
 
     def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
         problem, design, (x, w, bias, residual) = self.problem, self.design, operands
@@ -167,7 +167,7 @@ class _Runner(layers.DesignRunner[ConvProblem, Design]):
 
 
 def _runners(problem: ConvProblem) -> Iterator[_Runner]:
-    layouts.cut(problem, problem.output.spec, needs_matrix=False)  # Planning refuses a problem with too many slabs.
+    layouts.Staging(problem, problem.output.spec, needs_matrix=False)  # It refuses a problem with too many slabs.
     return (_Runner(problem, design) for design in layers.candidates(problem, forward_designs.ranked))
 
 
