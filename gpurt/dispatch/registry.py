@@ -38,7 +38,7 @@ def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, *
     try:
         problem, _ = chosen.describe(*args, **options)
     except TypeError as error:
-        raise TypeError(re.sub(r"\w*describe\w*\(\)", f"{chosen.name}()", str(error))) from None
+        raise TypeError(re.sub(r"(\w*describe\w*|\w+\.__new__)\(\)", f"{chosen.name}()", str(error))) from None
     return chosen.plan(problem, chosen.request(impl))
 
 
