@@ -264,7 +264,7 @@ def _describe_gradient(
     op: str, operands: GradientOperands, shape: Any, out_dtype: DTypeLike, options: dict[str, Any]
 ) -> GradientProblem:
     if "activation" in options:
-        raise TypeError(f"{op} takes no activation")
+        raise TypeError(f"{op}() got an unexpected keyword argument 'activation'")
     given = Settings(**options).frozen()
     of_weights, name, other = op == WEIGHT, operands.factor_name, "w" if op == WEIGHT else "x"
     dy, factor, bias = Spec.of(operands.dy), Spec.of(operands.factor), Spec.of(operands.bias) if operands.bias else None

@@ -47,7 +47,8 @@ def test_a_plan_takes_other_sizes():
     assert plan(ones(2, 3, 3, 3, 2), ones(8, 3, 3, 3, 2)).numpy()[1, 1, 1, 1, 7] == 54
 
 
-def test_a_gradient_is_not_planned_with_an_activation():
+@pytest.mark.parametrize("option", ["activation", "strides"])
+def test_a_plan_names_the_op_when_an_option_is_unknown(option):
     ones = np.ones((1, 1, 1, 1, 1), np.float32)
-    with pytest.raises(TypeError, match="takes no activation"):
-        rt.plan(rt.conv3d_backward_data, ones, ones, ones.shape, activation="relu")
+    with pytest.raises(TypeError, match=rf"^conv3d_backward_data\(\) got an unexpected keyword argument '{option}'"):
+        rt.plan(rt.conv3d_backward_data, ones, ones, ones.shape, **{option: None})
