@@ -66,13 +66,13 @@ def is_private(name):
 
 @pytest.mark.parametrize("path", [path for path in MODULES if path.name != "private.py"], ids=str)
 def test_a_name_with_an_underscore_belongs_to_its_module(path):
-    """Subclasses may use their bases' names, and NamedTuple's methods only look private."""
+    """Subclasses may use their bases' names. NamedTuple's methods and CDLL's ``_handle`` only look private."""
     nodes = list(ast.walk(tree(path)))
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {"_replace", "_asdict", "_fields", "_make"}
     own |= {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    assert not {node.attr for node in attributes if is_private(node.attr)} - {"_release"} - own
+    assert not {node.attr for node in attributes if is_private(node.attr)} - {"_handle"} - own
     assert not [parts for parts in imports(path) if any(map(is_private, parts))]
 
 

@@ -12,6 +12,7 @@ from gpurt.runtime import Array, Device, Queue, StreamLike, View
 from gpurt.runtime.arrays import tensors
 from gpurt.runtime.core import allocation, captures, current, scratch
 from gpurt.runtime.core.allocation import obtain
+from gpurt.runtime.core.events import Event
 from gpurt.runtime.core.frameworks import TORCH
 from gpurt.runtime.core.memory import Memory, TensorOwner
 from gpurt.runtime.core.ordering import Ordered, Usage, is_settled
@@ -140,7 +141,7 @@ class Script:
             addresses += map(memory.address.__add__, offsets[:-1])
         if self._has_counters:
             addresses.append((memory := scratch.counters(stream, capturing)).address)
-            if capturing:
+            if stream.capture:
                 writes.append(memory)
 
         # On their own stream tensors need no ordering, and so no Memory.
@@ -148,7 +149,7 @@ class Script:
         if is_home and not capturing and is_settled(stream, reads, writes):
             enqueue(stream, stream.handle, *addresses)
             if stream.transient:
-                stream.catch_up()
+                stream.latest = Event(stream, timed=False)
         else:
             if captures.PENDING_WRITES and not capturing:  # Only then do the tensors' addresses matter.
                 reads += [self._memory(arrays[index], spans[index][1]) for index in self._tensor_reads]

@@ -1,6 +1,7 @@
 """cuBLASLt and hipBLASLt, which differ only by their table.
 
-Real programs meet a new size on most calls, so a new Gemm makes only the matrix layouts that are new.
+Real programs meet a new row count on most calls, and the library's heuristics take longer than a small product. So
+nearby row counts share their answer, where the library can confirm that it serves.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ from typing import Any, ClassVar
 from gpurt import dtypes
 from gpurt.backends.protocol import Backend, Driver
 from gpurt.dtypes import DType
+from gpurt.layout import next_power_of_two, round_up
 from gpurt.libraries.gemm import MAX_WORKSPACE_BYTES, Arguments, Gemm, Layout
 from gpurt.libraries.handle import Handle
 from gpurt.libraries.tables import Table
@@ -53,6 +55,13 @@ class Algorithm:
         return f"algorithm {zlib.crc32(self.opaque):08x}"
 
 
+def _representative_rows(gemm: Gemm) -> int:
+    """m, rounded up by at most 16 rows or a sixteenth, unless it also shapes a stride or a vector of scales."""
+    if gemm.m <= 16 or gemm.batch > 1 or not gemm.a.row_major or not {*gemm.scaling} <= {None, "tensor"}:
+        return gemm.m
+    return round_up(gemm.m, min(max(next_power_of_two(gemm.m) // 32, 16), 128))
+
+
 class BlasLt(Handle):
     """A cuBLASLt or hipBLASLt handle. Each has its own operation descriptors, since a call writes to them."""
 
@@ -72,6 +81,7 @@ class BlasLt(Handle):
         "MatmulPreferenceDestroy": "p",
         "MatmulPreferenceSetAttribute": "pipz",
         "MatmulAlgoGetHeuristic": "pppppppipp",
+        "MatmulAlgoCheck": "pppppppp",  # NVIDIA's alone
         "Matmul": "ppppppppppppppzp",
     }
 
@@ -79,6 +89,7 @@ class BlasLt(Handle):
         super().__init__(backend, driver)
         self._pointer, self._result = c_void_p(self.handle), struct.Struct(f"{self.table.algorithm_bytes}sQi")
         self._matmul, self._heuristic = self.unchecked("Matmul"), self.unchecked("MatmulAlgoGetHeuristic")
+        self._check = "MatmulAlgoCheck" in self.functions and self.unchecked("MatmulAlgoCheck")
         self._operations: dict[tuple[object, ...], _Descriptor] = {}
 
     @classmethod
@@ -99,15 +110,22 @@ class BlasLt(Handle):
         batch, m, n, k, a, b, d, c = gemm[:8]
         table, layout, key = self.table, self._layout, (a.dtype, a.row_major, b.row_major, gemm[8:])
         c = c or (d if d.dtype.itemsize > 1 else d._replace(dtype=dtypes.BFLOAT16))  # C is never fp8.
+        rows = _representative_rows(gemm) if most == 1 and self._check else m
+        nearby = self.algorithms(Gemm._make((batch, rows, *gemm[2:])), 1) if rows != m else []
         with self.lock:
             operation = self._operations.get(key) or self._open_operation(key, gemm)
             if not operation or d.dtype.name not in table.types:
                 return []
             layouts = layout(b, k, n, batch), layout(a, m, k, batch), layout(c, m, n, batch), layout(d, m, n, batch)
-            preference = self._preference(b.alignment, a.alignment, c.alignment, d.alignment)
             results, count = (ctypes.c_char * (most * table.result_bytes))(), ctypes.c_int()
-            problem = self._pointer, operation, *layouts, preference
-            status = self.driver.call_library(self._heuristic, *problem, most, results, ctypes.byref(count))
+            problem = self._pointer, operation, *layouts
+            for opaque in (each.opaque for each in nearby):
+                if not self.driver.call_library(self._check, *problem, opaque, results):
+                    _, workspace_bytes, failed = self._result.unpack_from(results)
+                    if not failed and workspace_bytes <= MAX_WORKSPACE_BYTES:
+                        return [Algorithm(gemm, key, layouts, opaque, workspace_bytes)]
+            preference = self._preference(b.alignment, a.alignment, c.alignment, d.alignment)
+            status = self.driver.call_library(self._heuristic, *problem, preference, most, results, ctypes.byref(count))
         if status and status not in map(table.statuses.get, _NO_ALGORITHM):
             raise self.error("MatmulAlgoGetHeuristic", status)
         found = []

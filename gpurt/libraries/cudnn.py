@@ -76,8 +76,7 @@ class Descriptor:
 
     def _array(self, name: str, values: Any) -> tuple[int, int, Any]:
         code, element = ATTRIBUTES[self._kind][name.upper()]
-        if element not in ("INT64", "VOID_PTR"):  # Every run sets these two, which need no translation.
-            values = [VALUES[each] if isinstance(each, str) else getattr(each, "address", each) for each in values]
+        values = [VALUES[each] if isinstance(each, str) else getattr(each, "address", each) for each in values]
         return code, TYPES[element], (_ELEMENTS.get(element, ctypes.c_int) * len(values))(*values)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # At exit, sys may be None.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import threading
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gpurt.errors import UnsupportedError
 from gpurt.forks import freed_in_children
 from gpurt.layout import Ints
 from gpurt.libraries.cudnn import Cudnn, Descriptor
+from gpurt.libraries.cudnn_constants import ATTRIBUTES, DESCRIPTORS, TYPES
 
 ALIGNMENT = 16
 
@@ -160,17 +162,33 @@ class Graph:
         self._operations.append(Descriptor(self._library, kind, **linked))
 
 
+_PACK_ATTRIBUTES = [(code, TYPES[element]) for code, element in ATTRIBUTES["VARIANT_PACK"].values()]
+
+
 class ExecutionPlan:
     def __init__(self, plan: Descriptor, origin: Descriptor, inputs: dict[str, int], constants: dict[int, Any]) -> None:
         self._plan, self._kept = plan, (origin, constants)
-        self.names, self._ids = tuple(inputs), (*inputs.values(), *constants)
+        self._pack = struct.Struct(f"{len(inputs) + len(constants)}Q").pack
+        self.names, self._ids = tuple(inputs), self._pack(*inputs.values(), *constants)
         self._constants = tuple(map(ctypes.addressof, constants.values()))
         self._running = freed_in_children(threading.Lock())  # cuDNN keeps a run's arguments in the plan.
         (self.workspace_bytes,) = plan.read("workspace_size", [0])
 
     def run(self, library: Cudnn, addresses: Ints, workspace: int) -> None:
         """Enqueue it on the handle's stream, with an address for each of ``names``."""
-        pointers = addresses + self._constants
-        pack = Descriptor(library, "VARIANT_PACK", unique_ids=self._ids, data_pointers=pointers, workspace=workspace)
-        with self._running, library.lock:
-            library.call("BackendExecute", library.handle, self._plan.address, pack.address)
+        pointers = self._pack(*addresses, *self._constants), struct.pack("Q", workspace)
+        library.driver.call_library(self._execute, library, (self._ids, *pointers))
+
+    def _execute(self, library: Cudnn, values: tuple[bytes, ...]) -> int:
+        """It builds the variant pack by itself, since a Descriptor would cost as much as the run."""
+        call, pack = library.call_directly, ctypes.c_void_p()
+        call("BackendCreateDescriptor", DESCRIPTORS["VARIANT_PACK"], ctypes.byref(pack))
+        try:
+            for (code, element), value in zip(_PACK_ATTRIBUTES, values, strict=True):
+                call("BackendSetAttribute", pack, code, element, len(value) // 8, value)
+            call("BackendFinalize", pack)
+            with self._running, library.lock:
+                call("BackendExecute", library.handle, self._plan.address, pack)
+        finally:
+            call("BackendDestroyDescriptor", pack)
+        return 0

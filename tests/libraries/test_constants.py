@@ -192,6 +192,8 @@ def test_parameter_lists(vendor, table):
     }
     if table.lt_first_version is None:
         del ours[f"{table.prefix}LtGetVersion"]  # never called
+    else:
+        del ours[f"{table.prefix}LtMatmulAlgoCheck"]  # used only where it exists
     declared = {symbol: vendor.parameters(f"{symbol}_v2") or vendor.parameters(symbol) for symbol in ours}
     assert [symbol for symbol in ours if not declared[symbol]] == []
     assert ours == dict(zip(ours, vendor.letters(declared.values()), strict=True))

@@ -31,13 +31,22 @@ def counters(stream: StreamState, capturing: bool | None = None) -> Memory:
     if capturing is False and "counters" in stream.kept:
         return stream.kept["counters"]  # type: ignore[no-any-return]
 
-    def zeroed(memory: Memory) -> Memory:
-        stream.fill(memory, memory.address, _COUNTER_BYTES)
-        return memory
+    if not stream.in_foreign_capture():
+        return _lasting(stream, "counters", lambda: _zeroed(stream, _allocate(stream, _COUNTER_BYTES)))
+    # Another library's graph may be launched on any stream, and for ever. Zeroing them here would add a node to it.
+    side = stream.device.internal.side_stream
+    with _keeping:
+        if not side.kept.get("spare counters"):
+            block = _zeroed(side, allocation.allocate(side, 1024 * _COUNTER_BYTES, capturing=False))
+            side.synchronize()
+            side.kept.setdefault("counter blocks", []).append(block)
+            side.kept["spare counters"] = list(range(block.address, block.address + block.nbytes, _COUNTER_BYTES))
+        return Memory(stream.device, side.kept["spare counters"].pop(), _COUNTER_BYTES, side, UNTRACKED)
 
-    if stream.in_foreign_capture():
-        return zeroed(stream.obtain(_COUNTER_BYTES))
-    return _lasting(stream, "counters", lambda: zeroed(_allocate(stream, _COUNTER_BYTES)))
+
+def _zeroed(stream: StreamState, memory: Memory) -> Memory:
+    stream.fill(memory, memory.address, memory.nbytes)
+    return memory
 
 
 def workspace(stream: StreamState, nbytes: int, most: int) -> tuple[int, list[Memory]]:

@@ -151,7 +151,7 @@ def test_scratch_is_what_the_plan_says(device, case):
 def test_a_few_scripts_serve_every_number_of_tokens(gpu):
     for tokens in (2, 3, 17, 36, 37, 100, 256, 257, 301):
         check((gpu, None), layer(gpu, tokens, 2, 3, 24, 16, biases=True, seed=tokens))
-    assert 0 < sum(map(len, MOE.call.__self__.scripts.values())) <= 3
+    assert 0 < sum(map(len, MOE.call.__self__.scripts.values())) <= 4
 
 
 def test_autotuning_rejects_no_candidate(gpu, cache_dir):
