@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Generic, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,26 +15,20 @@ Computation: TypeAlias = Callable[[], None]  # It reads the operands when it is 
 
 def implementation(description: str, prepare: Callable[[Any, A, Any], Computation]) -> Implementation[Any, A]:
     """It calls ``prepare(problem, operands, out)`` at once, and runs the computation in the stream's order."""
-    return Implementation(
-        "numpy", lambda problem: [_Runner(description, problem, prepare)], _refusal, is_traceable=False
-    )
+
+    class Runner:
+        def __init__(self, problem: Problem) -> None:
+            self._problem, self.name, self.description = problem, "", description
+
+        def __call__(self, operands: A, out: Any, stream: Queue) -> None:
+            results = [each for each in (out if isinstance(out, tuple) else [out]) if type(each) is View]
+            copies.run_on_host(stream, prepare(self._problem, operands, out), [*operands.arrays().values()], results)
+
+    return Implementation("numpy", lambda problem: [Runner(problem)], _refusal, is_traceable=False)
 
 
 def _refusal(problem: Problem) -> str | None:
     return None if problem.device.internal.is_host else f"runs on cpu, and the operands are on {problem.device}"
-
-
-class _Runner(Generic[A]):
-    name = ""
-
-    def __init__(self, description: str, problem: Problem, prepare: Callable[[Any, A, Any], Computation]) -> None:
-        self.description, self._problem, self._prepare = description, problem, prepare
-
-    def __call__(self, operands: A, out: Any, stream: Queue) -> None:
-        results = [each for each in (out if isinstance(out, tuple) else [out]) if type(each) is View]
-        copies.run_on_host(
-            stream, self._prepare(self._problem, operands, out), list(operands.arrays().values()), results
-        )
 
 
 def activate(activation: str | None, x: Values) -> Values:

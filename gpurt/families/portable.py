@@ -70,9 +70,6 @@ def candidates(
     """The choice, and then what else the autotuner may try."""
     chosen, other = (choose(target, dtype, tf32, short, chunked, scaled) for short in (few_rows, not few_rows))
     tall = other if few_rows else chosen
-    found = [chosen, other, tall._replace(rows=64, warp_rows=32), tall._replace(columns=256)]
-    return [
-        each
-        for each in found
-        if each is chosen or each.shared_bytes(dtype, dtypes.FLOAT32, scaled) <= target.shared_bytes
-    ]
+    others = other, tall._replace(rows=64, warp_rows=32), tall._replace(columns=256)
+    fitting = (each for each in others if each.shared_bytes(dtype, dtypes.FLOAT32, scaled) <= target.shared_bytes)
+    return [chosen, *fitting]

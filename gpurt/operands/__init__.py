@@ -1,15 +1,6 @@
 """What ops say of their operands: layouts, checks, limits, outputs, staging and scales."""
 
-from gpurt.operands.checks import (
-    FLOATS,
-    Operand,
-    Values,
-    check_type,
-    common_device,
-    permits_tf32,
-    present,
-    product_type,
-)
+from gpurt.operands.checks import FLOATS, Operand, Values, check_type, common_device, present
 from gpurt.operands.factors import BLOCK, Factor, FactorSpec
 from gpurt.operands.limits import MAX_EXTENT
 from gpurt.operands.outputs import ArrayOutput, ScaledOutput, TupleOutput

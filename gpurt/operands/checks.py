@@ -47,10 +47,8 @@ def common_device(op: str, operands: Mapping[str, View]) -> Device:
     (first_name, first), *others = operands.items()
     for name, array in others:
         if array.device is not first.device:
-            raise ValueError(
-                f"{op}: {first_name} is on {first.device} but {name} is on {array.device}; "
-                "move one with gpurt.asarray(x, device=...)"
-            )
+            advice = "move one with gpurt.asarray(x, device=...)"
+            raise ValueError(f"{op}: {first_name} is on {first.device} but {name} is on {array.device}; {advice}")
     return first.device
 
 
@@ -71,8 +69,7 @@ def product_type(op: str, factors: Mapping[str, DType], allowed: Collection[DTyp
     """The type that holds every value of two factors. An fp8 one goes with any real type of up to 32 bits."""
     (first_name, first), (second_name, second) = factors.items()
     for name, dtype, other in ((first_name, first, second), (second_name, second, first)):
-        if dtype not in dtypes.FP8 and dtype not in (FLOATS if other in dtypes.FP8 else allowed):
-            check_type(f"{op}: {name}", dtype, (*(FLOATS if other in dtypes.FP8 else allowed), *dtypes.FP8))
+        check_type(f"{op}: {name}", dtype, (*(FLOATS if other in dtypes.FP8 else allowed), *dtypes.FP8))
     wide = {first, second} - dtypes.FP8.keys()
     if len(wide) > 1:
         raise TypeError(f"{op}: {first_name} is {first} but {second_name} is {second}; convert one with astype")

@@ -23,22 +23,16 @@ class Factor(NamedTuple):
 
     @property
     def mT(self) -> Factor:  # noqa: N802
-        if self.scales is None:
-            return Factor(self.data.mT)
-        *outer, rows, columns = self.extents
-        return Factor(self.data.mT, self.scales.mT, (*outer, columns, rows))
+        extents = *self.extents[:-2], *reversed(self.extents[-2:])
+        return Factor(self.data.mT, self.scales and self.scales.mT, extents)
 
     def with_first_axis(self) -> Factor:
-        if self.scales is None:
-            return Factor(self.data[None])
-        return Factor(self.data[None], self.scales[None], (1, *self.extents))
+        return Factor(self.data[None], self.scales and self.scales[None], self.extents and (1, *self.extents))
 
     def at(self, index: int) -> Factor:
         """One position of the first axis, which broadcasts."""
         index = index if self.data.shape[0] > 1 else 0
-        if self.scales is None:
-            return Factor(self.data[index])
-        return Factor(self.data[index], self.scales[index // self.extents[0]], self.extents[1:])
+        return Factor(self.data[index], self.scales and self.scales[index // self.extents[0]], self.extents[1:])
 
     def varies_along(self, axis: int) -> bool:
         return self.scales is not None and self.scales.shape[axis] > 1

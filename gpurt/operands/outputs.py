@@ -53,10 +53,7 @@ class ArrayOutput(NamedTuple):
         return parts[0]
 
     def publisher(self) -> Callable[[Sequence[Array]], Any]:
-        return _FIRST
-
-
-_FIRST = operator.itemgetter(0)
+        return operator.itemgetter(0)
 
 
 class ScaledOutput(NamedTuple):

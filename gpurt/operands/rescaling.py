@@ -34,8 +34,7 @@ def _variant(to: DType, source: DType, has_scale: bool, part: Part) -> Variant:
 
 
 def default_variants() -> list[Variant]:
-    dequantize = _variant(dtypes.BFLOAT16, dtypes.E4M3FN, True, "rounded")
-    return elementwise.specialisations(dequantize, 2)
+    return elementwise.specialisations(_variant(dtypes.BFLOAT16, dtypes.E4M3FN, True, "rounded"), 2)  # dequantize
 
 
 def launch(out: View, x: View, scales: View | None, stream: Queue, factor: float = 1, part: Part = "rounded") -> None:

@@ -1,4 +1,4 @@
-// An expert's activation, which gpurt/ops/moe/activations.py repeats in NumPy.
+// An expert's activation, which gpurt/ops/moe/reference.py repeats in NumPy.
 #pragma once
 
 #include "gpurt/matrix.cuh"

@@ -1,7 +1,7 @@
 """The call of a layer's backward pass, which gpurt.torch makes."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpurt import dtypes, layout, settings
@@ -43,12 +43,11 @@ def moe_backward(
 
 
 class _Gradients(TupleOutput):
+    def join(self, parts: Sequence[Any]) -> Any:
+        return dict(zip(self.names, parts, strict=True))
+
     def publisher(self) -> Any:
-        return functools.partial(_by_name, self.names)
-
-
-def _by_name(names: tuple[str, ...], parts: Any) -> dict[str, Any]:
-    return dict(zip(names, parts, strict=True))
+        return _Gradients(self.names, ()).join  # A script keeps it, so it must not hold the parts' Symbols.
 
 
 def _prepare(varying: Arguments, fixed: Arguments) -> Call:
@@ -68,8 +67,7 @@ def _prepare(varying: Arguments, fixed: Arguments) -> Call:
     def choose(stream: Queue) -> Work:
         chosen = MOE.choose(problem, MOE.request(impl), stream).implementation
         assert isinstance(chosen, MoeImplementation)
-        run = functools.partial(chosen.backward, problem, operands, d_out)
-        return Work(lambda results, stream: run(_by_name(names, results), stream), chosen.is_traceable)
+        return Work(functools.partial(chosen.backward, problem, operands, d_out), chosen.is_traceable)
 
     return Call("moe", problem.device, inputs, _Gradients(names, parts), out, choose)
 

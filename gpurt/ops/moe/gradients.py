@@ -79,15 +79,12 @@ def compute(
         elif out:
             multiply(out, left.mT, Factor(right))
     # A bias's gradient is the weight gradient of a single input: the routing weight for one, and 1 for the other.
-    if out := gradients.get("bias_down"):
-        multiply(_as_one_row_each(out), slot_weights.mT, Factor(incoming))
-    if out := gradients.get("bias_up"):
-        copies.assign_number(slot_weights, 1, stream)
-        multiply(_as_one_row_each(out), slot_weights.mT, Factor(d_inputs))
+    for name, right in (("bias_down", incoming), ("bias_up", d_inputs)):
+        if out := gradients.get(name):
+            if name == "bias_up":
+                copies.assign_number(slot_weights, 1, stream)
+            one_row_each = out.strided((out.shape[0], 1, out.shape[1]), (out.strides[0], *out.strides))
+            multiply(one_row_each, slot_weights.mT, Factor(right))
     if out := gradients.get("x"):
         multiply(tokens, d_inputs, w_up.mT)  # Nothing reads the tokens any more.
         rows.combine(out, tokens, None, route, stream)
-
-
-def _as_one_row_each(bias: View) -> View:
-    return bias.strided((bias.shape[0], 1, bias.shape[1]), (bias.strides[0], *bias.strides))

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
+from gpurt.dispatch import Runner
 from gpurt.families import hopper
 from gpurt.jit.build import Variant
 from gpurt.operands import CHUNK_BYTES, staging
 from gpurt.ops.moe import gradients, layer
-from gpurt.ops.moe.layer import FirstHalf, InThreePasses, Layer, MoeImplementation
+from gpurt.ops.moe.layer import Layer, MoeImplementation
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.ops.moe.routing import Routing
 from gpurt.ops.ragged_dot import hopper as ragged
-from gpurt.ops.ragged_dot.hopper_kernels import SHORT, TALL, KernelProblem, TiledKernel, is_short
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
-from gpurt.runtime import Queue, Tma, View
+from gpurt.runtime import Queue, View
 
 
 class _Tokens(NamedTuple):
@@ -26,14 +26,8 @@ class _Tokens(NamedTuple):
     row_chunks: int
 
 
-class _Arguments(NamedTuple):
-    tokens: _Tokens
-    rhs: Tma
-    windows: Tma
-    problem: KernelProblem
-
-
-_TALL, _SHORT = (TiledKernel("moe/hopper.cu", _Arguments, each.shape).changed(cluster=1) for each in (TALL, SHORT))
+_TALL = ragged.TiledKernel("moe/hopper.cu", ragged.kernel_arguments(_Tokens), ragged.TALL.shape).changed(cluster=1)
+_SHORT = _TALL._replace(shape=ragged.SHORT.shape)
 
 
 def _refusal(problem: MoeProblem) -> str | None:
@@ -59,35 +53,27 @@ def _can_fuse(problem: MoeProblem) -> bool:
     return problem.w_up.data.dtype in hopper.WIDE_TYPES and whole_chunks and fits_32_bits
 
 
-class _InOnePass:
-    def __init__(self, problem: MoeProblem, product: RaggedProblem) -> None:
-        kernel = _SHORT if is_short(product) else _TALL
-        self._problem, self.name = problem, f"fused {kernel.shape}"
-        self._launch = ragged.Launcher(product, kernel, activation=problem.activation)
+class _FusedLayer(Layer):
+    FIRST_HALF = "{}, gathering in its loader and activating in its epilogue"
 
-    @property
-    def description(self) -> str:
-        return f"{self._launch.description}, gathering in its loader and activating in its epilogue"
+    def __init__(self, problem: MoeProblem, up: RaggedProblem, second: Runner[RaggedOperands]) -> None:
+        self._fused = ragged.TiledRunner(up, _SHORT if ragged.is_short(up) else _TALL, activation=problem.activation)
+        super().__init__(problem, self._fused, second)
+        self.name = f"fused {self.name}"
 
-    def __call__(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
-        problem, x = self._problem, operands.x
+    def first_half(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
+        problem, x = self.problem, operands.x
         hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
         tokens = _Tokens(x.data, route.tokens, symbols.maximum(x.data.strides[0], 0) // CHUNK_BYTES)
-        self._launch(tokens, RaggedOperands(x, operands.w_up, route.sizes, operands.bias_up), hidden, stream)
+        self._fused.launch(tokens, RaggedOperands(x, operands.w_up, route.sizes, operands.bias_up), hidden, stream)
         return hidden
 
 
-def _first_halves(problem: MoeProblem, product: RaggedProblem) -> Iterator[FirstHalf]:
-    if _can_fuse(problem):
-        yield _InOnePass(problem, product)
-    yield InThreePasses(problem, next(iter(ragged.HOPPER.runners(product))))
-
-
 def _runners(problem: MoeProblem) -> Iterator[Layer]:
-    up, down = layer.products(problem)
-    for first in _first_halves(problem, up):
-        for second in itertools.islice(ragged.HOPPER.runners(down), 2):
-            yield Layer(problem, first, second)
+    (up, down), products = layer.products(problem), ragged.HOPPER.runners
+    if _can_fuse(problem):
+        yield from (_FusedLayer(problem, up, second) for second in itertools.islice(products(down), 2))
+    yield from (Layer(problem, next(iter(products(up))), second) for second in itertools.islice(products(down), 2))
 
 
 # The backward pass may have a product that only the portable ragged dot serves.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 from gpurt import dtypes
 from gpurt.dispatch import Implementation, Runner
@@ -43,51 +42,37 @@ def products(problem: MoeProblem) -> tuple[RaggedProblem, RaggedProblem]:
     return up, up._replace(lhs=hidden, rhs=problem.w_down, bias=problem.bias_down, out_type=problem.unweighted_type)
 
 
-class FirstHalf(Protocol):
-    """From x to the hidden activations, a row for each slot."""
+class Layer:
+    """The runner of a layer, given those of its two ragged dots."""
 
-    name: str
+    FIRST_HALF = "a gather, {}, and the activation"
 
-    @property
-    def description(self) -> str: ...
-    def __call__(self, operands: MoeOperands, route: Routing, stream: Queue) -> View: ...
-
-
-class InThreePasses:
-    def __init__(self, problem: MoeProblem, product: Runner[RaggedOperands]) -> None:
-        self._problem, self._product, self.name = problem, product, product.name
+    def __init__(self, problem: MoeProblem, first: Runner[RaggedOperands], second: Runner[RaggedOperands]) -> None:
+        self.problem, self._first, self._second, self.name = problem, first, second, f"{first.name} {second.name}"
 
     @property
     def description(self) -> str:
-        return f"a gather, {self._product.description}, and the activation"
+        between = "quantization, and " if _quantized_hidden(self.problem) else ""
+        return f"{self.FIRST_HALF.format(self._first.description)}; then {between}{self._second.description}"
 
-    def __call__(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
-        problem = self._problem
+    def first_half(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
+        """From x to the hidden activations, a row for each slot."""
+        problem = self.problem
         inputs = staging.padded(stream, (problem.pairs, problem.w_up.data.shape[2]), problem.dtype)
         if inputs.size:
             tokens = rows.gather(operands.x, route, stream)
-            self._product(RaggedOperands(tokens, operands.w_up, route.sizes, operands.bias_up), inputs, stream)
+            self._first(RaggedOperands(tokens, operands.w_up, route.sizes, operands.bias_up), inputs, stream)
         hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
         rows.activate(hidden, inputs, problem.activation, route, stream)
         return hidden
 
-
-class Layer:
-    def __init__(self, problem: MoeProblem, first: FirstHalf, second: Runner[RaggedOperands]) -> None:
-        self._problem, self._first, self._second, self.name = problem, first, second, f"{first.name} {second.name}"
-
-    @property
-    def description(self) -> str:
-        between = "quantization, and " if _quantized_hidden(self._problem) else ""
-        return f"{self._first.description}; then {between}{self._second.description}"
-
     def __call__(self, operands: MoeOperands, out: View, stream: Queue) -> None:
-        problem = self._problem
+        problem = self.problem
         if not problem.pairs or not problem.experts:
             copies.assign_number(out, 0, stream)
             return
         route = routing.sort(operands.expert_ids, problem.experts, stream)
-        hidden = Factor(self._first(operands, route, stream))
+        hidden = Factor(self.first_half(operands, route, stream))
         if quantized := _quantized_hidden(problem):
             scaled = quantized.join(outputs.allocated(quantized, stream, purpose="scratch"))
             quantize_into(scaled, hidden.data, None, stream)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpurt.backends.protocol import Target
 from gpurt.jit.build import Variant
 from gpurt.ops.moe import gradients, layer, routing, rows
-from gpurt.ops.moe.layer import InThreePasses, Layer, MoeImplementation
+from gpurt.ops.moe.layer import Layer, MoeImplementation
 from gpurt.ops.moe.problem import MoeProblem
 from gpurt.ops.ragged_dot import portable
 
@@ -17,7 +17,7 @@ def _default_variants(target: Target) -> list[Variant]:
 
 def _runners(problem: MoeProblem) -> Iterator[Layer]:
     for first, second in zip(*map(portable.PORTABLE.runners, layer.products(problem)), strict=False):
-        yield Layer(problem, InThreePasses(problem, first), second)
+        yield Layer(problem, first, second)
 
 
 PORTABLE = MoeImplementation(

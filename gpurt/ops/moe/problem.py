@@ -11,10 +11,12 @@ from gpurt.dispatch.dry_runs import Address
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
 from gpurt.operands import ArrayOutput, Factor, FactorSpec, Operand, Scaled, Spec, as_factor, checks, limits, rescaling
-from gpurt.ops.moe import activations
 from gpurt.ops.ragged_dot.sizes import uneven_shares
 from gpurt.runtime import Device, View, importing
 from gpurt.runtime.arrays.array import asarray
+
+GATED = ("swiglu", "geglu", "gpt_oss")
+_ACTIVATIONS = (*GATED, "gelu", "relu")
 
 
 class MoeOperands(NamedTuple):
@@ -107,36 +109,32 @@ def describe(
     activation: str = "swiglu",
     precision: str = "highest",
 ) -> tuple[MoeProblem, MoeOperands]:
-    operands = MoeOperands(
-        as_factor(x, "moe: x"),
-        as_factor(w_up, "moe: w_up"),
-        as_factor(w_down, "moe: w_down"),
-        importing.view(expert_ids, "moe: expert_ids"),
-        importing.view(weights, "moe: weights"),
-        None if bias_up is None else importing.view(bias_up, "moe: bias_up"),
-        None if bias_down is None else importing.view(bias_down, "moe: bias_down"),
-    )
+    factors = as_factor(x, "moe: x"), as_factor(w_up, "moe: w_up"), as_factor(w_down, "moe: w_down")
+    routing = importing.view(expert_ids, "moe: expert_ids"), importing.view(weights, "moe: weights")
+    bias_up = None if bias_up is None else importing.view(bias_up, "moe: bias_up")
+    bias_down = None if bias_down is None else importing.view(bias_down, "moe: bias_down")
+    operands = MoeOperands(*factors, *routing, bias_up, bias_down)
     device = checks.common_device("moe", operands.arrays())
-    x, w_up, w_down = (factor.data for factor in operands[:3])
-    activation = settings.one_of(activation, activations.NAMES, "moe: activation")
+    x, w_up, w_down = (factor.data for factor in factors)
+    activation = settings.one_of(activation, _ACTIVATIONS, "moe: activation")
     _check_experts(x.shape, w_up.shape, w_down.shape, activation)
-    _check_routing(x.shape[0], operands.expert_ids, operands.weights)
+    _check_routing(x.shape[0], *routing)
     hidden = (*operands.expert_ids.shape, max(w_up.shape[1:]))  # what lies between the products
     limits.check_elements("moe", x=x.shape, w_up=w_up.shape, **{"the layer's scratch": hidden})
     dtype = checks.product_type("moe", {"x": x.dtype, "w_up": w_up.dtype}, checks.FLOATS)
     checks.check_type("moe: w_down", w_down.dtype, (dtype, *dtypes.FP8))
-    for name, bias, matrices in (("bias_up", operands.bias_up, w_up), ("bias_down", operands.bias_down, w_down)):
+    for name, bias, matrices in (("bias_up", bias_up, w_up), ("bias_down", bias_down, w_down)):
         if bias and bias.shape != matrices.shape[::2]:
             raise ValueError(f"moe: {name} has shape {bias.shape}, and must be {matrices.shape[::2]}")
         if bias:
             checks.check_type(f"moe: {name}", bias.dtype, checks.FLOATS)
     tf32 = checks.permits_tf32("moe", precision) and dtype is dtypes.FLOAT32
-    specs = *map(Factor.spec, operands[:3]), *(array and Spec.of(array) for array in operands[3:])
+    specs = *map(Factor.spec, factors), *(array and Spec.of(array) for array in operands[3:])
     return MoeProblem._make((device, *specs, activation, dtype, tf32)), operands
 
 
 def _check_experts(x: Ints, w_up: Ints, w_down: Ints, activation: str) -> None:
-    gates = 2 if activation in activations.GATED else 1
+    gates = 2 if activation in GATED else 1
     has_ranks = (len(x), len(w_up), len(w_down)) == (2, 3, 3)
     if not has_ranks or w_down[2] != x[1] or w_up != (w_down[0], x[1], gates * w_down[1]):
         layouts = f"x [t, h], w_up [e, h, {'2i' if gates == 2 else 'i'}] and w_down [e, i, h]"

@@ -1,16 +1,48 @@
 """A layer in NumPy, forward and backward: the cpu device's implementation, and the op's definition."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from gpurt.families import host
 from gpurt.operands import Values, rescaling
-from gpurt.ops.moe import activations
 from gpurt.ops.moe.layer import MoeImplementation
-from gpurt.ops.moe.problem import MoeOperands, MoeProblem
+from gpurt.ops.moe.problem import GATED, MoeOperands, MoeProblem
 from gpurt.runtime import Queue, View, copies, host_view
+
+_LIMIT, _SLOPE = 7, 1.702  # gpt-oss's
+_LINEAR, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # gelu's
+_Activated: TypeAlias = tuple[Values, Values, Values]  # the value, and its derivatives by the gate and by the up
+
+
+def _halves(activation: str, inputs: Values) -> tuple[Values, Values]:
+    """Views of the gates and the ups. Without a gate, the ups are ones."""
+    if activation not in GATED:
+        return inputs, np.ones_like(inputs)
+    width = inputs.shape[1] // 2
+    return (inputs[:, ::2], inputs[:, 1::2]) if activation == "gpt_oss" else (inputs[:, :width], inputs[:, width:])
+
+
+def _activate(activation: str, inputs: Values) -> _Activated:
+    """See kernels_src/moe/activation.cuh."""
+    gate, up = _halves(activation, inputs)
+    if activation == "relu":
+        return np.where(gate < 0, 0, gate), (gate > 0) * up, up
+    if activation == "swiglu":
+        return _times_sigmoid(gate, gate, 1, up)
+    if activation == "gpt_oss":
+        low = np.minimum(gate, _LIMIT)
+        value, by_gate, by_up = _times_sigmoid(low, _SLOPE * low, _SLOPE, np.clip(up, -_LIMIT, _LIMIT) + 1)
+        return value, np.where(gate > _LIMIT, 0, by_gate), np.where(abs(up) > _LIMIT, 0, by_up)
+    return _times_sigmoid(gate, _LINEAR * gate * (1 + _CUBIC * gate**2), _LINEAR * (1 + 3 * _CUBIC * gate**2), up)
+
+
+def _times_sigmoid(x: Values, inner: Values, slope: Values | float, factor: Values) -> _Activated:
+    sig = 1 / (1 + np.exp(-inner))
+    return x * sig * factor, (sig + x * sig * (1 - sig) * slope) * factor, x * sig
 
 
 class HostLayer:
@@ -19,7 +51,8 @@ class HostLayer:
     def __init__(self, operands: MoeOperands, activation: str, acc: type = np.float32) -> None:
         self._x, self._w_up, self._w_down = (rescaling.host_reader(factor, np.dtype(acc)) for factor in operands[:3])
         self._ids, self._weights = host_view(operands.expert_ids), host_view(operands.weights)
-        self._bias_up, self._bias_down = (None if bias is None else host_view(bias) for bias in operands[5:])
+        up, down = (None if bias is None else host_view(bias) for bias in operands[5:])
+        self._biases = {"up": up, "down": down}
         self._experts, self._activation, self._acc = operands.w_up.data.shape[0], activation, acc
 
     @np.errstate(all="ignore")
@@ -27,8 +60,8 @@ class HostLayer:
         x = self._x()
         total = np.zeros_like(x)
         for expert, (tokens, _), weights in self._routes():
-            hidden = activations.activate(self._activation, self._inputs(x[tokens], expert)).value
-            np.add.at(total, tokens, weights * self._results(hidden, expert))
+            hidden = _activate(self._activation, self._linear("up", x[tokens], expert))[0]
+            np.add.at(total, tokens, weights * self._linear("down", hidden, expert))
         copies.assign(out, total)
 
     @np.errstate(all="ignore")
@@ -40,11 +73,11 @@ class HostLayer:
             gradient[...] = 0
         for expert, pairs, weights in self._routes():
             rows, incoming = x[pairs[0]], d_out[pairs[0]].astype(x.dtype)
-            inputs = self._inputs(rows, expert)
-            hidden, by_gate, by_up = activations.activate(self._activation, inputs)
+            inputs = self._linear("up", rows, expert)
+            hidden, by_gate, by_up = _activate(self._activation, inputs)
             d_results = weights * incoming
             d_hidden, d_inputs = d_results @ self._w_down(expert).T, np.empty_like(inputs)
-            for half, slope in zip(activations.halves(self._activation, d_inputs), (by_gate, by_up), strict=True):
+            for half, slope in zip(_halves(self._activation, d_inputs), (by_gate, by_up), strict=True):
                 half[...] = d_hidden * slope
             np.add.at(d_x, pairs[0], d_inputs @ self._w_up(expert).T)
             for name, left, right in (("up", rows, d_inputs), ("down", hidden, d_results)):
@@ -53,7 +86,7 @@ class HostLayer:
                 if f"bias_{name}" in gradients:
                     gradients[f"bias_{name}"][expert] = right.sum(0)
             if "weights" in gradients:
-                gradients["weights"][pairs] = (incoming * self._results(hidden, expert)).sum(1)
+                gradients["weights"][pairs] = (incoming * self._linear("down", hidden, expert)).sum(1)
         if "x" in gradients:
             gradients["x"][...] = d_x
 
@@ -64,13 +97,9 @@ class HostLayer:
                 pairs = np.nonzero(self._ids == expert)
                 yield expert, pairs, self._weights[pairs].astype(self._acc)[:, None]
 
-    def _inputs(self, rows: Values, expert: int) -> Values:
-        return self._biased(rows @ self._w_up(expert), self._bias_up, expert)
-
-    def _results(self, hidden: Values, expert: int) -> Values:
-        return self._biased(hidden @ self._w_down(expert), self._bias_down, expert)
-
-    def _biased(self, product: Values, bias: Values | None, expert: int) -> Values:
+    def _linear(self, name: str, rows: Values, expert: int) -> Values:
+        """The expert's "up" or "down" product, with its bias."""
+        product, bias = rows @ (self._w_up if name == "up" else self._w_down)(expert), self._biases[name]
         return product if bias is None else product + bias[expert].astype(self._acc)
 
 

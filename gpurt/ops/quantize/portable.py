@@ -17,15 +17,9 @@ from gpurt.runtime.arrays.elementwise import THREADS, Shape, Strided
 _USUALLY_HELD, _MOST_HELD = 4, 16  # chunks, in one thread's registers
 
 
-class _FindAmaxArguments(NamedTuple):
+class _AmaxArguments(NamedTuple):
     shape: Shape
-    x: Strided
-    amax: Strided
-
-
-class _ToScalesArguments(NamedTuple):
-    shape: Shape
-    scales: Strided
+    array: Strided  # the values that give amax, or the scales that it gives
     amax: Strided
 
 
@@ -51,8 +45,8 @@ class _BlocksArguments(NamedTuple):
     block: _Block
 
 
-_FIND_AMAX = Variant("fp8/find_amax.cu", "find_amax", _FindAmaxArguments)
-_TO_SCALES = Variant("fp8/to_scales.cu", "to_scales", _ToScalesArguments)
+_FIND_AMAX = Variant("fp8/find_amax.cu", "find_amax", _AmaxArguments)
+_TO_SCALES = Variant("fp8/to_scales.cu", "to_scales", _AmaxArguments)
 _DIVIDE = Variant("fp8/divide.cu", "divide", _DivideArguments)
 _QUANTIZE_BLOCKS = Variant("fp8/quantize_blocks.cu", "quantize_blocks", _BlocksArguments)
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from gpurt import dtypes
 from gpurt.families import host
-from gpurt.families.host import Computation
 from gpurt.operands import ScaledView, Values
 from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem
 from gpurt.runtime import View, copies, host_view
@@ -22,7 +21,7 @@ def compute(scales: Values, codes: Values, x: Values, finds_scales: bool) -> Non
         copies.assign(codes, np.asarray(np.clip(values / scales, -largest, largest)))
 
 
-def prepare(problem: QuantizeProblem, operands: QuantizeOperands, out: ScaledView) -> Computation:
+def prepare(problem: QuantizeProblem, operands: QuantizeOperands, out: ScaledView) -> host.Computation:
     scale = host_view(out.scale)
     given = host_view(operands.scale) if isinstance(operands.scale, View) else operands.scale
     pieces = [[host_view(array) for array in piece] for piece in out.factor.pieces(operands.x)]

@@ -7,10 +7,7 @@ import numpy as np
 from gpurt import dtypes
 from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
-from gpurt.operands.checks import FLOATS
-from gpurt.operands.factors import FactorSpec
-from gpurt.operands.scaled import Scaled
-from gpurt.operands.specs import Spec
+from gpurt.operands import FLOATS, FactorSpec, Scaled, Spec
 from gpurt.ops.quantize import quantize
 from gpurt.ops.ragged_dot import reference
 from gpurt.ops.ragged_dot.problem import RaggedProblem, describe
@@ -35,11 +32,10 @@ def _to_check(small: bool) -> list[Example]:
     m, k, n = 260 * scale, 144 * scale, 136 * scale
     examples = []
     for dtype in FLOATS:
+        bias = normal(dtype, 6, n)
         examples += [
             _example("prefill", normal(dtype, m, k), normal(dtype, 4, n, k).mT, prefill),
-            _example(
-                "decode with bias", normal(dtype, 15, k), normal(dtype, 6, k, n), decode, bias=normal(dtype, 6, n)
-            ),
+            _example("decode with bias", normal(dtype, 15, k), normal(dtype, 6, k, n), decode, bias=bias),
             _example("weight gradient", normal(dtype, m, k).T, normal(dtype, m, n), prefill),
         ]
     for fp8 in (dtypes.E4M3FN, dtypes.E4M3FNUZ):

@@ -1,20 +1,106 @@
 """Ragged dot on Hopper's wgmma and TMA, through kernels_src/ragged_dot/hopper*.cu."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 from gpurt import dtypes
 from gpurt.backends.protocol import Target, TensorMap
 from gpurt.dispatch import Implementation, Runner
+from gpurt.dtypes import DType
 from gpurt.families import hopper
-from gpurt.families.hopper import BOX_BYTES, COLUMNS, checked_stride
+from gpurt.families.hopper import BOX_BYTES, COLUMNS, WIDE_TYPES, Output, Tiling, checked_stride
 from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
-from gpurt.ops.ragged_dot import hopper_gradient, hopper_kernels, layouts
-from gpurt.ops.ragged_dot.hopper_kernels import KernelProblem, Scaling, TiledKernel
+from gpurt.layout import round_up
+from gpurt.operands import BLOCK
+from gpurt.ops.ragged_dot import hopper_gradient, layouts
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.ragged_dot.sizes import GroupSizes
 from gpurt.runtime import Queue, Tma, View, launch
+
+_NATIVE_FP8 = (dtypes.E4M3FN, dtypes.E5M2)
+_MOST_IN_SHORT_TILES = 1024  # rows
+
+
+class _KernelProblem(NamedTuple):
+    sizes: GroupSizes
+    bias: Matrix
+    out: Output
+    tile_counter: View
+    m: int
+    n: int
+    k: int
+    clears: bool
+
+
+class _Scaling(NamedTuple):
+    lhs: Scales
+    rhs: Scales
+
+
+def kernel_arguments(lhs: type, **last: type) -> type:
+    """The arguments of a kernel on hopper.cuh. They differ in how lhs is given, and in any scales that come last."""
+    fields = {"lhs": lhs, "rhs": Tma, "windows": Tma, "problem": _KernelProblem, **last}
+    return NamedTuple("_Arguments", fields.items())  # type: ignore[return-value]
+
+
+class TiledKernel(NamedTuple):
+    path: str
+    arguments: type
+    shape: Tiling
+
+    def changed(self, **tiling: int) -> Self:
+        return self._replace(shape=self.shape._replace(**tiling))
+
+    def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:
+        """``along_k`` says whether any scale varies that way."""
+        if lhs in dtypes.FP8:
+            more = round_up(4 * (self.shape.rows + 1), 1024)  # a stage's scales
+        elif rhs in dtypes.FP8:
+            more = self.shape.rows * BOX_BYTES  # a second box of tokens
+        else:
+            more = 0
+        variant = Variant(self.path, "ragged_dot", self.arguments).also(lhs=lhs, rhs=rhs, out=out, bias=bias or out)
+        variant = variant.also(has_bias=bool(bias), rhs_major=major, along_k=along_k and lhs in dtypes.FP8)
+        return variant.also(**self.shape.defines(out, more))
+
+
+_WIDE = partial(TiledKernel, "ragged_dot/hopper.cu", kernel_arguments(Tma))
+_FP8 = partial(TiledKernel, "ragged_dot/hopper_fp8.cu", kernel_arguments(Tma, scaling=_Scaling))
+_FP8_BLOCKS = partial(TiledKernel, "ragged_dot/hopper_blocks.cu", kernel_arguments(Tma, scaling=_Scaling))
+_WIDENING = partial(TiledKernel, "ragged_dot/hopper_widening.cu", kernel_arguments(Tma, scales=Scales))
+
+TALL = _WIDE(Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128))
+SHORT = _WIDE(Tiling(rows=64, stages=8, cluster=1, load_rows=16))
+_TALL_FP8 = _FP8(Tiling(rows=192, stages=4, cluster=2, load_rows=64))
+_SHORT_FP8 = _FP8(SHORT.shape._replace(subtile_bytes=4 << 10))
+_BLOCKS = _FP8_BLOCKS(Tiling(rows=256, stages=4, cluster=2, load_rows=64, subtile_bytes=4 << 10, row_unit=128))
+_TALL_WIDENING = _WIDENING(Tiling(rows=128, stages=4, cluster=2, load_rows=64))
+_SHORT_WIDENING = _WIDENING(Tiling(rows=32, stages=8, cluster=1, load_rows=16, subtile_bytes=4 << 10))
+
+
+def _default_variants(target: Target) -> list[Variant]:
+    if hopper.refusal(target):
+        return []
+    bf16, fp8 = dtypes.BFLOAT16, dtypes.E4M3FN
+    wide = [(kernel, dtype, major) for kernel in (TALL, SHORT) for dtype in WIDE_TYPES for major in ("k", "mn")]
+    narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (_BLOCKS, True), (_SHORT_FP8, True)]
+    return [
+        *(kernel.variant(dtype, dtype, dtype, None, major, False) for kernel, dtype, major in wide),
+        *(kernel.variant(fp8, fp8, bf16, None, "k", along_k) for kernel, along_k in narrow),
+        *(kernel.variant(bf16, fp8, bf16, None, "k", False) for kernel in (_TALL_WIDENING, _SHORT_WIDENING)),
+        *hopper_gradient.default_variants(),
+    ]
+
+
+def _along_k(problem: RaggedProblem) -> bool:
+    return problem.lhs.varies_along(1) or problem.rhs.varies_along(1)
+
+
+def _differs_by_column(problem: RaggedProblem) -> bool:
+    """Whether the weights' scales change within a tile."""
+    return problem.rhs.varies_along(2) and problem.rhs.extents[2] % COLUMNS != 0
 
 
 def _refusal(problem: RaggedProblem) -> str | None:
@@ -22,11 +108,41 @@ def _refusal(problem: RaggedProblem) -> str | None:
         return reason
     if not problem.k or not problem.groups:
         return "needs k and the number of groups to be at least 1"
-    return hopper_gradient.refusal(problem) if problem.splits_k else hopper_kernels.refusal(problem)
+    if problem.splits_k:
+        return hopper_gradient.refusal(problem)
+    lhs, rhs = problem.lhs.data.dtype, problem.rhs.data.dtype
+    if lhs not in WIDE_TYPES and not (lhs in _NATIVE_FP8 and rhs in _NATIVE_FP8):
+        return (
+            f"needs lhs in bfloat16 or float16, or both operands in float8_e4m3fn or float8_e5m2, not {lhs} and {rhs}"
+        )
+    major, chunked = weight_order(problem.rhs.data)
+    if not chunked or problem.rhs.data.is_broadcast():
+        return "needs rhs contiguous along k or n, with its address and other strides positive multiples of 16 bytes"
+    if rhs in dtypes.FP8 and major != "k":
+        return "needs an fp8 rhs to be contiguous along k"
+    if any(factor.varies_along(1) and factor.extents[1] % BLOCK for factor in (problem.lhs, problem.rhs)):
+        return f"needs scales that vary along k to do so in multiples of {BLOCK}"
+    if lhs in dtypes.FP8 and problem.rhs.varies_along(1) and _differs_by_column(problem):
+        return f"needs scales of rhs that vary along k to cover multiples of {COLUMNS} columns"
+    return None
 
 
-def _default_variants(target: Target) -> list[Variant]:
-    return [] if hopper.refusal(target) else [*hopper_kernels.default_variants(), *hopper_gradient.default_variants()]
+def is_short(problem: RaggedProblem) -> bool:
+    """Only the device knows whether all the rows are in one group, so short tiles must cost little even then."""
+    return problem.has_few_rows and problem.m <= _MOST_IN_SHORT_TILES
+
+
+def _candidates(problem: RaggedProblem) -> list[TiledKernel]:
+    """The best guess first."""
+    if problem.rhs.data.dtype in WIDE_TYPES:
+        tall, short = [TALL, TALL.changed(held=0), TALL.changed(cluster=1)], SHORT
+    elif problem.lhs.data.dtype in WIDE_TYPES:
+        tall, short = [_TALL_WIDENING], _SHORT_WIDENING
+    elif _along_k(problem) and not _differs_by_column(problem):
+        tall, short = [_BLOCKS, _TALL_FP8], _SHORT_FP8
+    else:
+        tall, short = [_TALL_FP8], _SHORT_FP8
+    return [short, *tall] if is_short(problem) else [*tall, short]
 
 
 def _tokens_map(lhs: View, box_rows: int) -> Tma:
@@ -42,49 +158,42 @@ def _weights_map(rhs: View, major: str) -> Tma:
     return Tma(TensorMap(rhs.itemsize, extents, strides, (BOX_BYTES // rhs.itemsize, COLUMNS // 2)), rhs)
 
 
-class Launcher:
-    """Launches any kernel that is built on hopper.cuh. They differ in their first and last arguments."""
+class TiledRunner:
+    """Runs any kernel that is built on hopper.cuh. One that reads its tokens in its own way uses ``launch`` alone."""
 
     def __init__(self, problem: RaggedProblem, kernel: TiledKernel, **defines: str) -> None:
-        self._problem, self._shape, self._variant = problem, kernel.shape, kernel.variant_for(problem).also(**defines)
+        self._problem, self._shape, self.name = problem, kernel.shape, str(kernel.shape)
+        lhs, rhs, bias = problem.lhs.data, problem.rhs.data, problem.bias and problem.bias.dtype
+        variant = kernel.variant(lhs.dtype, rhs.dtype, problem.out_type, bias, weight_order(rhs)[0], _along_k(problem))
+        self._variant = variant.also(**defines)
         self._blocks = kernel.shape.blocks(problem.device, problem.most_row_tiles(kernel.shape.rows), problem.n)
 
     @property
     def description(self) -> str:
         return self._shape.describe(self._blocks)
 
-    def __call__(self, tokens: Any, operands: RaggedOperands, out: View, stream: Queue, *scaling: Any) -> None:
-        problem, variant, sizes = self._problem, self._variant, GroupSizes.of(operands.sizes, stream)
-        windows, output = hopper.output(out, self._shape)
-        extents = problem.m, problem.n, problem.k, problem.clears
-        described = KernelProblem(sizes, Matrix.of(operands.bias), output, hopper.tile_counter(stream), *extents)
-        weights = _weights_map(operands.rhs.data, weight_order(problem.rhs.data)[0])
-        arguments = variant.arguments(tokens, weights, windows, described, *scaling)
-        launch(stream, variant, self._blocks, hopper.THREADS, arguments, hopper.shared_bytes(variant))
-
-
-class _Runner:
-    def __init__(self, problem: RaggedProblem, kernel: TiledKernel) -> None:
-        self._problem, self._shape, self._launch = problem, kernel.shape, Launcher(problem, kernel)
-        self.name = str(kernel.shape)
-
-    @property
-    def description(self) -> str:
-        return self._launch.description
-
     def __call__(self, operands: RaggedOperands, out: View, stream: Queue) -> None:
         lhs = layouts.routes(self._problem)[0].take(operands.lhs, stream)
         if layouts.needs_row_scales(self._problem):
             lhs = layouts.with_row_scales(lhs, stream)
         scales = [Scales.of(factor) for factor in (lhs, operands.rhs.mT) if factor.data.dtype in dtypes.FP8]
-        scaling = [Scaling(*scales)] if len(scales) == 2 else scales
-        self._launch(_tokens_map(lhs.data, self._shape.load_rows), operands, out, stream, *scaling)
+        scaling = [_Scaling(*scales)] if len(scales) == 2 else scales
+        self.launch(_tokens_map(lhs.data, self._shape.load_rows), operands, out, stream, *scaling)
+
+    def launch(self, tokens: Any, operands: RaggedOperands, out: View, stream: Queue, *scaling: Any) -> None:
+        problem, variant, sizes = self._problem, self._variant, GroupSizes.of(operands.sizes, stream)
+        windows, output = hopper.output(out, self._shape)
+        extents = problem.m, problem.n, problem.k, problem.clears
+        described = _KernelProblem(sizes, Matrix.of(operands.bias), output, hopper.tile_counter(stream), *extents)
+        weights = _weights_map(operands.rhs.data, weight_order(problem.rhs.data)[0])
+        arguments = variant.arguments(tokens, weights, windows, described, *scaling)
+        launch(stream, variant, self._blocks, hopper.THREADS, arguments, hopper.shared_bytes(variant))
 
 
 def _runners(problem: RaggedProblem) -> Iterator[Runner[RaggedOperands]]:
     if problem.splits_k:
         return hopper_gradient.runners(problem)
-    return (_Runner(problem, kernel) for kernel in hopper_kernels.candidates(problem))
+    return (TiledRunner(problem, kernel) for kernel in _candidates(problem))
 
 
 HOPPER = Implementation("hopper", _runners, _refusal, _default_variants)

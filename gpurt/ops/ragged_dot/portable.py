@@ -74,28 +74,20 @@ class _Inputs(NamedTuple):
         direct = self.rhs_chunked and self.lhs is self.rhs is dtype
         return portable.candidates(target, dtype, self.tf32, few_rows, direct, self.scaled)
 
-    def variant(self, target: Target, shape: Tiling, out_type: DType, bias: DType) -> Variant:
-        dtype = self.in_tiles(target)
-        return (_GRADIENT if self.splits_k else _FORWARD).also(
-            lhs=self.lhs,
-            rhs=self.rhs,
-            in_=dtype,
-            out=out_type,
-            bias=bias,
-            lhs_major="mn" if self.splits_k else "k",
-            rhs_major=self.rhs_major,
-            rhs_chunked=self.rhs_chunked,
-            tf32=self.tf32,
-            scaled=self.scaled,
-            tiling=shape.define(),
-            shared_bytes=shape.shared_bytes(dtype, out_type, self.scaled),
+    def variant(self, target: Target, shape: Tiling, out_type: DType, bias: DType, has_bias: bool) -> Variant:
+        dtype, (kernel, lhs_major) = self.in_tiles(target), (_GRADIENT, "mn") if self.splits_k else (_FORWARD, "k")
+        shared = shape.shared_bytes(dtype, out_type, self.scaled)
+        return (
+            kernel.also(lhs=self.lhs, rhs=self.rhs, in_=dtype, out=out_type, bias=bias)
+            .also(lhs_major=lhs_major, rhs_major=self.rhs_major, rhs_chunked=self.rhs_chunked)
+            .also(tf32=self.tf32, scaled=self.scaled, tiling=shape.define(), shared_bytes=shared, has_bias=has_bias)
         )
 
 
 def _default_variants(target: Target) -> list[Variant]:
     def variant(inputs: _Inputs, few_rows: bool) -> Variant:
         out = inputs.lhs if inputs.lhs in FLOATS else dtypes.BFLOAT16
-        return inputs.variant(target, inputs.tilings(target, few_rows)[0], out, out).also(has_bias=False)
+        return inputs.variant(target, inputs.tilings(target, few_rows)[0], out, out, has_bias=False)
 
     fp8 = dtypes.resolve(next(iter(target.fp8_types), dtypes.E4M3FN))
     forward = [_Inputs(dtype, dtype, major) for dtype in FLOATS for major in ("k", "mn")]
@@ -128,9 +120,7 @@ class _Runner:
             arguments = _GradientArguments(*factors, sizes, Batch.of(out), *extents)
         else:
             arguments = _Arguments(*factors, sizes, Matrix.of(bias), Matrix.of(out), *extents, problem.clears)
-        variant = inputs.variant(info, shape, out.dtype, bias.dtype if bias else problem.dtype).also(
-            has_bias=bool(bias)
-        )
+        variant = inputs.variant(info, shape, out.dtype, bias.dtype if bias else problem.dtype, bool(bias))
         threads, shared = shape.threads(info), shape.shared_bytes(inputs.in_tiles(info), out.dtype, inputs.scaled)
         tiles = problem.most_row_tiles(shape.rows) * ceil_div(problem.n, shape.columns)
         blocks = symbols.minimum(resident_blocks(stream, variant, threads, shared), tiles)

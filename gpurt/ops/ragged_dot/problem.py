@@ -8,19 +8,7 @@ import numpy as np
 from gpurt import dtypes, symbols
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints, ceil_div, next_power_of_two
-from gpurt.operands import (
-    FLOATS,
-    MAX_EXTENT,
-    ArrayOutput,
-    Factor,
-    FactorSpec,
-    Operand,
-    Scaled,
-    Spec,
-    as_factor,
-    checks,
-    limits,
-)
+from gpurt.operands import FLOATS, ArrayOutput, Factor, FactorSpec, Operand, Scaled, Spec, as_factor, checks, limits
 from gpurt.ops.ragged_dot import sizes
 from gpurt.ops.ragged_dot.sizes import Sizes
 from gpurt.runtime import Device, View, importing
@@ -83,27 +71,17 @@ class RaggedProblem(NamedTuple):
         return ceil_div(self.m, rows) + symbols.minimum(self.groups or 1, self.m or 1) - 1
 
     def fixed(self) -> dict[str, Any]:
-        shape = self.output.shape if self.splits_k else self.rhs.data.shape
-        return {
-            "the device": self.device,
-            "the ragged axis": "k" if self.splits_k else "m",
-            "the result's shape" if self.splits_k else "rhs's shape": shape,
-            "lhs's dtype": self.lhs.data.dtype,
-            "rhs's dtype": self.rhs.data.dtype,
-            "bias": self.bias and self.bias.dtype,
-        }
+        shape = {"the result's shape": self.output.shape} if self.splits_k else {"rhs's shape": self.rhs.data.shape}
+        types = {"lhs's dtype": self.lhs.data.dtype, "rhs's dtype": self.rhs.data.dtype}
+        axis, bias = "k" if self.splits_k else "m", self.bias and self.bias.dtype
+        return {"the device": self.device, "the ragged axis": axis, **shape, **types, "bias": bias}
 
     def options(self) -> dict[str, Any]:
         return {"out_dtype": self.out_type, "precision": "tf32" if self.tf32 else "highest"}
 
     def bucket(self) -> object:
-        return (
-            self.lhs.bucket(),
-            self.rhs.bucket(),
-            self.bias and self.bias.dtype,
-            next_power_of_two(self.groups),
-            self[5:],
-        )
+        bias = self.bias and self.bias.dtype
+        return self.lhs.bucket(), self.rhs.bucket(), bias, next_power_of_two(self.groups), self[5:]
 
     def operands(self, make: Callable[[Spec], View]) -> RaggedOperands:
         total, shares = self.k if self.splits_k else self.m, sizes.uneven_shares(self.groups)
@@ -142,21 +120,20 @@ def describe(
     operands = RaggedOperands(lhs, rhs, given := sizes.read(group_sizes), bias)
     device = checks.common_device("ragged_dot", operands.arrays())
     groups = given.shape[0] if isinstance(given, View) else len(given)
-    _check_shapes(lhs.data.shape, rhs.data.shape, bias.shape if bias else None, groups)
+    check_shapes(lhs.data.shape, rhs.data.shape, bias.shape if bias else None, groups)
     dtype = checks.product_type("ragged_dot", {"lhs": lhs.data.dtype, "rhs": rhs.data.dtype}, FLOATS)
     out_type = dtype if out_dtype is None else checks.check_type("ragged_dot: out_dtype", out_dtype, FLOATS)
     if bias:
         checks.check_type("ragged_dot: bias", bias.dtype, FLOATS)
     tf32 = checks.permits_tf32("ragged_dot", precision) and dtype is dtypes.FLOAT32
-    problem = RaggedProblem(
-        device, lhs.spec(), rhs.spec(), Spec.of(bias) if bias else None, groups, dtype, out_type, tf32
-    )
+    specs = lhs.spec(), rhs.spec(), Spec.of(bias) if bias else None
+    problem = RaggedProblem(device, *specs, groups, dtype, out_type, tf32)
     if not isinstance(given, View):
         symbols.apply(sizes.check, given, *((problem.k, "columns") if problem.splits_k else (problem.m, "rows")))
     return problem, operands
 
 
-def _check_shapes(lhs: Ints, rhs: Ints, bias: Ints | None, groups: int) -> None:
+def check_shapes(lhs: Ints, rhs: Ints, bias: Ints | None, groups: int) -> None:
     if len(lhs) != 2:
         raise ValueError(f"ragged_dot: lhs has shape {lhs}, and must be [m, k]")
     if len(rhs) not in (2, 3):
@@ -176,7 +153,7 @@ def _check_shapes(lhs: Ints, rhs: Ints, bias: Ints | None, groups: int) -> None:
         raise ValueError(f"ragged_dot: bias has shape {bias}, and must be [groups, n] = {(groups, n)}")
     _check_groups(groups)
     if limits.exceeds(*lhs, *rhs):
-        raise ValueError(f"ragged_dot: lhs is {lhs} and rhs {rhs}, but no axis may pass {MAX_EXTENT:,}")
+        raise ValueError(f"ragged_dot: lhs is {lhs} and rhs {rhs}, but no axis may pass {limits.MAX_EXTENT:,}")
     limits.check_elements("ragged_dot", lhs=lhs, rhs=rhs, result=(*[groups] * (not stacked), lhs[0], n))
 
 

@@ -3,26 +3,25 @@
 import numpy as np
 
 from gpurt.families import host
-from gpurt.families.host import Computation
 from gpurt.operands import rescaling
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
 from gpurt.ops.ragged_dot.sizes import clipped_groups
 from gpurt.runtime import View, copies, host_view
 
 
-def prepare(problem: RaggedProblem, operands: RaggedOperands, out: View, sums: type = np.float32) -> Computation:
+def prepare(problem: RaggedProblem, operands: RaggedOperands, out: View, acc: type = np.float32) -> host.Computation:
     """A function that computes ``out`` from the operands' values at the time."""
     target = host_view(out)
     sizes = host_view(operands.sizes) if isinstance(operands.sizes, View) else operands.sizes
     bias = None if operands.bias is None else host_view(operands.bias)
-    read_lhs, read_rhs = (rescaling.host_reader(factor, np.dtype(sums)) for factor in operands[:2])
+    read_lhs, read_rhs = (rescaling.host_reader(factor, np.dtype(acc)) for factor in operands[:2])
 
     def split_m() -> None:
         lhs, covered = read_lhs(), 0
         for group, rows in enumerate(clipped_groups(sizes, len(lhs))):
             if rows.stop > rows.start:
                 product = lhs[rows] @ read_rhs(group)
-                copies.assign(target[rows], product if bias is None else product + bias[group].astype(sums))
+                copies.assign(target[rows], product if bias is None else product + bias[group].astype(acc))
             covered = rows.stop
         target[covered:] = 0
 
