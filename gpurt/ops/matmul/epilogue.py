@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 from gpurt import dtypes, symbols
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.ops.matmul.partitions import Result
+from gpurt.ops.matmul.batches import Result
 from gpurt.ops.matmul.problem import MatmulProblem
 from gpurt.runtime import Queue, View, elementwise, launch, views
 from gpurt.runtime.arrays.elementwise import Shape, Strided

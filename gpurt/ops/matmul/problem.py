@@ -68,10 +68,8 @@ class MatmulProblem(NamedTuple):
         return MatmulOperands(self.a.make(make), self.b.make(make), bias, c, out_scale)
 
     def __str__(self) -> str:
-        extras = (
-            [" + c"] * bool(self.c) + [" + bias"] * bool(self.bias) + [f", {self.activation}"] * bool(self.activation)
-        )
-        return f"{self.a} x {self.b}{''.join(extras)} -> {self.out_type} on {self.device}"
+        extras = " + c" * bool(self.c) + " + bias" * bool(self.bias) + f", {self.activation}" * bool(self.activation)
+        return f"{self.a} x {self.b}{extras} -> {self.out_type} on {self.device}"
 
 
 def describe(
@@ -94,7 +92,11 @@ def describe(
     left, right = as_factor(a, "matmul: a"), as_factor(b, "matmul: b")
     bias = None if bias is None else importing.view(bias, "matmul: bias")
     c = None if c is None else importing.view(c, "matmul: c")
-    scale = _out_scale(planned_scale if out_scale is None else out_scale)
+    out_scale = planned_scale if out_scale is None else out_scale
+    if isinstance(scale := None if out_scale is None else as_scale("matmul: out_scale", out_scale), View):
+        if scale.size != 1:
+            raise ValueError(f"matmul: out_scale has shape {scale.shape}, and must be one number")
+        scale = scale.strided((), ())
     operands = MatmulOperands(left, right, bias, c if beta else None, scale)
     device = checks.common_device("matmul", operands.arrays())
 
@@ -152,11 +154,3 @@ def _as_scalar(what: str, value: complex, itemsize: int) -> complex:
     """A float unless it has an imaginary part. Each part must fit in ``itemsize`` bytes."""
     real = layout.as_float(value.real, what, itemsize)
     return complex(real, layout.as_float(value.imag, what, itemsize)) if value.imag else real
-
-
-def _out_scale(given: Operand | float | None) -> View | float | None:
-    if not isinstance(scale := None if given is None else as_scale("matmul: out_scale", given), View):
-        return scale
-    if scale.size != 1:
-        raise ValueError(f"matmul: out_scale has shape {scale.shape}, and must be one number")
-    return scale.strided((), ())

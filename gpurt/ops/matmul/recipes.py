@@ -14,9 +14,9 @@ from gpurt import dtypes, symbols
 from gpurt.dispatch.dry_runs import DryRun
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.gemm import Arguments, Gemm, Layout, accumulator_type
-from gpurt.operands import CHUNK_BYTES, Factor, ScaledView, staging
-from gpurt.ops.matmul import batches, epilogue, partitions, scales
-from gpurt.ops.matmul.partitions import Result
+from gpurt.operands import BLOCK, CHUNK_BYTES, Factor, ScaledView, staging
+from gpurt.ops.matmul import batches, epilogue, scales
+from gpurt.ops.matmul.batches import Result
 from gpurt.ops.matmul.problem import MatmulOperands, MatmulProblem
 from gpurt.ops.quantize.portable import quantize_into
 from gpurt.runtime import Queue, View, copies, views
@@ -102,11 +102,11 @@ class Execution:
             a, b = self._native("a", a), self._native("b", b)
         elif a.varies_along(-1) or b.varies_along(-1):
             a, b = scales.with_scales_applied(self._stream, a, b, self._problem.dtype)
-        a, b, result = partitions.folded(a, b, result)
+        a, b, result = batches.folded(a, b, result)
         if a.varies_along(-1) or b.varies_along(-1):  # The libraries have no batches of scales.
-            parts = partitions.one_by_one(a, b, result)
-        elif self.recipe.fused and self.recipe.multiple > 1 and partitions.gains_by_staggering(a, b, result):
-            parts = partitions.staggered(self._stream, a, b, result)
+            parts = batches.one_by_one(a, b, result)
+        elif self.recipe.fused and self.recipe.multiple > 1 and batches.gains_by_staggering(a, b, result):
+            parts = batches.staggered(self._stream, a, b, result)
         else:
             parts = iter([(a, b, result)])
         for part in parts:
@@ -117,7 +117,7 @@ class Execution:
         if factor.data.dtype is dtypes.E4M3FN and dtypes.E4M3FNUZ.name in native and abs(self._alpha) < 1e38:
             self._alpha *= 2
             factor = scales.halved_to_fnuz(self._stream, name, factor)
-        if factor.data.dtype.name not in native or not scales.follows_blocks(factor):
+        if factor.data.dtype.name not in native or (factor.varies_along(-1) and factor.extents[-1] % BLOCK):
             raise _Declined
         return factor
 
@@ -177,7 +177,8 @@ class Execution:
             raise _Declined
         modes = "row", "row"
         if a.varies_along(-1) or b.varies_along(-1):
-            modes = "1x128", "128x128" if scales.has_square_blocks(b) else "1x128"
+            is_square = b.varies_along(-1) and (not b.varies_along(-2) or b.extents[-2] % BLOCK == 0)
+            modes = "1x128", "128x128" if is_square else "1x128"
         left = scales.for_library(self._stream, "a", a, modes[0], gemm.m)
         return gemm._replace(scaling=modes), (left, scales.for_library(self._stream, "b", b, modes[1], gemm.n))
 
@@ -202,10 +203,9 @@ class Execution:
 
     def _on_device(self, number: complex, a: View | None, b: View | None, divisor: View | None = None) -> View | None:
         """number * a * b / divisor and then beta, for scales that the engine cannot take. None if there are none."""
-        given = [each for each in (a, b, divisor) if each is not None]
-        if any(each.size > 1 for each in given):
+        if any(each and each.size > 1 for each in (a, b, divisor)):
             raise _Declined
-        return epilogue.scalars(number, self._problem.beta, a, b, divisor, self._stream) if given else None
+        return epilogue.scalars(number, self._problem.beta, a, b, divisor, self._stream) if a or b or divisor else None
 
     def _launch(self, gemm: Gemm, given: Arguments[View]) -> None:
         if not self._multiply(gemm, given, self._stream):

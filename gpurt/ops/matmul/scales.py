@@ -66,21 +66,12 @@ def by_row(stream: Queue, factor: Factor) -> View | None:
     return finer
 
 
-def follows_blocks(factor: Factor) -> bool:
-    return not factor.varies_along(-1) or factor.extents[-1] % BLOCK == 0
-
-
-def has_square_blocks(factor: Factor) -> bool:
-    return factor.varies_along(-1) and (not factor.varies_along(-2) or factor.extents[-2] % BLOCK == 0)
-
-
 def aligned(stream: Queue, scale: View | None) -> View | None:
     """cuBLASLt refuses even a single scale, at launch, unless it is aligned to 16 bytes."""
     if scale is None or not scale.address % CHUNK_BYTES:
         return scale
-    return staging.copied_in(
-        stream, scale, views.new(stream, scale.shape, scale.dtype), "a scale is copied to align it"
-    )
+    stream.note("a scale is copied to align it")
+    return copies.clone(scale, scale.dtype, stream)
 
 
 def for_library(stream: Queue, name: str, factor: Factor, mode: str, rows: int) -> View:
@@ -90,7 +81,8 @@ def for_library(stream: Queue, name: str, factor: Factor, mode: str, rows: int) 
     grid = down, across = ceil_div(true_rows, extents[0]), ceil_div(k, extents[1])
     square = mode == "128x128"
     shape = (ceil_div(rows, BLOCK), round_up(across, SCALE_CHUNK)) if square else (across, rows)
-    if factor.scales is not None and factor.scales.shape == grid and _has_blocks(factor, extents):
+    same_blocks = (factor.extents[axis] == extents[axis] for axis in (0, 1) if factor.varies_along(axis))
+    if factor.scales is not None and factor.scales.shape == grid and all(same_blocks):
         given = factor.scales if square else factor.scales.mT
         dense = given.shape == shape and layout.same_layout(shape, given.strides, layout.dense_strides(shape, 4))
         if dense and not given.address % CHUNK_BYTES:
@@ -102,10 +94,6 @@ def for_library(stream: Queue, name: str, factor: Factor, mode: str, rows: int) 
     if factor.scales is not None:
         _repeat(stream, factor, (whole if square else whole.mT)[:down, :across], extents)
     return whole
-
-
-def _has_blocks(factor: Factor, extents: Ints) -> bool:
-    return all(factor.extents[axis] == extent for axis, extent in enumerate(extents) if factor.varies_along(axis))
 
 
 def _repeat(stream: Queue, factor: Factor, finer: View, extents: Ints) -> None:

@@ -32,11 +32,8 @@ def matmul(
 
     With an fp8 ``out_dtype`` the result is (data, scale), and an operand that requires a gradient is a ValueError.
     """
-    if (
-        out_scale is None
-        and is_direct((a, b), bias, c)
-        and (out_dtype is None or calls.as_dtype(out_dtype) in calls.FLOATS)
-    ):
+    is_unscaled = out_scale is None and (out_dtype is None or calls.as_dtype(out_dtype) in calls.FLOATS)
+    if is_unscaled and is_direct((a, b), bias, c):
         others = bias, c, None, activation, alpha, beta, out_dtype, precision, impl
         return calls.run(_multiply, calls.CONTIGUOUS, a, b, others)
     left, right = factors.as_factor(a, "matmul: a"), factors.as_factor(b, "matmul: b")

@@ -6,7 +6,7 @@ from products import assert_close, exact, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt
-from gpurt.ops.matmul import partitions, recipes
+from gpurt.ops.matmul import batches, recipes
 
 LAYOUTS = ["dense", "transposed", "padded", "stepped", "reversed", "broadcast"]
 
@@ -116,8 +116,8 @@ def test_a_large_result_with_odd_rows_is_written_in_place(library, monkeypatch, 
     device, impl = library
     for module, name in (
         (recipes, "WORTH_ALIGNING_VOLUME"),
-        (partitions, "WORTH_STAGGERING_ROWS"),
-        (partitions, "WORTH_STAGGERING_SIZE"),
+        (batches, "WORTH_STAGGERING_ROWS"),
+        (batches, "WORTH_STAGGERING_SIZE"),
     ):
         monkeypatch.setattr(module, name, 0)
     a, b, bias = (rt.asarray(normal(shape, BF16), device=device) for shape in ((43, 35), (35, n), (n,)))
