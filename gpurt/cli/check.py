@@ -1,6 +1,5 @@
-"""Run every implementation of every op against a float64 reference. Exits with 1 on a mismatch."""
+"""The ``gpurt check`` command."""
 
-import argparse
 import contextlib
 import statistics
 from collections.abc import Callable
@@ -22,30 +21,27 @@ _TIMED_CALLS = 9
 _FAILED = Text("FAILED", "bold red")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cuda:1 or cpu (default: GPURT_DEVICE, else the first GPU)")
-
-
-def run(arguments: argparse.Namespace) -> int:
-    device = devices.device(arguments.device)
+def run(device: str | None) -> int:
+    """Run every implementation of every op against a float64 reference. Exits with 1 on a mismatch."""
+    chosen = devices.device(device)
     cases = [
         (op.name, impl, example)
         for op in registry.all_ops()
-        for example in op.examples.to_check(device.internal.is_small)
+        for example in op.examples.to_check(chosen.internal.is_small)
         for impl in op.implementations
     ]
     rows: list[list[str | Text]] = []
     notes: dict[str, None] = {}
     for op, impl, example in display.progress(cases, len(cases), "Checking"):
         try:
-            rows.append([op, impl, example.label, *_check(op, impl, example, device)])
+            rows.append([op, impl, example.label, *_check(op, impl, example, chosen)])
         except UnsupportedError as refusal:
             notes[f"not run: {refusal}"] = None
         except CompileError as error:
             rows.append([op, impl, example.label, "", "", "", _FAILED])
             notes[str(error)] = None
     columns = ["op", "impl", "case", ">error", ">ms", ">GFLOP/s", "result"]
-    display.table(f"{device}: {device.info.name}", columns, rows)
+    display.table(f"{chosen}: {chosen.info.name}", columns, rows)
     for note in notes:
         display.line(note, "dim")
     failures = sum(row[-1] is _FAILED for row in rows)

@@ -40,9 +40,8 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str | Text
 
 def progress(items: Iterable[T], total: int, description: str) -> Iterable[T]:
     """A bar on a terminal's standard error."""
-    return track(
-        items, description, total, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    )
+    console = Console(stderr=True)
+    return track(items, description, total, console=console, transient=True, disable=not sys.stderr.isatty())
 
 
 def size(nbytes: float) -> str:

@@ -1,6 +1,5 @@
-"""Show the devices, the libraries, and the implementation that each op would use."""
+"""The ``gpurt probe`` command."""
 
-import argparse
 import json
 from typing import Any
 
@@ -8,13 +7,10 @@ from gpurt.cli import display
 from gpurt.dispatch.report import probe
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-
-
-def run(arguments: argparse.Namespace) -> int:
+def run(as_json: bool) -> int:
+    """Show the devices, the libraries, and the implementation that each op would use."""
     report = probe()
-    if arguments.json:
+    if as_json:
         print(json.dumps(report.to_dict(), indent=2))
         return 0
     display.line(f"gpurt {report.version}, Python {report.python}, default device {report.default_device or 'none'}\n")

@@ -12,8 +12,8 @@ from gpurt import lazy
 from gpurt.errors import UnsupportedError
 
 with lazy.importing:
-    from gpurt.jax import arguments, primitive
-    from gpurt.jax.callback import Form
+    from gpurt.jax import arguments
+    from gpurt.jax.primitive import PRODUCT, Form
 
 __all__ = ["ragged_dot"]
 
@@ -46,7 +46,7 @@ def _trace(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, precision: str, pre
     arguments.check_shapes(lhs.shape, rhs.shape, sizes.shape)
     dtype = arguments.result_type(lhs.dtype, rhs.dtype, sizes.dtype, preferred)
     operands = arguments.on_the_same_shards(lhs=lhs, rhs=rhs, group_sizes=sizes)
-    return primitive.product(*operands, form=Form.FORWARD, dtype=dtype, precision=precision)
+    return PRODUCT.bind(*operands, form=Form.FORWARD, dtype=dtype, precision=precision)
 
 
 # An eager call is then checked and compiled only once for each shape.

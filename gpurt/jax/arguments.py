@@ -10,7 +10,8 @@ from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 from gpurt import dtypes
 from gpurt.errors import UnsupportedError
 from gpurt.layout import Ints
-from gpurt.operands import FLOATS, MAX_EXTENT, check_type
+from gpurt.operands import FLOATS, check_type
+from gpurt.ops.ragged_dot import problem
 
 _FACTORS = (*FLOATS, *dtypes.FP8)
 _INTEGERS = [dtype for dtype in dtypes.ALL if dtype.kind in "iu"]
@@ -27,12 +28,7 @@ def check_shapes(lhs: Ints, rhs: Ints, sizes: Ints) -> None:
     for name, shape, axes in (("lhs", lhs, "mk"), ("rhs", rhs, "gkn"), ("group_sizes", sizes, "g")):
         if len(shape) != len(axes):
             raise ValueError(f"ragged_dot: {name} has shape {shape}, and must be [{', '.join(axes)}]")
-        if max(shape) > MAX_EXTENT:
-            raise ValueError(f"ragged_dot: {name} has shape {shape}, but no axis may pass {MAX_EXTENT:,}")
-    if lhs[1] != rhs[1]:
-        raise ValueError(f"ragged_dot: lhs {lhs} has k = {lhs[1]} but rhs {rhs} has k = {rhs[1]}")
-    if rhs[0] != sizes[0]:
-        raise ValueError(f"ragged_dot: rhs has {rhs[0]} groups but group_sizes has {sizes[0]} entries")
+    problem.check_shapes(lhs, rhs, None, sizes[0])
 
 
 def result_type(lhs: Any, rhs: Any, sizes: Any, preferred: Any) -> Any:

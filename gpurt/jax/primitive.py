@@ -3,6 +3,9 @@
 Unlike a ``custom_vjp``, a primitive has forward mode too, and JAX transposes it only where a gradient is wanted.
 """
 
+import enum
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,17 +15,55 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gpurt import dtypes
-from gpurt.jax.callback import Form, Launch
+from gpurt.layout import Ints
 from gpurt.operands import Spec
+from gpurt.ops.ragged_dot import ragged_dot
+from gpurt.runtime import Array, Device, View, importing
+from gpurt.runtime.arrays import dlpack
+from gpurt.runtime.core.memory import Memory
+from gpurt.runtime.core.ordering import Usage
 
-_PRODUCT = Primitive("gpurt_ragged_dot")
+# It binds two factors and the sizes, which have been checked and vary along the same mesh axes.
+PRODUCT = Primitive("gpurt_ragged_dot")
+_XLA = object()  # stands for the owner of XLA's memory
 
 
-def product(
-    first: jax.Array, second: jax.Array, sizes: jax.Array, *, form: Form, dtype: Any, precision: str
-) -> jax.Array:
-    """The operands have been checked, and vary along the same mesh axes."""
-    return _PRODUCT.bind(first, second, sizes, form=form, dtype=dtype, precision=precision)
+class Form(enum.Enum):
+    """The product and its two gradients. The gradients of each are the other two."""
+
+    FORWARD = enum.auto()  # [m, k] x [g, k, n] -> [m, n]
+    LHS_GRADIENT = enum.auto()  # [m, n] x [g, k, n] -> [m, k]
+    RHS_GRADIENT = enum.auto()  # [m, k] x [m, n] -> [g, k, n]
+
+    def result_shape(self, first: Ints, second: Ints, sizes: Ints) -> Ints:
+        if self is Form.RHS_GRADIENT:
+            return sizes[0], first[1], second[1]
+        return first[0], second[2 if self is Form.FORWARD else 1]
+
+
+@dataclass(frozen=True)  # JAX reuses a compiled call if the callbacks are equal.
+class Launch:
+    """What XLA calls as a program runs. It launches gpurt's kernel on XLA's stream, and returns without waiting."""
+
+    specs: tuple[Spec, ...]  # of the result, both operands and the sizes; a transpose is only their strides
+    precision: str
+
+    def __call__(self, context: Any, *buffers: Any) -> None:
+        device = importing.dlpack_device(*buffers[0].__dlpack_device__())
+        stream = 0 if device.internal.is_host else context.stream  # On the CPU, asking XLA for its stream raises.
+        out, lhs, rhs, sizes = (_view(device, *each) for each in zip(buffers, self.specs, strict=True))
+        ragged_dot(lhs, rhs, sizes, out_dtype=self.specs[0].dtype, precision=self.precision, out=out, stream=stream)
+
+
+def _view(device: Device, buffer: Any, spec: Spec) -> Array:
+    """XLA has ordered the memory on its stream, and reuses it in that order, so there is nothing to wait for or hold.
+
+    ``importing.view`` would add a wait for the default stream, and an event to hold each buffer until the kernel ends.
+    Holding one protects no memory, and its shape points into a call frame that ends with the callback.
+    """
+    address = dlpack.read(buffer.__dlpack__()).ptr
+    memory = Memory(device, address, math.prod(spec.shape) * spec.dtype.itemsize, _XLA, Usage())
+    return Array(View(memory, address, spec.shape, spec.strides, spec.dtype))
 
 
 def _result(first: Any, second: Any, sizes: Any, *, form: Form, dtype: Any, precision: str) -> Any:
@@ -59,21 +100,17 @@ def _transpose(cotangent: Any, first: Any, second: Any, sizes: Any, *, form: For
         return None, None, None
 
     def gradient(of: Any, form: Form, left: jax.Array, right: jax.Array) -> jax.Array:
-        return product(left, right, sizes, form=form, dtype=of.aval.dtype, precision=precision)
+        return PRODUCT.bind(left, right, sizes, form=form, dtype=of.aval.dtype, precision=precision)
 
+    if form is Form.RHS_GRADIENT:
+        by_first, by_second = (Form.LHS_GRADIENT, second, cotangent), (Form.FORWARD, first, cotangent)
+    elif form is Form.LHS_GRADIENT:
+        by_first, by_second = (Form.FORWARD, cotangent, second), (Form.RHS_GRADIENT, cotangent, first)
+    else:
+        by_first, by_second = (Form.LHS_GRADIENT, cotangent, second), (Form.RHS_GRADIENT, first, cotangent)
     if ad.is_undefined_primal(first):
-        by_form = {
-            Form.FORWARD: (Form.LHS_GRADIENT, cotangent, second),
-            Form.LHS_GRADIENT: (Form.FORWARD, cotangent, second),
-            Form.RHS_GRADIENT: (Form.LHS_GRADIENT, second, cotangent),
-        }
-        return gradient(first, *by_form[form]), None, None
-    by_form = {
-        Form.FORWARD: (Form.RHS_GRADIENT, first, cotangent),
-        Form.LHS_GRADIENT: (Form.RHS_GRADIENT, cotangent, first),
-        Form.RHS_GRADIENT: (Form.FORWARD, first, cotangent),
-    }
-    return None, gradient(second, *by_form[form]), None
+        return gradient(first, *by_first), None, None
+    return None, gradient(second, *by_second), None
 
 
 def _batch(operands: tuple[jax.Array, ...], axes: tuple[int | None, ...], **options: Any) -> tuple[jax.Array, int]:
@@ -81,19 +118,19 @@ def _batch(operands: tuple[jax.Array, ...], axes: tuple[int | None, ...], **opti
     mapped = {place: jnp.moveaxis(operands[place], axis, 0) for place, axis in enumerate(axes) if axis is not None}
 
     def one(slices: dict[int, jax.Array]) -> jax.Array:
-        return product(*(slices.get(place, operand) for place, operand in enumerate(operands)), **options)
+        return PRODUCT.bind(*(slices.get(place, operand) for place, operand in enumerate(operands)), **options)
 
     return jax.lax.map(one, mapped), 0
 
 
-_PRODUCT.def_abstract_eval(_result)
-_PRODUCT.def_impl(_run)
-mlir.register_lowering(_PRODUCT, mlir.lower_fun(_run, multiple_results=False))
+PRODUCT.def_abstract_eval(_result)
+PRODUCT.def_impl(_run)
+mlir.register_lowering(PRODUCT, mlir.lower_fun(_run, multiple_results=False))
 ad.defjvp(
-    _PRODUCT,
-    lambda tangent, first, second, sizes, **options: product(tangent, second, sizes, **options),
-    lambda tangent, first, second, sizes, **options: product(first, tangent, sizes, **options),
+    PRODUCT,
+    lambda tangent, first, second, sizes, **options: PRODUCT.bind(tangent, second, sizes, **options),
+    lambda tangent, first, second, sizes, **options: PRODUCT.bind(first, tangent, sizes, **options),
     None,
 )
-ad.primitive_transposes[_PRODUCT] = _transpose
-batching.primitive_batchers[_PRODUCT] = _batch
+ad.primitive_transposes[PRODUCT] = _transpose
+batching.primitive_batchers[PRODUCT] = _batch

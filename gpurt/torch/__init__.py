@@ -11,8 +11,7 @@ with lazy.importing:
     # Python binds a subpackage to its parent only on its first import, so the function's name stays bound after this.
     from gpurt.torch.accelerate import accelerate
     from gpurt.torch.ops.attention import attention
-    from gpurt.torch.ops.conv3d import conv3d
-    from gpurt.torch.ops.conv_transpose3d import conv_transpose3d
+    from gpurt.torch.ops.conv3d import conv3d, conv_transpose3d
     from gpurt.torch.ops.matmul import matmul
     from gpurt.torch.ops.moe import moe
     from gpurt.torch.ops.ragged_dot import ragged_dot

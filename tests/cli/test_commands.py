@@ -60,7 +60,7 @@ def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys, request)
 
 
 def test_precompile_fills_the_cache_and_clear_empties_it(cache_dir, capsys, monkeypatch):
-    monkeypatch.setattr("gpurt.cli.precompile.default_variants", lambda target: copy_kernels.default_variants()[:2])
+    monkeypatch.setattr("gpurt.cli.cache.default_variants", lambda target: copy_kernels.default_variants()[:2])
     for arguments, text in [
         (["precompile", "--arch", "sm_80", "--arch", "SM_90"], "4 kernels are in"),
         (["precompile", "--arch", "sm_90a"], " cache "),

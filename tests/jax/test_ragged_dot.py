@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.lax import DotAlgorithmPreset, Precision
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
 
-from gpurt.jax import callback, ragged_dot
+from gpurt.jax import primitive, ragged_dot
 from gpurt.operands import Spec
 
 FLOATS = ["bfloat16", "float16", "float32"]
@@ -57,7 +57,7 @@ def launches(monkeypatch):
         seen.append({"lhs": lhs, "rhs": rhs, **options})
         return rt.ragged_dot(lhs, rhs, sizes, **options)
 
-    monkeypatch.setattr(callback, "ragged_dot", spy)
+    monkeypatch.setattr(primitive, "ragged_dot", spy)
     return seen
 
 
@@ -364,7 +364,7 @@ def test_the_callback_keeps_to_its_stream_and_holds_nothing(gpu, monkeypatch):
     lhs, rhs = operands("bfloat16")
     stream = gpu.internal.driver.create_stream(0)  # unknown to gpurt, as XLA's is
     given = [rt.asarray(each, device=gpu) for each in (lhs, rhs, SIZES, np.full((M, N), np.nan, "bfloat16"))]
-    launch = callback.Launch(tuple(Spec.of(each.internal) for each in (given[-1], *given[:-1])), "highest")
+    launch = primitive.Launch(tuple(Spec.of(each.internal) for each in (given[-1], *given[:-1])), "highest")
     *inputs, out = map(XlaBuffer, given)
     gc.collect()  # or other tests' arrays may be freed meanwhile
     gpu.synchronize()

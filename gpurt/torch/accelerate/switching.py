@@ -12,8 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from gpurt.torch.accelerate import layer_tuning, norms
 from gpurt.torch.calls import INTERNALS
-from gpurt.torch.ops.conv3d import conv3d, convolve
-from gpurt.torch.ops.conv_transpose3d import conv_transpose3d, convolve_transposed
+from gpurt.torch.ops.conv3d import conv3d, conv_transpose3d, convolve, convolve_transposed
 
 # The parameters and defaults of PyTorch's two functions, which ours share.
 _CONV3D, _TRANSPOSED = (

@@ -1,4 +1,4 @@
-"""conv3d on tensors that are indexed NCDHW, and the custom ops of its gradients."""
+"""conv3d and conv_transpose3d on tensors that are indexed NCDHW. The second is the gradient of the first's input."""
 
 import functools
 import operator
@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 import gpurt
-from gpurt.dispatch.scripts import NewTensors
 from gpurt.ops.conv3d.bias_gradient import bias_gradient
 from gpurt.torch import calls
 from gpurt.torch.operations import Operation, is_direct, operation
-from gpurt.torch.ops.relayout import empty, has_channels_last
+from gpurt.torch.ops.relayout import CHANNELS_LAST, empty, has_channels_last
 
 Triple: TypeAlias = int | Sequence[int]
 
-_CHANNELS_LAST = NewTensors((0, 2, 3, 4, 1))
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups, str padding_mode"
 
 
@@ -43,10 +41,10 @@ def convolve(
     """``options`` are conv3d's, and ``mode`` is the padding's. With ``last`` the result has its channels last."""
     stride, padding, dilation, groups = options
     direct = is_direct((input, weight), bias)
-    x, w = operands("conv3d", input, weight, casts=not direct)
-    steps, gaps = triple("conv3d: stride", stride, 1), triple("conv3d: dilation", dilation, 1)
+    x, w = _operands("conv3d", input, weight, casts=not direct)
+    steps, gaps = _triple("conv3d: stride", stride, 1), _triple("conv3d: dilation", dilation, 1)
     if not isinstance(padding, str):
-        before = after = triple("conv3d: padding", padding, 0)
+        before = after = _triple("conv3d: padding", padding, 0)
     elif padding == "valid" or (padding == "same" and steps == [1, 1, 1]):
         totals = [gap * (taps - 1) * (padding == "same") for gap, taps in zip(gaps, w.shape[2:], strict=True)]
         before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
@@ -61,7 +59,48 @@ def convolve(
     return y if input.ndim == 5 else y[0]
 
 
-def operands(op: str, x: Tensor, w: Tensor, casts: bool = True) -> tuple[Tensor, Tensor]:
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Triple = 1,
+    padding: Triple = 0,
+    output_padding: Triple = 0,
+    groups: int = 1,
+    dilation: Triple = 1,
+) -> Tensor:
+    """``torch.nn.functional.conv_transpose3d``. The result has its channels last if either operand has.
+
+    ``input`` is [n, c, d, h, w] or lacks n, and ``weight`` is [c, k / groups, z, y, x]. Bad shapes are a ValueError.
+    """
+    return convolve_transposed(input, weight, bias, (stride, padding, output_padding, groups, dilation))
+
+
+def convolve_transposed(input: Tensor, weight: Tensor, bias: Tensor | None, options: Any, last: bool = False) -> Tensor:
+    """``options`` are conv_transpose3d's. With ``last`` the result has its channels last."""
+    op, (stride, padding, output_padding, groups, dilation) = "conv_transpose3d", options
+    x, w = _operands(op, input, weight)
+    steps, gaps = _triple(f"{op}: stride", stride, 1), _triple(f"{op}: dilation", dilation, 1)
+    pads, extras = _triple(f"{op}: padding", padding, 0), _triple(f"{op}: output_padding", output_padding, 0)
+    if x.shape[1] != w.shape[0]:
+        raise ValueError(f"{op}: input has {x.shape[1]} channels, but weight {tuple(w.shape)} takes {w.shape[0]}")
+    sizes, unread = [], []
+    for size, taps, step, gap, pad, extra in zip(x.shape[2:], w.shape[2:], steps, gaps, pads, extras, strict=True):
+        if extra >= max(step, gap):
+            raise ValueError(f"{op}: output_padding is {output_padding}, and must be less than the stride or dilation")
+        sizes.append((size - 1) * step + gap * (taps - 1) + 1 - 2 * pad + extra)
+        unread.append(extra // step)  # outputs that the forward convolution has beyond this input
+        if sizes[-1] < 1:
+            raise ValueError(f"{op}: padding is {padding}, which leaves nothing of input {tuple(x.shape)}")
+    last = last or has_channels_last(x) or has_channels_last(w)
+    if any(unread):
+        x = torch.nn.functional.pad(x, (0, unread[2], 0, unread[1], 0, unread[0]))
+    shape = [x.shape[0], w.shape[1] * groups, *sizes]
+    result = _backward_data(x, w, bias, shape, last, steps, pads, pads, gaps, groups, "zeros")
+    return result if input.ndim == 5 else result[0]
+
+
+def _operands(op: str, x: Tensor, w: Tensor, casts: bool = True) -> tuple[Tensor, Tensor]:
     if casts:
         x, w = calls.autocast(x, f"{op}: input"), calls.autocast(w, f"{op}: weight")
     if x.ndim not in (4, 5) or w.ndim != 5:
@@ -69,7 +108,7 @@ def operands(op: str, x: Tensor, w: Tensor, casts: bool = True) -> tuple[Tensor,
     return x if x.ndim == 5 else x[None], w
 
 
-def triple(what: str, value: Any, least: int) -> list[int]:
+def _triple(what: str, value: Any, least: int) -> list[int]:
     if type(value) is int and value >= least:
         return [value, value, value]
     # The backward pass keeps them, and a tensor could change.
@@ -96,7 +135,7 @@ def _run(op: Callable[..., Any], first: Tensor, second: Tensor, third: Any, last
         padding_mode=padding_mode,
         layout="NCDHW",
         precision="tf32" if first.dtype is torch.float32 and first.is_cuda and allows_tf32() else "highest",
-        out=_CHANNELS_LAST if last else calls.CONTIGUOUS,
+        out=CHANNELS_LAST if last else calls.CONTIGUOUS,
     )
 
 
@@ -105,7 +144,13 @@ def _shortest(values: Sequence[int]) -> Triple:
     return values[0] if values[0] == values[1] == values[2] else tuple(values)
 
 
-def _result(x: Tensor, w: Tensor, last: bool, geometry: Sequence[Any]) -> Tensor:
+@operation("conv3d", f"(Tensor x, Tensor w, Tensor? bias, bool channels_last, {_GEOMETRY}) -> Tensor")
+def _forward(x: Tensor, w: Tensor, bias: Tensor | None, last: bool, *geometry: Any) -> Tensor:
+    return _run(gpurt.conv3d, x, w, bias, last, geometry)
+
+
+@_forward.fake
+def _result(x: Tensor, w: Tensor, bias: Tensor | None, last: bool, *geometry: Any) -> Tensor:
     (stride, before, after, dilation, _, _), sizes, taps = geometry, x.shape, w.shape
     shape = [sizes[0], taps[0]]
     for axis in (0, 1, 2):
@@ -114,18 +159,12 @@ def _result(x: Tensor, w: Tensor, last: bool, geometry: Sequence[Any]) -> Tensor
     return empty(x, shape, last)
 
 
-@operation("conv3d", f"(Tensor x, Tensor w, Tensor? bias, bool channels_last, {_GEOMETRY}) -> Tensor")
-def _forward(x: Tensor, w: Tensor, bias: Tensor | None, last: bool, *geometry: Any) -> Tensor:
-    return _run(gpurt.conv3d, x, w, bias, last, geometry)
-
-
 @operation(
     "conv3d_backward_data",
     f"(Tensor dy, Tensor w, Tensor? bias, SymInt[] x_shape, bool channels_last, {_GEOMETRY}) -> Tensor",
 )
-def backward_data(dy: Tensor, w: Tensor, bias: Tensor | None, shape: list[int], last: bool, *geometry: Any) -> Tensor:
-    op = functools.partial(gpurt.conv3d_backward_data, bias=bias)
-    return _run(op, dy, w, tuple(shape), last, geometry)
+def _backward_data(dy: Tensor, w: Tensor, bias: Tensor | None, shape: list[int], last: bool, *geometry: Any) -> Tensor:
+    return _run(functools.partial(gpurt.conv3d_backward_data, bias=bias), dy, w, tuple(shape), last, geometry)
 
 
 @operation(
@@ -141,8 +180,7 @@ def _backward_bias(dy: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-_forward.fake(lambda x, w, bias, last, *geometry: _result(x, w, last, geometry))
-backward_data.fake(lambda dy, w, bias, shape, last, *geometry: empty(dy, shape, last))
+_backward_data.fake(lambda dy, w, bias, shape, last, *geometry: empty(dy, shape, last))
 _backward_weight.fake(lambda x, dy, shape, last, *geometry: empty(x, shape, last))
 _backward_bias.fake(lambda dy, dtype: dy.new_empty(dy.shape[1], dtype=dtype))
 
@@ -156,7 +194,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _derivative(by: str, geometry: Sequence[Any], x: Tensor, w: Tensor, dy: Tensor) -> Any:
     """The derivative of sum(conv3d(x, w) * dy) by one operand, of which only the shape and layout are used."""
     if by == "x":
-        return backward_data(dy, w, None, x.shape, has_channels_last(x), *geometry)
+        return _backward_data(dy, w, None, x.shape, has_channels_last(x), *geometry)
     if by == "w":
         return _backward_weight(x, dy, w.shape, has_channels_last(w), *geometry)
     return _forward(x, w, None, has_channels_last(dy), *geometry)
@@ -183,6 +221,6 @@ def _spread(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
 
 
 _differentiate(_forward, ("x", "w"), "dy")
-_differentiate(backward_data, ("dy", "w"), "x")
+_differentiate(_backward_data, ("dy", "w"), "x")
 _differentiate(_backward_weight, ("x", "dy"), "w")
 _backward_bias.differentiate(_save_for_spreading, _spread)

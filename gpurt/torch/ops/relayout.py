@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from gpurt.dispatch.calls import Arguments, CallPath
-from gpurt.dispatch.scripts import Call, Work
+from gpurt.dispatch.scripts import Call, NewTensors, Work
 from gpurt.operands import ArrayOutput
 from gpurt.runtime import copies, importing
+from gpurt.torch import calls
 from gpurt.torch.operations import operation
+
+CHANNELS_LAST = NewTensors((0, 2, 3, 4, 1))
 
 
 def has_channels_last(tensor: Tensor) -> bool:
@@ -35,13 +38,7 @@ _COPY = CallPath(_prepare_copy)
 @operation("relayout", "(Tensor x, bool channels_last) -> Tensor")
 def relayout(x: Tensor, channels_last: bool) -> Tensor:
     """A copy in that layout, through a transposing kernel that PyTorch lacks. Its gradient is in the other."""
-    _COPY.call((x, out := _result(x, channels_last)), (), None)
-    return out
-
-
-@relayout.fake
-def _result(x: Tensor, channels_last: bool) -> Tensor:
-    return empty(x, x.shape, channels_last)
+    return _COPY.call((x, CHANNELS_LAST if channels_last else calls.CONTIGUOUS), (), None)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
@@ -52,4 +49,5 @@ def _backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
     return relayout(incoming, not ctx.channels_last), None
 
 
+relayout.fake(lambda x, channels_last: empty(x, x.shape, channels_last))
 relayout.differentiate(_save, _backward)
