@@ -235,3 +235,16 @@ def test_pretrained_gpt2_writes_the_same():
     with recorded_ops() as calls:
         assert text("gpurt") == text("eager")
     assert len(*calls.values()) == 12 * 16
+
+
+def test_a_flag_that_the_constructor_sets_is_refused_when_compiled_too():
+    ours = pair("gpt_oss", "cpu")[1].model.layers[0].mlp.experts
+
+    class Flagged(type(ours)):
+        def __init__(self, config):
+            super().__init__(config)
+            self.use_more = True
+
+    x, ids = torch.ones(2, 32), torch.zeros(2, 2, dtype=torch.int64)
+    with pytest.raises(NotImplementedError, match="use_more"):
+        torch.compile(Flagged(ours.config), backend="eager")(x, ids, torch.ones(2, 2))

@@ -61,14 +61,10 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     return weighted.sum(1).to(hidden_states.dtype)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _unknown_attributes(module: Any) -> str:
     """Name what we would ignore: the module's flags that are set, and whatever else its eager ``forward`` uses."""
-    kind: type = type(module)
-    names = _suspect_names(kind).union(name for name in vars(module) if name.startswith(_FLAG_PREFIXES))
-    names -= _EXPERTS_ATTRIBUTES
-    if hasattr(module, "_apply_post_expert_norm"):
-        names -= {"has_post_expert_norm", "_apply_post_expert_norm"}
+    # Not every version of torch.compile can list a module's attributes. Those that its class sets are still checked.
+    names = _names_to_check(type(module), () if torch.compiler.is_compiling() else tuple(vars(module)))
     values = {name: getattr(module, name, None) for name in names}
     unknown = [name for name, value in values.items() if value is not None and value is not False]
     if module.has_gate and not module.is_concatenated and _full_name(module._apply_gate) == _DEFAULT_GATE:
@@ -76,19 +72,29 @@ def _unknown_attributes(module: Any) -> str:
     return ", ".join(sorted(unknown))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _names_to_check(kind: type, own: tuple[str, ...]) -> tuple[str, ...]:
+    names = _suspect_names(kind).union(name for name in own if name.startswith(_FLAG_PREFIXES)) - _EXPERTS_ATTRIBUTES
+    if hasattr(kind, "_apply_post_expert_norm") or "_apply_post_expert_norm" in own:
+        names -= {"has_post_expert_norm", "_apply_post_expert_norm"}
+    return tuple(names)
+
+
 @functools.cache
 def _suspect_names(kind: type) -> frozenset[str]:
     """The flags of a class of experts, and the names in the ``forward`` that we replace but not in methods we call."""
 
-    def names_in(function: Any) -> set[str]:
-        code = getattr(inspect.unwrap(function), "__code__", None)
+    def names_in(function: Any, unwraps: bool = True) -> set[str]:
+        code = getattr(inspect.unwrap(function) if unwraps else function, "__code__", None)
         return set(code.co_names if code else ())
 
     forwards = (vars(base).get("forward") for base in kind.__mro__)
     names = names_in(next((each for each in forwards if hasattr(each, "__wrapped__")), None))
     for method in ("_apply_gate", "_apply_post_expert_norm"):
         names -= names_in(getattr(kind, method, None))
-    names.update(name for name in dir(kind) if name.startswith(_FLAG_PREFIXES))
+    makers = [vars(base).get("__init__") for base in kind.__mro__]
+    assigned = [name for each in makers for name in (*names_in(each), *names_in(each, unwraps=False))]
+    names.update(name for name in (*dir(kind), *assigned) if name.startswith(_FLAG_PREFIXES))
     return frozenset(names.difference(dir(torch.nn.Module)))  # A call such as x.to() leaves its name too.
 
 

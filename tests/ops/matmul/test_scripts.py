@@ -8,6 +8,7 @@ import gpurt as rt
 from gpurt.dispatch import tuning
 from gpurt.libraries.blaslt import BlasLt
 from gpurt.ops.matmul import MATMUL
+from gpurt.runtime.core import handles
 
 
 def scripts():
@@ -95,3 +96,21 @@ def test_a_script_runs_the_algorithm_that_won_the_tuning(blaslt, monkeypatch):
         assert_close(rt.matmul(rows, b), exact(rows) @ exact(b), sum_error(48))
     assert ran[0] != ran[-1]
     assert ran[-1] in explained
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_nearby_row_counts_share_a_heuristic_and_are_all_right(blaslt, monkeypatch, fp8):
+    library, asked = handles.for_planning(blaslt, BlasLt), []
+    if "MatmulAlgoCheck" not in library.functions:
+        pytest.skip("needs cuBLASLt, which can check an algorithm")
+    heuristic = library._heuristic
+    monkeypatch.setattr(library, "_heuristic", lambda *given: asked.append(1) or heuristic(*given))
+    counts, k = [*range(17, 200), *range(1000, 1100)], 4112  # So long a sum is split among blocks.
+    a, b, bias = operands(blaslt, (1100, k), (144, k), (144,))
+    whole, weights = (rt.quantize(each, "float8_e4m3fn") for each in (a, b)) if fp8 else (a, b)
+    expected = exact(whole) @ exact(weights).T + exact(bias)
+    for m in counts:
+        rows = rt.Scaled(whole.data[:m], whole.scale) if fp8 else a[:m]
+        got = rt.matmul(rows, weights.T, bias=bias, impl="blaslt")
+        assert_close(got, expected[:m], fp8_sum_error(blaslt, k) if fp8 else sum_error(k))
+    assert len(asked) < len(counts) / 4
