@@ -175,13 +175,9 @@ def as_block(op: str, block: Sequence[int] | None, shape: Ints) -> Ints | None:
     return tuple([size if extent == -1 else min(extent, max(size, MAX_EXTENT)) for extent, size in pairs])
 
 
-def grid_of(shape: Ints, block: Ints) -> Ints:
-    return tuple(map(ceil_div, shape, block))
-
-
 def check_scale_shape(op: str, shape: Ints, scale: Ints, block: Ints | None) -> None:
     if block is None:
         if layout.broadcast_strides(scale, scale, shape) is None:
             raise ValueError(f"{op}: scale {scale} does not broadcast to {shape}; for block scales pass block=")
-    elif scale != (grid := grid_of(shape, block)):
+    elif scale != (grid := tuple(map(ceil_div, shape, block))):
         raise ValueError(f"{op}: scale has shape {scale}, but {shape} in blocks of {block} needs {grid}")

@@ -7,7 +7,7 @@ from gpurt import dtypes, layout
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
 from gpurt.operands import FLOATS, ArrayOutput, Operand, ScaledOutput, Spec, checks, limits
-from gpurt.operands.scaled import as_block, as_scale, check_scale_shape, grid_of
+from gpurt.operands.scaled import as_block, as_scale, check_scale_shape
 from gpurt.runtime import Device, View, importing
 
 
@@ -30,7 +30,7 @@ class QuantizeProblem(NamedTuple):
     @property
     def output(self) -> ScaledOutput:
         block = as_block("quantize", self.block, self.x.shape)
-        scale_shape = self.scale.shape if self.scale else grid_of(self.x.shape, block) if block else ()
+        scale_shape = self.scale.shape if self.scale else tuple(map(layout.ceil_div, self.x.shape, block or ()))
         order = tuple(layout.memory_order(self.x.strides))
         return ScaledOutput(ArrayOutput(self.x.shape, self.dtype, order), scale_shape, block)
 
