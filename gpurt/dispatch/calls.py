@@ -91,7 +91,8 @@ class CallPath:
         stream = current.resolve(stream_like, call.device, [each.memory for each in used])
         work = call.choose(stream)
         # An array that is not an operand is an option, such as a padding, whose values the key does not hold.
-        if reading and work.is_traceable and len(reading[1]) <= len(used) and not any(map(_was_read_as_list, used)):
+        is_described = reading and len(reading[1]) <= len(used) + call.unread
+        if is_described and work.is_traceable and not any(map(_was_read_as_list, used)):
             (pattern, sizes), arrays, addresses = reading
             script = tracing.trace(self._prepare, varying, fixed, arrays, addresses, stream)
             if not (tunes_unasked() and (stream.is_capturing() or call.device.internal.is_capturing())):

@@ -91,4 +91,5 @@ class Op(Generic[P, A]):
             implementation, runner = self.choose(problem, request, stream)
             return Work(functools.partial(runner, operands), implementation.is_traceable)
 
-        return Call(self.name, problem.device, operands.arrays(), problem.output, out, choose)
+        unread = getattr(operands, "unread", 0)
+        return Call(self.name, problem.device, operands.arrays(), problem.output, out, choose, unread)

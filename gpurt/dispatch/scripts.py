@@ -47,6 +47,7 @@ class Call(NamedTuple):
     output: Output
     out: Any  # as the caller gave it
     choose: Callable[[Queue], Work]
+    unread: int = 0  # how many other arrays were given, whose values do not matter
 
 
 # What a script works out for one set of sizes. It is a plain tuple, which is quicker to make than a named one.
