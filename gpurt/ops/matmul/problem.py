@@ -23,9 +23,10 @@ class MatmulOperands(NamedTuple):
     bias: View | None
     c: View | None
     out_scale: View | float | None
+    unread: int = 0  # 1 if c was given with a beta of 0; see Call
 
     def arrays(self) -> dict[str, View]:
-        every = *self.a[:2], *self.b[:2], *self[2:]
+        every = *self.a[:2], *self.b[:2], *self[2:5]
         return checks.present(("a", "a's scale", "b", "b's scale", "bias", "c", "scale"), every)
 
 
@@ -97,7 +98,7 @@ def describe(
         if scale.size != 1:
             raise ValueError(f"matmul: out_scale has shape {scale.shape}, and must be one number")
         scale = scale.strided((), ())
-    operands = MatmulOperands(left, right, bias, c if beta else None, scale)
+    operands = MatmulOperands(left, right, bias, c if beta else None, scale, unread=bool(c and not beta))
     device = checks.common_device("matmul", operands.arrays())
 
     shape = _result_shape(left.data.shape, right.data.shape)

@@ -114,3 +114,15 @@ def test_nearby_row_counts_share_a_heuristic_and_are_all_right(blaslt, monkeypat
         got = rt.matmul(rows, weights.T, bias=bias, impl="blaslt")
         assert_close(got, expected[:m], fp8_sum_error(blaslt, k) if fp8 else sum_error(k))
     assert len(asked) < len(counts) / 4
+
+
+def test_a_c_that_beta_ignores_is_scripted_and_still_checked(traced):
+    device, impl = traced
+    for m in (5, 9, 24):
+        a, b, c = operands(device, (m, 16), (16, 8), (m, 8))
+        assert_close(rt.matmul(a, b, c=c, beta=0, out=c, impl=impl), exact(a) @ exact(b), sum_error(16))
+        assert_close(rt.matmul(a, b, c=c, beta=0, impl=impl), exact(a) @ exact(b), sum_error(16))
+    assert scripts() == 2
+    with pytest.raises(ValueError, match="does not broadcast"):
+        rt.matmul(a, b, c=c[:3], beta=0, impl=impl)
+    assert_close(rt.matmul(a, b, c=c, beta=1, impl=impl), exact(a) @ exact(b) + exact(c), sum_error(16))
