@@ -89,7 +89,7 @@ class BlasLt(Handle):
         super().__init__(backend, driver)
         self._pointer, self._result = c_void_p(self.handle), struct.Struct(f"{self.table.algorithm_bytes}sQi")
         self._matmul, self._heuristic = self.unchecked("Matmul"), self.unchecked("MatmulAlgoGetHeuristic")
-        self._check = "MatmulAlgoCheck" in self.functions and self.unchecked("MatmulAlgoCheck")
+        self._check: Any = "MatmulAlgoCheck" in self.functions and self.unchecked("MatmulAlgoCheck")
         self._operations: dict[tuple[object, ...], _Descriptor] = {}
 
     @classmethod

@@ -84,7 +84,9 @@ def test_a_planted_candidate_is_rejected_even_as_the_default(device, monkeypatch
 
 
 def test_the_fastest_wins_and_serves_its_bucket_without_more_timing(gpu, monkeypatch):
-    monkeypatch.setattr(tuning._Contest, "_time", lambda self, candidate, *_: 1 if candidate.implementation.name == "blas" else 2)
+    monkeypatch.setattr(
+        tuning._Contest, "_time", lambda self, candidate, *_: 1 if candidate.implementation.name == "blas" else 2
+    )
     assert rt.plan(rt.matmul, *pair(gpu)).autotune().impl == "blas"
     forget_plans()
     monkeypatch.delattr(tuning, "tune")

@@ -143,7 +143,8 @@ class CpuDriver:
 
     def load_module(self, binary: bytes) -> int:
         # The file is in memory, because the disk may be full, read-only or mounted noexec.
-        file = os.memfd_create("gpurt-kernel")
+        if (file := _libc.memfd_create(b"gpurt-kernel", 1)) < 0:  # 1 is MFD_CLOEXEC. conda's Python lacks os's own.
+            raise DeviceError("cannot load a kernel, since no file could be made in memory")
         with open(file, "wb", closefd=False) as writer:
             writer.write(binary)
         self._modules[file] = ctypes.CDLL(f"/proc/self/fd/{file}")

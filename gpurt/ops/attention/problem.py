@@ -57,6 +57,7 @@ class AttentionOperands(NamedTuple):
     q_lengths: View | Ints | None  # on the device, or checked and on the host
     kv_lengths: View | Ints | None
     seed: View | int | None
+    unread: int = 0  # 1 if an array was given as the seed, and there is no dropout
 
     def arrays(self) -> dict[str, View]:
         return checks.present(self._fields, self)
@@ -164,7 +165,8 @@ def _describe(
     specs, has_lengths = [each and Spec.of(each) for each in arrays], q_lengths is not None or kv_lengths is not None
     _check(op, problem := AttentionProblem._make((q.device, *specs, has_lengths, given, returns_stats)))
     lengths = _lengths(op, "q", q_lengths, problem.q), _lengths(op, "kv", kv_lengths, problem.k)
-    operands = AttentionOperands._make((*arrays, *lengths, _seed(op, seed) if given.dropout else None))
+    seeding = (_seed(op, seed), 0) if given.dropout else (None, int(isinstance(seed, View) or importing.is_array(seed)))
+    operands = AttentionOperands._make((*arrays, *lengths, *seeding))
     checks.common_device(op, operands.arrays())
     return problem, operands
 

@@ -43,3 +43,10 @@ def test_a_script_checks_each_calls_numbers(gpu, traces):
         call([71, 3])
     with pytest.raises(ValueError, match="must be finite"):
         call([70, 3], scale=np.inf)
+
+
+def test_a_seed_that_is_not_used_does_not_prevent_a_script(gpu, traces):
+    *values, _ = host = operands()
+    q, k, v, seed = (rt.asarray(each, device=gpu) for each in (*values, np.int64(7)))
+    assert_matches([rt.attention(q, k, v, seed=seed, impl="portable")], *reference(*host))
+    assert len(traces) == 1
