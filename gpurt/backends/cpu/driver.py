@@ -148,7 +148,7 @@ class CpuDriver:
         with open(file, "wb", closefd=False) as writer:
             writer.write(binary)
         self._modules[file] = ctypes.CDLL(f"/proc/self/fd/{file}")
-        return file
+        return int(file)
 
     def unload_module(self, module: int) -> None:
         _libc.dlclose(self._modules.pop(module)._handle)  # ctypes documents this attribute as public.
