@@ -3,7 +3,7 @@
 A Symbol behaves as the number that it has in the call being traced, and its Trace writes down what is done with it.
 Arithmetic gives new Symbols. A comparison gives a plain bool, and leaves a guard that a later call must pass too.
 Any other use, such as hashing, printing or indexing, pins the Symbol: it leaves a guard on its exact value.
-So planning code is right whatever it does with a size, and serves more sizes the less it pins and compares.
+So planning code serves more sizes the less it pins and compares. Only ``is`` and ``isinstance`` see through a Symbol.
 """
 
 from __future__ import annotations
@@ -97,8 +97,8 @@ def _arithmetic(template: str, function: Callable[..., Any], reflected: bool = F
 
 def _comparison(sign: str, function: Callable[[Any, Any], bool]) -> Callable[..., Any]:
     def method(self: Symbol, other: Any) -> Any:
-        if not isinstance(other, int | float | Symbol):
-            return NotImplemented
+        if not isinstance(self.value, int | float) or not isinstance(example(other), int | float):
+            return decide(function, self, other)
         holds = function(self.value, example(other))
         if self is not other and (trace := _trace_of((self, other))):
             trace.guard(f"{trace.render(self)} {sign} {trace.render(other)}", holds)

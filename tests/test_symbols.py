@@ -30,6 +30,7 @@ FUNCTIONS = {
     "extremes": lambda a, b: (min(a, b), symbols.maximum(a, b, 2), sorted([a, b])[0]),
     "pins": lambda a, b: (f"{a}", len(range(b)), {a: 1}[a], math.gcd(a, 6), a + b),
     "apply": lambda a, b: tuple(symbols.apply(lambda pair: (pair.second,) * (pair.first % 3), Pair(a, b))),
+    "objects": lambda a, b: (symbols.apply(divmod, a, 2) == (1, 1), symbols.apply(str, b) != "3", a == None),  # noqa: E711
     "decide": lambda a, b: a * symbols.decide(lambda n: 64 if n > 2 else 16, b),
     "layouts": lambda a, b: Pair(layout.span((abs(a), 2), (b, 4), 4), layout.index((9, 2), (b, 4), slice(a, None))),
 }

@@ -13,13 +13,16 @@ from gpurt import settings
 from gpurt.bounded import Bounded
 from gpurt.dispatch import tracing
 from gpurt.dispatch.reading import read
-from gpurt.dispatch.scripts import Bound, Call, NewTensors, Script, Work
+from gpurt.dispatch.scripts import Bound, Call, NewTensors, Script, Work, as_tensor
 from gpurt.operands import outputs
 from gpurt.runtime import Array, Queue, StreamLike, View, importing
 from gpurt.runtime.arrays import tensors
 from gpurt.runtime.core import current
+from gpurt.runtime.core.allocation import REDZONES
 
 Arguments: TypeAlias = tuple[Any, ...]
+_Key: TypeAlias = tuple[Arguments, Arguments]  # a pattern, and sizes
+_Reading: TypeAlias = tuple[_Key, list[Any], list[int]]  # with the call's arrays and their addresses
 
 _KEPT_SIZES, _KEPT_PATTERNS, _SCRIPTS_FOR_A_PATTERN = 2048, 1024, 64
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -38,13 +41,13 @@ class CallPath:
     ) -> None:
         self._prepare, self._preference = prepare, preference
         self.scripts: Bounded[Arguments, tuple[Script, ...]] = Bounded(_KEPT_PATTERNS)  # the latest used first
-        self._bound: Bounded[tuple[Arguments, Arguments], tuple[Script, Bound]] = Bounded(_KEPT_SIZES)
-        self._seen: set[int] = set()
+        self._bound: Bounded[_Key, tuple[Script, Bound]] = Bounded(_KEPT_SIZES)
+        self._seen: set[int] = set()  # the hashes of the keys that were bound lately
         _paths[id(self)] = self
 
     def call(self, varying: Arguments, fixed: Arguments, stream: StreamLike) -> Any:
         """One script serves many shapes and numbers in ``varying``. Each value in ``fixed`` gets its own."""
-        pattern: list[Any] = [self._preference(), settings.VARIABLES.get(b"GPURT_AUTOTUNE")]
+        pattern: list[Any] = [self._preference(), settings.VARIABLES.get(b"GPURT_AUTOTUNE"), not REDZONES.get()]
         sizes: list[Any] = []
         arrays: list[Any] = []
         addresses: list[int] = []
@@ -58,10 +61,10 @@ class CallPath:
         pattern += map(addresses.index, addresses)  # which arrays start at the same place
         key = tuple(pattern), tuple(sizes)
         if not (found := self._bound.get(key) or self._bind(key)) or not found[0].admits(found[1], arrays, addresses):
-            return self._plan(varying, fixed, stream, key, arrays, addresses)
+            return self._plan(varying, fixed, stream, (key, arrays, addresses))
         return found[0].run(found[1], arrays, addresses, stream)
 
-    def _bind(self, key: tuple[Arguments, Arguments]) -> tuple[Script, Bound] | None:
+    def _bind(self, key: _Key) -> tuple[Script, Bound] | None:
         pattern, sizes = key
         scripts = self.scripts.get(pattern, ())
         for script in scripts:
@@ -81,7 +84,9 @@ class CallPath:
                 return script, bound
         return None
 
-    def _plan(self, varying: Arguments, fixed: Arguments, stream_like: StreamLike, *reading: Any) -> Any:
+    def _plan(
+        self, varying: Arguments, fixed: Arguments, stream_like: StreamLike, reading: _Reading | None = None
+    ) -> Any:
         """The slow path: check the arguments, and trace the call. One that cannot be traced just runs."""
         call = self._prepare(varying, fixed)
         out = None if isinstance(call.out, NewTensors) else call.out
@@ -91,17 +96,18 @@ class CallPath:
         stream = current.resolve(stream_like, call.device, [each.memory for each in used])
         work = call.choose(stream)
         # An array that is not an operand is an option, such as a padding, whose values the key does not hold.
-        is_described = reading and len(reading[1]) <= len(used) + call.unread
-        if is_described and work.is_traceable and not any(map(_was_read_as_list, used)):
-            (pattern, sizes), arrays, addresses = reading
-            script = tracing.trace(self._prepare, varying, fixed, arrays, addresses, stream)
-            if not (tunes_unasked() and (stream.is_capturing() or call.device.internal.is_capturing())):
-                self.scripts[pattern] = (script, *self.scripts.get(pattern, ()))[:_SCRIPTS_FOR_A_PATTERN]
-            bound = script.bind(sizes)
-            assert bound, "a call passes its own guards"
-            return script.run(bound, arrays, addresses, stream)
+        has_array_option = reading and len(reading[1]) > len(used) + call.unread
+        if not reading or has_array_option or not work.is_traceable or any(map(_was_read_as_list, used)):
+            return _run_untraced(call, work, list(given.values()), stream)
 
-        return _run_untraced(call, work, list(given.values()), stream)
+        (pattern, sizes), arrays, addresses = reading
+        script = tracing.trace(self._prepare, varying, fixed, arrays, addresses, stream)
+        # A capture puts off tuning, so a later call must come this way again.
+        if not (tunes_unasked() and (stream.is_capturing() or call.device.internal.is_capturing())):
+            self.scripts[pattern] = (script, *self.scripts.get(pattern, ()))[:_SCRIPTS_FOR_A_PATTERN]
+        bound = script.bind(sizes)
+        assert bound, "a call passes its own guards"
+        return script.run(bound, arrays, addresses, stream)
 
     def forget(self) -> None:
         self.scripts.clear()
@@ -111,17 +117,12 @@ class CallPath:
 def _run_untraced(call: Call, work: Work, given: list[View], stream: Queue) -> Any:
     output = call.output
     if isinstance(call.out, NewTensors):
-        new, specs = tensors.maker(call.device), call.out.specs(output)
-        own = [
-            new(shape, [each // dtype.itemsize for each in strides], dtype=tensors.torch_type(dtype))
-            for shape, strides, dtype, _ in specs
-        ]
+        new = tensors.maker(call.device)
+        own = [new(shape, steps, dtype=dtype) for _, shape, steps, dtype in map(as_tensor, call.out.specs(output))]
         parts = [importing.view(tensor, "a result") for tensor in own]
     else:
-        parts, supplied = (
-            outputs.allocated(output, stream, given),
-            list(output.split(call.op, call.out).values() if given else ()),
-        )
+        parts = outputs.allocated(output, stream, given)
+        supplied = output.split(call.op, call.out).values() if given else ()
         own = [each if type(each) is Array else Array(part) for part, each in itertools.zip_longest(parts, supplied)]
     if not outputs.is_empty(output):
         work.run(output.join(parts), stream)

@@ -50,7 +50,8 @@ class Choice(Generic[P, A]):
             return
         if outputs.is_empty(self.problem.output):
             self._tuning = []
-        elif not self._recall(from_disk=True):
+            return
+        if not self._recall(from_disk=True):
             self._candidate, self._tuning = tuning.tune(
                 self.problem, self.op.implementations, self._eligible, self._unreserved
             )

@@ -8,6 +8,7 @@ from typing import Any
 from gpurt import symbols
 from gpurt.operands import Spec
 from gpurt.runtime import Device, Queue, View
+from gpurt.runtime.core.allocation import REDZONES
 from gpurt.runtime.core.memory import ALIGNMENT, Memory
 from gpurt.runtime.core.ordering import UNTRACKED
 from gpurt.runtime.core.queue import NUMBERS
@@ -75,7 +76,7 @@ class DryRun(Queue):
         """The slot that was freed last, whatever its size, so that every size of call shares its slots alike."""
         if purpose == NUMBERS:  # A Plan does not know which operands will be on the host.
             self._for_numbers += nbytes
-        if self._free and purpose != NUMBERS:
+        if self._free and purpose != NUMBERS and (self.is_dry or not REDZONES.get()):  # Each piece needs its own bands.
             slot = self._free.pop()
             self.slots[slot] = symbols.maximum(self.slots[slot], nbytes)
         else:

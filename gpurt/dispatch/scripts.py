@@ -1,5 +1,7 @@
 """Script: a traced call, which serves every later call that has its pattern and passes its guards."""
 
+import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,6 +33,13 @@ class NewTensors(Constant):
 
     def specs(self, output: Output) -> list[Spec]:
         return [Spec.dense(part.shape, part.dtype, self._order) for part in output.parts]
+
+
+def as_tensor(spec: Spec) -> tuple[int, Ints, Ints, Any]:
+    """The bytes, shape, strides and type of a dense result, as PyTorch takes them."""
+    shape, strides, dtype, _ = spec
+    steps = tuple([stride // dtype.itemsize for stride in strides])
+    return math.prod(shape) * dtype.itemsize, shape, steps, getattr(sys.modules["torch"], dtype.name)
 
 
 class Work(NamedTuple):
@@ -148,9 +157,11 @@ class Script:
         # On their own stream tensors need no ordering, and so no Memory.
         is_home = not self._torch or self._torch.current_stream(self._device) is stream
         if is_home and not capturing and is_settled(stream, reads, writes):
-            enqueue(stream, stream.handle, *addresses)
-            if stream.transient:
-                stream.latest = Event(stream, timed=False)
+            try:
+                enqueue(stream, stream.handle, *addresses)
+            finally:
+                if stream.transient:
+                    stream.latest = Event(stream, timed=False)
         else:
             if captures.PENDING_WRITES and not capturing:  # Only then do the tensors' addresses matter.
                 reads += [self._memory(arrays[index], spans[index][1]) for index in self._tensor_reads]

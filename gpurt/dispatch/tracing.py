@@ -5,9 +5,10 @@ The source of a script for ``x * 2`` would read::
     def bind(sizes):
         (v0,), (v1,) = sizes                    # x's shape and strides
         if not (v0 > 0): return None            # a guard, for a branch that planning took
-        v4 = -(-v0 // 256)
+        v4 = v0 + 255
+        v5 = v4 // 256
         def enqueue(stream, handle, a0, r0):    # the addresses of x and of the result
-            c0(v4, 1, 1, 256, 1, 1, 0, handle, r0, a0, v0)
+            c0(v5, 1, 1, 256, 1, 1, 0, handle, r0, a0, v0)
         return enqueue, ...
 """
 
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 from gpurt import layout, settings, symbols
 from gpurt.dispatch import reading
 from gpurt.dispatch.dry_runs import Address, DryRun
-from gpurt.dispatch.scripts import SCRATCH_ALIGNMENT, Call, NewTensors, Roles, Script
+from gpurt.dispatch.scripts import SCRATCH_ALIGNMENT, Call, NewTensors, Roles, Script, as_tensor
 from gpurt.operands import Scaled, ScaledView, Spec, outputs
 from gpurt.runtime import Array, Queue, View
 from gpurt.runtime.arrays import tensors
@@ -99,11 +100,8 @@ class _StandIns:
         if kind is int or (kind is float and value):
             return self._size(value, varies)
         if isinstance(value, tuple | list):
-            items = (
-                self._size(tuple(value), varies)
-                if reading.is_integers(value)
-                else [self.of(each, varies) for each in value]
-            )
+            is_sizes = reading.is_integers(value)
+            items = self._size(tuple(value), varies) if is_sizes else [self.of(each, varies) for each in value]
             return tuple.__new__(kind, items) if hasattr(kind, "_fields") else tuple(items)
         if kind is Scaled:
             return ScaledView(self._view(varies), self._view(varies), self.of(value.block, varies))
@@ -167,10 +165,8 @@ def trace(
     publish = call.output.publisher()
     if symbols.is_symbolic(publish):  # A Scaled's block may span an axis.
         publish = tracer.trace.assign(tracer.trace.render(publish), symbols.example(publish))
-    new = [(each.nbytes, each.shape, each.strides, each.dtype) for each in results]
-    if makes_tensors:
-        new = [(each.nbytes, each.shape, each.steps, tensors.torch_type(each.dtype)) for each in results]
-    bind = _compile(tracer, made, tuple(new), publish)
+    arrays_to_make = [(each.nbytes, each.shape, each.strides, each.dtype) for each in results]
+    bind = _compile(tracer, made, tuple(map(as_tensor, missing) if makes_tensors else arrays_to_make), publish)
     settings.log().debug("traced %s, in %d steps", call.op, len(tracer.steps))
     roles = Roles(reads, writes, tuple(pairs))
     return Script(call.device, bind, arrays, roles, tuple(tracer.kept), tracer.has_counters, makes_tensors)
@@ -181,9 +177,7 @@ def _compile(tracer: _Tracer, made: _StandIns, results: Sequence[Any], publish: 
     trace = tracer.trace
     layouts = tuple([(each.shape, each.strides, each.itemsize) for each in made.views])
     spans = tuple(itertools.starmap(layout.span, layouts))
-    offsets = tuple(
-        itertools.accumulate((layout.round_up(each, SCRATCH_ALIGNMENT) for each in tracer.slots), initial=0)
-    )
+    offsets = (0, *itertools.accumulate(layout.round_up(each, SCRATCH_ALIGNMENT) for each in tracer.slots))
     fields = ", ".join(map(trace.render, (spans, layouts, results, tuple(tracer.slots), offsets, publish)))
     parameters = ["stream", "handle", *_names("a", made.views), *_names("r", results), *_names("s", tracer.slots)]
     enqueue = [f"def enqueue({', '.join(parameters + ['counters'] * tracer.has_counters)}):"]
@@ -192,7 +186,7 @@ def _compile(tracer: _Tracer, made: _StandIns, results: Sequence[Any], publish: 
     body = [f"({''.join(f'{each}, ' for each in made.targets)}) = sizes", *trace.finish("\n".join(ending)), *ending]
     source = "\n    ".join(["def bind(sizes):", *body])
     exec(compile(source, "<gpurt script>", "exec"), trace.constants)
-    trace.constants["bind"].source = source
+    trace.constants["bind"].source = source  # It is kept for whoever debugs a script.
     return trace.constants["bind"]
 
 

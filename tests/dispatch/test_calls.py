@@ -13,6 +13,9 @@ from gpurt import catalog
 from gpurt.dispatch import calls, registry, tuning_data
 from gpurt.dispatch.op import Op
 from gpurt.dispatch.reading import UnreadableError
+from gpurt.dispatch.scripts import Call, Work
+from gpurt.operands import ArrayOutput
+from gpurt.runtime import importing
 
 
 @pytest.fixture
@@ -254,3 +257,37 @@ def test_a_new_thread_has_no_context_and_needs_none(gpu):
     thread.start()
     thread.join()
     assert found == [7]
+
+
+def scratch_path(work):
+    """A function of one array that runs ``work(stream)`` and fills no result."""
+
+    def prepare(varying, fixed):
+        x, run = importing.view(varying[0], "x"), Work(lambda out, stream: work(stream), is_traceable=True)
+        return Call("test", x.device, {"x": x}, ArrayOutput(x.shape, x.dtype), None, lambda stream: run)
+
+    return calls.CallPath(prepare).call
+
+
+def test_redzones_guard_scratch_that_would_reuse_a_larger_piece(device):
+    def overrun(stream):
+        stream.obtain(4096)
+        small = stream.obtain(16)
+        stream.fill(small, small.address, 17)
+
+    call, x = scratch_path(overrun), ones(device, 2)
+    call((x,), (), None)
+    with pytest.raises(rt.RedzoneError, match="16 bytes"), rt.redzones():
+        call((x,), (), None)
+
+
+def test_a_call_that_fails_half_way_is_still_ordered_on_a_raw_stream(device):
+    driver, x = device.internal.driver, ones(device, 2)
+    call = scratch_path(lambda stream: stream.submit(int, ("not a number",), [], []))
+    stream = device.internal.borrow(driver.create_stream(0))
+    for _ in range(4):
+        before = stream.latest
+        with pytest.raises(ValueError, match="not a number"):
+            call((x,), (), stream.handle)
+        assert stream.latest is not before
+    driver.destroy_stream(stream.handle)

@@ -116,3 +116,11 @@ def test_float64_takes_a_larger_alpha_and_a_launch_refuses_a_huge_number(device)
     assert rt.matmul(np.ones((1, 1)), np.ones((1, 1)), alpha=1e300).numpy() == 1e300
     with pytest.raises(ValueError, match="too large"):
         kernels(device)["fill"].launch(1, 1, ones(device, 1), 10**400, 1)
+
+
+def test_lengths_and_a_window_may_hold_arrays_of_no_axes(device):
+    values = [rt.asarray(np.arange(32, dtype="f4").reshape(1, 1, 8, 4) / 32, device=device)] * 3
+    for count in (3, 3, 5):
+        given = {"lengths": (None, [np.array(count)]), "window": (np.array(count), 0), "seed": np.array([1])}
+        expected = rt.attention(*values, lengths=(None, [count]), window=(count, 0), impl="portable")
+        assert np.array_equal(rt.attention(*values, **given, impl="portable").numpy(), expected.numpy())

@@ -57,7 +57,7 @@ class AttentionOperands(NamedTuple):
     q_lengths: View | Ints | None  # on the device, or checked and on the host
     kv_lengths: View | Ints | None
     seed: View | int | None
-    unread: int = 0  # 1 if an array was given as the seed, and there is no dropout
+    unread: int = 0  # 1 if an array on the device was given as the seed, and there is no dropout
 
     def arrays(self) -> dict[str, View]:
         return checks.present(self._fields, self)
@@ -165,7 +165,8 @@ def _describe(
     specs, has_lengths = [each and Spec.of(each) for each in arrays], q_lengths is not None or kv_lengths is not None
     _check(op, problem := AttentionProblem._make((q.device, *specs, has_lengths, given, returns_stats)))
     lengths = _lengths(op, "q", q_lengths, problem.q), _lengths(op, "kv", kv_lengths, problem.k)
-    seeding = (_seed(op, seed), 0) if given.dropout else (None, int(isinstance(seed, View) or importing.is_array(seed)))
+    is_array = isinstance(seed, View) or (importing.is_array(seed) and not isinstance(seed, np.ndarray))
+    seeding = (_seed(op, seed), 0) if given.dropout else (None, int(is_array))
     operands = AttentionOperands._make((*arrays, *lengths, *seeding))
     checks.common_device(op, operands.arrays())
     return problem, operands
@@ -215,6 +216,8 @@ def _lengths(op: str, side: str, given: Any, operand: Spec) -> View | Ints | Non
         raise ValueError(f"{what} are {given}, and must have shape ({batch},)")
     if isinstance(given, np.ndarray) and given.ndim == 1 and given.shape != (batch,):  # Nor must this.
         raise ValueError(f"{what} have shape {given.shape}, and must be ({batch},)")
+    if isinstance(given, list | tuple) and any(getattr(each, "ndim", 1) == 0 for each in given):  # such as 0-d tensors
+        return _lengths(op, side, np.asarray(given), operand)
     listed = checks.host_integers(given, f"{op}: the list of {side} lengths")
     found = importing.view(given, what) if listed is None else listed
     if (shape := found.shape if isinstance(found, View) else (len(found),)) != (batch,):

@@ -33,10 +33,6 @@ def maker(device: Device) -> Callable[..., Any]:
     return functools.partial(torch.empty_strided, device=where)
 
 
-def torch_type(dtype: DType) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
-
-
 def dtype_of(tensor: Any) -> DType:
     return dtypes.resolve(tensor.dtype)
 

@@ -38,7 +38,8 @@ class Queue(abc.ABC):
         """A few words of zeros, for a kernel that leaves them zero."""
 
     @abc.abstractmethod
-    def is_capturing(self) -> bool: ...
+    def is_capturing(self) -> bool:
+        """A runner's launches must not depend on it, since one script serves calls in and out of captures."""
 
     def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """An argument for ``submit`` that is computed from addresses."""
