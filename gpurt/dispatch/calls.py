@@ -24,7 +24,7 @@ Arguments: TypeAlias = tuple[Any, ...]
 _Key: TypeAlias = tuple[Arguments, Arguments]  # a pattern, and sizes
 _Reading: TypeAlias = tuple[_Key, list[Any], list[int]]  # with the call's arrays and their addresses
 
-_KEPT_SIZES, _KEPT_PATTERNS, _SCRIPTS_FOR_A_PATTERN = 2048, 1024, 64
+_KEPT_SIZES, _KEPT_PATTERNS, _SCRIPTS_FOR_A_PATTERN = 2048, 1024, 256
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 _paths: weakref.WeakValueDictionary[int, CallPath] = weakref.WeakValueDictionary()
@@ -102,11 +102,12 @@ class CallPath:
 
         (pattern, sizes), arrays, addresses = reading
         script = tracing.trace(self._prepare, varying, fixed, arrays, addresses, stream)
+        bound = script.bind(sizes)
+        assert bound, "a call passes its own guards"
         # A capture puts off tuning, so a later call must come this way again.
         if not (tunes_unasked() and (stream.is_capturing() or call.device.internal.is_capturing())):
             self.scripts[pattern] = (script, *self.scripts.get(pattern, ()))[:_SCRIPTS_FOR_A_PATTERN]
-        bound = script.bind(sizes)
-        assert bound, "a call passes its own guards"
+            self._bound[pattern, sizes] = script, bound
         return script.run(bound, arrays, addresses, stream)
 
     def forget(self) -> None:

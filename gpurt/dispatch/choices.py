@@ -56,7 +56,7 @@ class Choice(Generic[P, A]):
                 self.problem, self.op.implementations, self._eligible, self._unreserved
             )
             winner = tuning_cache.Winner(self._candidate.implementation.name, self._candidate.runner.name)
-            tuning_cache.store(self.problem.device, self.op.name, self._similarity(), winner)
+            tuning_cache.store(self.problem.device, self.op.name, repr(self._similarity()), winner)
         calls.forget_scripts()
 
     def tune_unasked(self) -> None:
@@ -119,18 +119,23 @@ class Choice(Generic[P, A]):
             return (self._default.implementation.name,)
         return self.op.choices[self.request.name] if self.request.name else self._unreserved
 
-    def _similarity(self) -> str:
-        """Problems for which it is the same share a winner. In a trace, printing the bucket guards it."""
-        return repr((self._eligible, self.problem.bucket()))
+    def _similarity(self) -> tuple[Any, ...]:
+        """Problems for which it prints the same share a winner."""
+        return self._eligible, _as_tuples(self.problem.bucket())
+
+    def _winner(self, from_disk: bool) -> tuning_cache.Winner | None:
+        device, name, is_traced = self.problem.device, self.op.name, symbols.is_symbolic(self.problem)
+        must_tune = is_traced and calls.tunes_unasked()
+        if not tuning_cache.has_winners(device, name, from_disk) and not must_tune:  # Then a script need not look.
+            return None
+        # A script looks again at each new size. It is guarded on the answer, and so serves many buckets.
+        look_up = functools.lru_cache(1024)(lambda similar: tuning_cache.load(device, name, repr(similar), from_disk))
+        if not (winner := symbols.decide(look_up, self._similarity())) and must_tune:
+            symbols.pin(self._similarity())  # This bucket could not be tuned, but another must be.
+        return winner
 
     def _recall(self, from_disk: bool) -> bool:
-        device, name, problem = self.problem.device, self.op.name, self.problem
-        # Until an op is tuned its scripts need no guards on their buckets, and so serve more sizes.
-        if not tuning_cache.has_winners(device, name, from_disk) and not (
-            symbols.is_symbolic(problem) and calls.tunes_unasked()
-        ):
-            return False
-        winner = tuning_cache.load(device, name, self._similarity(), from_disk)
+        problem, winner = self.problem, self._winner(from_disk)
         implementation = self.op.implementations.get(winner.impl) if winner else None
         if not winner or not implementation or implementation.refusal(problem):
             return False
@@ -138,3 +143,7 @@ class Choice(Generic[P, A]):
         if runner:
             self._candidate, self._tuning = Candidate(implementation, runner), ["tuned earlier, on a similar shape"]
         return runner is not None
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value

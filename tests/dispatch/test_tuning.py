@@ -124,6 +124,18 @@ def test_a_script_for_one_bucket_does_not_hide_another_s_winner(gpu, monkeypatch
     assert ran == [20, 24]
 
 
+def test_a_winner_does_not_split_the_scripts_of_untuned_buckets(gpu):
+    def scripts_for_a_sweep():
+        calls.forget_scripts()
+        for rows in (40, 70, 130, 260, 520):
+            rt.matmul(*pair(gpu, rows), impl="portable")
+        return sum(map(len, registry.named("matmul").call.__self__.scripts.values()))
+
+    before = scripts_for_a_sweep()
+    rt.plan(rt.matmul, *pair(gpu, 24), impl="portable").autotune()
+    assert scripts_for_a_sweep() == before < 5
+
+
 def test_no_honest_candidate_is_rejected(gpu):
     a, b = pair(gpu)
     codes = scaled(gpu, (32, 256), "float8_e4m3fn", (1, 128))
