@@ -36,6 +36,9 @@ class _Library(Engine):
 def _run(stream: StreamState, kind: Any, how: object, nbytes: int, given: Arguments[int]) -> None:
     """This is all that a repeated call does. The handle and the workspace depend on the stream and on any capture."""
     handle = handles.of(stream, kind)
+    if not nbytes:
+        handle.multiply(how, given, 0, stream.handle)
+        return
     workspace, owned = scratch.workspace(stream, nbytes, MAX_WORKSPACE_BYTES)
     with stream.exclusive:
         if owned:

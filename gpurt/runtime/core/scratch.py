@@ -51,8 +51,6 @@ def _zeroed(stream: StreamState, memory: Memory) -> Memory:
 
 def workspace(stream: StreamState, nbytes: int, most: int) -> tuple[int, list[Memory]]:
     """The address of a library's workspace, and what to list as the call's writes. None needs more than ``most``."""
-    if not nbytes:
-        return 0, []
     is_intercepted = allocation.PROVIDER.get() or allocation.REDZONES.get()
     if not stream.capture and (is_intercepted or stream.is_capturing()):
         memory = stream.obtain(nbytes + WORKSPACE_ALIGNMENT - ALIGNMENT, "workspace")
