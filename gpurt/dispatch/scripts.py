@@ -12,8 +12,9 @@ from gpurt.operands import Spec
 from gpurt.operands.outputs import Output
 from gpurt.runtime import Array, Device, Queue, StreamLike, View
 from gpurt.runtime.arrays import tensors
-from gpurt.runtime.core import allocation, captures, current, scratch
+from gpurt.runtime.core import allocation, captures, scratch
 from gpurt.runtime.core.allocation import obtain
+from gpurt.runtime.core.current import ENTERED, resolve_for
 from gpurt.runtime.core.events import Event
 from gpurt.runtime.core.frameworks import TORCH
 from gpurt.runtime.core.memory import Memory, TensorOwner
@@ -122,7 +123,9 @@ class Script:
     def run(self, bound: Bound, arrays: list[Any], addresses: list[int], stream_like: StreamLike) -> Any:
         """Get the result and the scratch, add their addresses to the list, and enqueue the work."""
         enqueue, spans, layouts, results, pieces, offsets, publish = bound
-        stream = current.resolve_for(stream_like, self._device, self._framework)
+        stream = home = self._torch.current_stream(self._device) if self._torch else None
+        if not stream or stream_like is not None or ENTERED.get() or self._framework is not self._torch:
+            stream = resolve_for(stream_like, self._device, self._framework)
         capturing = stream.is_capturing()
         parts: list[Any] = []
         reads, writes = [*self._kept], []
@@ -155,7 +158,7 @@ class Script:
                 writes.append(memory)
 
         # On their own stream tensors need no ordering, and so no Memory.
-        is_home = not self._torch or self._torch.current_stream(self._device) is stream
+        is_home = not home or home is stream
         if is_home and not capturing and is_settled(stream, reads, writes):
             try:
                 enqueue(stream, stream.handle, *addresses)
