@@ -8,7 +8,7 @@ import ctypes
 import functools
 import struct
 import zlib
-from ctypes import c_void_p
+from ctypes import c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -25,8 +25,6 @@ _ANY_ADDRESS = 16  # The heuristics look only at whether a pointer is set, and a
 _SCALE_MODES = {"row": "OUTER_VEC_32F", "1x128": "VEC128_32F", "128x128": "BLK128x128_32F"}
 _NO_ALGORITHM = ("STATUS_NOT_SUPPORTED", "STATUS_INVALID_VALUE", "STATUS_ARCH_MISMATCH")
 _POINTERS = [f"MATMUL_DESC_{name}_POINTER" for name in ("BIAS", "B_SCALE", "A_SCALE", "D_SCALE")]  # Our a is its B.
-
-_word = functools.lru_cache(_CACHED)(c_void_p)  # an address or a size, which is quicker to look up than to convert
 
 
 class _Descriptor(c_void_p):
@@ -149,9 +147,9 @@ class BlasLt(Handle):
             if (pointers := given[6:10]) != operation.pointers:
                 self._point(operation, pointers)
             status = call(
-                self._matmul, self._pointer, operation, alpha, _word(b), b_layout, _word(a), a_layout,
-                beta, _word(c or (None if d_scale else d)), c_layout, _word(d), d_layout,
-                how.opaque, _word(workspace), _word(how.workspace_bytes), _word(stream),
+                self._matmul, self._pointer, operation, alpha, c_void_p(b), b_layout, c_void_p(a), a_layout,
+                beta, c_void_p(c or (None if d_scale else d)), c_layout, c_void_p(d), d_layout,
+                how.opaque, c_void_p(workspace), c_size_t(how.workspace_bytes), c_void_p(stream),
             )  # fmt: skip
         if status:
             raise self.error("Matmul", status)
