@@ -29,11 +29,10 @@ class Choice(Generic[P, A]):
 
     def __init__(self, op: Op[P, A], problem: P, request: Request) -> None:
         self.op, self.problem = op, problem
-        first = self._first_to_serve(request)
-        self.request = request if request.name and first in op.choices[request.name] else Request()
-        self._default = self._candidate = Candidate(
-            op.implementations[first], next(iter(op.implementations[first].runners(problem)))
-        )
+        self._first = self._first_to_serve(request)
+        self.request = request if request.name and self._first in op.choices[request.name] else Request()
+        implementation = op.implementations[self._first]
+        self._candidate = Candidate(implementation, next(iter(implementation.runners(problem))))
         self._tuning: list[str] | None = None  # what the autotuner has to say, once it has been here
         self._recall(from_disk=True)
 
@@ -116,7 +115,7 @@ class Choice(Generic[P, A]):
     @property
     def _eligible(self) -> tuple[str, ...]:
         if self.problem.device.internal.is_host:  # Kernels are only emulated there.
-            return (self._default.implementation.name,)
+            return (self._first,)
         return self.op.choices[self.request.name] if self.request.name else self._unreserved
 
     def _similarity(self) -> tuple[Any, ...]:
