@@ -18,7 +18,7 @@ from gpurt.runtime.core.current import ENTERED, resolve_for
 from gpurt.runtime.core.events import Event
 from gpurt.runtime.core.frameworks import TORCH
 from gpurt.runtime.core.memory import Memory, TensorOwner
-from gpurt.runtime.core.ordering import Ordered, Usage, is_settled
+from gpurt.runtime.core.ordering import Ordered, Usage, is_settled, run_away
 
 SCRATCH_ALIGNMENT = 512  # as the pools align a block
 
@@ -159,18 +159,22 @@ class Script:
 
         # On their own stream tensors need no ordering, and so no Memory.
         is_home = not home or home is stream
-        if is_home and not capturing and is_settled(stream, reads, writes):
+        is_simple = not (capturing or captures.PENDING_WRITES) and is_settled(stream, reads, writes)
+        if is_simple and is_home:
             try:
                 enqueue(stream, stream.handle, *addresses)
             finally:
                 if stream.transient:
                     stream.latest = Event(stream, timed=False)
+        elif is_simple and home and home.is_plain():
+            owners = [arrays[index].untyped_storage() for index in self._tensor_reads], parts
+            run_away(stream, home, owners, lambda: enqueue(stream, stream.handle, *addresses))
         else:
             if captures.PENDING_WRITES and not capturing:  # Only then do the tensors' addresses matter.
                 reads += [self._memory(arrays[index], spans[index][1]) for index in self._tensor_reads]
             elif self._tensor_reads and (stream.capture or not is_home):  # One Memory keeps and orders them all.
-                owners = [(arrays[index], arrays[index].untyped_storage()) for index in self._tensor_reads]
-                reads.append(Memory(self._device, 0, 0, owners, Usage(), self._torch))
+                owner = [(arrays[index], arrays[index].untyped_storage()) for index in self._tensor_reads]
+                reads.append(Memory(self._device, 0, 0, owner, Usage(), self._torch))
             writes += [arrays[index].internal.memory for index in self._tensor_writes]
             if self._new_tensor:
                 writes += [self._memory(tensor, result[0]) for tensor, result in zip(parts, results, strict=True)]

@@ -54,7 +54,9 @@ def obtain(stream: StreamState, nbytes: int, purpose: str = "scratch", capturing
     """
     provider, redzones = PROVIDER.get(), REDZONES.get()
     capturing = stream.is_capturing() if capturing is None else capturing
-    if not (provider or redzones or capturing or stream.device.internal.retired):
+    if not (provider or redzones or capturing):
+        if stream.device.internal.retired:
+            stream.device.internal.drop_retired()
         size = block_cache.size_class(nbytes)
         if address := stream.blocks.take(stream, size):
             block = _PoolBlock(stream, address, size)

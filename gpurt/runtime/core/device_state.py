@@ -87,8 +87,9 @@ class DeviceState:
 
     def retire(self, owner: Any, until: list[Event]) -> None:
         """Keep ``owner`` alive until the events have passed."""
-        self.retired.append((until, owner))
         self.drop_retired()
+        if until:
+            self.retired.append((until, owner))
 
     def drop_retired(self) -> None:
         while self.retired:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from gpurt.errors import UnsupportedError
 from gpurt.runtime.core import captures
+from gpurt.runtime.core.events import Event
 
 if TYPE_CHECKING:
-    from gpurt.runtime.core.events import Event
     from gpurt.runtime.core.memory import Memory
     from gpurt.runtime.core.stream_state import StreamState
 
@@ -74,7 +74,7 @@ def _is_idle(stream: StreamState) -> bool:
 
 
 def is_settled(stream: StreamState, reads: Sequence[Memory], writes: Sequence[Memory]) -> bool:
-    """Whether work on a stream that is not capturing needs no ordering, as when it goes on with the same memory."""
+    """Whether work needs no ordering after other streams' work, as when a stream goes on with the same memory."""
     for memory in writes:
         usage = memory.usage
         if (
@@ -89,7 +89,7 @@ def is_settled(stream: StreamState, reads: Sequence[Memory], writes: Sequence[Me
             return False
         if (usage.guests or memory.framework) and _is_away(memory, stream):
             return False
-    return not captures.PENDING_WRITES
+    return True
 
 
 def _is_away(memory: Memory, stream: StreamState) -> bool:
@@ -97,6 +97,21 @@ def _is_away(memory: Memory, stream: StreamState) -> bool:
     if memory.framework and memory.framework.current_stream(stream.device) is not stream:
         return True
     return not memory.usage.guests <= {stream}
+
+
+def run_away(stream: StreamState, home: StreamState, owners: Any, work: Callable[[], None]) -> None:
+    """Run work on tensors whose framework is on the stream ``home``. Neither stream is capturing."""
+    driver = stream.driver
+    driver.wait(stream.handle, before := driver.record(home.handle, False))
+    driver.destroy_event(before)
+    try:
+        work()
+    finally:
+        after = Event(stream, timed=False)
+        driver.wait(home.handle, after.handle)
+        if stream.transient:
+            stream.latest = after
+        stream.device.internal.retire(owners, [after])
 
 
 class Ordered:
