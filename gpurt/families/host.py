@@ -8,6 +8,7 @@ import numpy as np
 
 from gpurt.dispatch.protocol import A, Implementation, Problem
 from gpurt.operands import Values
+from gpurt.operands.activations import Activation
 from gpurt.runtime import Queue, View, copies
 
 Computation: TypeAlias = Callable[[], None]  # It reads the operands when it is called, not when it is made.
@@ -31,8 +32,10 @@ def _refusal(problem: Problem) -> str | None:
     return None if problem.device.internal.is_host else f"runs on cpu, and the operands are on {problem.device}"
 
 
-def activate(activation: str | None, x: Values) -> Values:
+def activate(activation: Activation, x: Values) -> Values:
     """See gpurt/activations.cuh."""
+    if isinstance(activation, tuple):
+        return np.where(x > 0, x, x * activation[1])
     if activation == "relu":
         return np.where(x < 0, 0, x)
     if activation == "gelu":

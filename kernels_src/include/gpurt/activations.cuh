@@ -3,9 +3,13 @@
 
 #include "gpurt/numbers.cuh"
 
+#ifndef GPURT_SLOPE
+#define GPURT_SLOPE 0  // Only leaky_relu has one.
+#endif
+
 namespace gpurt {
 
-enum class Activation { none, relu, gelu, silu };
+enum class Activation { none, relu, gelu, silu, leaky_relu };
 
 GPURT_INLINE float exponential(float x) { return expf(x); }
 GPURT_INLINE double exponential(double x) { return exp(x); }
@@ -20,6 +24,8 @@ GPURT_INLINE T activate(T x) {
     return x / (1 + exponential(-kTwiceRoot * (x + T(0.044715) * x * x * x)));
   } else if constexpr (kKind == Activation::silu) {
     return x / (1 + exponential(-x));
+  } else if constexpr (kKind == Activation::leaky_relu) {
+    return x > 0 ? x : x * T(GPURT_SLOPE);
   } else {
     return x;
   }
