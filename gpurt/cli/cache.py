@@ -1,13 +1,11 @@
 """The commands that fill, show and empty the kernel cache."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 from gpurt import backends
 from gpurt.cli import display
 from gpurt.dispatch.registry import default_variants
-from gpurt.jit.build import Variant
+from gpurt.jit.build import Build, Variant
 from gpurt.jit.cache import DiskCache
+from gpurt.jit.pool import BuildPool
 from gpurt.runtime.core import devices
 
 
@@ -17,11 +15,9 @@ def precompile(arch: list[str] | None) -> int:
     names = ["sm_90a" if each.strip().lower() == "sm_90" else each for each in arch or [devices.device().info.arch]]
     targets = [backends.for_arch(name)[1] for name in names]
     jobs = [(target.arch, variant) for target in targets for variant in default_variants(target)]
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-    try:
-        rows = list(display.progress(pool.map(_build, jobs), len(jobs), "Compiling"))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with BuildPool() as pool:
+        builds = [pool.submit(variant, name) for name, variant in jobs]
+        rows = [_row(*job, build.result()) for job, build in zip(jobs, builds, strict=True)]
     display.table("Kernels", ["arch", "variant", ">registers", ">spills", "from"], rows)
     cache = DiskCache.from_environment()
     if not all(variant.build(name).from_cache for name, variant in jobs):
@@ -31,9 +27,7 @@ def precompile(arch: list[str] | None) -> int:
     return 0
 
 
-def _build(job: tuple[str, Variant]) -> list[str]:
-    arch, variant = job
-    built = variant.build(arch)
+def _row(arch: str, variant: Variant, built: Build) -> list[str]:
     used = built.kernels[variant.kernel].resources
     return [arch, str(variant), str(used.registers), str(used.spills), "cache" if built.from_cache else "compiler"]
 

@@ -11,7 +11,9 @@ import numpy as np
 
 from gpurt import settings
 from gpurt.bounded import Bounded
-from gpurt.dispatch import tracing
+from gpurt.dispatch import ahead, tracing
+from gpurt.dispatch.ahead import BATCH
+from gpurt.dispatch.dry_runs import DryRun
 from gpurt.dispatch.reading import read
 from gpurt.dispatch.scripts import Bound, Call, NewTensors, Script, Work, as_tensor
 from gpurt.operands import outputs
@@ -56,7 +58,7 @@ class CallPath:
             read(fixed, pattern, pattern, arrays, addresses)
         except (TypeError, ValueError, RuntimeError):  # If the argument is wrong, the op's own checks say why.
             pattern.clear()
-        if not pattern:
+        if not pattern or BATCH.get():
             return self._plan(varying, fixed, stream)
         pattern += map(addresses.index, addresses)  # which arrays start at the same place
         key = tuple(pattern), tuple(sizes)
@@ -94,12 +96,15 @@ class CallPath:
         outputs.check_overlaps(call.op, call.output, given, call.inputs)
         used = (call.inputs | given).values()
         stream = current.resolve(stream_like, call.device, [each.memory for each in used])
+        if ahead.is_compiling_ahead():
+            return _only_compile(call, list(given.values()), stream)
         work = call.choose(stream)
         # An array that is not an operand is an option, such as a padding, whose values the key does not hold.
         has_array_option = reading and len(reading[1]) > len(used) + call.unread
         if not reading or has_array_option or not work.is_traceable or any(map(_was_read_as_list, used)):
             return _run_untraced(call, work, list(given.values()), stream)
 
+        ahead.build_together(call.device, ahead.missing_variants(call, work, list(given.values())))
         (pattern, sizes), arrays, addresses = reading
         script = tracing.trace(self._prepare, varying, fixed, arrays, addresses, stream)
         bound = script.bind(sizes)
@@ -115,7 +120,23 @@ class CallPath:
         self._bound.clear()
 
 
+def _only_compile(call: Call, given: list[View], stream: Queue) -> Any:
+    work = call.choose(DryRun(call.device))
+    ahead.start_building(call.device, ahead.missing_variants(call, work, given))
+    return _result(call, given, stream)[1]
+
+
 def _run_untraced(call: Call, work: Work, given: list[View], stream: Queue) -> Any:
+    parts, result = _result(call, given, stream)
+    if not outputs.is_empty(call.output):
+        work.run(call.output.join(parts), stream)
+    for each in given:
+        each.memory.note_write()
+    return result
+
+
+def _result(call: Call, given: list[View], stream: Queue) -> tuple[list[View], Any]:
+    """Allocate what ``out`` does not supply. Returns the parts to fill, and the result as the caller gets it."""
     output = call.output
     if isinstance(call.out, NewTensors):
         new = tensors.maker(call.device)
@@ -125,11 +146,7 @@ def _run_untraced(call: Call, work: Work, given: list[View], stream: Queue) -> A
         parts = outputs.allocated(output, stream, given)
         supplied = output.split(call.op, call.out).values() if given else ()
         own = [each if type(each) is Array else Array(part) for part, each in itertools.zip_longest(parts, supplied)]
-    if not outputs.is_empty(output):
-        work.run(output.join(parts), stream)
-    for each in given:
-        each.memory.note_write()
-    return output.publisher()(own)
+    return parts, output.publisher()(own)
 
 
 def _was_read_as_list(array: View) -> bool:

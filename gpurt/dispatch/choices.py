@@ -6,7 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from gpurt import settings, symbols
-from gpurt.dispatch import calls, tuning, tuning_cache
+from gpurt.dispatch import ahead, calls, tuning, tuning_cache
 from gpurt.dispatch.dry_runs import DryRun
 from gpurt.dispatch.protocol import A, P
 from gpurt.dispatch.tuning import Candidate
@@ -45,7 +45,7 @@ class Choice(Generic[P, A]):
     def tune(self) -> None:
         if self.problem.device.internal.is_capturing():
             raise UnsupportedError("cannot autotune while a graph is being captured; call autotune() before it")
-        if self._tuning is not None:
+        if self._tuning is not None or ahead.is_compiling_ahead():
             return
         if outputs.is_empty(self.problem.output):
             self._tuning = []

@@ -1,4 +1,4 @@
-"""Runs an implementation's host code without a GPU, to learn what scratch it takes and what it copies."""
+"""Runs an implementation's host code without a GPU, to learn its scratch, its copies and its kernels."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpurt import symbols
+from gpurt.jit.build import Variant
 from gpurt.operands import Spec
 from gpurt.runtime import Device, Queue, View
 from gpurt.runtime.core.allocation import REDZONES
@@ -50,6 +51,7 @@ class DryRun(Queue):
     def __init__(self, device: Device) -> None:
         self.device, self.handle = device, self.address("handle")
         self.notes: dict[str, None] = {}
+        self.variants: dict[Variant, None] = {}
         self.slots: list[int] = []  # the bytes in each piece of scratch
         self._free: list[int] = []
         self._placeholders = self._for_numbers = self._for_libraries = 0
@@ -105,6 +107,9 @@ class DryRun(Queue):
 
     def note(self, text: str) -> None:
         self.notes[text] = None
+
+    def note_variant(self, variant: Variant) -> None:
+        self.variants[variant] = None
 
     def note_workspace(self, nbytes: int) -> None:
         self._for_libraries = symbols.maximum(self._for_libraries, nbytes)

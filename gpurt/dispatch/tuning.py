@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from gpurt import dtypes, settings
-from gpurt.dispatch import tuning_data
+from gpurt.dispatch import ahead, tuning_data
 from gpurt.dispatch.calls import Arguments, CallPath
 from gpurt.dispatch.protocol import Implementation, Problem, Runner
 from gpurt.dispatch.scripts import Call, Work
@@ -62,6 +62,7 @@ def tune(
         return Outcome(candidates[0], ["tuned: it is the only candidate"])
     with _undisturbed():
         contest = _Contest(problem)
+        contest.compile(candidates)
         for candidate in candidates:
             contest.vet(candidate)
         if len(contest.camps) != 1:
@@ -98,6 +99,13 @@ class _Contest:
         self.camps: list[tuple[list[View], list[Candidate]]] = []  # a result, and all who agree with it
         self.not_finite: list[Candidate] = []
         self.rejections: list[str] = []
+
+    def compile(self, candidates: list[Candidate]) -> None:
+        result = outputs.allocated(self._output, self._stream)
+        with ahead.compiling_ahead():
+            for candidate in candidates:
+                with contextlib.suppress(CompileError, UnsupportedError):  # Vetting reports it.
+                    self._run(candidate, result)
 
     def vet(self, candidate: Candidate) -> None:
         try:

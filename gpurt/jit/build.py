@@ -13,7 +13,7 @@ from gpurt import backends, settings
 from gpurt.backends.protocol import Compiler, Resources
 from gpurt.dtypes import DType
 from gpurt.errors import CompileError
-from gpurt.jit import arguments, signature, sources
+from gpurt.jit import arguments, progress, signature, sources
 from gpurt.jit.cache import DiskCache
 from gpurt.jit.signature import Parameter, Parameters
 
@@ -79,7 +79,8 @@ def build(
     if payload := cache.load(key):
         return _decode(payload)
     started = time.perf_counter()
-    built = _compile(backend.COMPILER, text, all_headers, target.arch, symbols)
+    with progress.compiling():
+        built = _compile(backend.COMPILER, text, all_headers, target.arch, symbols)
     seconds = time.perf_counter() - started
     settings.log().info("compiled %s for %s in %.2f s", ", ".join(built.kernels), target.arch, seconds)
     cache.store(key, _encode(built))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gpurt.jit.build import Variant
     from gpurt.runtime.core.devices import Device
     from gpurt.runtime.core.memory import Memory
 
@@ -50,6 +51,9 @@ class Queue(abc.ABC):
 
     def note_workspace(self, nbytes: int) -> None:  # noqa: B027
         """Tell ``Plan.workspace_bytes`` that a step will take a library's workspace from the stream."""
+
+    def note_variant(self, variant: Variant) -> None:  # noqa: B027
+        """Tell a dry run of a kernel that the real one would load."""
 
     def fill(self, memory: Memory, address: int, nbytes: int, byte: int = 0) -> None:
         self.submit(self.device.internal.driver.fill, (address, byte, nbytes, self.handle), [], [memory])

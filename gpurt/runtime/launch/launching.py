@@ -7,7 +7,7 @@ from gpurt import symbols
 from gpurt.backends.cuda import tensor_map
 from gpurt.backends.protocol import Function, TensorMap
 from gpurt.jit import arguments
-from gpurt.jit.build import Variant
+from gpurt.jit.build import Build, Variant
 from gpurt.jit.signature import Parameters, Passing
 from gpurt.runtime.core.devices import Device
 from gpurt.runtime.core.memory import Memory
@@ -42,11 +42,21 @@ class _Loaded(NamedTuple):
 
 
 _loaded: dict[tuple[Device, Variant], _Loaded] = {}  # They stay, since another library's graph may hold any of them.
+_built_ahead: dict[tuple[Device, Variant], Build] = {}  # until they are loaded
+
+
+def is_built(device: Device, variant: Variant) -> bool:
+    return (device, variant) in _loaded or (device, variant) in _built_ahead
+
+
+def keep_build(device: Device, variant: Variant, built: Build) -> None:
+    """Its first launch then needs neither the compiler nor the disk cache."""
+    _built_ahead[device, variant] = built
 
 
 def _load(device: Device, variant: Variant) -> _Loaded:
     if not (loaded := _loaded.get((device, variant))):
-        built = variant.build(device.info.arch)
+        built = _built_ahead.pop((device, variant), None) or variant.build(device.info.arch)
         info, code = built.kernels[variant.kernel], Code(device, built.binary)
         packing, fields = arguments.read(built.binary, variant.kernel, variant.arguments, info.parameters)
         loaded = _loaded.setdefault((device, variant), _Loaded(code, code.function(info.symbol, packing), fields))
@@ -66,6 +76,7 @@ def launch(stream: Queue, variant: Variant, blocks: int, threads: int, given: An
     if type(given) is not variant.arguments:
         raise TypeError(f"{variant.kernel} takes {variant.arguments.__name__}, not {type(given).__name__}")
     if stream.is_dry:
+        stream.note_variant(variant)
         return
     _, function, fields = _load(stream.device, variant)
     enqueue = function.launch if chosen is variant else symbols.apply(_launcher, stream.device, chosen)
