@@ -1,4 +1,4 @@
-"""The private names of CPython, PyTorch and transformers that gpurt uses. Each has a public fallback."""
+"""The private names of CPython, PyTorch, transformers and diffusers that gpurt uses. Each has a public fallback."""
 
 import contextlib
 import operator
@@ -60,6 +60,11 @@ def uses_attention_interface(model: Any) -> bool:
     if hasattr(model, "_can_set_attn_implementation"):
         return bool(model._can_set_attn_implementation())
     return hasattr(sys.modules.get(model.__module__), "ALL_ATTENTION_FUNCTIONS")
+
+
+def causal_padding(layer: Any) -> tuple[int, ...] | None:
+    """What diffusers' WanCausalConv3d gives to ``pad``. The fallback is None, and the layer then pads for itself."""
+    return getattr(layer, "_padding", None)
 
 
 def _find(module: Any, path: str, fallback: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,45 @@
+"""Replacements for the blocks of well-known video and 3-D models, whose libraries gpurt never imports.
+
+Between two convolutions, a replacement reads an activation at most twice, writes it once, and keeps it channels-last.
+"""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from gpurt.bounded import Bounded
+from gpurt.torch.accelerate.blocks import cogvideo, hunyuan, ltx, proof, segresnet, twins, wan
+from gpurt.torch.accelerate.blocks.block import Block
+
+__all__ = ["Block", "find", "refusal"]
+
+_LIBRARIES = {"diffusers": cogvideo.BLOCKS | hunyuan.BLOCKS | ltx.BLOCKS | wan.BLOCKS, "monai": segresnet.BLOCKS}
+_KEPT_VERDICTS = 1024
+
+# Each module's last verdict, with its fingerprint at that time, and behind that the verdict on each signature.
+_latest: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], str | None]] = weakref.WeakKeyDictionary()
+_verdicts: Bounded[Any, str | None] = Bounded(_KEPT_VERDICTS)
+
+
+def find(stock: type) -> Block | None:
+    """What gpurt knows about exactly this class."""
+    return _LIBRARIES.get(stock.__module__.partition(".")[0], {}).get(stock.__name__)
+
+
+def refusal(module: nn.Module) -> str | None:
+    """Why this switched block, as it is now, must run its own forward, or None if its replacement is proven."""
+    fingerprint = [(id(each), type(each), twins.stock_class(each).forward) for each in module.modules()]
+    known, verdict = _latest.get(module, (None, None))
+    if known != fingerprint:
+        verdict = _verdict(module)
+        _latest[module] = fingerprint, verdict
+    return verdict
+
+
+def _verdict(module: nn.Module) -> str | None:
+    if (block := find(twins.stock_class(module))) is None:
+        return "is not a block that gpurt knows"
+    if (signature := twins.signature(module)) not in _verdicts:
+        _verdicts[signature] = proof.refusal(module, block)
+    return _verdicts[signature]
