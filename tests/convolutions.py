@@ -16,22 +16,46 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "gelu": gelu,
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
+    ("leaky_relu", -0.3): lambda x: np.maximum(x, -0.3 * x),
 }
 
 
+def source_of(at, size, mode):
+    """The index of the input that each position copies. It is out of range where the padding is zeros."""
+    return {"zeros": at, "replicate": at.clip(0, size - 1), "reflect": size - 1 - abs(size - 1 - abs(at))}[mode]
+
+
+def assembled(x, history=None, upsample=1):
+    for axis, factor in enumerate(np.broadcast_to(upsample, 3), 1):
+        x = x.repeat(factor, axis)
+    return x if history is None else np.concatenate([history, x], 1)
+
+
 def reference(
-    x, w, bias=None, residual=None, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros", activation=None
+    x,
+    w,
+    bias=None,
+    residual=None,
+    stride=1,
+    padding=0,
+    dilation=1,
+    groups=1,
+    padding_mode="zeros",
+    activation=None,
+    history=None,
+    upsample=1,
 ):
     """In NDHWC, with the padding as numbers."""
+    x, modes = assembled(x, history, upsample), np.broadcast_to(padding_mode, 3)
     x, w, pairs = x.astype(np.float64), w.astype(np.float64), np.broadcast_to(padding, (3, 2))
     for axis, step, gap, (before, after) in zip(
         (3, 2, 1), np.broadcast_to(stride, 3)[::-1], np.broadcast_to(dilation, 3)[::-1], pairs[::-1], strict=True
     ):
         size, taps = x.shape[axis], gap * np.arange(w.shape[axis])
-        at = np.arange(-before, size + after - taps[-1], step)[:, None] + taps
+        at = source_of(np.arange(-before, size + after - taps[-1], step)[:, None] + taps, size, modes[axis - 1])
         x = x.take(at.clip(0, size - 1), axis)
-        if padding_mode == "zeros":
-            np.moveaxis(x, (axis, axis + 1), (0, 1))[(at < 0) | (at >= size)] = 0
+        np.moveaxis(x, (axis, axis + 1), (0, 1))[(at < 0) | (at >= size)] = 0
     x, w = x.reshape(*x.shape[:-1], groups, w.shape[4]), w.reshape(groups, len(w) // groups, *w.shape[1:])
     out = np.einsum("ndzhywxgc,gkzyxc->ndhwgk", x, w, optimize=True)
     out = out.reshape(*out.shape[:4], groups * w.shape[1])
@@ -59,10 +83,15 @@ def random_geometry(rng, thin=True, room=6):
     return (int(rng.integers(1, 3)), *sizes, groups * channels), (groups * filters, *taps, channels), options
 
 
-def check(convolver, x_shape, w_shape, dtype=BF16, addends=False, first=False, layout="NDHWC", seed=0, **options):
-    """``first`` puts the channels first in memory, whatever the layout names. The output starts as NaN."""
+def check(
+    convolver, x_shape, w_shape, dtype=BF16, addends=False, first=False, layout="NDHWC", seed=0, frames=None, **options
+):
+    """``first`` puts the channels first in memory, and ``frames`` are those of a history. The output starts as NaN."""
     device, impl = convolver
     arrays = {"x": normal(x_shape, dtype, seed), "w": normal(w_shape, dtype, seed + 1)}
+    if frames is not None:
+        plane = np.multiply(x_shape[1:4], options.get("upsample", 1))[1:]
+        arrays["history"] = normal((x_shape[0], frames, *plane, x_shape[4]), dtype, 4)
     shape = reference(**arrays, **options).shape
     if addends:
         arrays |= {"bias": normal(w_shape[:1], np.float32, 2), "residual": normal(shape, dtype, 3)}
@@ -85,11 +114,11 @@ def gradients(x, w, dy, stride=1, padding=0, dilation=1, groups=1, padding_mode=
     x, w, dy = (each.astype(np.float64) for each in (x, w, dy))
     options = np.broadcast_to(stride, 3), np.broadcast_to(dilation, 3), np.broadcast_to(padding, (3, 2))
     picks = []  # for each axis, a matrix [output, tap, input] of ones and zeros
-    for size, taps, outputs, step, gap, (before, _) in zip(
-        x.shape[1:4], w.shape[1:4], dy.shape[1:4], *options, strict=True
+    for size, taps, outputs, step, gap, (before, _), mode in zip(
+        x.shape[1:4], w.shape[1:4], dy.shape[1:4], *options, np.broadcast_to(padding_mode, 3), strict=True
     ):
         at = step * np.arange(outputs)[:, None] + gap * np.arange(taps) - before
-        picks.append((at.clip(0, size - 1) if padding_mode == "replicate" else at)[..., None] == np.arange(size))
+        picks.append(source_of(at, size, mode)[..., None] == np.arange(size))
     depth, height, width = (each.astype(np.float64) for each in picks)
     shapes, by_group = (x.shape, w.shape), (groups, len(w) // groups)
     x, dy, w = (
@@ -126,7 +155,7 @@ def check_gradients(
     assert rt.conv3d_backward_data(place(dy), place(w), dx.shape, **added, **options, out=dx) is dx
     assert rt.conv3d_backward_weight(place(x), place(dy), dw.shape, **options, out=dw) is dw
     dx, dw = (each.transpose(0, 2, 3, 4, 1) if layout == "NCDHW" else each for each in (dx, dw))
-    replicas = 8 if options.get("padding_mode") == "replicate" else 1
+    replicas = 1 if options.get("padding_mode", "zeros") == "zeros" else 8
     assert_close(dx, expected_dx + addend, sum_error(replicas * math.prod(w_shape[:4])))
     assert_close(dw, expected_dw, 2 * sum_error(math.prod(y.shape[:4])))
     for operand, gradient, shift in ((x, exact(dx), addend), (w, exact(dw), 0)):

@@ -63,8 +63,19 @@ GPURT_INLINE Floats load(const T* from, bool present) {
   return widen_all(bit_cast<Lanes>(bits));
 }
 
+struct Row {
+  const T* first;
+  i64 stride;
+};
+
+GPURT_INLINE Row find_row(const Frames<const T>& input, u64 sample, int d, int h, u32 channel) {
+  int frames = GPURT_HAS_HISTORY ? input.history_frames : 0;
+  if (GPURT_HAS_HISTORY && d < frames) return {&input.history.at(sample, d, h, 0, channel), input.history.strides[3]};
+  return {&input.x.at(sample, d - frames, h, 0, channel), input.x.strides[3]};
+}
+
 // Adds the products of the width's taps from `first_tap` on, at every depth and height.
-GPURT_INLINE void accumulate(Floats (&acc)[kRun], const Tensor<const T>& x, const Tensor<const T>& w,
+GPURT_INLINE void accumulate(Floats (&acc)[kRun], const Frames<const T>& frames, const Tensor<const T>& w,
                              const Geometry& geometry, const Run& run, u32 channel, int first_tap) {
   const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
   int taps = GPURT_LONG ? width.taps.value - first_tap : kTaps;
@@ -75,8 +86,9 @@ GPURT_INLINE void accumulate(Floats (&acc)[kRun], const Tensor<const T>& x, cons
 #pragma unroll 1
     for (int ty = 0; ty < int(height.taps.value); ++ty) {
       int d = depth.origin(run.d) + tz * depth.dilation, h = height.origin(run.h) + ty * height.dilation;
-      bool inside = depth.apply_padding(d) && height.apply_padding(h);
-      const T *row = &x.at(run.sample, d, h, 0, channel), *filter = &w.at(run.filter, tz, ty, first_tap, 0);
+      bool inside = depth.apply_padding(kDepthPadding, d) && height.apply_padding(kHeightPadding, h);
+      Row row = find_row(frames, run.sample, d, h, channel);
+      const T* filter = &w.at(run.filter, tz, ty, first_tap, 0);
       Floats weights[kTaps];
 #pragma unroll
       for (int tap = 0; tap < kTaps; ++tap) weights[tap] = load(filter + tap * w.strides[3], tap < taps);
@@ -85,8 +97,8 @@ GPURT_INLINE void accumulate(Floats (&acc)[kRun], const Tensor<const T>& x, cons
       for (int i = 0; i < kInputs; ++i) {
         // This overflows only for outputs past the end of the row, which are dropped.
         int at = origin + (u32(i / kStride) * width.stride + i % kStride + first_tap) * width.dilation;
-        bool present = width.apply_padding(at) && inside;
-        Floats input = load(row + at * x.strides[3], present);
+        bool present = width.apply_padding(kWidthPadding, at) && inside;
+        Floats input = load(row.first + at * row.stride, present);
 #pragma unroll
         for (int r = 0; r < kRun; ++r) {
           int tap = i - r * kStride;
@@ -107,8 +119,8 @@ GPURT_INLINE Matrix<Element> outputs_of(const Tensor<Element>& tensor, const Run
 
 // `bias` and `residual` may be null.
 extern "C" __global__ void __launch_bounds__(kThreads)
-conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_BIAS> bias, Tensor<const T> residual,
-       Geometry geometry, Work work) {
+conv3d(Tensor<T> out, Frames<const T> input, Tensor<const T> w, Tensor<const GPURT_BIAS> bias,
+       Tensor<const T> residual, Geometry geometry, Work work) {
   const Axis& width = geometry.axes[2];
   for (u64 item = u64(blockIdx.x) * kThreads + threadIdx.x; item < work.items; item += u64(gridDim.x) * kThreads) {
     Run run = find_run(item, work, geometry);
@@ -118,7 +130,7 @@ conv3d(Tensor<T> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_B
     Floats acc[kRun] = {}, biases = {};
 #pragma unroll 1
     for (int tap = 0; tap < (GPURT_LONG ? int(width.taps.value) : kTaps); tap += kTaps) {
-      accumulate(acc, x, w, geometry, run, channel, tap);
+      accumulate(acc, input, w, geometry, run, channel, tap);
     }
 
     if (bias.data) {

@@ -1,9 +1,14 @@
 // conv3d by its definition: a thread for each output.
 #include "conv3d/naive.cuh"
 
+GPURT_INLINE T read(const Frames<const T>& input, u64 n, int d, int h, int w, int channel) {
+  if (d < input.history_frames) return input.history.at(n, d, h, w, channel);
+  return input.x.at(n, d - input.history_frames, h, w, channel);
+}
+
 // `bias` and `residual` may be null. `channels` is for one group, and so is `group_filters`.
 GPURT_NAIVE
-conv3d(Tensor<GPURT_OUT> out, Tensor<const T> x, Tensor<const T> w, Tensor<const GPURT_BIAS> bias,
+conv3d(Tensor<GPURT_OUT> out, Frames<const T> input, Tensor<const T> w, Tensor<const GPURT_BIAS> bias,
        Tensor<const T> residual, Geometry geometry, u64 outputs, int filters, int group_filters, int channels) {
   const Axis &depth = geometry.axes[0], &height = geometry.axes[1], &width = geometry.axes[2];
   for_each_item(outputs, [&](u64 n) {
@@ -18,9 +23,10 @@ conv3d(Tensor<GPURT_OUT> out, Tensor<const T> x, Tensor<const T> w, Tensor<const
         for (int tx = 0; tx < int(width.taps.value); ++tx) {
           int id = depth.origin(od) + tz * depth.dilation, ih = height.origin(oh) + ty * height.dilation;
           int iw = width.origin(ow) + tx * width.dilation;
-          bool inside = depth.apply_padding(id) && height.apply_padding(ih) && width.apply_padding(iw);
+          bool inside = depth.apply_padding(kDepthPadding, id) && height.apply_padding(kHeightPadding, ih);
+          inside = inside && width.apply_padding(kWidthPadding, iw);
           for (int c = 0; c < channels; ++c) {
-            float value = inside ? convert<float>(x.at(n, id, ih, iw, first_channel + c)) : 0;
+            float value = inside ? convert<float>(read(input, n, id, ih, iw, first_channel + c)) : 0;
             sum += value * convert<float>(w.at(k, tz, ty, tx, c));
           }
         }

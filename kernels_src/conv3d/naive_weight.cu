@@ -15,12 +15,13 @@ GPURT_NAIVE weight_gradient(Tensor<float> partial, Tensor<const T> x, Tensor<con
       u64 n = line;
       int oh = take_remainder(n, height.outputs.value), od = take_remainder(n, depth.outputs.value);
       int id = depth.origin(od) + tz * depth.dilation, ih = height.origin(oh) + ty * height.dilation;
-      bool inside = depth.apply_padding(id) && height.apply_padding(ih);
+      bool inside = depth.apply_padding(kDepthPadding, id) && height.apply_padding(kHeightPadding, ih);
       float sum = 0;
 #pragma unroll 4
       for (int ow = 0; ow < int(width.outputs.value); ++ow) {
         int iw = width.origin(ow) + tx * width.dilation;
-        float value = inside && width.apply_padding(iw) ? convert<float>(x.at(n, id, ih, iw, channel)) : 0;
+        bool present = inside && width.apply_padding(kWidthPadding, iw);
+        float value = present ? convert<float>(x.at(n, id, ih, iw, channel)) : 0;
         sum += value * convert<float>(dy.at(n, od, oh, ow, k));
       }
       total += sum;

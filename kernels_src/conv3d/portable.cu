@@ -30,7 +30,7 @@ struct alignas(16) MaskedWindow {
 #pragma unroll 1
       for (int tap = axis.taps.value - 1; tap >= 0; --tap) {
         int at = window.origin[a] + tap * axis.dilation;
-        outside = outside << 1 | !axis.apply_padding(at);
+        outside = outside << 1 | !axis.apply_padding(padding_of(a), at);
       }
     }
     return {x.data + offset, outside | kPastTheEnd};

@@ -16,4 +16,11 @@ struct Tensor {
   }
 };
 
+// An input, and the frames of history that come before it in depth.
+template <class Element>
+struct Frames {
+  Tensor<Element> history, x;
+  int history_frames;
+};
+
 }  // namespace gpurt

@@ -52,7 +52,7 @@ struct alignas(16) Window {
 #pragma unroll
     for (int a = 0; a < 3; ++a) {
       int at = origin[a] + tap.index[a] * geometry.axes[a].dilation;
-      present &= geometry.axes[a].apply_padding(at);
+      present &= geometry.axes[a].apply_padding(padding_of(a), at);
       offset += u64(u32(at)) * x.strides[a];
     }
     from = x.data + tap.channel + offset;

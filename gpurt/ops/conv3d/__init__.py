@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
 from gpurt.operands import Operand
+from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d import examples, naive, portable, portable_weight, problem
 from gpurt.ops.conv3d.backward_data import by_forward
-from gpurt.ops.conv3d.geometry import Padding
+from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.ops.conv3d.hopper import forward, gradient
 from gpurt.ops.conv3d.reference import NUMPY
 from gpurt.runtime import Array, StreamLike
@@ -19,7 +20,7 @@ CONV3D = Op(
     problem.describe,
     [NUMPY, forward.HOPPER, portable.PORTABLE, naive.FORWARD],
     examples.EXAMPLES,
-    varying="x residual out",
+    varying="x residual history out",
     fixed=f"w bias {_OPTIONS} activation impl",
 )
 CONV3D_BACKWARD_DATA = Op(
@@ -49,10 +50,11 @@ def conv3d(
     padding: Padding = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str = "NDHWC",
-    activation: str | None = None,
+    activation: Activation = None,
     residual: Operand | None = None,
+    history: Operand | None = None,
     precision: str = "highest",
     out: Operand | None = None,
     stream: StreamLike = None,
@@ -68,7 +70,7 @@ def conv3d(
     memory order. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve.
     """
     fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, activation, impl
-    result: Array = CONV3D.call((x, residual, out), fixed, stream)
+    result: Array = CONV3D.call((x, residual, history, out), fixed, stream)
     return result
 
 
@@ -82,7 +84,7 @@ def conv3d_backward_data(
     padding: Padding = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str = "NDHWC",
     precision: str = "highest",
     out: Operand | None = None,
@@ -108,7 +110,7 @@ def conv3d_backward_weight(
     padding: Padding = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: str = "NDHWC",
     precision: str = "highest",
     out_dtype: DTypeLike = None,

@@ -8,7 +8,12 @@ from gpurt.layout import Ints, ceil_div
 from gpurt.operands import MAX_EXTENT
 
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+PaddingMode: TypeAlias = str | Sequence[str]
+Modes: TypeAlias = tuple[str, ...]  # how the depth, the height and the width are padded
 
+ZEROS: Modes = ("zeros",) * 3
+
+_MODES = ("zeros", "replicate", "reflect")
 _NAMES = ("depth", "height", "width")
 
 
@@ -24,6 +29,7 @@ class Axis(NamedTuple):
     dilation: int
     before: int
     after: int
+    mode: str = "zeros"  # It is always zeros on an axis that the caller does not pad.
 
     @property
     def span(self) -> int:
@@ -39,6 +45,9 @@ class Axis(NamedTuple):
         high = (outputs.stop - 1) * self.stride - self.before + self.span
         start = symbols.minimum(low, self.size - 1) if low > 0 else 0
         stop = symbols.minimum(symbols.maximum(high, start + 1), self.size)
+        if self.mode == "reflect":  # The padding may mirror inputs that lie under none of these windows.
+            start = symbols.minimum(start, 2 * self.size - 1 - high)
+            stop = symbols.maximum(stop, 1 - low)
         return Span(start, stop), self._replace(size=stop - start, before=start - low, after=high - stop)
 
 
@@ -54,11 +63,28 @@ class Phasing(NamedTuple):
 Geometry: TypeAlias = tuple[Axis, ...]
 
 
-def resolve(sizes: Ints, taps: Ints, stride: Any, padding: Padding, dilation: Any) -> Geometry:
-    strides, dilations = _triple("stride", stride), _triple("dilation", dilation)
+def modes_of(geometry: Geometry) -> Modes:
+    return tuple([axis.mode for axis in geometry])
+
+
+def padding_defines(modes: Modes) -> dict[str, str]:
+    """For ``Variant.also``."""
+    return {f"{name}_padding": mode for name, mode in zip(_NAMES, modes, strict=True)}
+
+
+def checked_modes(given: Any) -> Modes:
+    names = given if isinstance(given, tuple | list) else [given]
+    if len(names) not in (1, 3):
+        raise ValueError(f"conv3d: padding_mode is {given!r}; use one name or three")
+    return tuple([settings.one_of(name, _MODES, "conv3d: padding_mode") for name in names]) * (3 // len(names))
+
+
+def resolve(sizes: Ints, taps: Ints, stride: Any, padding: Padding, dilation: Any, modes: Modes) -> Geometry:
+    strides, dilations = triple("stride", stride), triple("dilation", dilation)
     bare = [Axis(*each, 0, 0) for each in zip(sizes, taps, strides, dilations, strict=True)]
     geometry = tuple(
-        axis._replace(before=pair[0], after=pair[1]) for axis, pair in zip(bare, _pairs(padding, bare), strict=True)
+        axis._replace(before=before, after=after, mode=mode if mode == "zeros" or before + after > 0 else "zeros")
+        for axis, (before, after), mode in zip(bare, _pairs(padding, bare), modes, strict=True)
     )
     for name, axis in zip(_NAMES, geometry, strict=True):
         padded = axis.before + axis.size + axis.after
@@ -72,10 +98,15 @@ def resolve(sizes: Ints, taps: Ints, stride: Any, padding: Padding, dilation: An
             raise ValueError(
                 f"conv3d: in {name}, {sum_of}, but {spans if padded < axis.span else f'the limit is {MAX_EXTENT:,}'}"
             )
+        if axis.mode == "reflect" and symbols.maximum(axis.before, axis.after) >= axis.size:
+            raise ValueError(
+                f"conv3d: in {name}, the padding is ({axis.before}, {axis.after}), "
+                f"but to reflect, each must be less than the input's {axis.size} element(s)"
+            )
     return geometry
 
 
-def _triple(name: str, value: Any) -> Ints:
+def triple(name: str, value: Any) -> Ints:
     values = layout.as_ints(value, f"conv3d: {name}")
     if len(values) not in (1, 3) or not all(0 < each <= MAX_EXTENT for each in values):
         raise ValueError(f"conv3d: {name} is {value}; use one or three integers from 1 to {MAX_EXTENT:,}")

@@ -48,46 +48,83 @@ def as_matrix(array: View) -> View:
     return array.strided((math.prod(array.shape[:4]), array.shape[4]), (stride, array.itemsize))
 
 
-def _cut(problem: ConvProblem, stages_x: bool, output_bytes: int) -> list[Box]:
+def _cut(problem: ConvProblem, stages_x: bool, output_bytes: int, stages_history: bool = False) -> list[Box]:
     """The slabs, given the scratch that each of the result's pixels needs. Too many raise UnsupportedError."""
     x_bytes = problem.settings.groups * packing.padded(problem.group_channels, problem.dtype) * problem.dtype.itemsize
 
     def scratch_bytes(outputs: Box) -> int:
-        inputs = slabs.pixels(Slab.of(problem.geometry, outputs).inputs) if stages_x else 0
+        inputs = 0
+        if stages_x or stages_history:
+            early, late = slabs.split_depth(Slab.of(problem.geometry, outputs).inputs, problem.history_frames)
+            inputs = (slabs.pixels(early) if stages_history else 0) + (slabs.pixels(late) if stages_x else 0)
         return inputs * x_bytes + slabs.pixels(outputs) * output_bytes
 
     return slabs.cut(slabs.whole(problem.pixels), scratch_bytes)
 
 
 class Staging:
-    """Which operands of a convolution pass through scratch, for a result that is laid out as ``out``."""
+    """Which operands of a convolution pass through scratch, for a result that is laid out as ``out``.
 
-    def __init__(self, problem: ConvProblem, out: Spec, needs_matrix: bool) -> None:
-        self._problem, residual = problem, problem.residual
-        self._stages_residual = residual is not None and not has_rows(problem.spec(residual), needs_matrix)
-        self._stages_x = not packing.is_packed(problem.spec(problem.x), problem.settings.groups)
-        self._stages_out = not has_rows(problem.spec(out), needs_matrix)
+    A kernel that ``reads_history`` gets a slab's frames of it apart from x's, and any other gets them joined. One that
+    ``writes_any_strides`` gets the result and the residual as they lie.
+    """
+
+    def __init__(
+        self,
+        problem: ConvProblem,
+        out: Spec,
+        needs_matrix: bool,
+        reads_history: bool = False,
+        writes_any_strides: bool = False,
+    ) -> None:
+        def stages_input(spec: Spec | None) -> bool:
+            return spec is not None and not packing.is_packed(problem.spec(spec), problem.settings.groups)
+
+        def stages_output(spec: Spec | None) -> bool:
+            return spec is not None and not writes_any_strides and not has_rows(problem.spec(spec), needs_matrix)
+
+        self._problem, self._joins = problem, problem.history is not None and not reads_history
+        self._stages_x, self._stages_history = stages_input(problem.x), stages_input(problem.history)
+        self._stages_out, self._stages_residual = stages_output(out), stages_output(problem.residual)
         nbytes = problem.dtype.itemsize * self._stages_residual + problem.out_type.itemsize * self._stages_out
-        self._boxes = _cut(problem, self._stages_x, problem.filters * nbytes)
+        self._boxes = _cut(
+            problem, self._joins or self._stages_x, problem.filters * nbytes, self._joins or self._stages_history
+        )
 
     def run(self, launch: _Launch, operands: ConvOperands, out: View, stream: Queue) -> None:
         problem = self._problem
-        x, w, out = map(problem.view, (operands.x, operands.w, out))
+        w, out = map(problem.view, (operands.w, out))
         is_dense = layout.same_layout(w.shape, w.strides, layout.dense_strides(w.shape, w.itemsize))
         if not (is_dense and packing.is_packed(Spec.of(w), 1)):
             w = packing.pack(w, 1, stream, "w")
         for slab in (Slab.of(problem.geometry, box) for box in self._boxes):
-            source, result = slabs.part(x, slab.inputs), slabs.part(out, slab.outputs)
+            (source, history), result = self._inputs(operands, slab.inputs, stream), slabs.part(out, slab.outputs)
             addend = operands.residual and slabs.part(problem.view(operands.residual), slab.outputs)
-            if self._stages_x:
-                source = packing.pack(source, problem.settings.groups, stream, "x")
             if addend and self._stages_residual:
-                addend = staging.copied_in(stream, addend, views.new(stream, addend.shape, x.dtype), _RESIDUAL_NOTE)
+                addend = staging.copied_in(stream, addend, views.new(stream, addend.shape, w.dtype), _RESIDUAL_NOTE)
             scratch = views.new(stream, result.shape, result.dtype) if self._stages_out else None
             with staging.copied_out(stream, result, scratch, RESULT_NOTE) as target:
-                launch(ConvOperands(source, w, operands.bias, addend), target, slab.geometry, stream)
-            del target, scratch, addend, source  # In this order, the next slab puts each slot to the same use.
+                launch(ConvOperands(source, w, operands.bias, addend, history), target, slab.geometry, stream)
+            del target, scratch, addend, history, source  # In this order, the next slab puts each slot to the same use.
         slabs.note_count(len(self._boxes), stream)
+
+    def _inputs(self, operands: ConvOperands, box: Box, stream: Queue) -> tuple[View, View | None]:
+        """A slab's x and history, both packed. If it has only frames of history, they are its x."""
+        problem, groups = self._problem, self._problem.settings.groups
+
+        def packed(array: View, stages: bool, name: str) -> View:
+            return packing.pack(array, groups, stream, name) if stages else array
+
+        early, late = slabs.split_depth(box, problem.history_frames)
+        x = slabs.part(problem.view(operands.x), late)
+        if not operands.history or early[1].start == early[1].stop:
+            return packed(x, self._stages_x, "x"), None
+        history = slabs.part(problem.view(operands.history), early)
+        if not x.shape[1]:
+            return packed(history, self._stages_history, "history"), None
+        if self._joins:
+            return packing.concatenate(history, x, groups, stream), None
+        return packed(x, self._stages_x, "x"), packed(history, self._stages_history, "history")
 
 
 class WeightStaging:

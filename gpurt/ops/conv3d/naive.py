@@ -12,9 +12,11 @@ from gpurt.dispatch import Implementation
 from gpurt.dtypes import BFLOAT16, FLOAT32
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
+from gpurt.operands import activations
 from gpurt.ops.conv3d import partials
+from gpurt.ops.conv3d.geometry import ZEROS, padding_defines
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
-from gpurt.ops.conv3d.structs import KernelGeometry, Tensor
+from gpurt.ops.conv3d.structs import Frames, KernelGeometry, Tensor
 from gpurt.runtime import Queue, View, elementwise, launch, views
 
 _THREADS, _THREADS_PER_MULTIPROCESSOR, _MOST_SPLITS = 256, 4096, 512
@@ -22,7 +24,7 @@ _THREADS, _THREADS_PER_MULTIPROCESSOR, _MOST_SPLITS = 256, 4096, 512
 
 class _ForwardArguments(NamedTuple):
     out: Tensor
-    x: Tensor
+    input: Frames
     w: Tensor
     bias: Tensor
     residual: Tensor
@@ -73,19 +75,22 @@ class _Runner:
     def description(self) -> str:
         return "a thread for each output, on plain multiply-adds"
 
-    def launch(self, stream: Queue, kernel: Variant, items: int, arrays: Iterable[View | None], *sizes: int) -> None:
+    def launch(
+        self, stream: Queue, kernel: Variant, items: int, arrays: Iterable[Tensor | Frames], *sizes: int
+    ) -> None:
         """Each item gets a thread."""
-        given = kernel.arguments(*map(Tensor.of, arrays), KernelGeometry.of(self.conv.geometry), *sizes)
+        given = kernel.arguments(*arrays, KernelGeometry.of(self.conv.geometry), *sizes)
         blocks = elementwise.grid(stream.device, ceil_div(items, _THREADS))
-        launch(stream, kernel.also(replicate=self.conv.replicates), blocks, _THREADS, given)
+        launch(stream, kernel.also(**padding_defines(self.conv.modes)), blocks, _THREADS, given)
 
 
 class ForwardRunner(_Runner):
     def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
-        conv, (x, w, bias, residual) = self.conv, operands
-        activation = conv.settings.activation or "none"
-        kernel = _FORWARD.also(type=x.dtype, out=out.dtype, bias=(bias or x).dtype, activation=activation)
-        arrays = *map(conv.view, (out, x, w)), bias, residual and conv.view(residual)
+        conv, (x, w, bias, residual, history) = self.conv, operands
+        activation = activations.defines(conv.settings.activation)
+        kernel = _FORWARD.also(type=x.dtype, out=out.dtype, bias=(bias or x).dtype, **activation)
+        frames, addend = Frames.of(history and conv.view(history), conv.view(x)), residual and conv.view(residual)
+        arrays = Tensor.of(conv.view(out)), frames, *map(Tensor.of, (conv.view(w), bias, addend))
         self.launch(stream, kernel, out.size, arrays, out.size, conv.filters, conv.group_filters, conv.group_channels)
 
 
@@ -94,7 +99,7 @@ class _DataRunner(_Runner):
         conv, (dy, w, bias, _) = self.conv, operands
         kernel = _DATA.also(type=dy.dtype, bias=(bias or dy).dtype)
         sizes = out.size, conv.settings.groups, conv.group_filters, conv.group_channels
-        self.launch(stream, kernel, out.size, (*map(conv.view, (out, dy, w)), bias), *sizes)
+        self.launch(stream, kernel, out.size, map(Tensor.of, (*map(conv.view, (out, dy, w)), bias)), *sizes)
 
 
 class WeightRunner(_Runner):
@@ -113,12 +118,12 @@ class WeightRunner(_Runner):
         dw, x, dy = map(conv.view, (out, operands.factor, operands.dy))
         partial = views.new(stream, (splits, *dw.shape), FLOAT32, (0, 2, 3, 4, 5, 1))
         sizes = dw.size, math.prod(conv.pixels[:3]), splits, conv.filters, conv.group_filters, conv.group_channels
-        self.launch(stream, _WEIGHT.also(type=x.dtype), partial.size, (partial[0], x, dy), *sizes)
+        self.launch(stream, _WEIGHT.also(type=x.dtype), partial.size, map(Tensor.of, (partial[0], x, dy)), *sizes)
         partials.reduce(dw, partial, None, stream)
 
 
 def _implementation(runner: Callable[[Any], Any], typical: Variant) -> Implementation[Any, Any]:
-    variant = typical.also(replicate=False)
+    variant = typical.also(**padding_defines(ZEROS))
     return Implementation(
         "naive", lambda problem: [runner(problem)], default_variants=lambda target: [variant], only_on_request=True
     )

@@ -8,7 +8,7 @@ from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints, ceil_div, round_up
 from gpurt.operands import CHUNK_BYTES, MAX_EXTENT, Spec, staging
-from gpurt.runtime import Queue, View, elementwise, launch, views
+from gpurt.runtime import Queue, View, copies, elementwise, launch, views
 
 LAUNCH_CHUNKS = MAX_EXTENT  # The kernel counts them in 32 bits.
 
@@ -51,15 +51,32 @@ def is_packed(spec: Spec, groups: int) -> bool:
 def pack(array: View, groups: int, stream: Queue, name: str) -> View:
     """A dense copy, with each group of channels padded with zeros to whole chunks. ``name`` is for the note."""
     *outer, channels = array.shape
-    given, step = channels // groups, array.strides[4]
-    packed = views.new(stream, (*outer, groups * padded(given, array.dtype)), array.dtype)
+    packed = views.new(stream, (*outer, groups * padded(channels // groups, array.dtype)), array.dtype)
     if packed.shape[4] == channels:
         return staging.copied_in(stream, array, packed, f"{name} is copied to put its channels last")
     stream.note(f"{name} is copied to pad its channels")
     if packed.size:
-        by_group = array.strided((*outer, groups, given), (*array.strides[:4], given * step, step))
-        _pad(packed.reshape(*outer, groups, packed.shape[4] // groups), by_group, stream)
+        _pad(by_group(packed, groups), by_group(array, groups), stream)
     return packed
+
+
+def concatenate(history: View, x: View, groups: int, stream: Queue) -> View:
+    """A packed copy of the frames of both."""
+    (samples, depth, *plane, channels), frames = x.shape, history.shape[1]
+    packed = views.new(stream, (samples, frames + depth, *plane, groups * padded(channels // groups, x.dtype)), x.dtype)
+    if packed.shape[4] > channels:
+        views.clear(packed, stream)
+    stream.note("history and x are copied to join them")
+    for source, first in ((by_group(history, groups), 0), (by_group(x, groups), frames)):
+        target = packed.strided(source.shape, by_group(packed, groups).strides, first * packed.strides[1])
+        copies.copy(target, source, stream)
+    return packed
+
+
+def by_group(array: View, groups: int) -> View:
+    """The same elements, with an axis for the groups and then one for each group's channels."""
+    channels, step = array.shape[4] // groups, array.strides[4]
+    return array.strided((*array.shape[:4], groups, channels), (*array.strides[:4], channels * step, step))
 
 
 def _pad(packed: View, source: View, stream: Queue) -> None:

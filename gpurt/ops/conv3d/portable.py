@@ -13,9 +13,10 @@ from gpurt.families.portable import Tiling
 from gpurt.families.structs import Divisor, Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints, ceil_div, next_power_of_two, round_up
-from gpurt.operands import CHUNK_BYTES, FLOATS, Spec
+from gpurt.operands import CHUNK_BYTES, FLOATS, Spec, activations
+from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d import depthwise, layouts, naive, packing
-from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Modes, padding_defines
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.structs import KernelGeometry
 from gpurt.runtime import Queue, View, elementwise, launch
@@ -91,12 +92,18 @@ def _shared_bytes(shape: Tiling, dtype: DType, out: DType) -> int:
 
 
 def _variant(
-    shape: Tiling, dtype: DType, out: DType, bias: DType | None = None, activation: str | None = None, **flags: bool
+    shape: Tiling,
+    dtype: DType,
+    out: DType,
+    bias: DType | None = None,
+    activation: Activation = None,
+    modes: Modes = ZEROS,
+    **flags: bool,
 ) -> Variant:
-    kernel = _KERNEL.also(in_=dtype, bias=bias or dtype, has_bias=bool(bias))
-    kernel = kernel.also(**dict.fromkeys(("has_residual", "replicate", "masked", "cached", "tf32"), False) | flags)
+    kernel = _KERNEL.also(in_=dtype, bias=bias or dtype, has_bias=bool(bias), **padding_defines(modes))
+    kernel = kernel.also(**dict.fromkeys(("has_residual", "masked", "cached", "tf32"), False) | flags)
     shared = _shared_bytes(shape, dtype, out)
-    return kernel.also(out=out, tiling=shape.define(), shared_bytes=shared, activation=activation or "none")
+    return kernel.also(out=out, tiling=shape.define(), shared_bytes=shared, **activations.defines(activation))
 
 
 def _default_variants(target: Target) -> list[Variant]:
@@ -116,12 +123,11 @@ class _Runner:
         layouts.Staging(self._problem, Spec.of(out), needs_matrix=True).run(self._launch, operands, out, stream)
 
     def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
-        problem, shape, (x, w, bias, residual) = self._problem, self._shape, operands
-        masked = not problem.replicates and sum(axis.taps for axis in axes) <= _MASK_BITS
-        flags = {"has_residual": bool(residual), "replicate": problem.replicates, "masked": masked}
-        flags |= {"cached": self._cached, "tf32": problem.tf32}
+        problem, shape, (x, w, bias, residual, _) = self._problem, self._shape, operands
+        masked = problem.modes == ZEROS and sum(axis.taps for axis in axes) <= _MASK_BITS
+        flags = {"has_residual": bool(residual), "masked": masked, "cached": self._cached, "tf32": problem.tf32}
         bias_type, activation = bias.dtype if bias else None, problem.settings.activation
-        variant = _variant(shape, x.dtype, out.dtype, bias_type, activation, **flags)
+        variant = _variant(shape, x.dtype, out.dtype, bias_type, activation, problem.modes, **flags)
 
         pixels, groups, filters = math.prod(out.shape[:4]), problem.settings.groups, problem.group_filters
         arrays = Matrix.of(layouts.as_matrix(out)), Input.of(x, groups, math.prod(w.shape[1:])), w

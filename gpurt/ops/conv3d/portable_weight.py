@@ -15,7 +15,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, next_power_of_two
 from gpurt.operands import FLOATS
 from gpurt.ops.conv3d import bias_gradient, layouts, naive, packing, partials
-from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Modes, padding_defines
 from gpurt.ops.conv3d.portable import Input
 from gpurt.ops.conv3d.problem import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.structs import KernelGeometry
@@ -44,9 +44,9 @@ def _tiling(target: Target, dtype: DType, tf32: bool, filters: int) -> Tiling:
     return tall._replace(columns=columns, warp_rows=32, warp_columns=columns) if filters <= 64 else tall
 
 
-def _variant(shape: Tiling, dtype: DType, replicate: bool = False, tf32: bool = False) -> Variant:
+def _variant(shape: Tiling, dtype: DType, modes: Modes = ZEROS, tf32: bool = False) -> Variant:
     kernel = Variant("conv3d/portable_weight.cu", "weight_gradient", _Arguments).also(in_=dtype, tiling=shape.define())
-    return kernel.also(tf32=tf32, replicate=replicate, shared_bytes=shape.shared_bytes(dtype, FLOAT32))
+    return kernel.also(tf32=tf32, **padding_defines(modes), shared_bytes=shape.shared_bytes(dtype, FLOAT32))
 
 
 def _default_variants(target: Target) -> list[Variant]:
@@ -85,7 +85,7 @@ class _Runner:
         factors = Input.of(x, groups, math.prod(self._partial[1:])), Matrix.of(rows.mT)
         sizes = rows.shape[0], self._splits, groups, forward.group_filters, rows.shape[1] // groups
         arguments = _Arguments(partial, *factors, KernelGeometry.of(axes), *sizes)
-        variant = _variant(shape, x.dtype, forward.replicates, forward.tf32)
+        variant = _variant(shape, x.dtype, forward.modes, forward.tf32)
         blocks, threads = elementwise.grid(x.device, self._splits * self._tiles), shape.threads(x.device.info)
         launch(stream, variant, blocks, threads, arguments, shape.shared_bytes(x.dtype, FLOAT32))
         partials.reduce(dw, partial[..., : dw.shape[4]], dw if adds else None, stream)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 from gpurt import dtypes, settings, symbols
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints, as_int, as_ints
-from gpurt.operands import FLOATS, MAX_EXTENT, ArrayOutput, Operand, Spec, check_type, checks, limits
+from gpurt.operands import FLOATS, MAX_EXTENT, ArrayOutput, Operand, Spec, activations, check_type, checks, limits
+from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d import geometry
-from gpurt.ops.conv3d.geometry import Geometry, Phasing
+from gpurt.ops.conv3d.geometry import Geometry, Modes, Phasing
 from gpurt.runtime import Device, View, importing
 
 DATA, WEIGHT = "conv3d_backward_data", "conv3d_backward_weight"
 
-_ACTIVATIONS = ("relu", "gelu", "silu")
 _THIN_GROUP = 16  # channels times filters
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)  # from the other order of the axes
 
@@ -26,6 +26,7 @@ class ConvOperands(NamedTuple):
     w: View
     bias: View | None
     residual: View | None
+    history: View | None = None
 
     def arrays(self) -> dict[str, View]:
         return checks.present(self._fields, self)
@@ -36,9 +37,9 @@ class Settings(NamedTuple):
     padding: Any = 0
     dilation: Any = 1
     groups: int = 1
-    padding_mode: str = "zeros"
+    padding_mode: Any = "zeros"
     layout: str = "NDHWC"
-    activation: str | None = None
+    activation: Activation = None
     precision: str = "highest"
 
     def frozen(self) -> Self:
@@ -57,6 +58,7 @@ class ConvProblem(NamedTuple):
     settings: Settings
     keeps_float32: bool = False  # whether the result is left in the type of the accumulator
     phasing: tuple[Phasing, ...] = ()  # Only hopper takes it, and only on operands that need no copy.
+    history: Spec | None = None  # None if it has no frames. The geometry's depth counts them with x's.
 
     @property
     def dtype(self) -> DType:
@@ -71,8 +73,12 @@ class ConvProblem(NamedTuple):
         return self.settings.precision == "tf32"
 
     @property
-    def replicates(self) -> bool:
-        return self.settings.padding_mode == "replicate"
+    def modes(self) -> Modes:
+        return geometry.modes_of(self.geometry)
+
+    @property
+    def history_frames(self) -> int:
+        return self.spec(self.history).shape[1] if self.history else 0
 
     @property
     def filters(self) -> int:
@@ -127,11 +133,11 @@ class ConvProblem(NamedTuple):
         return {"the device": self.device, "w's shape": self.w.shape, "the dtype": self.dtype, **addends}
 
     def bucket(self) -> object:
-        return [each and each.bucket() for each in self[1:5]], self.w.shape, self.settings
+        return [each and each.bucket() for each in (*self[1:5], self.history)], self.w.shape, self.settings
 
     def operands(self, make: Callable[[Spec], View]) -> ConvOperands:
-        addends = (make(each) if each else None for each in (self.bias, self.residual))
-        return ConvOperands(make(self.x), make(self.w), *addends)
+        optional = (make(each) if each else None for each in (self.bias, self.residual, self.history))
+        return ConvOperands(make(self.x), make(self.w), *optional)
 
     def __str__(self) -> str:
         shapes = f"{list(self.x.shape)} * {list(self.w.shape)} -> {list(self.output.shape)}"
@@ -143,28 +149,42 @@ def _permuted(values: Ints, order: Ints) -> Ints:
 
 
 def describe(
-    x: Operand, w: Operand, bias: Operand | None = None, residual: Operand | None = None, **options: Any
+    x: Operand,
+    w: Operand,
+    bias: Operand | None = None,
+    residual: Operand | None = None,
+    history: Operand | None = None,
+    **options: Any,
 ) -> tuple[ConvProblem, ConvOperands]:
     operands = ConvOperands(
         importing.view(x, "conv3d: x"),
         importing.view(w, "conv3d: w"),
         None if bias is None else importing.view(bias, "conv3d: bias"),
         None if residual is None else importing.view(residual, "conv3d: residual"),
+        None if history is None else importing.view(history, "conv3d: history"),
     )
     given = Settings(**options).frozen()
     specs: list[Any] = [array and Spec.of(array) for array in operands]
     return checked(checks.common_device("conv3d", operands.arrays()), given, *specs), operands
 
 
-def checked(device: Device, given: Settings, x: Spec, w: Spec, bias: Spec | None, residual: Spec | None) -> ConvProblem:
-    dtype, activation = check_type("conv3d: x", x.dtype, FLOATS), given.activation
-    for name, other in (("w", w), ("residual", residual)):
+def checked(
+    device: Device,
+    given: Settings,
+    x: Spec,
+    w: Spec,
+    bias: Spec | None = None,
+    residual: Spec | None = None,
+    history: Spec | None = None,
+) -> ConvProblem:
+    dtype = check_type("conv3d: x", x.dtype, FLOATS)
+    for name, other in (("w", w), ("residual", residual), ("history", history)):
         if other and other.dtype is not dtype:
             raise TypeError(f"conv3d: x is {dtype} but {name} is {other.dtype}; convert one with astype")
     chosen = given._replace(
-        padding_mode=settings.one_of(given.padding_mode, ("zeros", "replicate"), "conv3d: padding_mode"),
+        padding_mode=geometry.checked_modes(given.padding_mode),
         layout=settings.one_of(given.layout, ("ndhwc", "ncdhw"), "conv3d: layout").upper(),
-        activation=None if activation is None else settings.one_of(activation, _ACTIVATIONS, "conv3d: activation"),
+        activation=activations.checked("conv3d", given.activation),
         precision="tf32" if checks.permits_tf32("conv3d", given.precision) and dtype is dtypes.FLOAT32 else "highest",
     )
     if len(x.shape) != 5 or len(w.shape) != 5:
@@ -180,8 +200,10 @@ def checked(device: Device, given: Settings, x: Spec, w: Spec, bias: Spec | None
         raise ValueError(
             f"conv3d: x is {x.shape} and w {w.shape}, but no axis, and no filter's size, may pass {MAX_EXTENT:,}"
         )
-    axes = geometry.resolve(tuple(sizes), tuple(taps), chosen.stride, chosen.padding, chosen.dilation)
-    problem = problem._replace(geometry=axes)
+    if history and (frames := _count_frames(history, (x.shape[0], *sizes, channels), chosen.layout)):
+        problem, sizes[0] = problem._replace(history=history), frames + sizes[0]
+    spacing = chosen.stride, chosen.padding, chosen.dilation
+    problem = problem._replace(geometry=geometry.resolve(tuple(sizes), tuple(taps), *spacing, chosen.padding_mode))
     limits.check_elements("conv3d", limits.MAX_CONV_ELEMENTS, x=x.shape, w=w.shape, result=problem.output.shape)
     for name, addend, shape in (("bias", bias, (filters,)), ("residual", residual, problem.output.shape)):
         if addend and addend.shape != shape:
@@ -189,6 +211,15 @@ def checked(device: Device, given: Settings, x: Spec, w: Spec, bias: Spec | None
     if bias:
         check_type("conv3d: bias", bias.dtype, FLOATS)
     return problem
+
+
+def _count_frames(history: Spec, follower: Ints, layout: str) -> int:
+    """Check its other axes against ``follower``, the shape of what comes after it, with its channels last."""
+    shape, depth = (_permuted(follower, _CHANNELS_FIRST), 2) if layout == "NCDHW" else (follower, 1)
+    if len(history.shape) != 5 or any(history.shape[axis] != shape[axis] for axis in range(5) if axis != depth):
+        wanted = ", ".join("frames" if axis == depth else str(extent) for axis, extent in enumerate(shape))
+        raise ValueError(f"conv3d: history has shape {history.shape}, and must be ({wanted})")
+    return history.shape[depth]
 
 
 class GradientOperands(NamedTuple):

@@ -16,6 +16,8 @@ from gpurt.runtime import View, copies, host_view
 
 _Arrays: TypeAlias = dict[str, Values]  # the operands by name, with their channels last
 
+_NUMPY_MODES: dict[str, Any] = {"zeros": "constant", "replicate": "edge", "reflect": "reflect"}
+
 
 def prepare(problem: Any, operands: Any, out: View, acc: type = np.float32) -> host.Computation:
     """For any of the three ops, a function that computes ``out`` from the operands' values at the time."""
@@ -30,6 +32,8 @@ def prepare(problem: Any, operands: Any, out: View, acc: type = np.float32) -> h
 
 def _forward(problem: ConvProblem, arrays: _Arrays, out: Values, acc: type) -> None:
     for sample, x in enumerate(arrays["x"]):
+        if "history" in arrays:
+            x = np.concatenate([arrays["history"][sample], x])
         total = _convolve(problem, x.astype(acc), arrays["w"].astype(acc))
         if "bias" in arrays:
             total = total + arrays["bias"].astype(acc)
@@ -57,8 +61,11 @@ def _weight_gradient(problem: ConvProblem, arrays: _Arrays, out: Values, acc: ty
 
 
 def _pad(problem: ConvProblem, sample: Values) -> Values:
-    padding = [*((axis.before, axis.after) for axis in problem.geometry), (0, 0)]
-    return np.pad(sample, padding, "edge") if problem.replicates and sample.size else np.pad(sample, padding)
+    for index, axis in enumerate(problem.geometry):
+        padding = [(axis.before, axis.after) if other == index else (0, 0) for other in range(4)]
+        if axis.before or axis.after:
+            sample = np.pad(sample, padding, _NUMPY_MODES[axis.mode if sample.size else "zeros"])
+    return sample
 
 
 def _windows(axes: Geometry) -> Iterator[tuple[Ints, tuple[slice, ...]]]:
@@ -91,9 +98,12 @@ def _scatter(problem: ConvProblem, dy: Values, w: Values) -> Values:
         padded[window] += product.swapaxes(0, 1).reshape(padded[window].shape)
     for index, axis in enumerate(axes):
         before, inside, after = np.split(np.moveaxis(padded, index, 0), [axis.before, axis.before + axis.size])
-        if problem.replicates:
+        if axis.mode == "replicate":
             inside[0] += before.sum(0)
             inside[-1] += after.sum(0)
+        elif axis.mode == "reflect":
+            inside[1 : 1 + axis.before] += before[::-1]
+            inside[::-1][1 : 1 + axis.after] += after
         padded = np.moveaxis(inside, 0, index)
     return padded
 

@@ -35,6 +35,15 @@ def part(array: View, box: Box) -> View:
     return array.strided((*extents(box), array.shape[4]), array.strides, offset)
 
 
+def split_depth(box: Box, frames: int) -> tuple[Box, Box]:
+    """Its part of a history of this many frames, and its part of the x that follows. Either may be empty."""
+    if not frames:
+        return (box[0], Span(0, 0), *box[2:]), box
+    early = Span(*(symbols.minimum(end, frames) for end in box[1]))
+    late = Span(*(symbols.maximum(end - frames, 0) for end in box[1]))
+    return (box[0], early, *box[2:]), (box[0], late, *box[2:])
+
+
 def note_count(count: int, stream: Queue) -> None:
     if count > 1:
         stream.note(f"in {count} slabs")

@@ -33,3 +33,13 @@ class Tensor(NamedTuple):
     @classmethod
     def of(cls, array: View | None) -> Self:
         return cls(array, (0,) * (5 - array.ndim) + array.steps if array else (0,) * 5)
+
+
+class Frames(NamedTuple):
+    history: Tensor
+    x: Tensor
+    history_frames: int
+
+    @classmethod
+    def of(cls, history: View | None, x: View) -> Self:
+        return cls(Tensor.of(history), Tensor.of(x), history.shape[1] if history else 0)

@@ -40,7 +40,7 @@ struct HaloTiles {
     Range planes = {0, int(depth.taps.value)};
     tiling.across.divide(first), tiling.across.divide(last);
     u32 more = last - first, low = depth.outputs.divide(first);
-    if (GPURT_REPLICATE || low + more >= depth.outputs.value) return planes;
+    if (kDepthPadding != Padding::zeros || low + more >= depth.outputs.value) return planes;
     while (planes.begin < planes.end && depth.origin(low + more) + planes.begin * depth.dilation < 0) ++planes.begin;
     while (planes.begin < planes.end && depth.origin(low) + (planes.end - 1) * depth.dilation >= depth.size) {
       --planes.end;
@@ -70,14 +70,15 @@ struct HaloTiles {
       u32 phase = across % kPhases, column = across / kPhases;
       Pixel top = {origin.sample, {origin.at[0], 0, int(origin.at[2] + column * kStrideX + phase)}};
       int channel = channels.begin + chunk * kPerChunk<In>;
-      bool inside = axes[0].apply_padding(top.at[0]) & axes[2].apply_padding(top.at[2]) & (channel < channels.end);
+      bool inside = axes[0].apply_padding(kDepthPadding, top.at[0]) & axes[2].apply_padding(kWidthPadding, top.at[2]);
+      inside &= channel < channels.end;
       const In* source = x.of(top) + channel;
       u32 target = shared_address(m_tile) + phase * kPhaseBytes + column * kRowBytes + chunk * kChunkBytes;
 #pragma unroll 5
       for (u32 i = 0; i < ceil_div(kRows, kRowStep); ++i) {
         u32 row = thread / kLanes + i * kRowStep, plain = target + row * kPitch;
         int y = origin.at[1] + row;
-        bool present = inside & axes[1].apply_padding(y);
+        bool present = inside & axes[1].apply_padding(kHeightPadding, y);
         void* swizzled = __cvta_shared_to_generic(plain ^ plain / kSwizzleBytes % kRowChunks * kChunkBytes);
         if (kRows % kRowStep == 0 || row < kRows) copy_async(swizzled, source + y * x.strides[1], present);
       }

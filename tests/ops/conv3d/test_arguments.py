@@ -29,7 +29,7 @@ def ones(*shape, dtype=np.float32):
         ({"padding": (1, 1)}, ValueError, "three integers"),
         ({"padding": 2**31}, ValueError, "the limit is"),
         ({"padding": "full"}, ValueError, "same, valid"),
-        ({"padding_mode": "reflect"}, ValueError, "zeros, replicate"),
+        ({"padding_mode": "circular"}, ValueError, "zeros, replicate"),
         ({"activation": "tanh"}, ValueError, "relu, gelu, silu"),
         ({"w": ones(8, 3, 3, 3, 2, dtype=np.float16)}, TypeError, "x is float32 but w is float16"),
         ({"bias": ones(1, 8)}, ValueError, r"must be \(8,\)"),

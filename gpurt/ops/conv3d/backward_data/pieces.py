@@ -3,17 +3,16 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from gpurt import dtypes, symbols
+from gpurt import dtypes
 from gpurt.dispatch import Runner
-from gpurt.layout import Ints
 from gpurt.operands import Spec, staging
 from gpurt.ops.conv3d import layouts, packing, partials, slabs
-from gpurt.ops.conv3d.backward_data import phases
+from gpurt.ops.conv3d.backward_data import borders, phases
 from gpurt.ops.conv3d.backward_data.phases import Phase
-from gpurt.ops.conv3d.geometry import Axis, Geometry, Phasing, Span
+from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Phasing, Span
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
 from gpurt.ops.conv3d.slabs import Box
 from gpurt.runtime import Queue, View, copies, views
@@ -30,7 +29,7 @@ class _Piece(NamedTuple):
 
 class _Slab(NamedTuple):
     box: Box
-    padded: Box  # the box, and the padding that replicates it
+    padded: Box  # the box, and the padding that copies it
     dy: Box
     pieces: list[_Piece]
     has_gaps: bool = False  # whether there are pixels that no tap reaches
@@ -47,7 +46,7 @@ class Pieces:
         self._stages_dy = not packing.is_packed(forward.spec(problem.dy), forward.settings.groups)
         self._stages_out = not layouts.has_rows(self._out, needs_matrix=False)
 
-        regions = filter(slabs.pixels, _regions(self._out.shape[:4], forward.geometry if forward.replicates else ()))
+        regions = filter(slabs.pixels, borders.regions(self._out.shape[:4], forward.geometry))
         counts = [min(axis.taps, axis.stride // math.gcd(axis.stride, axis.dilation)) for axis in forward.geometry]
         boxes = [box for region in regions for box in slabs.cut(region, self._scratch_bytes, math.prod(counts))]
         self._slabs = list(map(self._plan_slab, boxes if self._out.shape[4] else ()))
@@ -79,7 +78,8 @@ class Pieces:
             if slab.padded != slab.box:
                 acc = views.new(stream, (*slabs.extents(slab.padded), result.shape[4]), dtypes.FLOAT32)
                 convolve(slab, acc, None)
-                partials.reduce(result, _folded(acc, slab, stream)[None], operands.bias, stream)
+                total = borders.folded(acc, self._forward.geometry, slab.box, slab.padded, stream)
+                partials.reduce(result, total[None], operands.bias, stream)
                 return
             scratch = views.new(stream, result.shape, result.dtype) if self._stages_out else None
             with staging.copied_out(stream, result, scratch, layouts.RESULT_NOTE) as target:
@@ -90,10 +90,9 @@ class Pieces:
         slabs.note_count(len(self._slabs), stream)
 
     def _with_padding(self, box: Box) -> tuple[Box, Box]:
-        """The box with the padding that replicates it, and the part of dy that reaches them."""
-        geometry, spans = self._forward.geometry, box[1:]
-        if self._forward.replicates:
-            spans = tuple(map(_widened, geometry, spans))
+        """The box with the padding that copies it, and the part of dy that reaches them."""
+        geometry = self._forward.geometry
+        spans = tuple(map(borders.widened, geometry, box[1:]))
         return (box[0], *spans), (box[0], *map(phases.dy_span, geometry, spans))
 
     def _scratch_bytes(self, box: Box) -> int:
@@ -139,37 +138,9 @@ class Pieces:
         x = Spec.dense((samples, *(axis.size for axis in axes), self._dy_channels), forward.dtype)
         channels = packing.padded(forward.group_filters, forward.dtype)
         w = Spec.dense((merged * self._out.shape[4], *taps, channels), forward.dtype)
-        plain = forward.settings._replace(stride=1, padding=0, dilation=1, padding_mode="zeros", layout="NDHWC")
+        plain = forward.settings._replace(stride=1, padding=0, dilation=1, padding_mode=ZEROS, layout="NDHWC")
         bias, keeps_float32 = None if is_padded else self._problem.bias, is_padded and x.dtype is not dtypes.FLOAT32
         return ConvProblem(forward.device, x, w, None, bias, axes, plain, keeps_float32, phasing)
-
-
-def _regions(shape: Ints, replicated: Geometry) -> Iterator[Box]:
-    """The faces that replicated padding copies, and then what they enclose."""
-    inner = list(slabs.whole(shape))
-    for index, axis in enumerate(replicated, 1):
-        low = int(axis.before > 0)
-        high = symbols.maximum(axis.size - int(axis.after > 0), low)
-        yield from ((*inner[:index], face, *inner[index + 1 :]) for face in (Span(0, low), Span(high, axis.size)))
-        inner[index] = Span(low, high)
-    yield tuple(inner)
-
-
-def _widened(axis: Axis, span: Span) -> Span:
-    """A span, and the padding beyond each edge of the input that it touches."""
-    return Span(span.start or -axis.before, span.stop + axis.after if span.stop == axis.size else span.stop)
-
-
-def _folded(acc: View, slab: _Slab, stream: Queue) -> View:
-    """Add the padding's gradient, in place, to the pixels that it replicates, and return the slab's own pixels."""
-    for axis in (1, 2, 3):
-        along = acc.transpose((axis, *(other for other in range(5) if other != axis)))
-        first, last = (end - slab.padded[axis].start for end in (slab.box[axis].start, slab.box[axis].stop - 1))
-        for edge, replicas in ((first, along[: first + 1]), (last, along[last:])):
-            if replicas.shape[0] > 1:
-                partials.reduce(along[edge], replicas, None, stream)
-        acc = acc[(*[slice(None)] * axis, slice(first, last + 1))]
-    return acc
 
 
 def _transposed(w: View, groups: int, stream: Queue, taps: tuple[range, ...], spreads_width: bool) -> View:

@@ -14,9 +14,10 @@ from gpurt.families import hopper
 from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints, ceil_div
-from gpurt.operands import CHUNK_BYTES, Spec
+from gpurt.operands import CHUNK_BYTES, Spec, activations
+from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d import layouts
-from gpurt.ops.conv3d.geometry import Geometry, Phasing
+from gpurt.ops.conv3d.geometry import Geometry, Phasing, padding_defines
 from gpurt.ops.conv3d.hopper import costs, forward_designs, layers, tiles
 from gpurt.ops.conv3d.hopper.forward_designs import Design
 from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer, Pixels
@@ -63,7 +64,7 @@ class Form(NamedTuple):
     dtype: DType = BFLOAT16
     out: DType = BFLOAT16
     bias: DType | None = BFLOAT16
-    activation: str | None = None
+    activation: Activation = None
     chunked: bool = True  # whether the result and the residual can be accessed in chunks
 
 
@@ -72,8 +73,8 @@ def variant_of(design: Design, layer: Layer, form: Form, whole_lines: bool = Fal
     dtype, out, bias, activation, chunked = form
     kernel = Variant("conv3d/hopper/forward.cu", "conv3d", _Arguments).also(**design.defines())
     kernel = kernel.also(in_=dtype, out=out, bias=bias or dtype, has_residual=layer.has_residual)
-    kernel = kernel.also(replicate=layer.replicates, chunked=chunked, whole_lines=whole_lines)
-    return kernel.also(phased=bool(layer.phasing), has_bias=bool(bias), activation=activation or "none")
+    kernel = kernel.also(**padding_defines(layer.modes), chunked=chunked, whole_lines=whole_lines)
+    return kernel.also(phased=bool(layer.phasing), has_bias=bool(bias), **activations.defines(activation))
 
 
 def _default_variants(target: Target) -> list[Variant]:
@@ -148,7 +149,7 @@ class _Runner(layers.DesignRunner[ConvProblem, Design]):
             layouts.Staging(self.problem, Spec.of(out), needs_matrix=False).run(self._launch, operands, out, stream)
 
     def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
-        problem, design, (x, w, bias, residual) = self.problem, self.design, operands
+        problem, design, (x, w, bias, residual, _) = self.problem, self.design, operands
         layer, pixels = Layer.of(problem, axes), (x.shape[0], *(axis.outputs for axis in axes))
         whole_chunks = out.dtype is x.dtype and layer.filters * ITEMSIZE % CHUNK_BYTES == 0
         chunked = whole_chunks and all(Spec.of(each).is_chunked(4) for each in (out, residual) if each)

@@ -13,7 +13,7 @@ from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints
 from gpurt.ops.conv3d import layouts
-from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Modes, padding_defines
 from gpurt.ops.conv3d.hopper import costs, gradient_designs, layers, tiles
 from gpurt.ops.conv3d.hopper.gradient_designs import Design
 from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer, Pixels
@@ -58,7 +58,7 @@ class _Form(NamedTuple):
     in_: DType = BFLOAT16
     out: DType = BFLOAT16
     adds: bool = False
-    replicate: bool = False
+    modes: Modes = ZEROS
     has_whole_tiles: bool = False
 
 
@@ -66,7 +66,8 @@ class _Form(NamedTuple):
 def _variants(design: Design, form: _Form, whole_lines: bool = False) -> tuple[Variant, Variant]:
     """The product, and the reduction of its partials."""
     product = Variant("conv3d/hopper/gradient.cu", "weight_gradient", _Arguments)
-    product = product.also(**design.defines(), **form._asdict(), whole_lines=whole_lines)
+    product = product.also(**design.defines(), **padding_defines(form.modes), in_=form.in_, out=form.out)
+    product = product.also(adds=form.adds, has_whole_tiles=form.has_whole_tiles, whole_lines=whole_lines)
     return product, Variant("conv3d/hopper/gradient_reduce.cu", "reduce_partials", _ReduceArguments, product.defines)
 
 
@@ -106,7 +107,7 @@ class _Runner(layers.DesignRunner[GradientProblem, Design]):
         layer, pixels, multiprocessors = Layer.of(forward, axes), dy.shape[:4], stream.device.info.multiprocessors
         m_tiles = HaloTiles.m_tiles(pixels, pixels[1])
         whole, split, splits, tile_bytes, *grid = symbols.apply(_schedule, design, layer, m_tiles, multiprocessors)
-        form, mapped = _Form(x.dtype, dw.dtype, adds, layer.replicates, whole > 0), map(layers.map_axes, (x, dy))
+        form, mapped = _Form(x.dtype, dw.dtype, adds, layer.modes, whole > 0), map(layers.map_axes, (x, dy))
         x_map, dy_map, product, reduction = symbols.apply(_loads, design, form, *mapped, axes)
 
         partials = views.new(stream, (split * splits * tile_bytes // 4,), dtypes.FLOAT32) if split else None

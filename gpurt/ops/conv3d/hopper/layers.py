@@ -9,7 +9,7 @@ from gpurt import symbols
 from gpurt.families import hopper
 from gpurt.layout import Ints
 from gpurt.ops.conv3d import packing
-from gpurt.ops.conv3d.geometry import Axis, Geometry
+from gpurt.ops.conv3d.geometry import ZEROS, Axis, Geometry, Modes, modes_of
 from gpurt.ops.conv3d.problem import ConvProblem
 from gpurt.runtime import View
 
@@ -44,7 +44,7 @@ class Layer(NamedTuple):
     filters: int  # of a group
     axes: tuple[FilterAxis, ...] = (FilterAxis(3, 1, 1),) * 3
     groups: int = 1
-    replicates: bool = False
+    modes: Modes = ZEROS
     fits_im2col: bool = True
     has_residual: bool = False
     phasing: tuple[FilterAxis, ...] = ()  # of the filter whose data gradient it is, if it takes all phases at once
@@ -56,13 +56,12 @@ class Layer(NamedTuple):
     @classmethod
     def of(cls, problem: ConvProblem, axes: Geometry) -> Self:
         """``axes`` are those of the whole problem, or of one slab of it."""
-        replicates = problem.replicates and any(axis.before > 0 or axis.after > 0 for axis in axes)
         corners = (each for axis in axes for each in (axis.before, axis.after, axis.span - 1))
         fits = all(axis.stride <= LONGEST_STEP for axis in axes) and all(each <= FURTHEST_CORNER for each in corners)
         sizes = packing.padded(problem.group_channels, problem.dtype), problem.group_filters
         phasing = tuple([FilterAxis(each.taps, each.stride, 1) for each in problem.phasing])
         groups, has_residual = problem.settings.groups, bool(problem.residual)
-        return cls(*sizes, tuple(map(FilterAxis.of, axes)), groups, replicates, fits, has_residual, phasing)
+        return cls(*sizes, tuple(map(FilterAxis.of, axes)), groups, modes_of(axes), fits, has_residual, phasing)
 
 
 TYPICAL = [(Layer(channels, channels), (1, 64, 64, 64)) for channels in (32, 64, 128)]  # each with its pixels

@@ -9,7 +9,7 @@ from gpurt.backends.protocol import TensorMap
 from gpurt.families.structs import Divisor
 from gpurt.layout import Ints, ceil_div, round_up
 from gpurt.operands import CHUNK_BYTES, MAX_EXTENT
-from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.geometry import ZEROS, Geometry
 from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, LONGEST_BOX, LONGEST_STEP, FilterAxis, Layer
 from gpurt.ops.conv3d.structs import KernelGeometry
 
@@ -149,7 +149,7 @@ def halo_tiles(layer: Layer) -> HaloTiles:
     _, y, x = layer.axes
     _, rows, columns = HaloTiles(y, x, False).halo
     fits_box = x.stride <= LONGEST_STEP and max(rows, columns * x.stride) <= LONGEST_BOX
-    return HaloTiles(y, x, gathers=layer.replicates or not fits_box)
+    return HaloTiles(y, x, gathers=layer.modes != ZEROS or not fits_box)
 
 
 def kinds(layer: Layer) -> Iterator[PixelTiles]:
@@ -157,5 +157,5 @@ def kinds(layer: Layer) -> Iterator[PixelTiles]:
     yield (usual := halo_tiles(layer))
     if layer.groups > 1 and not usual.gathers:
         yield usual._replace(gathers=True)
-    if layer.fits_im2col and not layer.replicates and not layer.phasing:
+    if layer.fits_im2col and layer.modes == ZEROS and not layer.phasing:
         yield _IM2COL
