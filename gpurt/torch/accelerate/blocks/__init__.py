@@ -11,6 +11,7 @@ from torch import nn
 from gpurt.bounded import Bounded
 from gpurt.torch.accelerate.blocks import cogvideo, hunyuan, ltx, proof, segresnet, twins, wan
 from gpurt.torch.accelerate.blocks.block import Block
+from gpurt.torch.accelerate.switching import stock_class
 
 __all__ = ["Block", "find", "refusal"]
 
@@ -29,7 +30,7 @@ def find(stock: type) -> Block | None:
 
 def refusal(module: nn.Module) -> str | None:
     """Why this switched block, as it is now, must run its own forward, or None if its replacement is proven."""
-    fingerprint = [(id(each), type(each), twins.stock_class(each).forward) for each in module.modules()]
+    fingerprint = [(id(each), type(each), stock_class(each).forward) for each in module.modules()]
     known, verdict = _latest.get(module, (None, None))
     if known != fingerprint:
         verdict = _verdict(module)
@@ -38,7 +39,7 @@ def refusal(module: nn.Module) -> str | None:
 
 
 def _verdict(module: nn.Module) -> str | None:
-    if (block := find(twins.stock_class(module))) is None:
+    if (block := find(stock_class(module))) is None:
         return "is not a block that gpurt knows"
     if (signature := twins.signature(module)) not in _verdicts:
         _verdicts[signature] = proof.refusal(module, block)

@@ -78,7 +78,7 @@ def upsampler(self: Any, hidden_states: Tensor) -> Tensor:
     x, dropped = fused.channels_last(hidden_states), self.stride[0] - 1
     result = _convolve_to_space(self.conv, x, self.stride)[:, :, dropped:]
     if not self.residual:
-        return fused.channels_last(result)
+        return result
     # The shortcut has fewer channels, and is repeated along them.
     shortcut = copies.to_ndhwc(copies.depth_to_space(x, self.stride)[:, :, dropped:])
     total = copies.to_ndhwc(result).unflatten(-1, (-1, shortcut.shape[-1])) + shortcut[..., None, :]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gpurt.torch.accelerate import regions
 from gpurt.torch.accelerate.blocks import copies, twins
 from gpurt.torch.accelerate.blocks.block import Block
+from gpurt.torch.accelerate.switching import stock_class
 
 # Of a tensor's largest value. Both sides are float32, and differ only in the order of their sums.
 _TOLERANCE = 2e-4
@@ -19,7 +20,7 @@ _TOLERANCE = 2e-4
 def refusal(module: nn.Module, block: Block) -> str | None:
     if reason := _unknown_code(module):
         return reason
-    if block.forward and _parameters(block.forward) != _parameters(twins.stock_class(module).forward):
+    if block.forward and _parameters(block.forward) != _parameters(stock_class(module).forward):
         return "takes other arguments than the block that gpurt knows"
     try:
         with _isolated():
@@ -36,9 +37,9 @@ def refusal(module: nn.Module, block: Block) -> str | None:
 
 def _unknown_code(module: nn.Module) -> str | None:
     """Another package's code, such as an adapter's, may act only in states that no example reaches."""
-    known = "torch.nn.", twins.stock_class(module).__module__.partition(".")[0] + "."
+    known = "torch.nn.", stock_class(module).__module__.partition(".")[0] + "."
     for name, each in module.named_modules():
-        kind = twins.stock_class(each)
+        kind = stock_class(each)
         if not kind.__module__.startswith(known):
             return f"holds {name}, a {kind.__name__}, which gpurt does not know"
         if not str(getattr(kind.forward, "__module__", None)).startswith(known):

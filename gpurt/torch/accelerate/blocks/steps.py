@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurt.torch.accelerate import fused
-from gpurt.torch.accelerate.blocks.twins import stock_class
+from gpurt.torch.accelerate.switching import stock_class
 
 
 def as_stock(module: nn.Module, *args: Any, residual: Tensor | None = None) -> Any:

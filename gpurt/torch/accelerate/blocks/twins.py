@@ -1,12 +1,13 @@
 """A twin has a module's structure, with small random float32 weights on the CPU, and without its hooks."""
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from gpurt.torch.accelerate.switching import stock_class
 
 # Every module has these attributes: its tables of children, parameters, buffers and hooks, and its training flag.
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -15,20 +16,6 @@ _PLAIN = bool, int, float, str, type(None), tuple, list
 _GROUP_CHANNELS = 8
 # Larger weights repeat their values. It is prime, so their rows still differ.
 _DISTINCT_VALUES = 8191
-
-
-def stock_class(module: nn.Module) -> Any:
-    """The class that the module had before gpurt switched it."""
-    return _unswitched(type(module))
-
-
-@functools.lru_cache(maxsize=1024)
-def _unswitched(kind: type) -> type:
-    return next(each for each in kind.__mro__ if not _derives_from_gpurt(each))
-
-
-def _derives_from_gpurt(kind: type) -> bool:
-    return any(each.__module__.startswith("gpurt.") for each in kind.__mro__)
 
 
 def _state(module: nn.Module) -> Iterator[tuple[str | None, str, Any]]:
@@ -45,7 +32,7 @@ def signature(value: Any) -> Any:
     """A hashable description, which is equal for modules whose twins are the same."""
     if isinstance(value, nn.Module):
         state = tuple((name, signature(each)) for _, name, each in _state(value))
-        return type(value), stock_class(value).forward, state
+        return stock_class(value), stock_class(value).forward, state
     if isinstance(value, Tensor):
         return value.shape
     if isinstance(value, tuple | list):
