@@ -42,6 +42,16 @@ class TorchInternals:
         self.convolve = "_conv_forward" if hasattr(torch.nn.Conv3d, "_conv_forward") else None
         self.check_rank = "_check_input_dim" if hasattr(torch.nn.BatchNorm3d, "_check_input_dim") else None
         self._forward_ad = torch.autograd.forward_ad
+        self._hooks = _hook_getter(torch.nn.Module(), "")
+        self._global_hooks = _hook_getter(torch.nn.modules.module, "_global")
+        self._modules = torch.nn.modules.module
+
+    def has_hooks(self, module: Any) -> bool:
+        """Whether calling it runs a hook of its own. The fallback says yes."""
+        return not self._hooks or any(self._hooks(module))
+
+    def has_global_hooks(self) -> bool:
+        return not self._global_hooks or any(self._global_hooks(self._modules))
 
     def may_have_tangents(self, tensors: Iterable[Any]) -> bool:
         """Whether forward-mode differentiation could reach these tensors."""
@@ -65,6 +75,11 @@ def uses_attention_interface(model: Any) -> bool:
 def causal_padding(layer: Any) -> tuple[int, ...] | None:
     """What diffusers' WanCausalConv3d gives to ``pad``. The fallback is None, and the layer then pads for itself."""
     return getattr(layer, "_padding", None)
+
+
+def _hook_getter(holder: Any, prefix: str) -> Callable[[Any], tuple[Any, ...]] | None:
+    names = [f"{prefix}_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre")]
+    return operator.attrgetter(*names) if all(hasattr(holder, name) for name in names) else None
 
 
 def _find(module: Any, path: str, fallback: Callable[..., Any]) -> Callable[..., Any]:

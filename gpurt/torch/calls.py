@@ -14,6 +14,7 @@ from gpurt.runtime.core.current import ENTERED
 from gpurt.runtime.core.frameworks import TORCH
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+PLAIN = (Tensor, torch.nn.Parameter)
 CONTIGUOUS: Any = NewTensors()
 INTERNALS = private.TorchInternals(torch)
 

@@ -17,7 +17,6 @@ from gpurt.torch.calls import INTERNALS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
@@ -73,7 +72,7 @@ def _needs(tensors: Sequence[Any]) -> Literal["dispatcher", "autograd"] | None:
         return "dispatcher"
     tracked = False
     for each in tensors:
-        if type(each) not in _PLAIN or each.is_meta or each.is_conj() or each.is_neg():
+        if type(each) not in calls.PLAIN or each.is_meta or each.is_conj() or each.is_neg():
             return "dispatcher"
         tracked = tracked or each.requires_grad
     return "dispatcher" if INTERNALS.has_profiler() else "autograd" if tracked and torch.is_grad_enabled() else None

@@ -1,12 +1,20 @@
-"""accelerate: chooses the layers of a model that gpurt will run."""
+"""accelerate: chooses the modules of a model that gpurt will run."""
 
+import abc
+import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 from gpurt.torch import calls
-from gpurt.torch.accelerate import norms, switching
+from gpurt.torch.accelerate import blocks, inspection, norms, switching
+from gpurt.torch.accelerate.switching import Switched
+
+_VOLUMES = (nn.Conv3d, nn.ConvTranspose3d)
+_CONVOLUTION = "runs gpurt's kernels, on a GPU only for shapes where PyTorch's are no faster"
+_SPECIAL_METHODS = ("__new__", "__init_subclass__", "__reduce__", "__reduce_ex__", "__deepcopy__", "__slots__")
 
 
 @dataclass(frozen=True)
@@ -16,6 +24,19 @@ class Report:
     changed: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        vars(self)["_switched"] = weakref.WeakSet()  # A report must not keep its model's memory.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"changed": self.changed, "left": self.left}
+
+    def undo(self) -> None:
+        """Give the modules that this call switched their own classes back. A copied or unpickled report cannot."""
+        if (switched := vars(self).get("_switched")) is None:
+            raise ValueError("only the report that accelerate returned can undo it, and this is a copy")
+        while switched:
+            switching.switch_back(switched.pop())
+
     def __str__(self) -> str:
         lines = [f"gpurt changed {len(self.changed)} modules and left {len(self.left)}"]
         for verb, modules in (("changed", self.changed), ("left", self.left)):
@@ -23,37 +44,97 @@ class Report:
         return "\n".join(lines)
 
 
-def accelerate(model: nn.Module) -> Report:
-    """Switch the model's ``Conv3d`` and ``ConvTranspose3d`` layers to gpurt, in place. Its parameters are untouched.
+def accelerate(model: Any) -> Report:
+    """Switch a module, or each module of a diffusers pipeline, to gpurt, in place. Parameters are untouched.
 
-    On a GPU, a layer times both kernels when it first meets a shape, and stays on PyTorch's if that is faster.
-    The Report names the modules that were changed or left. It raises TypeError if ``model`` is not a Module.
+    It switches convolutions, group and instance norms with their activations, and the blocks of known models. On a
+    GPU, a layer times both kernels when it first meets a size, and stays on PyTorch's if that is faster. The Report
+    names the modules that were changed or left, and can ``undo()``. It raises TypeError for any other argument.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
-    report, modules = Report(), dict(model.named_modules())
-    for name, module in modules.items():
-        if isinstance(module, nn.Conv3d | nn.ConvTranspose3d):
-            if reason := _refusal(module):
-                report.left[name] = reason
-            else:
-                switching.switch(module)
-                report.changed[name] = "runs gpurt's kernels, on a GPU only for shapes where PyTorch's are no faster"
-        elif isinstance(module, torch.jit.ScriptModule) and "Conv" in getattr(module, "original_name", ""):
-            report.left[name] = "is compiled by TorchScript"
-    for name, module in modules.items():
-        if report.changed and (how := norms.HOW.get(type(module))) and "forward" not in vars(module):
-            switching.switch(module)
-            report.changed[name] = how
+    report, modules = Report(), _named_modules(model)
+    stock = [each for each in modules.values() if not isinstance(each, Switched)]
+    try:
+        _switch_layers(modules, report)
+        _switch_blocks(modules, report)
+        _switch_containers(modules, report)
+    finally:
+        vars(report)["_switched"].update(each for each in stock if isinstance(each, Switched))
     return report
 
 
+def _named_modules(model: Any) -> dict[str, nn.Module]:
+    if isinstance(model, nn.Module):
+        return dict(model.named_modules())
+    if not isinstance(components := getattr(model, "components", None), dict):
+        raise TypeError(f"accelerate takes a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
+    seen: set[nn.Module] = set()
+    roots = {name: each for name, each in components.items() if isinstance(each, nn.Module)}
+    return {name: each for prefix, root in roots.items() for name, each in root.named_modules(seen, prefix)}
+
+
+def _try(name: str, module: nn.Module, how: str, report: Report) -> None:
+    if reason := _refusal(module):
+        report.left[name] = reason
+    else:
+        switching.switch(module)
+        report.changed[name] = how
+
+
 def _refusal(module: nn.Module) -> str | None:
-    if isinstance(module, switching.Switched):
+    if isinstance(module, Switched):
         return "is switched already"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "is lazy; run the model once, and then accelerate it"
-    if "forward" in vars(module):
+    if not switching.would_run(module):
         return "has had its forward replaced; accelerate the model before whatever did that"
     dtype = next((each.dtype for each in module.parameters()), torch.float32)
-    return None if dtype in calls.FLOATS else f"is {dtype}, and gpurt's conv3d takes bfloat16, float16 and float32"
+    return None if dtype in calls.FLOATS else f"is {dtype}, and gpurt's kernels take bfloat16, float16 and float32"
+
+
+def _switch_layers(modules: dict[str, nn.Module], report: Report) -> None:
+    for name, module in modules.items():
+        if isinstance(module, _VOLUMES) and not blocks.find(switching.stock_class(module)):
+            _try(name, module, _CONVOLUTION, report)
+        elif isinstance(module, torch.jit.ScriptModule) and "Conv" in getattr(module, "original_name", ""):
+            report.left[name] = "is compiled by TorchScript"
+    for name, module in modules.items():
+        if isinstance(module, Switched):
+            continue
+        if norms.is_plain_norm(module):
+            _try(name, module, "runs gpurt's group_norm, with the activation after it where that is known", report)
+        elif type(module) is nn.BatchNorm3d:
+            _try(name, module, "sees its input as images, for which PyTorch has channels-last kernels", report)
+
+
+def _switch_blocks(modules: dict[str, nn.Module], report: Report) -> None:
+    """Inner blocks come first, since a container's proof runs them."""
+    for name, module in reversed(modules.items()):
+        if not (block := blocks.find(switching.stock_class(module))):
+            continue
+        _try(name, module, "is replaced by fused kernels" if block.forward else "keeps its channels last", report)
+        if name in report.changed and (reason := blocks.refusal(module)):
+            switching.switch_back(module)
+            del report.changed[name]
+            report.left[name] = reason
+
+
+def _switch_containers(modules: dict[str, nn.Module], report: Report) -> None:
+    """They run as they did, but can open regions. A ``Conv2d`` gains only inside one."""
+    for module in reversed(modules.values()):
+        stock = type(module)
+        if isinstance(module, Switched) or blocks.find(stock) or not _can_derive(stock):
+            continue
+        has_switched = any(isinstance(each, Switched) for each in module.modules())
+        if has_switched and inspection.may_take_any_order(stock) and switching.would_run(module):
+            switching.switch(module)
+    inside = {each for module in modules.values() if isinstance(module, Switched) for each in module.modules()}
+    for name, module in modules.items():
+        if switching.stock_class(module) is nn.Conv2d and module in inside and not isinstance(module, Switched):
+            _try(name, module, _CONVOLUTION, report)
+
+
+def _can_derive(stock: type[nn.Module]) -> bool:
+    """Whether a derived class is known to behave, be copied and be pickled as it does."""
+    own = [each for each in stock.__mro__ if each not in nn.Module.__mro__]
+    is_special = any(name in vars(each) for each in own for name in _SPECIAL_METHODS)
+    return type(stock) in (type, abc.ABCMeta) and not is_special and not getattr(stock, "__abstractmethods__", ())

@@ -1,80 +1,88 @@
-"""Switches a layer to gpurt, by giving it a class that is derived from its own."""
+"""Switches a module to gpurt and back, by giving it a class that is derived from its own."""
 
+import copy
 import functools
+import importlib
 import inspect
-from collections.abc import Callable
+import types
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
-from torch.overrides import TorchFunctionMode
-
-from gpurt.torch.accelerate import layer_tuning, norms
-from gpurt.torch.calls import INTERNALS
-from gpurt.torch.ops.conv3d import conv3d, conv_transpose3d, convolve, convolve_transposed
-
-# The parameters and defaults of PyTorch's two functions, which ours share.
-_CONV3D, _TRANSPOSED = (
-    {name: each.default for name, each in inspect.signature(function).parameters.items()}
-    for function in (conv3d, conv_transpose3d)
-)
-
-
-def switch(module: nn.Module) -> None:
-    if parametrize.is_parametrized(module):  # Its class is its own, and must stay the outermost.
-        type(module).__bases__ = (_switched(type(module).__bases__[0]),)
-    else:
-        module.__class__ = _switched(type(module))  # type: ignore[arg-type]
 
 
 class Switched:
-    _stock: type[nn.Module]
+    stock_class: type[nn.Module]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle cannot find the class by its name."""
         if parametrize.is_parametrized(self):  # type: ignore[arg-type]
             return super().__reduce_ex__(protocol)  # type: ignore[return-value]
-        return blank, (self._stock,), self.__getstate__()
+        return blank, (self.stock_class,), self.__getstate__()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript compiles a twin that shares its parameters and has its own class again."""
+        twin: Any = object.__new__(self.stock_class)
+        vars(twin).update(
+            {name: copy.copy(each) if isinstance(each, dict) else each for name, each in vars(self).items()}
+        )
+        return twin
+
+
+def stock_class(module: nn.Module) -> Any:
+    """Its class before it was switched or parametrized."""
+    kind = type(module)
+    if issubclass(kind, Switched):
+        return kind.stock_class
+    return kind.__bases__[0] if kind.__module__ == parametrize.__name__ else kind
 
 
 def blank(stock: Any) -> nn.Module:
-    """A switched layer with no state yet. Pickles name this function and its module."""
-    return object.__new__(_switched(stock))
+    """A switched module with no state yet. Pickles name this function and its module."""
+    return object.__new__(switched_class(stock))
 
 
 @functools.cache
-def _switched(stock: Any) -> type[nn.Module]:
-    def redirected(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _Redirect():
-            return stock.forward(self, *args, **kwargs)
-
-    methods: dict[str, Any]
-    hook = INTERNALS.convolve
-    if stock in norms.HOW:
-        methods = norms.methods(stock)
-    elif hook and stock.forward is nn.Conv3d.forward and getattr(stock, hook) is getattr(nn.Conv3d, hook):
-        methods = {hook: _convolution(getattr(stock, hook))}
-    else:  # It may reach the convolution by any route, so the call itself is caught.
-        methods = {"forward": functools.wraps(stock.forward)(redirected)}
-    return type(stock.__name__, (Switched, stock), {"_stock": stock, "__module__": stock.__module__, **methods})
+def switched_class(stock: Any) -> type[nn.Module]:
+    # The modules that provide the methods import this one.
+    methods = importlib.import_module("gpurt.torch.accelerate.containers").methods(stock)
+    for name, method in methods.items():
+        functools.update_wrapper(method, getattr(stock, name), updated=())
+    about = {"stock_class": stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
+    return type(stock)(stock.__name__, (Switched, stock), about | methods)
 
 
-def _convolution(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def method(self: nn.Conv3d, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        options, mode = (self.stride, self.padding, self.dilation, self.groups), self.padding_mode
-        ours = functools.partial(convolve, options=options, last=True, mode=mode)
-        return layer_tuning.run(ours, functools.partial(stock, self), (input, weight, bias), (*options, mode))
-
-    return method
+def switch(module: nn.Module) -> None:
+    _set_class(module, switched_class(stock_class(module)))
 
 
-class _Redirect(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if func is not torch.conv3d and func is not torch.conv_transpose3d:
-            return func(*args, **(kwargs or {}))
-        function, defaults = (convolve, _CONV3D) if func is torch.conv3d else (convolve_transposed, _TRANSPOSED)
-        x, w, bias, *options = {**defaults, **dict(zip(defaults, args, strict=False)), **(kwargs or {})}.values()
-        key = function, *(tuple(each) if isinstance(each, list) else each for each in options)
-        ours = functools.partial(function, options=options, last=True)
-        return layer_tuning.run(ours, lambda *operands: func(*operands, *options), (x, w, bias), key)
+def switch_back(module: nn.Module) -> None:
+    _set_class(module, stock_class(module))
+
+
+def _set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    kept = _kept_forwards(module)
+    if parametrize.is_parametrized(module):  # Its class is its own, and must stay the outermost.
+        type(module).__bases__ = (kind,)
+    else:
+        module.__class__ = kind
+    vars(module).update(dict.fromkeys(kept, types.MethodType(kind.forward, module)))
+
+
+def _kept_forwards(module: nn.Module) -> list[str]:
+    """The attributes that hold its class's forward. Offloading hooks replace ``forward``, and call such a one."""
+    own = types.MethodType(type(module).forward, module)
+    return [name for name, each in vars(module).items() if type(each) is types.MethodType and each == own]
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether a call goes straight to its class's forward."""
+    return "forward" not in vars(module) or "forward" in _kept_forwards(module)
+
+
+def would_run(module: nn.Module) -> bool:
+    """Whether a call would reach the switched class's methods, in spite of any wrapper round its forward."""
+    if "forward" not in vars(module) or _kept_forwards(module):
+        return True
+    wrapped = inspect.unwrap(module.forward, stop=inspect.ismethod)
+    return getattr(wrapped, "__self__", None) is module and "forward" not in vars(switched_class(stock_class(module)))
