@@ -22,13 +22,14 @@ import models
 import moe
 import ragged
 import top_k
+import training
 from method import Suite, Track, peak_mebibytes, torch
 from tables import Table
 
 import gpurt as rt
 from gpurt.cli import display
 
-_MODULES = host, ragged, moe, matmul, conv3d, attention, top_k, models
+_MODULES = host, ragged, moe, matmul, conv3d, attention, top_k, training, models
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 
 # These need processes of their own. Each names a module that it cannot do without.
@@ -39,7 +40,10 @@ def main() -> int:
     sections = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
     parser = argparse.ArgumentParser(prog="python scripts/bench", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join([*PROGRAMS, *SUITES])} (default: all)"
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join([*PROGRAMS, *SUITES])} (default: all but models-compiled)",
     )
     parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="these workloads alone")
     parser.add_argument("--rounds", type=int, help="default: each suite's own")
@@ -52,7 +56,8 @@ def main() -> int:
     if device.backend == "cpu":
         parser.exit(1, "The benchmarks need a GPU; `gpurt probe` says what is missing.\n")
 
-    wanted = arguments.suites or [*SUITES, *(PROGRAMS if not arguments.only else ())]
+    usual = [key for key, suite in SUITES.items() if not suite.only_on_request]
+    wanted = arguments.suites or [*usual, *(PROGRAMS if not arguments.only else ())]
     for key, (program, needs) in PROGRAMS.items():  # first, while the GPU's memory is free
         if key in wanted and (arguments.suites or importlib.util.find_spec(needs)):
             more = ["--json", str(arguments.json)] if arguments.json else []
@@ -63,15 +68,17 @@ def main() -> int:
     track = Track(device)
     for key in (key for key in wanted if key in SUITES):
         suite, shapes = SUITES[key], sections[SUITES[key].section]
-        with contextlib.nullcontext() if suite.clock == "host" else _on(track.stream):
+        times_host = suite.clock in ("host", "wall")
+        with contextlib.nullcontext() if times_host else _on(track.stream):
             if names := [name for name in shapes if name in (arguments.only or shapes) and name not in suite.omits]:
                 # The progress bar has a thread, which would take some of the host's time.
-                chosen = names if suite.clock == "host" else display.progress(names, len(names), "Racing")
+                chosen = names if times_host else display.progress(names, len(names), "Racing")
                 rows = {
                     name: _race(track, suite, name, shapes[name], arguments.rounds or suite.rounds) for name in chosen
                 }
                 unit = "µs" if suite.clock == "host" else "ms"
-                Table(f"{suite.title}, on {device.info.name}", rows, suite.ratios, unit).report(key, arguments.json)
+                title = f"{suite.title}, on {device.info.name}"
+                Table(title, rows, suite.ratios, unit, suite.outside_mean).report(key, arguments.json)
                 if torch:
                     torch.cuda.empty_cache()
     return 0
@@ -86,15 +93,23 @@ def _on(stream: rt.Stream) -> Iterator[None]:
 
 def _race(track: Track, suite: Suite, name: str, shape: dict[str, Any], rounds: int) -> dict[str, float]:
     contestants = suite.contestants(track, **shape)
-    for who, (run, error) in contestants.items():
-        if not (found := error(run())) < suite.worst_error:
-            raise SystemExit(f"{who} is wrong on {name}: its relative error is {found:.2g}")
+    errors: dict[str, float] = {}
+    for who, (run, error, _) in contestants.items():
+        found = error(run())
+        for what, value in found.items() if isinstance(found, dict) else [("error", found)]:
+            if not value < suite.worst_error:
+                raise SystemExit(f"{who} is wrong on {name}: its relative {what} is {value:.2g}")
+            if isinstance(found, dict):
+                errors[f"{who} {what}"] = value
     runs = {who: contestant.run for who, contestant in contestants.items()}
-    times = (
-        track.race_on_host(runs, rounds) if suite.clock == "host" else track.race(runs, rounds, suite.clock == "both")
-    )
-    peaks = {f"{who} MiB": peak_mebibytes(run) for who, (run, _) in contestants.items() if suite.weighs}
-    return times | peaks | suite.derived(times, **shape)
+    if suite.clock == "host":
+        times = track.race_on_host(runs, rounds)
+    elif suite.clock == "wall":
+        times = track.race_by_wall_clock(runs, rounds)
+    else:
+        times = track.race(runs, rounds, suite.clock == "both")
+    peaks = {f"{who} MiB": held + peak_mebibytes(run) for who, (run, _, held) in contestants.items() if suite.weighs}
+    return times | peaks | errors | suite.derived(times, **shape)
 
 
 raise SystemExit(main())

@@ -48,7 +48,8 @@ extern "C" __global__ void flush(uint4* lines, int count) {
 
 class Contestant(NamedTuple):
     run: Callable[[], Any]
-    error: Callable[[Any], float]  # of what it returns, relative to float64
+    error: Callable[[Any], float | dict[str, float]]  # of what it returns; errors with names become columns
+    held_mebibytes: float = 0  # what it keeps between calls, if that counts towards its peak
 
 
 class Suite(NamedTuple):
@@ -59,9 +60,11 @@ class Suite(NamedTuple):
     derived: Callable[..., dict[str, float]] = lambda times, **shape: {}  # more columns, such as a floor
     worst_error: float = 4e-3  # rounding to bf16 alone gives 1.7e-3
     omits: Sequence[str] = ()  # workloads of its section
-    clock: str = "device"  # or "host", or "both": the device's, with no head start for the host
+    clock: str = "device"  # or "host", "wall", or "both": the device's, with no head start for the host
     rounds: int = ROUNDS
     weighs: bool = False  # whether to report the most that a call takes from PyTorch's allocator
+    outside_mean: Sequence[str] = ()  # workloads that the mean leaves out
+    only_on_request: bool = False
 
 
 def lattice(size: int, samples: int = 24) -> slice:
@@ -141,6 +144,18 @@ class Track:
             for name in order:
                 self.device.synchronize()
                 times[name].append(1e6 * timeit.timeit(contestants[name], number=BURST) / BURST)
+        return {name: statistics.median(samples) for name, samples in times.items()}
+
+    def race_by_wall_clock(self, contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+        """Each one's median in milliseconds, from an idle device to an idle device."""
+        times: dict[str, list[float]] = {name: [] for name in contestants}
+        self.device.synchronize()
+        for order in itertools.islice(_orders(list(contestants)), rounds):
+            for name in order:
+                began = time.perf_counter()
+                contestants[name]()
+                self.device.synchronize()
+                times[name].append(1e3 * (time.perf_counter() - began))
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def _pace(self, run: Callable[[], object]) -> tuple[int, float]:

@@ -1,129 +1,172 @@
-"""Whole training steps through gpurt.torch, with the host's time in them."""
+"""Whole video and 3-D models from their own libraries, before and after ``gpurt.torch.accelerate``."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import gc
 import importlib.util
-import itertools
-from collections.abc import Callable
-from typing import Any
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import moe
 from method import Contestant, Suite, Track, torch
 
+from gpurt.cli import display
+
 if torch:
+    import networks
+
     import gpurt.torch
 
-
-def unet(norm: str, widths: list[int], channels: int, classes: int) -> Any:
-    """nnU-Net's: two convolutions a level, strided going down and transposed coming up."""
-    nn = torch.nn
-    normalise = {"instance": functools.partial(nn.InstanceNorm3d, affine=True), "batch": nn.BatchNorm3d}[norm]
-
-    def level(given: int, width: int, stride: int = 1) -> Any:
-        convolutions = nn.Conv3d(given, width, 3, stride, 1), nn.Conv3d(width, width, 3, 1, 1)
-        return nn.Sequential(
-            *(part for each in convolutions for part in (each, normalise(width), nn.LeakyReLU(inplace=True)))
-        )
-
-    class UNet(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            steps = list(itertools.pairwise(widths))
-            self.down = nn.ModuleList([level(channels, widths[0]), *(level(*step, 2) for step in steps)])
-            self.up = nn.ModuleList(nn.ConvTranspose3d(wide, narrow, 2, 2) for narrow, wide in reversed(steps))
-            self.merge = nn.ModuleList(level(2 * narrow, narrow) for narrow, _ in reversed(steps))
-            self.head = nn.Conv3d(widths[0], classes, 1)
-
-        def forward(self, x: Any) -> Any:
-            skips = []
-            for down in self.down:
-                skips.append(x := down(x))
-            skips.pop()
-            for up, merge in zip(self.up, self.merge, strict=True):
-                x = merge(torch.cat([up(x), skips.pop()], 1))
-            return self.head(x)
-
-    return UNet()
+_LOSS_SCALE = 2.0**14  # Without one, a mean over millions of voxels has gradients that underflow in float16.
+_TIMESTEP = 1 / 16  # It is exact in bfloat16, even when the model multiplies it by 1,000.
 
 
-def build(model: str, input: list[int], **options: Any) -> Any:
-    if model == "unet":
-        return unet(channels=input[1], **options)
-    return getattr(importlib.import_module("torchvision.models.video"), model)()
+class Result(NamedTuple):
+    output: Any
+    gradients: Sequence[Any] = ()
 
 
-def _training_step(model: Any, x: Any, labels: Any) -> Callable[[], Any]:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
+class Inference(NamedTuple):
+    """A call of one of an autoencoder's methods or parts."""
 
-    def step() -> Any:
-        with torch.autocast("cuda", torch.bfloat16):
-            logits = model(x)
-            loss = torch.nn.functional.cross_entropy(logits, labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return logits.detach()
+    call: str
+    inputs: Sequence[Any]
 
-    return step
+    def entry(self, model: Any) -> Callable[..., Any]:
+        return getattr(model, self.call)
+
+    def run(self, model: Any, entry: Callable[..., Any]) -> Result:
+        with torch.no_grad():
+            output = entry(*self.inputs)
+        if self.call == "encode":
+            return Result(output.latent_dist.parameters)
+        return Result(output.sample if self.call == "decode" else output)
+
+    def in_float32(self) -> Inference:
+        return self._replace(inputs=[each.float() for each in self.inputs])
 
 
-def _distance(expected: Any, got: Any) -> float:
-    return float((got.float() - expected).norm() / expected.norm())
+class TrainingStep(NamedTuple):
+    """Forward, cross entropy and backward. The model keeps no gradient afterwards."""
+
+    x: Any
+    labels: Any
+    autocasts: bool = True
+
+    def entry(self, model: Any) -> Callable[..., Any]:
+        return model
+
+    def run(self, model: Any, entry: Callable[..., Any]) -> Result:
+        with torch.autocast(self.x.device.type, torch.float16, enabled=self.autocasts):
+            logits = entry(self.x)
+            loss = torch.nn.functional.cross_entropy(logits, self.labels)
+        (loss * _LOSS_SCALE).backward()
+        gradients = [each.grad for each in model.parameters()]
+        model.zero_grad()
+        return Result(logits.detach(), gradients)
+
+    def in_float32(self) -> TrainingStep:
+        return self._replace(autocasts=False)
 
 
-def _networks(track: Track, **workload: Any) -> dict[str, Contestant]:
-    stock = build(**workload).to("cuda", memory_format=torch.channels_last_3d)
-    x = torch.randn(workload["input"], device="cuda").contiguous(memory_format=torch.channels_last_3d)
-    torch.backends.cudnn.benchmark = False
-    with torch.no_grad():
-        expected = stock(x)  # in float32
+def prepare(
+    device: str,
+    model: str,
+    input: list[int],
+    options: dict[str, Any] | None = None,
+    call: str | None = None,
+    dtype: str = "bfloat16",
+    timestep: bool = False,
+    classes: int = 3,
+) -> tuple[Any, Inference | TrainingStep]:
+    """A workload's model and its task, which is a training step unless it names a ``call``."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        network, x = networks.build(model, **options or {}), torch.randn(input)
+        if not call:
+            return network, TrainingStep(x, torch.randint(classes, (input[0], *input[2:])))
+        inputs = [x, torch.full(input[:1], _TIMESTEP)] if timestep else [x]
+    kind = getattr(torch, dtype)
+    torch.nn.Module.to(network.eval(), kind)  # diffusers' own method warns of every cast.
+    return network, Inference(call, [each.to(kind) for each in inputs])
+
+
+def contestants(device: str, names: Sequence[str], **workload: Any) -> dict[str, Contestant]:
+    model, task = prepare(device, **workload)
+    with _exact_cudnn():
+        exact = copy.deepcopy(model).float()
+        expected = task.in_float32().run(exact, task.entry(exact))
+    del exact
     torch.backends.cudnn.benchmark = True
-    gpurt.torch.accelerate(ours := copy.deepcopy(stock))
-    labels, error = (
-        torch.randint_like(expected[:, 0], expected.shape[1], dtype=torch.int64),
-        functools.partial(_distance, expected),
-    )
-    return {
-        name: Contestant(_training_step(model, x, labels), error)
-        for name, model in {"PyTorch": stock, "gpurt": ours}.items()
-    }
+    return {name: _contestant(name, model, task, expected) for name in names}
 
 
-def _experts(track: Track, trains: bool, **shape: Any) -> dict[str, Contestant]:
-    gpurt.torch.register_transformers()
-    operands = moe.layer(track, **shape)
-    x, _, _, ids, weights = map(torch.from_dlpack, operands)
-    x, weights = x.requires_grad_(trains), weights.requires_grad_(trains)
-
-    def step(module: Any) -> Any:
-        y = module(x, ids, weights)
-        if trains:
-            torch.autograd.grad(y, [x, weights, *module.parameters()], y.detach())
-        return y.detach()
-
-    modules = {
-        name: moe.in_transformers(name, *operands[1:3]).requires_grad_(trains) for name in ("gpurt", "grouped_mm")
-    }
-    error = functools.partial(moe.error, *operands)
-    return {name: Contestant(functools.partial(step, module), error) for name, module in modules.items()}
+def _contestant(name: str, original: Any, task: Inference | TrainingStep, expected: Result) -> Contestant:
+    """Each has its own copy of the model, and is charged for all that it still holds after its first call."""
+    before = _allocated_mebibytes()
+    model, began = copy.deepcopy(original), time.perf_counter()
+    if name == "gpurt":
+        gpurt.torch.accelerate(model)
+    entry = task.entry(model)
+    if name == "torch.compile":
+        torch.compiler.reset()  # Earlier models would count towards its limit of recompilations.
+        entry = torch.compile(entry)
+    run = functools.partial(task.run, model, entry)
+    run().output.sum().item()  # It waits for the device.
+    display.line(f"{type(model).__name__}: {name}'s first call took {time.perf_counter() - began:.1f} s", "dim")
+    return Contestant(run, functools.partial(_errors, expected), _allocated_mebibytes() - before)
 
 
-_WHOLE = {"clock": "both", "weighs": True, "rounds": 4}
+def _errors(expected: Result, got: Result) -> dict[str, float]:
+    errors = {"error": _distance([expected.output], [got.output])}
+    if expected.gradients:
+        errors["gradient error"] = _distance(expected.gradients, got.gradients)
+    return errors
+
+
+def _distance(expected: Sequence[Any], got: Sequence[Any]) -> float:
+    """The relative error of all the tensors as one vector. A missing gradient counts as zero."""
+    pairs = [
+        (exact, 0 if mine is None else mine) for exact, mine in zip(expected, got, strict=True) if exact is not None
+    ]
+    error = math.hypot(*(float((exact - mine).norm()) for exact, mine in pairs))
+    return error / math.hypot(*(float(exact.norm()) for exact, _ in pairs))
+
+
+def _allocated_mebibytes() -> float:
+    gc.collect()
+    return torch.cuda.memory_allocated() / 2**20
+
+
+@contextlib.contextmanager
+def _exact_cudnn() -> Iterator[None]:
+    """Without TF32, and without the time that autotuning takes."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.conv.fp32_precision
+    cudnn.benchmark, cudnn.conv.fp32_precision = False, "ieee"
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.conv.fp32_precision = before
+
+
+def _suite(title: str, section: str, peers: Sequence[str] = ("PyTorch",), **options: Any) -> Suite:
+    def on_track(track: Track, **workload: Any) -> dict[str, Contestant]:
+        return contestants(f"cuda:{track.device.index}", [*peers, "gpurt"], **workload)
+
+    # The table shows each error, so the limit only stops nonsense.
+    method = {"worst_error": 0.5, "clock": "wall", "rounds": 6, "weighs": True, "outside_mean": ["wan_float32"]}
+    return Suite(title, section, on_track, [("gpurt", peer) for peer in peers], **method, **options)
+
+
 SUITES = {}
-if torch and importlib.util.find_spec("transformers"):
-    for _key, _passes in (("experts", "forward"), ("experts-training", "forward and backward")):
-        _contestants = functools.partial(_experts, trains=_key != "experts")
-        SUITES[_key] = Suite(
-            f"transformers' experts, {_passes}",
-            "moe",
-            _contestants,
-            [("gpurt", "grouped_mm")],
-            worst_error=1e-2,
-            **_WHOLE,
-        )
-if torch and importlib.util.find_spec("torchvision"):
-    SUITES["training"] = Suite(
-        "a training step under autocast", "networks", _networks, [("gpurt", "PyTorch")], worst_error=6e-2, **_WHOLE
-    )
+if torch and all(map(importlib.util.find_spec, ["diffusers", "monai", "dynamic_network_architectures"])):
+    SUITES = {
+        "models": _suite("whole models", "models"),
+        "models-other": _suite("other configurations, encoders and U-Nets", "other_models"),
+        "models-compiled": _suite("whole models", "models", ["PyTorch", "torch.compile"], only_on_request=True),
+    }
