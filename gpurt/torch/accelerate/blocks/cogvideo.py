@@ -24,8 +24,8 @@ def _convolve(causal: Any, x: Tensor, history: Tensor | None, residual: Tensor |
     layer, frames = causal.conv, causal.time_kernel_size - 1
     if causal.pad_mode == "replicate" and steps.is_unpadded(layer):
         left, right, top, bottom, front, back = causal.time_causal_padding
-        padding = (front, back), (top, bottom), (left, right)
-        return fused.convolve(layer, x, padding=padding, padding_mode="replicate", residual=residual), None
+        sides = (front, back), (top, bottom), (left, right)
+        return fused.convolve(layer, x, padding=sides, padding_mode="replicate", residual=residual), None
     if causal.pad_mode == "replicate" or layer.padding[0] != 0:
         result, cache = steps.as_stock(causal, x, history)
         return result if residual is None else result + residual, cache
@@ -48,10 +48,10 @@ def _conditioning(latent: Tensor, like: Tensor) -> Tensor:
         small if large % small == 0 and (large // small).bit_count() == 1 else large
         for small, large in zip(latent.shape[2:], like.shape[2:], strict=True)
     )
-    if like.shape[2] > 1 and like.shape[2] % 2:  # The first frame stands alone.
-        first, rest = _resize(latent[:, :, :1], 1, *size), _resize(latent[:, :, 1:], like.shape[2] - 1, *size)
-        return latent if latent.shape[2:] == (like.shape[2], *size) else copies.join_frames(first, rest)
-    return _resize(latent, frames, *size)
+    depth = like.shape[2]
+    if depth % 2 and depth not in (1, latent.shape[2]):  # The first frame stands alone.
+        return copies.join_frames(_resize(latent[:, :, :1], 1, *size), _resize(latent[:, :, 1:], depth - 1, *size))
+    return fused.channels_last(_resize(latent, frames, *size))
 
 
 def _resize(x: Tensor, *size: int) -> Tensor:
@@ -59,10 +59,9 @@ def _resize(x: Tensor, *size: int) -> Tensor:
 
 
 def _spatial_norm(norm: Any, x: Tensor, latent: Tensor, activation: nn.Module | None) -> Cached:
-    """Its convolutions are 1 x 1 x 1, so they commute with the enlargement, and run on the small latent."""
-    latent = fused.channels_last(_conditioning(latent, x))
+    """Its convolutions are 1 x 1 x 1, so they commute with the enlargement, and run on the small conditioning."""
     scale, shift = (_convolve(layer, latent, None)[0] for layer in (norm.conv_y, norm.conv_b))
-    options = {"scale": scale, "shift": shift, "feeds_convolution": activation is not None}
+    options: dict[str, Any] = {"scale": scale, "shift": shift, "feeds_convolution": activation is not None}
     result = steps.activated(lambda name: fused.group_norm(norm.norm_layer, x, name, **options), activation)
     return result, dict.fromkeys(_UNREAD)
 
@@ -72,18 +71,19 @@ def causal_conv(self: Any, inputs: Tensor, conv_cache: Tensor | None = None) -> 
 
 
 def spatial_norm(self: Any, f: Tensor, zq: Tensor, conv_cache: Cache = None) -> Cached:
-    return _spatial_norm(self, f, zq, None)
+    return _spatial_norm(self, f, _conditioning(zq, f), None)
 
 
 def resnet(
     self: Any, inputs: Tensor, temb: Tensor | None = None, zq: Tensor | None = None, conv_cache: Cache = None
 ) -> Cached:
     old, new = conv_cache or {}, {}
+    latent = None if zq is None else _conditioning(zq, inputs)
 
     def norm(name: str, x: Tensor) -> Tensor:
-        if zq is None:
+        if latent is None:
             return steps.group_norm(getattr(self, name), x, self.nonlinearity)
-        x, new[name] = _spatial_norm(getattr(self, name), x, zq, self.nonlinearity)
+        x, new[name] = _spatial_norm(getattr(self, name), x, latent, self.nonlinearity)
         return x
 
     shortcut = fused.channels_last(inputs)
@@ -132,7 +132,7 @@ def decoder(self: Any, sample: Tensor, temb: Tensor | None = None, conv_cache: C
     x, new["conv_in"] = self.conv_in(latent, old.get("conv_in"))
     for name, stage in (("mid_block", self.mid_block), *_numbered("up_block", self.up_blocks)):
         x, new[name] = stage(x, temb, latent, old.get(name))
-    x, new["norm_out"] = _spatial_norm(self.norm_out, x, latent, self.conv_act)
+    x, new["norm_out"] = _spatial_norm(self.norm_out, x, _conditioning(latent, x), self.conv_act)
     x, new["conv_out"] = self.conv_out(x, old.get("conv_out"))
     return x, new
 
@@ -157,7 +157,12 @@ def _layer_examples(causal: Any, draw: Draw) -> Iterator[Any]:
 
 def _norm_examples(norm: Any, draw: Draw) -> Iterator[Any]:
     cache = None
-    for size, latent in (((1, 2, 3), (1, 2, 3)), ((4, 4, 6), (2, 2, 3)), ((5, 5, 4), (3, 2, 1))):
+    for size, latent in (
+        ((1, 2, 3), (1, 2, 3)),
+        ((4, 4, 6), (2, 2, 3)),
+        ((5, 5, 4), (3, 2, 1)),
+        ((3, 2, 6), (3, 2, 2)),
+    ):
         result, cache = norm(draw(2, norm.norm_layer.num_channels, *size), draw(2, in_channels(norm), *latent), cache)
         yield result, _read_part(cache)
 

@@ -41,7 +41,7 @@ def _unknown_code(module: nn.Module) -> str | None:
     for name, each in module.named_modules():
         kind = stock_class(each)
         if not kind.__module__.startswith(known):
-            return f"holds {name}, a {kind.__name__}, which gpurt does not know"
+            return f"holds {name}, whose class {kind.__name__} gpurt does not know"
         if not str(getattr(kind.forward, "__module__", None)).startswith(known):
             return f"depends on {kind.__name__}.forward, which has been replaced"
     return None

@@ -56,13 +56,12 @@ def _norm(norm: Any, x: Tensor, activation: nn.Module | None, reader: nn.Module)
     weight = norm.gamma.flatten()
     if norm.scale != channels**0.5:
         weight = weight * (norm.scale / channels**0.5)
-    if isinstance(norm.bias, Tensor):
-        bias = norm.bias.flatten()
+    if isinstance(bias := norm.bias, float):
+        bias = torch.full_like(weight, bias) if bias else None
     else:
-        bias = torch.full_like(weight, norm.bias) if norm.bias else None
-    return steps.activated(
-        functools.partial(fused.rms_norm, x, weight, bias, 1e-24 / channels, dtype=dtype), activation
-    )
+        bias = bias.flatten()
+    eps = 1e-24 / channels
+    return steps.activated(lambda name: fused.rms_norm(x, weight, bias, eps, name, dtype=dtype), activation)
 
 
 def causal_conv(self: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
