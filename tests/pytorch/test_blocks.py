@@ -3,104 +3,32 @@
 import collections
 import contextlib
 import copy
-import functools
 import operator
 from unittest import mock
 
 import pytest
 from tensors import assert_near, names, recorded_ops, torch, wide
+from tiny_models import (
+    AUTOENCODERS,
+    FAMILIES,
+    VERSIONS,
+    accelerated,
+    autoencoder,
+    decode,
+    diffusers,
+    encode,
+    given,
+    nn,
+    nnunet,
+    segresnet,
+)
 
 import gpurt.torch as ops
 from gpurt import private
-from gpurt.torch.accelerate import blocks, layer_tuning
-from gpurt.torch.accelerate.blocks import copies, ltx, proof
+from gpurt.torch.accelerate import layer_tuning
+from gpurt.torch.accelerate.blocks import copies, ltx
 
-diffusers = pytest.importorskip("diffusers", reason="needs diffusers, which --full installs")
-nn = torch.nn
 pytestmark = pytest.mark.full
-
-WAN = {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [True, True]}
-WAN_22 = WAN | {"dim_mult": [1, 1, 2, 2], "temperal_downsample": [False, True, True], "is_residual": True}
-WAN_22 |= {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
-GROUPED = {"block_out_channels": (8, 16, 16, 16), "latent_channels": 4, "layers_per_block": 1, "norm_num_groups": 2}
-LTX = {"latent_channels": 8, "patch_size": 2, "layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5}
-LTX |= {"block_out_channels": (8, 16, 16, 16), "decoder_block_out_channels": (8, 16, 16, 16)}
-LTX_095 = LTX | {
-    "block_out_channels": (8, 16, 32, 64, 64),
-    "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
-    "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
-    "spatio_temporal_scaling": (True,) * 4,
-    "decoder_block_out_channels": (16, 32, 64),
-    "decoder_layers_per_block": (1,) * 4,
-    "decoder_spatio_temporal_scaling": (True,) * 3,
-    "decoder_inject_noise": (False,) * 4,
-    "upsample_residual": (True,) * 3,
-    "upsample_factor": (2,) * 3,
-    "timestep_conditioning": True,
-    "spatial_compression_ratio": 16,
-    "temporal_compression_ratio": 8,
-}
-# The class, its configuration, and the shapes of a latent and a video.
-AUTOENCODERS = {
-    "wan": ("Wan", WAN | {"scale_factor_spatial": 4}, (4, 3, 4, 6), (3, 9, 16, 24)),
-    "hunyuan": ("HunyuanVideo", GROUPED, (4, 3, 2, 3), (3, 9, 16, 24)),
-    "cogvideo": ("CogVideoX", GROUPED, (4, 5, 2, 3), (3, 17, 16, 24)),
-    "ltx": ("LTXVideo", LTX, (8, 2, 2, 3), (3, 9, 32, 48)),
-    "wan_2.2": ("Wan", WAN_22, (4, 3, 2, 3), (3, 9, 32, 48)),
-    "ltx_0.9.5": ("LTXVideo", LTX_095, (8, 2, 2, 3), (3, 9, 32, 48)),
-    "ltx_noisy": ("LTXVideo", LTX_095 | {"decoder_inject_noise": (True,) * 4}, (8, 2, 2, 3), (3, 9, 32, 48)),
-    "ltx_causal": ("LTXVideo", LTX | {"decoder_causal": True}, (8, 1, 2, 3), (3, 1, 32, 48)),
-    "cogvideo_mish": ("CogVideoX", GROUPED | {"act_fn": "mish"}, (4, 4, 2, 3), (3, 16, 16, 24)),
-}
-FAMILIES, VERSIONS = list(AUTOENCODERS)[:4], list(AUTOENCODERS)[:6]
-
-
-def shaken(model):
-    """Norms start as ones and zeros, which would hide a weight that was left out."""
-    for parameter in model.parameters():
-        if parameter.ndim and parameter.numel() == len(parameter):
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return model
-
-
-def autoencoder(name):
-    kind, config, *_ = AUTOENCODERS[name]
-    return shaken(getattr(diffusers, f"AutoencoderKL{kind}")(**config)).eval()
-
-
-def segresnet(**options):
-    nets = pytest.importorskip("monai.networks.nets", reason="needs monai, which --full installs")
-    return shaken(nets.SegResNet(init_filters=8, in_channels=4, blocks_down=(1, 1), blocks_up=(1,), **options))
-
-
-def nnunet():
-    unet = pytest.importorskip("dynamic_network_architectures.architectures.unet", reason="--full installs it")
-    norm = {"norm_op": nn.InstanceNorm3d, "norm_op_kwargs": {"affine": True}}
-    activation = {"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}}
-    return shaken(unet.PlainConvUNet(1, 2, (8, 16), nn.Conv3d, 3, (1, 2), 2, 3, 2, **norm, **activation))
-
-
-def decode(model, latent):
-    torch.manual_seed(1)
-    if getattr(model.config, "timestep_conditioning", False):
-        return model.decode(latent, torch.full((len(latent),), 0.002).to(latent)).sample
-    return model.decode(latent).sample
-
-
-def encode(model, video):
-    return model.encode(video).latent_dist.parameters
-
-
-def given(name, call, batch=1):
-    return torch.randn(batch, *AUTOENCODERS[name][2 if call is decode else 3])
-
-
-def accelerated(model):
-    """A copy, in which every block that gpurt knows has been replaced."""
-    known = {name for name, each in model.named_modules() if blocks.find(type(each))}
-    report = ops.accelerate(model := copy.deepcopy(model))
-    assert not {name: report.left.get(name) for name in known - set(report.changed)}
-    return model
 
 
 def quickly(device):
@@ -314,98 +242,6 @@ def test_caches_keep_no_more_memory_alive(name):
 
     decoder = autoencoder(name).decoder
     assert 0 < kept(accelerated(decoder)) <= kept(decoder)
-
-
-@pytest.fixture
-def resnet():
-    return autoencoder("wan").decoder.mid_block.resnets[0]
-
-
-def patch(monkeypatch, kind, change):
-    """Change a class's forward, as a new release of its library might."""
-    forward = kind.forward
-    monkeypatch.setattr(kind, "forward", functools.wraps(forward)(lambda *a, **k: change(forward(*a, **k), *a)))
-
-
-def spoil_the_cache(result, block, x, cache=None, counter=None):
-    if cache:
-        cache[1] = cache[1].flip(2)
-    return result
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (lambda result, *_: 1.01 * result, "other results"),
-        (lambda result, block, x, *_: result.flip(2) if x.shape[2] == 3 else result, "other results"),
-        (spoil_the_cache, "other results"),
-        (lambda result, *_: result[9], "IndexError"),
-    ],
-)
-def test_a_changed_block_is_left_with_a_reason(monkeypatch, resnet, change, reason):
-    accelerated(resnet)
-    patch(monkeypatch, type(resnet), change)
-    assert reason in ops.accelerate(resnet).left[""]
-
-
-def test_a_change_after_accelerate_is_noticed(monkeypatch, resnet):
-    fast, x = accelerated(resnet), torch.randn(1, 16, 2, 4, 6)
-    patch(monkeypatch, type(resnet.norm1), lambda result, *_: result + 1)
-    with torch.no_grad():
-        assert_near(fast(x), resnet(x), 2e-5)
-
-
-def test_other_arguments_are_refused(monkeypatch, resnet):
-    forward = type(resnet).forward
-
-    def longer(self, x, feat_cache=None, feat_idx=(0,), strength=1):
-        return strength * forward(self, x, feat_cache, feat_idx)
-
-    longer.__module__ = forward.__module__
-    monkeypatch.setattr(type(resnet), "forward", longer)
-    assert "other arguments" in ops.accelerate(resnet).left[""]
-
-
-def test_an_adapter_that_is_switched_off_is_refused(resnet):
-    class Adapted(type(resnet.conv1)):
-        strength = 0
-
-        def forward(self, x, cache_x=None):
-            return (1 + self.strength) * super().forward(x, cache_x)
-
-    resnet.conv1.__class__ = Adapted
-    assert "holds conv1, whose class Adapted" in ops.accelerate(resnet).left[""]
-
-
-@pytest.mark.parametrize("target", ["meta", torch.float8_e4m3fn])
-def test_the_proof_needs_no_weights_and_leaves_no_trace(target):
-    model, calls, matmul = accelerated(autoencoder("ltx_noisy").decoder), [], torch.backends.mkldnn.matmul
-    model.to(target).train().conv_in.conv.register_forward_hook(lambda *_: calls.append(1))
-    state, before, matmul.fp32_precision = torch.get_rng_state(), matmul.fp32_precision, "bf16"
-    try:
-        with torch.autocast("cpu"), torch.device("meta"):
-            assert proof.refusal(model, blocks.find(type(model))) is None
-        assert matmul.fp32_precision == "bf16"
-    finally:
-        matmul.fp32_precision = before
-    assert torch.equal(state, torch.get_rng_state())
-    assert model.training
-    assert not calls
-
-
-def test_equal_blocks_are_proven_once(monkeypatch, resnet):
-    accelerated(resnet)
-    monkeypatch.delattr(proof, "refusal")
-    accelerated(resnet)
-
-
-@pytest.mark.parametrize("kind", ["Wan", "HunyuanVideo", "CogVideoX", "LTXVideo"])
-def test_the_default_autoencoders_are_proven(kind):
-    with torch.device("meta"):
-        model = getattr(diffusers, f"AutoencoderKL{kind}")()
-    report = ops.accelerate(model)
-    assert {"encoder", "decoder"} <= set(report.changed)
-    assert not report.left
 
 
 @pytest.mark.parametrize(
