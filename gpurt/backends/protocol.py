@@ -81,6 +81,7 @@ class TensorMap(NamedTuple):
     # on each spatial axis. Its box is then (channels, pixels).
     corners: tuple[Ints, Ints] | None = None
     swizzled: bool = True
+    rounds_to_tf32: bool = False  # wgmma itself would truncate float32.
 
 
 class Compiler(Protocol):

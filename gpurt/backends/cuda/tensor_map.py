@@ -14,6 +14,7 @@ NBYTES = 128
 _ZEROS = bytes(NBYTES)
 
 _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CU_TENSOR_MAP_DATA_TYPE_UINT*, by size
+_TFLOAT32 = 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*, by the bytes in a box's row
 _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
 
@@ -50,13 +51,13 @@ def encode(driver: CudaDriver, layout: TensorMap, address: int) -> bytes:
 @functools.lru_cache(maxsize=1024)
 def _call(driver: CudaDriver, itemsize: int, rank: int, boxing: tuple[Any, ...]) -> tuple[Any, ...]:
     """What does not change with a tensor's size: the function, its other arguments, and a packer for its sizes."""
-    (box, steps, corners, swizzled), ones = boxing, (1,) * 5
+    (box, steps, corners, swizzled, rounds_to_tf32), ones = boxing, (1,) * 5
     function = driver.raw.cuTensorMapEncodeIm2col if corners else driver.raw.cuTensorMapEncodeTiled
     boxes = (*map(_ints, corners), *box) if corners else (_ints(box + ones),)
     modes = _NO_INTERLEAVE, _SWIZZLES[box[0] * itemsize] if swizzled else 0, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS
     return (
         function,
-        (_DATA_TYPES[itemsize], rank),
+        (_TFLOAT32 if rounds_to_tf32 else _DATA_TYPES[itemsize], rank),
         struct.Struct(f"{rank}Q").pack,
         (*boxes, _ints(steps + ones), *modes),
     )

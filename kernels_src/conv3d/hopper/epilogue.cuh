@@ -11,14 +11,25 @@ constexpr int kMTileAccs = kFilters / 2;
 constexpr bool kChunked = GPURT_CHUNKED;
 
 using Pair = Vector<In, 2>;
+using PairBits = Vector<u32, sizeof(Pair) / sizeof(u32)>;
 
 // Shared memory through which a warp regroups pairs into whole chunks. It holds 16 pixels of 32 filters.
 using Exchange = Chunk<u32>[2][kWarpSize];
 
+// One pixel's filters. They are adjacent unless the channels come first in memory.
+template <class T>
+struct Strided {
+  T* data;
+  i64 stride;
+
+  GPURT_INLINE T& operator[](int filter) const { return data[filter * stride]; }
+  GPURT_INLINE Strided from(int filter) const { return {data + filter * stride, stride}; }
+};
+
 // Where one of a thread's pixels lies, from the tile's first filter on.
 struct Destination {
-  Out* out;
-  const In* residual;
+  Strided<Out> out;
+  Strided<const In> residual;
   int filters;  // zero if the pixel is out of bounds
 };
 
@@ -29,7 +40,7 @@ GPURT_INLINE void add_residual(float* acc, const Destination (&to)[2]) {
     int filter = Accumulator::n(i);
     Pair pair = {};
     if constexpr (kChunked) {
-      if (filter < mine.filters) pair = bit_cast<Pair>(*reinterpret_cast<const u32*>(mine.residual + filter));
+      if (filter < mine.filters) pair = bit_cast<Pair>(*reinterpret_cast<const PairBits*>(&mine.residual[filter]));
     } else {
       if (filter < mine.filters) pair.items[0] = mine.residual[filter];
       if (filter + 1 < mine.filters) pair.items[1] = mine.residual[filter + 1];
@@ -43,14 +54,19 @@ GPURT_INLINE Vector<Out, 2> finish_pair(const float* acc) {
   return narrow_pair<Out>(activate<kActivation>(acc[0]), activate<kActivation>(acc[1]));
 }
 
-GPURT_INLINE void store_elements(const float* acc, const Destination (&to)[2]) {
+// Four threads' pairs of float32 fill a sector, so they need no regrouping.
+GPURT_INLINE void store_pairs(const float* acc, const Destination (&to)[2]) {
 #pragma unroll
   for (int i = 0; i < kMTileAccs; i += 2) {
     const Destination& mine = to[i / 2 % 2];
     int filter = Accumulator::n(i);
     Vector<Out, 2> pair = finish_pair(acc + i);
-    if (filter < mine.filters) mine.out[filter] = pair.items[0];
-    if (filter + 1 < mine.filters) mine.out[filter + 1] = pair.items[1];
+    if constexpr (kChunked) {
+      if (filter < mine.filters) *reinterpret_cast<Vector<Out, 2>*>(&mine.out[filter]) = pair;
+    } else {
+      if (filter < mine.filters) mine.out[filter] = pair.items[0];
+      if (filter + 1 < mine.filters) mine.out[filter + 1] = pair.items[1];
+    }
   }
 }
 
@@ -76,16 +92,16 @@ GPURT_INLINE void store_chunks(const float* acc, const Destination (&to)[2], Exc
     for (int half = 0; half < 2; ++half) {
       int filter = first + lane % 4 * 8;
       Chunk<u32> chunk = exchange[half][taken];
-      if (filter < to[half].filters) *reinterpret_cast<Chunk<u32>*>(to[half].out + filter) = chunk;
+      if (filter < to[half].filters) *reinterpret_cast<Chunk<u32>*>(&to[half].out[filter]) = chunk;
     }
   }
 }
 
 GPURT_INLINE void store_m_tile(float* acc, const Destination (&to)[2], Exchange& exchange) {
   if constexpr (GPURT_HAS_RESIDUAL) add_residual(acc, to);
-  if constexpr (kChunked) {
+  if constexpr (kChunked && sizeof(Out) == 2) {
     store_chunks(acc, to, exchange);
   } else {
-    store_elements(acc, to);
+    store_pairs(acc, to);
   }
 }

@@ -61,17 +61,20 @@ GPURT_INLINE void load_weights(WeightPipeline& pipeline, const Problem& problem,
 }
 
 template <class Loader = PixelTiles::Loader<kBlockMTiles>>
-GPURT_INLINE void load_pixels(PixelPipeline& pipeline, const Problem& problem, const TensorMap& x) {
+GPURT_INLINE void load_pixels(PixelPipeline& pipeline, const Problem& problem, const TensorMap& x,
+                              const TensorMap& history) {
   PixelPipeline::Producer producer{pipeline};
+  int history_frames = GPURT_HAS_HISTORY ? problem.history_frames : 0;
   problem.for_each_tile([&](Tile tile) GPURT_INLINED {
     Loader loader(problem.tiling, tile.m_tile);
     int first = tile.group * problem.channels;
     problem.for_each_step(tile, [&](int pass, int channel) GPURT_INLINED {
       producer.fill([&](auto& stage, Barrier& full) GPURT_INLINED {
         if constexpr (kGathers) {
-          loader.gather(stage.bytes, problem.x, pass, {first + channel, first + problem.channels}, full);
+          Range channels = {first + channel, first + problem.channels};
+          loader.gather(stage.bytes, {problem.history, problem.x, history_frames}, pass, channels, full);
         } else {
-          loader.load(stage.bytes, x, pass, first + channel, full);
+          loader.load(stage.bytes, {history, x, history_frames}, pass, first + channel, full);
         }
       });
     });
@@ -81,12 +84,12 @@ GPURT_INLINE void load_pixels(PixelPipeline& pipeline, const Problem& problem, c
 
 // Starts an output plane: each plane's accumulator moves up the stack, and the new plane's is set to the bias.
 GPURT_INLINE void begin_plane(TileAccumulator& acc, const Problem& problem, Tile tile) {
-  const GPURT_BIAS* biases = problem.bias + tile.group * problem.filters * problem.bias_stride;
+  const GPURT_BIAS* biases = problem.bias + tile.group * problem.filters * problem.strides.bias;
   bool stays = kStack > 1 && problem.tiles == 0;  // always false; it makes the compiler move in place, not spill
 #pragma unroll
   for (int i = 0; i < kMTileAccs; ++i) {
     int filter = smaller(tile.filter + Accumulator::n(i), problem.filters - 1);
-    float bias = GPURT_HAS_BIAS ? convert<float>(biases[filter * problem.bias_stride]) : 0;
+    float bias = GPURT_HAS_BIAS ? convert<float>(biases[filter * problem.strides.bias]) : 0;
     // Only one block of the split adds the bias. With a branch here, ptxas would serialise the wgmmas.
     if constexpr (kSplit > 1) bias = bit_cast<float>(bit_cast<u32>(bias) & -u32(blockIdx.x % kSplit == 0));
 #pragma unroll
@@ -199,6 +202,7 @@ GPURT_INLINE bool reduce_partials(TileAccumulator& acc, Shared& shared) {
 GPURT_INLINE void store(TileAccumulator& acc, const Problem& problem, u32 first_m_tile, int plane, Tile tile,
                         Exchange& exchange) {
   int filter = tile.group * problem.filters + tile.filter, filters = smaller(problem.filters - tile.filter, kFilters);
+  i64 out_stride = kChunked ? 1 : problem.strides.out, residual_stride = kChunked ? 1 : problem.strides.residual;
 #pragma unroll
   for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
     Destination to[2];
@@ -208,15 +212,16 @@ GPURT_INLINE void store(TileAccumulator& acc, const Problem& problem, u32 first_
       pixel.at[0] += plane;
       bool exists = problem.tiling.has(pixel);
       if constexpr (kPhased) exists &= tile.phase.to_result(pixel);
-      to[half] = {problem.out.of(pixel) + filter, problem.residual.of(pixel) + filter, exists ? filters : 0};
+      to[half] = {Strided<Out>{problem.out.of(pixel), out_stride}.from(filter),
+                  Strided<const In>{problem.residual.of(pixel), residual_stride}.from(filter), exists ? filters : 0};
     }
     store_m_tile(acc.of(m_tile, kStack - 1), to, exchange);
   }
 }
 
 extern "C" __global__ void __cluster_dims__(kSplit) __launch_bounds__(kBlockThreads, 1)
-conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
-       const __grid_constant__ Problem problem) {
+conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap history,
+       const __grid_constant__ TensorMap w, const __grid_constant__ Problem problem) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(w), shared.weights.init();
   if (threadIdx.x == kWarpSize) shared.pixels.init();
@@ -231,7 +236,7 @@ conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
     if constexpr (kSplit > 1) sync_cluster();
   };
   auto help = [&] {
-    if (kGathers || shuffle(warp_index(), 0) == 1) load_pixels(shared.pixels, problem, x);
+    if (kGathers || shuffle(warp_index(), 0) == 1) load_pixels(shared.pixels, problem, x, history);
     if constexpr (kSplit > 1) sync_cluster();
   };
   auto consume = [&](int warpgroup) GPURT_INLINED {

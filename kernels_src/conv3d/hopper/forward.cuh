@@ -26,15 +26,20 @@ struct Tile {
   GPURT_INLINE bool has_term(int term) const { return !kPhased || terms >> term & 1; }
 };
 
+struct FilterStrides {
+  i64 out, residual, bias;
+};
+
 struct Problem {
   Pixels<Out> out;
-  Pixels<const In> x, residual;
+  Pixels<const In> x, history, residual;
   const GPURT_BIAS* bias;
-  i64 bias_stride;
+  FilterStrides strides;
   PixelTiling tiling;
   PhaseAxis phase_axes[3];
   Divisor filter_blocks, groups, channel_blocks;
   int filters, channels;  // per group
+  int history_frames;
   u32 tiles;
   int weights_resident;  // whether each pipeline stage always holds the same weights, and so is loaded once
 

@@ -82,9 +82,9 @@ GPURT_INLINE void load_x(MainPipeline& pipeline, const Problem& problem, const T
       u8* to = stage.x.bytes + halo * HaloTiles::kMTileBytes;
       int channel = first + block * kRowChannels;
       if constexpr (kGathers) {
-        HaloTiles::gather(to, problem.x, axes, origin, {channel, first + problem.padded_channels});
+        HaloTiles::gather(to, {problem.x, problem.x, 0}, axes, origin, {channel, first + problem.padded_channels});
       } else {
-        HaloTiles::load(to, x, origin, channel, full);
+        HaloTiles::load(to, {x, x, 0}, axes, origin, channel, full);
       }
     }
     if constexpr (kGathers) full.arrive_after_copies();

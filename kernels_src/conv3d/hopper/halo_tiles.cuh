@@ -52,7 +52,10 @@ struct HaloTiles {
 
   // One thread calls this. TMA's time depends on the number of rows in a box, so where possible a row of the map is a
   // whole line of pixels.
-  static GPURT_INLINE void load(u8* m_tile, const TensorMap& x, Pixel origin, int channel, Barrier& full) {
+  static GPURT_INLINE void load(u8* m_tile, Frames<TensorMap> frames, const Axis* axes, Pixel origin, int channel,
+                                Barrier& full) {
+    axes[0].apply_padding(kDepthPadding, origin.at[0]);
+    const TensorMap& x = frames.holding(origin.at[0]);
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {
       int inner = GPURT_WHOLE_LINES ? origin.at[2] * kRowChannels : channel;
@@ -62,7 +65,10 @@ struct HaloTiles {
   }
 
   // All the helpers call this, where TMA cannot be used. A thread copies one chunk of a column, in every few rows.
-  static GPURT_INLINE void gather(u8* m_tile, Pixels<const In> x, const Axis* axes, Pixel origin, Range channels) {
+  static GPURT_INLINE void gather(u8* m_tile, Frames<Pixels<const In>> frames, const Axis* axes, Pixel origin,
+                                  Range channels) {
+    bool has_plane = axes[0].apply_padding(kDepthPadding, origin.at[0]);
+    Pixels<const In> x = frames.holding(origin.at[0]);
     constexpr u32 kLanes = kPhases * kColumns * kRowChunks, kRowStep = larger(kHelperThreads / kLanes, 1u);
 #pragma unroll 1
     for (u32 thread = helper_thread(); thread < kLanes * kRowStep; thread += kHelperThreads) {
@@ -70,8 +76,7 @@ struct HaloTiles {
       u32 phase = across % kPhases, column = across / kPhases;
       Pixel top = {origin.sample, {origin.at[0], 0, int(origin.at[2] + column * kStrideX + phase)}};
       int channel = channels.begin + chunk * kPerChunk<In>;
-      bool inside = axes[0].apply_padding(kDepthPadding, top.at[0]) & axes[2].apply_padding(kWidthPadding, top.at[2]);
-      inside &= channel < channels.end;
+      bool inside = has_plane & axes[2].apply_padding(kWidthPadding, top.at[2]) & (channel < channels.end);
       const In* source = x.of(top) + channel;
       u32 target = shared_address(m_tile) + phase * kPhaseBytes + column * kRowBytes + chunk * kChunkBytes;
 #pragma unroll 5
@@ -93,16 +98,16 @@ struct HaloTiles {
         : axes_(tiling.geometry.axes),
           origin_(tiling.origin(pixel(tiling, smaller(first + lane_index(), tiling.m_tiles - 1), 0))) {}
 
-    GPURT_INLINE void load(u8* stage, const TensorMap& x, int pass, int channel, Barrier& full) const {
+    GPURT_INLINE void load(u8* stage, Frames<TensorMap> x, int pass, int channel, Barrier& full) const {
       if (elect_one()) full.arrive_expect_tx(kCount * kLoadedBytes);
 #pragma unroll 2
       for (int m_tile = 0; m_tile < kCount; ++m_tile) {
         Pixel origin = origin_of(m_tile, pass);
-        if (elect_one()) HaloTiles::load(stage + m_tile * kMTileBytes, x, origin, channel, full);
+        if (elect_one()) HaloTiles::load(stage + m_tile * kMTileBytes, x, axes_, origin, channel, full);
       }
     }
 
-    GPURT_INLINE void gather(u8* stage, Pixels<const In> x, int pass, Range channels, Barrier& full) const {
+    GPURT_INLINE void gather(u8* stage, Frames<Pixels<const In>> x, int pass, Range channels, Barrier& full) const {
 #pragma unroll 1
       for (int m_tile = 0; m_tile < kCount; ++m_tile) {
         HaloTiles::gather(stage + m_tile * kMTileBytes, x, axes_, origin_of(m_tile, pass), channels);

@@ -31,13 +31,14 @@ struct Im2colTiles {
     GPURT_INLINE Loader(const PixelTiling& tiling, u32 first)
         : axes_(tiling.geometry.axes), origin_(tiling.origin(pixel(tiling, first, 0))) {}
 
-    // A whole warp calls this together.
-    GPURT_INLINE void load(u8* stage, const TensorMap& x, u32 pass, int channel, Barrier& full) const {
+    // A whole warp calls this together. These tiles take no history.
+    GPURT_INLINE void load(u8* stage, Frames<TensorMap> frames, u32 pass, int channel, Barrier& full) const {
       if (!elect_one()) return;
       int across = axes_[2].taps.divide(pass), down = axes_[1].taps.divide(pass);
       TmaCoord shift = {across * axes_[2].dilation, down * axes_[1].dilation, int(pass) * axes_[0].dilation};
       full.arrive_expect_tx(kCount * kMTileBytes);
-      tma_load_im2col(stage, x, {channel, origin_.at[2], origin_.at[1], origin_.at[0], origin_.sample}, shift, full);
+      const int* at = origin_.at;
+      tma_load_im2col(stage, frames.x, {channel, at[2], at[1], at[0], origin_.sample}, shift, full);
     }
 
    private:

@@ -31,6 +31,20 @@ struct Pixels {
   }
 };
 
+// The forward kernel's input, as tensor maps or as pixels. The frames of its history come before x's own.
+template <class Source>
+struct Frames {
+  const Source &history, &x;
+  int history_frames;
+
+  // Returns the one that holds plane `z`, and makes `z` relative to it. A plane outside both stays outside.
+  GPURT_INLINE const Source& holding(int& z) const {
+    if (z < history_frames && history_frames) return history;
+    z -= history_frames;
+    return x;
+  }
+};
+
 // How the output's pixels are divided into M tiles. An M tile is 64 pixels, the M of one wgmma.
 struct PixelTiling {
   Geometry geometry;

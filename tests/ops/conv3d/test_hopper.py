@@ -159,3 +159,35 @@ def test_designs_with_a_bias_fit_and_keep_their_wgmmas_in_flight(size, taps, cha
     built = forward.variant_of(design, layer, forward.Form(chunked=not phasing)).build("sm_90a")
     assert not built.kernels["conv3d"].resources.spills
     assert "(C75" not in built.log  # ptxas's remarks on wgmma
+
+
+@pytest.mark.parametrize("stack", [1, 3])
+@pytest.mark.parametrize("mode", ["zeros", "replicate", "reflect"])
+@pytest.mark.parametrize("channels", [3, 32])
+def test_tma_loads_the_history_and_pads_the_depth(on_hopper, only, stack, mode, channels):
+    only(having("halo", stack=stack))
+    options = {"padding": [(2, 1), (1, 1), (1, 1)], "padding_mode": (mode, "zeros", "zeros")}
+    check(on_hopper, (2, 9, 19, 21, channels), (32, 3, 3, 3, channels), addends=True, frames=2, **options)
+    check_gradients(on_hopper, (2, 4, 19, 21, channels), (32, 3, 3, 3, channels), **options)
+
+
+@pytest.mark.parametrize("kind", ["halo", "im2col"])
+@pytest.mark.parametrize(("channels", "filters"), [(3, 40), (8, 3), (72, 96)])
+def test_tf32_rounds_its_operands_to_nearest(on_hopper, only, kind, channels, filters):
+    """Products of one sign would all shrink if the tensor cores truncated them."""
+    only(having(kind))
+    x, w = abs(normal((2, 4, 19, 21, channels), np.float32)), abs(normal((filters, 3, 3, 3, channels), np.float32, 1))
+    residual = abs(normal((2, 4, 19, 21, filters), np.float32, 2))
+    operands = {
+        name: rt.asarray(each, device=on_hopper[0]) for name, each in {"x": x, "w": w, "residual": residual}.items()
+    }
+    got = rt.conv3d(**operands, padding=1, precision="tf32", impl="hopper").numpy()
+    errors = got / reference(x, w, residual=residual, padding=1) - 1
+    assert abs(errors).max() < 2**-10
+    assert abs(errors.mean()) < 2**-14
+
+
+def test_a_channels_first_result_is_written_in_place(on_hopper):
+    check(on_hopper, (2, 3, 19, 21, 24), (41, 3, 3, 3, 24), addends=True, first=True, padding=1, activation="silu")
+    x, w = (rt.empty(shape, BF16, on_hopper[0]) for shape in ((2, 24, 3, 19, 21), (40, 24, 3, 3, 3)))
+    assert "the result passes through" not in rt.plan(rt.conv3d, x, w, layout="NCDHW", impl="hopper").explain()

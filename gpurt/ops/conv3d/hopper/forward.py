@@ -18,9 +18,9 @@ from gpurt.operands import CHUNK_BYTES, Spec, activations
 from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d import layouts
 from gpurt.ops.conv3d.geometry import Geometry, Phasing, padding_defines
-from gpurt.ops.conv3d.hopper import costs, forward_designs, layers, tiles
+from gpurt.ops.conv3d.hopper import costs, forward_designs, layers
 from gpurt.ops.conv3d.hopper.forward_designs import Design
-from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer, Pixels
+from gpurt.ops.conv3d.hopper.layers import Layer, MapAxes, Pixels
 from gpurt.ops.conv3d.hopper.tiles import PixelTiling
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.runtime import Queue, Tma, View, launch
@@ -35,12 +35,19 @@ class _PhaseAxis(NamedTuple):
     length: int
 
 
+class _FilterStrides(NamedTuple):
+    out: int
+    residual: int
+    bias: int
+
+
 class _Problem(NamedTuple):
     out: Pixels
     x: Pixels
+    history: Pixels
     residual: Pixels
     bias: View | None
-    bias_stride: int
+    strides: _FilterStrides
     tiling: PixelTiling
     phase_axes: Annotated[tuple[_PhaseAxis, ...], 3]
     filter_blocks: Divisor
@@ -48,12 +55,14 @@ class _Problem(NamedTuple):
     channel_blocks: Divisor
     filters: int
     channels: int
+    history_frames: int
     tiles: int
     weights_resident: bool
 
 
 class _Arguments(NamedTuple):
     x: Tma
+    history: Tma
     w: Tma
     problem: _Problem
 
@@ -74,6 +83,7 @@ def variant_of(design: Design, layer: Layer, form: Form, whole_lines: bool = Fal
     kernel = Variant("conv3d/hopper/forward.cu", "conv3d", _Arguments).also(**design.defines())
     kernel = kernel.also(in_=dtype, out=out, bias=bias or dtype, has_residual=layer.has_residual)
     kernel = kernel.also(**padding_defines(layer.modes), chunked=chunked, whole_lines=whole_lines)
+    kernel = kernel.also(has_history=layer.has_history)
     return kernel.also(phased=bool(layer.phasing), has_bias=bool(bias), **activations.defines(activation))
 
 
@@ -103,7 +113,7 @@ def _is_faster(first: Sequence[tuple[Any, ...]], second: Sequence[tuple[Any, ...
     """It ranks the second series' designs only until the answer is known."""
 
     def cycles(layer: Layer, pixels: Ints, multiprocessors: int, elements: int) -> float:
-        in_memory = ITEMSIZE * elements / costs.MEMORY_BYTES_PER_CYCLE
+        in_memory = layer.itemsize * elements / costs.MEMORY_BYTES_PER_CYCLE
         return max(float(forward_designs.cycles(layer, pixels, multiprocessors).min()), in_memory)
 
     lead = sum(itertools.starmap(cycles, first)) + costs.LAUNCH_CYCLES * (len(first) - len(second))
@@ -117,18 +127,21 @@ def _weight_loads(design: Design, layer: Layer) -> tuple[TensorMap, int, int, bo
     if layer.phasing:
         passes, terms = layer.phasing[0].taps, layer.phasing[1].taps * layer.phasing[2].taps
     extents = term, layer.groups * layer.filters, passes, terms, 1
-    strides = tuple(ITEMSIZE * term * count for count in (math.prod(extents[2:]), terms, 1, 1))
-    box = design.weight_row_bytes // ITEMSIZE, design.filters, design.stack, design.terms
+    strides = tuple(layer.itemsize * term * count for count in (math.prod(extents[2:]), terms, 1, 1))
+    box = design.weight_row_bytes // layer.itemsize, design.filters, design.stack, design.terms
     blocks = ceil_div(layer.filters, design.filters), design.channel_blocks(layer)
-    return TensorMap(ITEMSIZE, extents, strides, box), *blocks, design.has_resident_weights(layer)
+    return layers.input_map(layer.itemsize, extents, strides, box), *blocks, design.has_resident_weights(layer)
 
 
 def _pixel_loads(
-    design: Design, layer: Layer, form: Form, x: tuple[Ints, Ints], axes: Geometry
-) -> tuple[TensorMap | None, Variant]:
-    """The tensor map of x, and the variant that reads it."""
-    layout = design.kind.tensor_map(x, axes, design.row_bytes, 2 * design.m_tiles)
-    return layout, variant_of(design, layer, form, tiles.has_whole_lines(layout, design.row_bytes))
+    design: Design, layer: Layer, form: Form, x: MapAxes, history: MapAxes | None, axes: Geometry
+) -> tuple[TensorMap | None, TensorMap | None, Variant]:
+    """The tensor maps of x and of its history, and the variant that reads them."""
+    kind, row = design.kind, (design.row_bytes, layer.itemsize)
+    whole_lines = kind.has_whole_lines(x, *row) and (not history or kind.has_whole_lines(history, *row))
+    x_map = kind.tensor_map(x, axes, *row, 2 * design.m_tiles, whole_lines)
+    history_map = kind.tensor_map(history, axes, *row, 2 * design.m_tiles, whole_lines) if history else None
+    return x_map, history_map, variant_of(design, layer, form, whole_lines)
 
 
 def _schedule(design: Design, layer: Layer, pixels: Ints, multiprocessors: int) -> tuple[int, int, int, int]:
@@ -146,29 +159,39 @@ class _Runner(layers.DesignRunner[ConvProblem, Design]):
         if self.problem.phasing:
             self._launch(operands, out, self.problem.geometry, stream)
         else:
-            layouts.Staging(self.problem, Spec.of(out), needs_matrix=False).run(self._launch, operands, out, stream)
+            _staging(self.problem, Spec.of(out)).run(self._launch, operands, out, stream)
 
     def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
-        problem, design, (x, w, bias, residual, _) = self.problem, self.design, operands
+        problem, design, (x, w, bias, residual, history) = self.problem, self.design, operands
         layer, pixels = Layer.of(problem, axes), (x.shape[0], *(axis.outputs for axis in axes))
-        whole_chunks = out.dtype is x.dtype and layer.filters * ITEMSIZE % CHUNK_BYTES == 0
+        whole_chunks = layer.filters * layer.itemsize % CHUNK_BYTES == 0
         chunked = whole_chunks and all(Spec.of(each).is_chunked(4) for each in (out, residual) if each)
         form = Form(x.dtype, out.dtype, bias.dtype if bias else None, problem.settings.activation, chunked)
-        x_map, variant = symbols.apply(_pixel_loads, design, layer, form, layers.map_axes(x), axes)
+        inputs = layers.map_axes(x), history and layers.map_axes(history)
+        x_map, history_map, variant = symbols.apply(_pixel_loads, design, layer, form, *inputs, axes)
         w_map, filter_blocks, channel_blocks, is_resident = symbols.apply(_weight_loads, design, layer)
         sweeps, m_tiles, count, blocks = symbols.apply(_schedule, design, layer, pixels, x.device.info.multiprocessors)
 
-        arrays = Pixels.of(out), Pixels.of(x), Pixels.of(residual), bias, bias.steps[0] if bias else 0
+        strides = _FilterStrides._make(each.steps[-1] if each else 0 for each in (out, residual, bias))
+        arrays = *map(Pixels.of, (out, x, history, residual)), bias, strides
         phase_axes = tuple(_PhaseAxis(Divisor.of(each.stride), *each[1:]) for each in problem.phasing or _NO_PHASING)
         divisors = Divisor.of(filter_blocks), Divisor.of(layer.groups), Divisor.of(channel_blocks)
-        tiling, sizes = PixelTiling.of(axes, pixels, sweeps, m_tiles), (layer.filters, layer.channels, count)
+        tiling = PixelTiling.of(axes, pixels, sweeps, m_tiles)
+        sizes = layer.filters, layer.channels, history.shape[1] if history else 0, count
         described = _Problem._make((*arrays, tiling, phase_axes, *divisors, *sizes, is_resident))
-        arguments = _Arguments(Tma(x_map, x), Tma(w_map, w), described)
+        arguments = _Arguments(Tma(x_map, x), Tma(history and history_map, history or x), Tma(w_map, w), described)
         launch(stream, variant, blocks, hopper.THREADS, arguments, costs.SHARED_BYTES)
 
 
+def _staging(problem: ConvProblem, out: Spec) -> layouts.Staging:
+    """The epilogue writes a channels-first result itself, as neighbouring threads hold neighbouring pixels."""
+    result = problem.spec(out)
+    is_planar = not layouts.has_rows(result, needs_matrix=False) and result.strides[3] == result.dtype.itemsize
+    return layouts.Staging(problem, out, needs_matrix=False, reads_history=True, writes_any_strides=is_planar)
+
+
 def _runners(problem: ConvProblem) -> Iterator[_Runner]:
-    layouts.Staging(problem, problem.output.spec, needs_matrix=False)  # It refuses a problem with too many slabs.
+    _staging(problem, problem.output.spec)  # It refuses a problem with too many slabs.
     return (_Runner(problem, design) for design in layers.candidates(problem, forward_designs.ranked))
 
 

@@ -16,7 +16,7 @@ from gpurt.layout import Ints, ceil_div, next_power_of_two, round_up
 from gpurt.operands import CHUNK_BYTES
 from gpurt.ops.conv3d.hopper import costs, tiles
 from gpurt.ops.conv3d.hopper.costs import MOST_ACCS, MOST_TILES, SHARED_BYTES, Floats
-from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, LONGEST_BOX, Layer
+from gpurt.ops.conv3d.hopper.layers import LONGEST_BOX, Layer
 from gpurt.ops.conv3d.hopper.tiles import M_TILE, HaloTiles, Im2colTiles, PixelTiles
 
 _SPARE_BYTES = 11 << 10  # for barriers, alignment and the epilogue
@@ -68,7 +68,7 @@ class Design(NamedTuple):
         return layer.phases * layer.groups * ceil_div(layer.filters, self.filters)
 
     def channel_blocks(self, layer: Layer) -> int:
-        return ceil_div(layer.channels * ITEMSIZE, self.row_bytes)
+        return ceil_div(layer.channel_bytes, self.row_bytes)
 
     def defines(self) -> dict[str, str | int]:
         sizes = {name: getattr(self, name) for name in (*self._fields[1:], "weight_row_bytes")}
@@ -120,7 +120,7 @@ def _fit(layer: Layer, bare: Design) -> Design | None:
 
 def _row_sizes(kind: PixelTiles, layer: Layer) -> list[int]:
     """A row that ran past the end of a group would meet the next one's NaNs."""
-    nbytes = layer.channels * ITEMSIZE
+    nbytes = layer.channel_bytes
     if nbytes == CHUNK_BYTES and kind.pairs_taps and not layer.phasing:
         return [nbytes]
     sizes = [size for size in (128, 64, 32) if size < 2 * nbytes or size == 32]

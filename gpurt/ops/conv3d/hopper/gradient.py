@@ -14,11 +14,11 @@ from gpurt.jit.build import Variant
 from gpurt.layout import Ints
 from gpurt.ops.conv3d import layouts
 from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Modes, padding_defines
-from gpurt.ops.conv3d.hopper import costs, gradient_designs, layers, tiles
-from gpurt.ops.conv3d.hopper.gradient_designs import Design
-from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer, Pixels
+from gpurt.ops.conv3d.gradient_problem import GradientOperands, GradientProblem
+from gpurt.ops.conv3d.hopper import costs, gradient_designs, layers
+from gpurt.ops.conv3d.hopper.gradient_designs import ITEMSIZE, Design
+from gpurt.ops.conv3d.hopper.layers import Layer, Pixels
 from gpurt.ops.conv3d.hopper.tiles import SIDE, HaloTiles, PixelTiling
-from gpurt.ops.conv3d.problem import GradientOperands, GradientProblem
 from gpurt.runtime import Queue, Tma, View, launch, views
 
 _STRIP_THREADS, _STRIP_BYTES = 128, 2048
@@ -78,7 +78,7 @@ def _default_variants(target: Target) -> list[Variant]:
 
 
 def _refusal(problem: GradientProblem) -> str | None:
-    if reason := layers.refusal(forward := problem.forward):
+    if reason := layers.refusal(forward := problem.forward, has_tf32=False):
         return reason
     return None if symbols.decide(gradient_designs.can_serve, Layer.of(forward, forward.geometry)) else layers.TOO_WIDE
 
@@ -87,9 +87,10 @@ def _loads(
     design: Design, form: _Form, x: tuple[Ints, Ints], dy: tuple[Ints, Ints], axes: Geometry
 ) -> tuple[TensorMap | None, TensorMap, Variant, Variant]:
     """The tensor maps of x and dy, and the variants that read them."""
-    x_map = design.kind.tensor_map(x, axes, design.row_bytes, 1)
+    whole_lines = design.kind.has_whole_lines(x, design.row_bytes, ITEMSIZE)
+    x_map = design.kind.tensor_map(x, axes, design.row_bytes, ITEMSIZE, 1, whole_lines)
     dy_map = TensorMap(ITEMSIZE, *dy, (design.dy_row_bytes // ITEMSIZE, SIDE, SIDE))
-    return x_map, dy_map, *_variants(design, form, tiles.has_whole_lines(x_map, design.row_bytes))
+    return x_map, dy_map, *_variants(design, form, whole_lines)
 
 
 @functools.lru_cache(maxsize=1024)

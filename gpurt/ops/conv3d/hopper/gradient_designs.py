@@ -14,8 +14,10 @@ from gpurt.layout import Ints, ceil_div, round_up
 from gpurt.operands import CHUNK_BYTES
 from gpurt.ops.conv3d.hopper import costs, tiles
 from gpurt.ops.conv3d.hopper.costs import MOST_ACCS, MOST_TILES, SHARED_BYTES, Floats
-from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, Layer
+from gpurt.ops.conv3d.hopper.layers import Layer
 from gpurt.ops.conv3d.hopper.tiles import M_TILE, HaloTiles
+
+ITEMSIZE = 2  # wgmma transposes only 16-bit operands.
 
 _PROMOTION_INTERVAL = 1024  # M tiles between promotions of the accumulator, which loses about 1e-4 of its value
 

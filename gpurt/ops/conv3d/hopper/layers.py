@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Annotated, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from gpurt import symbols
+from gpurt.backends.protocol import TensorMap
 from gpurt.families import hopper
 from gpurt.layout import Ints
 from gpurt.ops.conv3d import packing
@@ -15,8 +16,8 @@ from gpurt.runtime import View
 
 P = TypeVar("P")
 D = TypeVar("D")
+MapAxes: TypeAlias = tuple[Ints, Ints]  # the extents and strides of a tensor map
 
-ITEMSIZE = 2
 LONGEST_BOX, LONGEST_STEP, FURTHEST_CORNER = 256, 8, 15  # TMA's limits
 TOO_WIDE = "cannot hold the input that this filter, stride and dilation reach"
 
@@ -48,6 +49,12 @@ class Layer(NamedTuple):
     fits_im2col: bool = True
     has_residual: bool = False
     phasing: tuple[FilterAxis, ...] = ()  # of the filter whose data gradient it is, if it takes all phases at once
+    has_history: bool = False
+    itemsize: int = 2  # or 4, for TF32
+
+    @property
+    def channel_bytes(self) -> int:
+        return self.channels * self.itemsize
 
     @property
     def phases(self) -> int:
@@ -60,8 +67,9 @@ class Layer(NamedTuple):
         fits = all(axis.stride <= LONGEST_STEP for axis in axes) and all(each <= FURTHEST_CORNER for each in corners)
         sizes = packing.padded(problem.group_channels, problem.dtype), problem.group_filters
         phasing = tuple([FilterAxis(each.taps, each.stride, 1) for each in problem.phasing])
-        groups, has_residual = problem.settings.groups, bool(problem.residual)
-        return cls(*sizes, tuple(map(FilterAxis.of, axes)), groups, modes_of(axes), fits, has_residual, phasing)
+        filter_axes, groups = tuple(map(FilterAxis.of, axes)), problem.settings.groups
+        operands = bool(problem.residual), phasing, bool(problem.history), problem.dtype.itemsize
+        return cls(*sizes, filter_axes, groups, modes_of(axes), fits, *operands)
 
 
 TYPICAL = [(Layer(channels, channels), (1, 64, 64, 64)) for channels in (32, 64, 128)]  # each with its pixels
@@ -78,11 +86,14 @@ class Pixels(NamedTuple):
         return cls(array, steps[0], steps[1:4])
 
 
-def refusal(problem: ConvProblem) -> str | None:
+def refusal(problem: ConvProblem, has_tf32: bool = True) -> str | None:
     if reason := hopper.refusal(problem.device.info):
         return reason
     if problem.dtype not in hopper.WIDE_TYPES:
-        return f"needs bfloat16 or float16, and the operands are {problem.dtype}"
+        if not (has_tf32 and problem.tf32):
+            return f"needs bfloat16 or float16{' or TF32' * has_tf32}, and the operands are {problem.dtype}"
+        if modes_of(problem.geometry)[1:] != ZEROS[1:]:
+            return "pads the height and the width only with zeros in TF32"
     if 0 in (*problem.x.shape, problem.filters):
         return "needs at least one sample, channel and filter"
     return "would multiply little but padding in groups this thin" if problem.has_thin_groups else None
@@ -114,6 +125,9 @@ class DesignRunner(Generic[P, D]):
         return str(symbols.pin(self.design).describe())
 
 
-def map_axes(array: View) -> tuple[Ints, Ints]:
-    """The extents and strides of its tensor map."""
+def input_map(itemsize: int, *layout: Any, swizzled: bool = True) -> TensorMap:
+    return TensorMap(itemsize, *layout)._replace(swizzled=swizzled, rounds_to_tf32=itemsize == 4)
+
+
+def map_axes(array: View) -> MapAxes:
     return array.shape[::-1], tuple(map(hopper.checked_stride, array.shape[:4], array.strides[:4]))[::-1]

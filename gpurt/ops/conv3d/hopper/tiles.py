@@ -10,7 +10,7 @@ from gpurt.families.structs import Divisor
 from gpurt.layout import Ints, ceil_div, round_up
 from gpurt.operands import CHUNK_BYTES, MAX_EXTENT
 from gpurt.ops.conv3d.geometry import ZEROS, Geometry
-from gpurt.ops.conv3d.hopper.layers import ITEMSIZE, LONGEST_BOX, LONGEST_STEP, FilterAxis, Layer
+from gpurt.ops.conv3d.hopper.layers import LONGEST_BOX, LONGEST_STEP, FilterAxis, Layer, MapAxes, input_map
 from gpurt.ops.conv3d.structs import KernelGeometry
 
 SIDE, M_TILE = 8, 64  # in pixels
@@ -68,17 +68,25 @@ class HaloTiles(NamedTuple):
     def passes(self, layer: Layer) -> int:
         return layer.axes[0].taps
 
-    def tensor_map(self, x: tuple[Ints, Ints], geometry: Geometry, row_bytes: int, count: int) -> TensorMap | None:
+    def has_whole_lines(self, x: MapAxes, row_bytes: int, itemsize: int) -> bool:
+        """Whether a row of TMA's boxes can be a line of pixels."""
+        (channels, width, *_), strides = x
+        is_dense = channels * itemsize == strides[0] == row_bytes
+        return not self.gathers and self._takes_lines(row_bytes) and is_dense and channels * width <= MAX_EXTENT
+
+    def tensor_map(
+        self, x: MapAxes, geometry: Geometry, row_bytes: int, itemsize: int, count: int, whole_lines: bool
+    ) -> TensorMap | None:
         (_, rows, columns), step = self.halo, self.x.stride
-        box = row_bytes // ITEMSIZE, (columns - 1) * step + 1, rows
+        box = row_bytes // itemsize, (columns - 1) * step + 1, rows
         (channels, width, *outer), strides = x
         if self.gathers:
             return None
-        is_dense = channels * ITEMSIZE == strides[0] == row_bytes
-        if self._takes_lines(row_bytes) and is_dense and channels * width <= MAX_EXTENT:
-            lines = channels * width, 1, *outer
-            return TensorMap(ITEMSIZE, lines, strides, (box[0] * box[1], 1, rows), swizzled=False)
-        return TensorMap(ITEMSIZE, (channels, width, *outer), strides, box, (1, step), swizzled=row_bytes > CHUNK_BYTES)
+        if whole_lines:
+            return input_map(
+                itemsize, (channels * width, 1, *outer), strides, (box[0] * box[1], 1, rows), swizzled=False
+            )
+        return input_map(itemsize, *x, box, (1, step), swizzled=row_bytes > CHUNK_BYTES)
 
     def defines(self) -> dict[str, str | int]:
         y, x = (",".join(map(str, axis)) for axis in (self.y, self.x))
@@ -104,11 +112,16 @@ class Im2colTiles:
     def passes(self, layer: Layer) -> int:
         return math.prod(axis.taps for axis in layer.axes)
 
-    def tensor_map(self, x: tuple[Ints, Ints], geometry: Geometry, row_bytes: int, count: int) -> TensorMap | None:
+    def has_whole_lines(self, x: MapAxes, row_bytes: int, itemsize: int) -> bool:
+        return False
+
+    def tensor_map(
+        self, x: MapAxes, geometry: Geometry, row_bytes: int, itemsize: int, count: int, whole_lines: bool
+    ) -> TensorMap | None:
         axes = geometry[::-1]
         corners = tuple(-axis.before for axis in axes), tuple(axis.after - axis.span + 1 for axis in axes)
-        box, steps = (row_bytes // ITEMSIZE, count * M_TILE), (1, *(axis.stride for axis in axes))
-        return TensorMap(ITEMSIZE, *x, box, steps, corners)
+        box, steps = (row_bytes // itemsize, count * M_TILE), (1, *(axis.stride for axis in axes))
+        return input_map(itemsize, *x, box, steps, corners)
 
     def defines(self) -> dict[str, str | int]:
         return {"kind": "Im2colTiles", "filter_y": "1,1,1", "filter_x": "1,1,1", "gathers": 0}
@@ -140,22 +153,20 @@ class PixelTiling(NamedTuple):
         return cls(KernelGeometry.of(geometry), across, down, Divisor.of(sweeps), planes, samples, m_tiles)
 
 
-def has_whole_lines(pixels: TensorMap | None, row_bytes: int) -> bool:
-    return bool(pixels and pixels.box[0] * ITEMSIZE > row_bytes)
-
-
 def halo_tiles(layer: Layer) -> HaloTiles:
-    """They are loaded by TMA if they can be. It pads only with zeros."""
+    """They are loaded by TMA if they can be. Within a plane it pads only with zeros."""
     _, y, x = layer.axes
     _, rows, columns = HaloTiles(y, x, False).halo
     fits_box = x.stride <= LONGEST_STEP and max(rows, columns * x.stride) <= LONGEST_BOX
-    return HaloTiles(y, x, gathers=layer.modes != ZEROS or not fits_box)
+    return HaloTiles(y, x, gathers=layer.modes[1:] != ZEROS[1:] or not fits_box)
 
 
 def kinds(layer: Layer) -> Iterator[PixelTiles]:
     """The kinds that can serve. Gathering is offered for groups, since it stops at the end of one."""
-    yield (usual := halo_tiles(layer))
-    if layer.groups > 1 and not usual.gathers:
+    usual, can_gather = halo_tiles(layer), layer.itemsize == 2  # Only TMA rounds to TF32.
+    if not usual.gathers:
+        yield usual
+    if can_gather and (usual.gathers or layer.groups > 1):
         yield usual._replace(gathers=True)
-    if layer.fits_im2col and layer.modes == ZEROS and not layer.phasing:
+    if layer.fits_im2col and layer.modes == ZEROS and not layer.phasing and not layer.has_history:
         yield _IM2COL

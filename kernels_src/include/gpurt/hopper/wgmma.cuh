@@ -79,6 +79,8 @@ constexpr char kTypeName[] = "bf16";
 template <>
 constexpr char kTypeName<f16>[] = "f16";
 template <>
+constexpr char kTypeName<float>[] = "tf32";
+template <>
 constexpr char kTypeName<e4m3fn>[] = "e4m3";
 template <>
 constexpr char kTypeName<e5m2>[] = "e5m2";
@@ -88,6 +90,8 @@ template <int kBytes, Major kA, Major kB>
 constexpr char kTransposes[] = {',', '0' + int(kA), ',', '0' + int(kB), '\0'};
 template <>
 constexpr char kTransposes<1, Major::k, Major::k>[] = " ";
+template <>
+constexpr char kTransposes<4, Major::k, Major::k>[] = " ";
 
 // PTX needs every register listed. GPURT_ACCS_n(f) applies f to the index of each but the first, for N = n.
 #define GPURT_ACCS_8(f) f(1) f(2) f(3)
