@@ -42,7 +42,7 @@ class TorchInternals:
         self.convolve = "_conv_forward" if hasattr(torch.nn.Conv3d, "_conv_forward") else None
         self.check_rank = "_check_input_dim" if hasattr(torch.nn.BatchNorm3d, "_check_input_dim") else None
         self._forward_ad = torch.autograd.forward_ad
-        self._hooks = _hook_getter(torch.nn.Module(), "")
+        self._hooks = _hook_getter(torch.nn.Identity(), "")
         self._global_hooks = _hook_getter(torch.nn.modules.module, "_global")
         self._modules = torch.nn.modules.module
 

@@ -15,6 +15,9 @@ class Public:
     def __init__(self, inner):
         self.inner = inner
 
+    def __call__(self):
+        return Public(self.inner())
+
     def __getattr__(self, name):
         if name.startswith("_"):
             raise AttributeError(name)

@@ -83,7 +83,7 @@ class _Redirect(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         defaults = _DIRECT if func is torch.conv3d else _TRANSPOSED
         given = {**defaults, **dict(zip(defaults, args, strict=False)), **(kwargs or {})}
-        x, w, bias, *options = [tuple(each) if isinstance(each, list) else each for each in given.values()]
+        x, w, bias, *options = map(_hashable, given.values())
         if func is torch.conv3d:
             ours = functools.partial(ops.convolve, options=Convolution(*options))
         else:
@@ -106,7 +106,7 @@ def _options(layer: Any) -> Convolution:
     if isinstance(layer, nn.Conv2d):
         stride, dilation = (1, *_pair(stride)), (1, *_pair(dilation))
         padding = padding if isinstance(padding, str) else (0, *_pair(padding))
-    return Convolution(*map(_hashable, (stride, padding, dilation)), layer.groups, layer.padding_mode)
+    return Convolution(_hashable(stride), _hashable(padding), _hashable(dilation), layer.groups, layer.padding_mode)
 
 
 def _pair(value: Any) -> tuple[int, ...]:
@@ -191,11 +191,11 @@ def convolve(
     if filters:
         w, bias = w[filters], None if bias is None else bias[filters]
 
-    def ours(x: Tensor, w: Tensor, bias: Tensor | None, *addends: Tensor | None) -> Tensor:
-        return ops.convolve(x, w, bias, options, True, *addends, out=out)
+    def ours(x: Tensor, w: Tensor, bias: Any, history: Any, residual: Any) -> Tensor:
+        return ops.convolve(x, w, bias, options, True, history, residual, out=out)
 
-    def theirs(x: Tensor, w: Tensor, bias: Tensor | None, *addends: Tensor | None) -> Tensor:
-        y = ops.in_pytorch(orders.channels_last(x), w, bias, options, *addends)
+    def theirs(x: Tensor, w: Tensor, bias: Any, history: Any, residual: Any) -> Tensor:
+        y = ops.in_pytorch(orders.channels_last(x), w, bias, options, history, residual)
         return orders.channels_last(y) if out is None else out.copy_(y)
 
     operands = x, w, bias, history, None if residual is None else orders.channels_last(residual)

@@ -88,7 +88,7 @@ def _computes_in_any_order(module: Any) -> bool:
     if is_chain(stock):
         return all(map(is_inner, module))
     if blocks.find(stock):
-        return isinstance(module, switching.Switched) and _is_plain_tree(module) and not blocks.refusal(module)
+        return issubclass(type(module), switching.Switched) and _is_plain_tree(module) and not blocks.refusal(module)
     is_indexed = hasattr(stock, "__getitem__") or hasattr(stock, "__iter__")  # It reaches children with no name.
     if is_indexed and not all(map(is_inner, module.children())):
         return False
@@ -123,7 +123,7 @@ def _is_safe_value(value: Any, module: Any, stores: bool, depth: int) -> bool:
     if type(value) in (tuple, torch.Size) or (type(value) is list and not stores):
         return all(_is_safe_value(each, module, stores, depth) for each in value)
     if inspect.ismethod(value):
-        return value.__self__ is module and _is_safe(value.__func__, module, depth - 1)
+        return _is_safe(value.__func__, module, depth - 1) and value.__self__ is module
     return _is_listed(value) or _is_safe(value, None, depth - 1)
 
 
@@ -139,7 +139,7 @@ def _read(function: Any, is_method: bool) -> _Names | None:
 
 @functools.lru_cache(maxsize=1024)
 def _read_function(function: types.FunctionType, is_method: bool) -> _Names | None:
-    code, own, functions, stores = function.__code__, {}, [], False
+    code, own, functions, stores = function.__code__, [], [], False
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
     if code.co_freevars or (is_method and not code.co_argcount) or not all(map(_is_listed, defaults)):
         return None
@@ -149,7 +149,7 @@ def _read_function(function: types.FunctionType, is_method: bool) -> _Names | No
             return None
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             if follows_self:
-                own[name] = None
+                own.append(name)
             elif name not in _ATTRIBUTES:
                 return None
         elif operation == "LOAD_GLOBAL":
@@ -159,7 +159,7 @@ def _read_function(function: types.FunctionType, is_method: bool) -> _Names | No
                 return None
             functions.append(value)
         stores = stores or operation in ("STORE_SUBSCR", "STORE_SLICE") or (type(name) is str and name in _STORING)
-    return _Names(tuple(own), tuple(functions), stores)
+    return _Names(tuple(dict.fromkeys(own)), tuple(functions), stores)
 
 
 def _instructions(code: types.CodeType, self: str | None) -> Iterator[tuple[dis.Instruction, bool]]:

@@ -75,7 +75,7 @@ def proving() -> contextlib.AbstractContextManager[None]:
 
 def is_recording() -> bool:
     """Whether a trace or an export is under way. What it records must run without gpurt."""
-    return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())  # type: ignore[attr-defined]
+    return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())  # type: ignore[attr-defined,no-untyped-call]
 
 
 def can_time() -> bool:
