@@ -179,7 +179,9 @@ class _Runner(layers.DesignRunner[ConvProblem, Design]):
         tiling = PixelTiling.of(axes, pixels, sweeps, m_tiles)
         sizes = layer.filters, layer.channels, history.shape[1] if history else 0, count
         described = _Problem._make((*arrays, tiling, phase_axes, *divisors, *sizes, is_resident))
-        arguments = _Arguments(Tma(x_map, x), Tma(history and history_map, history or x), Tma(w_map, w), described)
+        arguments = _Arguments(
+            Tma(x_map, x), Tma(history_map if history else None, history or x), Tma(w_map, w), described
+        )
         launch(stream, variant, blocks, hopper.THREADS, arguments, costs.SHARED_BYTES)
 
 

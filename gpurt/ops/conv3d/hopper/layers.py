@@ -68,8 +68,8 @@ class Layer(NamedTuple):
         sizes = packing.padded(problem.group_channels, problem.dtype), problem.group_filters
         phasing = tuple([FilterAxis(each.taps, each.stride, 1) for each in problem.phasing])
         filter_axes, groups = tuple(map(FilterAxis.of, axes)), problem.settings.groups
-        operands = bool(problem.residual), phasing, bool(problem.history), problem.dtype.itemsize
-        return cls(*sizes, filter_axes, groups, modes_of(axes), fits, *operands)
+        has_residual, has_history, itemsize = bool(problem.residual), bool(problem.history), problem.dtype.itemsize
+        return cls(*sizes, filter_axes, groups, modes_of(axes), fits, has_residual, phasing, has_history, itemsize)
 
 
 TYPICAL = [(Layer(channels, channels), (1, 64, 64, 64)) for channels in (32, 64, 128)]  # each with its pixels
