@@ -28,10 +28,12 @@ if TYPE_CHECKING:
         conv3d_backward_data as conv3d_backward_data,
         conv3d_backward_weight as conv3d_backward_weight,
     )
+    from gpurt.ops.group_norm import group_norm as group_norm
     from gpurt.ops.matmul import matmul as matmul, preferred_blas_library as preferred_blas_library
     from gpurt.ops.moe import moe as moe
     from gpurt.ops.quantize import quantize as quantize
     from gpurt.ops.ragged_dot import ragged_dot as ragged_dot
+    from gpurt.ops.rms_norm import rms_norm as rms_norm
     from gpurt.ops.top_k import top_k as top_k
     from gpurt.runtime.arrays.allocator import allocator as allocator
     from gpurt.runtime.arrays.array import Array as Array, asarray as asarray, empty as empty, zeros as zeros

@@ -11,4 +11,6 @@ OPS = {
     "attention": "ops.attention",
     "attention_backward": "ops.attention",
     "top_k": "ops.top_k",
+    "group_norm": "ops.group_norm",
+    "rms_norm": "ops.rms_norm",
 }

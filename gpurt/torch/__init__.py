@@ -12,9 +12,11 @@ with lazy.importing:
     from gpurt.torch.accelerate import accelerate
     from gpurt.torch.ops.attention import attention
     from gpurt.torch.ops.conv3d import conv3d, conv_transpose3d
+    from gpurt.torch.ops.group_norm import group_norm
     from gpurt.torch.ops.matmul import matmul
     from gpurt.torch.ops.moe import moe
     from gpurt.torch.ops.ragged_dot import ragged_dot
+    from gpurt.torch.ops.rms_norm import rms_norm
     from gpurt.torch.ops.top_k import top_k
     from gpurt.torch.transformers import register_transformers
 
@@ -23,9 +25,11 @@ __all__ = [
     "attention",
     "conv3d",
     "conv_transpose3d",
+    "group_norm",
     "matmul",
     "moe",
     "ragged_dot",
     "register_transformers",
+    "rms_norm",
     "top_k",
 ]

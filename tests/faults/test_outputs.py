@@ -23,6 +23,8 @@ CALLS = {
     "attention": ([HEADS] * 3, [], {"return_stats": True}),
     "attention_backward": ([*[HEADS] * 5, np.full(HEADS[:3], 9, np.float32)], [], {}),
     "top_k": ([(3, 128)], [8], {}),
+    "group_norm": ([X], [4], {"out_dtype": "float16"}),  # In its own type a result may replace x.
+    "rms_norm": ([X], [], {"out_dtype": "float16"}),
 }
 
 

@@ -27,6 +27,8 @@ CASES = {
     "top_k": (lambda x: ops.top_k(x, 3)[0], [(5, 20)]),
     "conv3d": (lambda x, w, b: ops.conv3d(x, w, b, padding=1), [(2, 8, 4, 4, 4), (8, 8, 3, 3, 3), (8,)]),
     "conv_transpose3d": (lambda x, w: ops.conv_transpose3d(x, w, stride=2), [(2, 8, 3, 3, 3), (8, 8, 2, 2, 2)]),
+    "group_norm": (lambda x, w: ops.group_norm(x, 2, w) + ops.group_norm(x.detach(), 4), [(2, 8, 6), (8,)]),
+    "rms_norm": (lambda x, w: ops.rms_norm(x, w, activation="silu") + ops.rms_norm(x.detach()), [(24, 16), (16,)]),
     "relayout": (lambda x: relayout(x, True), [(2, 8, 3, 3, 3)]),
 }
 every_op = pytest.mark.parametrize("name", CASES)
@@ -51,6 +53,7 @@ def test_the_cases_reach_every_registered_op():
     with recorded_ops() as calls:
         for name, (function, _) in CASES.items():
             both_passes(function, operands(name, "cpu"))
+        ops.conv3d(*(each.detach() for each in operands("conv3d", "cpu")), activation="relu")  # It has no derivative.
     everything = torch._C._dispatch_get_all_op_names()
     assert names(calls) == {name.removeprefix("gpurt::") for name in everything if name.startswith("gpurt::")}
 
@@ -68,7 +71,7 @@ def test_opcheck(torch_device, name):
     with recorded_ops() as calls:
         both_passes(CASES[name][0], operands(name, torch_device, torch.float32))
     for op, (arguments, *_) in calls.items():
-        has_derivative = op._opname not in ("moe_backward", "attention_backward")
+        has_derivative = op._opname not in ("moe_backward", "attention_backward") and "norm_back" not in op._opname
 
         def fresh(each, has_derivative=has_derivative):
             is_tensor = isinstance(each, torch.Tensor)
@@ -156,7 +159,7 @@ def test_meta_tensors_get_shapes(name):
     assert [(each.shape, each.dtype) for each in meta] == [(each.shape, each.dtype) for each in real]
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - {"top_k", "relayout"}))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"top_k", "group_norm", "rms_norm", "relayout"}))
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 def test_autocast(torch_device, name, dtype):
     function, leaves = CASES[name][0], operands(name, torch_device, torch.float32)

@@ -4,7 +4,29 @@ import torch
 from torch import Tensor
 
 from gpurt.operands.activations import Activation
+from gpurt.ops.group_norm import BACKWARD, GROUP_NORM
+from gpurt.ops.group_norm.problem import ANY_RANK
 from gpurt.torch.ops import norms
+
+
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    activation: Activation = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``activation(torch.nn.functional.group_norm(x, groups, weight, bias, eps) * scale + shift)``.
+
+    ``x`` is [n, c, ...], and the other arguments are those of ``gpurt.group_norm``. The result has x's memory order,
+    and its type unless ``out_dtype`` is given; autocast changes nothing. Bad arguments are a TypeError or ValueError.
+    """
+    return _NORM((x, weight, bias, scale, shift), 1, groups, eps, activation, out_dtype)
 
 
 def in_pytorch(
@@ -20,8 +42,22 @@ def in_pytorch(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The same function from PyTorch's own ops, for any type and device."""
-    y = norms.affine(torch.group_norm(norms.widened(x), groups, None, None, eps), 1, weight, bias)
-    return norms.finish("group_norm", y, scale, shift, activation).to(out_dtype or x.dtype)
+    # PyTorch's own group_norm would lose the memory order, and its gradient cannot be traced with the channels last.
+    wide = norms.widened(x)
+    centred = wide - _group_means(wide, groups)
+    y = norms.affine(centred * torch.rsqrt(_group_means(centred.square(), groups) + eps), 1, weight, bias)
+    return norms.finish("group_norm", y, 1, scale, shift, activation).to(out_dtype or x.dtype)
 
 
-group_norm = in_pytorch
+def _group_means(x: Tensor, groups: int) -> Tensor:
+    """With an entry for each channel, so that it broadcasts to x."""
+    grouped = x.unflatten(1, (groups, x.shape[1] // groups))
+    means = grouped.mean(tuple(range(2, grouped.ndim)), keepdim=True)
+    return means.expand(*grouped.shape[:3], *means.shape[3:]).flatten(1, 2)
+
+
+def _fake_statistics(x: Tensor, groups: int) -> Tensor:
+    return x.new_empty((*x.shape[:1], max(groups, 0), 2), dtype=torch.float32)
+
+
+_NORM = norms.Norm(GROUP_NORM, BACKWARD, "groups", (ANY_RANK, None), in_pytorch, _fake_statistics)

@@ -1,11 +1,138 @@
-"""What group_norm and rms_norm share on tensors."""
+"""What group_norm and rms_norm share on tensors: their custom ops, and their last steps in PyTorch's own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpurt.operands import activations
+from gpurt.dispatch import Op
+from gpurt.dispatch.scripts import NewTensors
+from gpurt.families.norms.problem import check_modulation, memory_order
+from gpurt.layout import dense_strides
+from gpurt.operands import Spec, activations
 from gpurt.operands.activations import Activation
+from gpurt.operands.outputs import Output
+from gpurt.torch import calls
 from gpurt.torch.activations import in_pytorch as activate
+from gpurt.torch.operations import Operation
+
+_OPERANDS = "Tensor x, Tensor? weight, Tensor? bias"
+
+
+class _InTheirOwnOrder(NewTensors):
+    def specs(self, output: Output) -> list[Spec]:
+        return [part.spec for part in output.parts]
+
+
+_NEW = _InTheirOwnOrder()
+
+
+class Norm:
+    """One norm's custom ops: for inference, for training, which keeps the statistics, and for the gradient.
+
+    Their options are an integer, which ``option`` names, eps, the activation's name, and any slope. ``last_options``
+    end each call of ``forward`` and ``backward``. ``fake_statistics`` is given x and that integer.
+    """
+
+    def __init__(
+        self,
+        forward: Op[Any, Any],
+        backward: Op[Any, Any],
+        option: str,
+        last_options: tuple[Any, ...],
+        in_pytorch: Callable[..., Tensor],
+        fake_statistics: Callable[[Tensor, int], Tensor],
+    ) -> None:
+        self._name, self._option, self._last, self._in_pytorch = forward.name, option, last_options, in_pytorch
+        self._forward, self._backward = forward.call, backward.call
+        options = f"int {option}, float eps, str? activation, float? slope"
+
+        schema = f"({_OPERANDS}, Tensor? scale, Tensor? shift, {options}, ScalarType? out_dtype) -> Tensor"
+        self._inference = Operation(self._name, schema, functools.partial(self._compute, False))
+        self._inference.fake(lambda x, *others: empty(x, x.shape, others[-1]))
+        self._inference.differentiate(_save, self._through_pytorch)
+
+        schema = schema.replace("-> Tensor", "-> (Tensor, Tensor)")
+        self._training = Operation(f"{self._name}_with_statistics", schema, functools.partial(self._compute, True))
+        self._training.fake(lambda x, *others: (empty(x, x.shape, others[-1]), fake_statistics(x, others[4])))
+        self._training.differentiate(_save, self._through_kernels)
+
+        schema = f"(Tensor dy, Tensor statistics, {_OPERANDS}, {options}) -> Tensor[]"
+        self._gradients = Operation(backward.name, schema, self._compute_gradients)
+        self._gradients.fake(_fake_gradients)
+
+    def __call__(
+        self, operands: tuple[Any, ...], axis: int, number: int, eps: float, activation: Any, out_dtype: Any
+    ) -> Tensor:
+        """``operands`` are x, weight, bias, scale and shift. ``axis`` is the channels', and ``number`` the option."""
+        x, weight, bias, scale, shift = operands
+        is_tracked = calls.tensor(x, f"{self._name}: x").requires_grad
+        for each in (weight, bias, scale, shift):
+            if each is not None and calls.tensor(each, f"{self._name}: a weight, bias, scale or shift").requires_grad:
+                is_tracked = True
+        is_pair = isinstance(activation, tuple | list)
+        parts: Any = activations.checked(self._name, activation) if is_pair else (activation, None)
+        out_dtype = calls.as_dtype(out_dtype)
+        if not (is_tracked and torch.is_grad_enabled()):
+            return self._inference(*operands, number, eps, *parts, out_dtype)  # type: ignore[no-any-return]
+        if scale is None and shift is None:
+            return self._training(*operands, number, eps, *parts, out_dtype)[0]  # type: ignore[no-any-return]
+        result_type = out_dtype or x.dtype
+        y = self((x, weight, bias, None, None), axis, number, eps, None, result_type)
+        return finish(self._name, y, axis, scale, shift, activation).to(result_type)
+
+    def _compute(self, keeps_statistics: bool, *inputs: Any) -> Any:
+        x, weight, bias, scale, shift, number, eps, name, slope, out_dtype = inputs
+        options = number, eps, _joined(name, slope), out_dtype, keeps_statistics, *self._last
+        return self._forward((x, weight, bias, scale, shift, _NEW), options, None)
+
+    def _compute_gradients(self, *inputs: Any) -> list[Tensor]:
+        number, eps, name, slope = inputs[5:]
+        return list(self._backward((*inputs[:5], _NEW), (number, eps, _joined(name, slope), *self._last), None))
+
+    def _through_kernels(self, ctx: Any, dy: Tensor | None, d_statistics: None) -> tuple[Tensor | None, ...]:
+        if dy is None or torch.is_grad_enabled():  # The kernels' results have no gradients of their own.
+            return self._through_pytorch(ctx, dy)
+        x, weight, bias, _, _, statistics = ctx.saved_tensors
+        found = self._gradients(dy, statistics, x, weight, bias, *ctx.options[:-1])
+        return found[0], None if weight is None else found[1], None if bias is None else found[-1], *[None] * 7
+
+    def _through_pytorch(self, ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (number, eps, name, slope, out_dtype), is_differentiated = ctx.options, torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views keep the derivatives partial, even if one operand was computed from another.
+            saved = [None if each is None else each.view_as(each) for each in ctx.saved_tensors[:5]]
+            operands = dict(zip(("x", "weight", "bias", "scale", "shift"), saved, strict=True))
+            options = {self._option: number, "eps": eps, "activation": _joined(name, slope), "out_dtype": out_dtype}
+            y = self._in_pytorch(**operands, **options)
+        wanted: list[Any] = [each for each, needed in zip(saved, ctx.needs_input_grad, strict=False) if needed]
+        found = iter(torch.autograd.grad(y, wanted, dy, create_graph=is_differentiated))
+        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _joined(name: str | None, slope: float | None) -> Any:
+    return name if slope is None else (name, slope)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
+    statistics = () if isinstance(output, Tensor) else output[1:]
+    ctx.options = inputs[5:]
+    ctx.save_for_backward(*inputs[:5], *statistics)
+    ctx.mark_non_differentiable(*statistics)
+    ctx.set_materialize_grads(False)  # Zeros for the statistics would cost a launch.
+
+
+def _fake_gradients(dy: Tensor, statistics: Tensor, x: Tensor, *others: Any) -> list[Tensor]:
+    return [empty(x, x.shape, None), *(each.new_empty(each.shape) for each in others[:2] if each is not None)]
+
+
+def empty(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+    """In the memory order of a norm's result."""
+    return x.new_empty_strided(shape, dense_strides(shape, 1, memory_order(x.shape, x.stride())), dtype=dtype)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -19,14 +146,19 @@ def affine(y: Tensor, axis: int, weight: Tensor | None, bias: Tensor | None) -> 
     return y if bias is None else y + bias.to(y.dtype).reshape(shape)
 
 
-def finish(op: str, y: Tensor, scale: Tensor | None, shift: Tensor | None, activation: Activation) -> Tensor:
-    y = y if scale is None else y * _enlarged(scale.to(y.dtype), y)
-    y = y if shift is None else y + _enlarged(shift.to(y.dtype), y)
+def finish(op: str, y: Tensor, axis: int, scale: Tensor | None, shift: Tensor | None, activation: Activation) -> Tensor:
+    """``activation(y * scale + shift)``, with PyTorch's own ops."""
+    y = y if scale is None else y * _enlarged(f"{op}: scale", scale, y, axis % y.ndim)
+    y = y if shift is None else y + _enlarged(f"{op}: shift", shift, y, axis % y.ndim)
     return activate(activations.checked(op, activation), y)
 
 
-def _enlarged(small: Tensor, like: Tensor) -> Tensor:
-    for axis, (have, want) in enumerate(zip(small.shape, like.shape, strict=True)):
-        if have not in (1, want):
-            small = small.repeat_interleave(want // have, axis)
-    return small
+def _enlarged(what: str, small: Tensor, y: Tensor, axis: int) -> Tensor:
+    """PyTorch's elementwise kernels are slow unless both operands have the channels in the same place."""
+    check_modulation(what, small.shape, y.shape, axis)
+    place = y.ndim - 1 if y.stride(axis) == 1 else axis
+    small = small.movedim(axis, place)
+    for at, want in enumerate(y.movedim(axis, place).shape):
+        if small.shape[at] != 1 and small.shape[at] != want:
+            small = small.repeat_interleave(want // small.shape[at], at)
+    return small.movedim(place, axis)

@@ -4,7 +4,28 @@ import torch
 from torch import Tensor
 
 from gpurt.operands.activations import Activation
+from gpurt.ops.rms_norm import BACKWARD, RMS_NORM
 from gpurt.torch.ops import norms
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    axis: int = -1,
+    activation: Activation = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``activation((x / sqrt(mean(x², axis) + eps) * weight + bias) * scale + shift)``.
+
+    The arguments are those of ``gpurt.rms_norm``. The result has x's memory order, and its type unless ``out_dtype``
+    is given; autocast changes nothing. Bad arguments are a TypeError or ValueError.
+    """
+    return _NORM((x, weight, bias, scale, shift), axis, axis, eps, activation, out_dtype)
 
 
 def in_pytorch(
@@ -22,7 +43,12 @@ def in_pytorch(
     """The same function from PyTorch's own ops, for any type and device."""
     wide = norms.widened(x)
     y = norms.affine(wide * torch.rsqrt(wide.square().mean(axis, keepdim=True) + eps), axis, weight, bias)
-    return norms.finish("rms_norm", y, scale, shift, activation).to(out_dtype or x.dtype)
+    return norms.finish("rms_norm", y, axis, scale, shift, activation).to(out_dtype or x.dtype)
 
 
-rms_norm = in_pytorch
+def _fake_statistics(x: Tensor, axis: int) -> Tensor:
+    shape = [1 if axis in (at, at - x.ndim) else extent for at, extent in enumerate(x.shape)]
+    return norms.empty(x, tuple(shape), torch.float32)
+
+
+_NORM = norms.Norm(RMS_NORM, BACKWARD, "axis", (None,), in_pytorch, _fake_statistics)

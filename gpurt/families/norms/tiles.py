@@ -1,0 +1,88 @@
+"""Plans how the norms' blocks walk over their arrays; see kernels_src/norm/tiles.cuh."""
+
+from typing import Any, NamedTuple, Self
+
+from gpurt import symbols
+from gpurt.jit.build import Variant
+from gpurt.layout import ceil_div, round_up
+from gpurt.runtime import Queue, View, elementwise, launch
+
+THREADS = 256
+REGISTERS = 100  # the most that a thread's arrays may take, of the 128 that it gets
+_SPARE_REGISTERS = 24  # for addresses and temporaries
+_REGISTER_FILE, _MOST_RESIDENT_THREADS = 65536, 1024  # of a multiprocessor
+_EVEN_SHARES = 4
+
+
+class Setting(NamedTuple):
+    """What the autotuner may vary."""
+
+    depth: int = 4  # the most accesses that a thread has in flight along the pixels
+    waves: int = 1  # the blocks in a launch, over those that run at once
+
+    def __str__(self) -> str:
+        return f"depth {self.depth}, waves {self.waves}"
+
+
+SETTINGS = Setting(), Setting(waves=2), Setting(waves=4), Setting(waves=8), Setting(depth=2), Setting(depth=8)
+
+
+class Design(NamedTuple):
+    """The defines of a tiled kernel."""
+
+    channels_last: bool
+    run: int
+    held: int
+    depth: int
+    threads: int  # the most in a block
+    resident: int  # the blocks of that size that must fit on a multiprocessor
+
+    @classmethod
+    def fitted(
+        cls, channels_last: bool, run: int, depth: int, fixed: int, each: float, held: int = 1, threads: int = THREADS
+    ) -> Self:
+        """As deep as registers allow. A thread takes ``fixed`` of them, and ``each`` more for each unit of depth."""
+        while depth > 1 and fixed + depth * each > REGISTERS:
+            depth //= 2
+        resident = min(int(_REGISTER_FILE / (fixed + depth * each + _SPARE_REGISTERS)), _MOST_RESIDENT_THREADS)
+        return cls(channels_last, run, held, depth, threads, max(resident, 2 * THREADS) // threads)
+
+    @property
+    def channels(self) -> int:
+        """Those in one access."""
+        return self.run if self.channels_last else 1
+
+    def of(self, kernel: Variant, **defines: Any) -> Variant:
+        return kernel.also(**self._asdict(), **defines)
+
+
+class Tiling(NamedTuple):
+    tiles: int
+    pixels: int
+    steps: int
+    channels: int
+    across: int
+    down: int
+    strips: int
+    splits: int
+
+    @classmethod
+    def of(cls, flat: View, design: Design, across: int, down: int, waves: int) -> Self:
+        (samples, pixels, channels), info = flat.shape, flat.device.info
+        strips = ceil_div(channels, across * design.held * design.channels)
+        steps = ceil_div(pixels, down * design.depth * design.run // design.channels)
+        resident = design.resident * design.threads // round_up(across * down, info.warp_size)
+        splits = symbols.apply(_splits, samples * strips, steps, resident * info.multiprocessors * waves)
+        return cls(samples * strips * splits, pixels, steps, channels, across, down, strips, splits)
+
+    def launch(self, stream: Queue, variant: Variant, *arguments: Any) -> None:
+        """The kernel takes this tiling, and then the arguments."""
+        threads = round_up(self.across * self.down, stream.device.info.warp_size)
+        blocks = elementwise.grid(stream.device, self.tiles)
+        launch(stream, variant, blocks, threads, variant.arguments(self, *arguments))
+
+
+def _splits(lines: int, steps: int, blocks: int) -> int:
+    """The tiles of each sample's strip. Where those cannot share the blocks evenly, many small ones fill the gaps."""
+    splits = blocks // lines if _EVEN_SHARES * lines <= blocks else ceil_div(_EVEN_SHARES * blocks, lines)
+    return min(splits, steps)

@@ -1,0 +1,32 @@
+// rms_norm. A step's part of x waits in registers while its squares are added up, so x is read once.
+#include "norm/epilogue.cuh"
+#include "norm/pixel_sums.cuh"
+
+using namespace gpurt;
+
+GPURT_TILED rms_forward(Tiling tiling, Tensor<Y> y, Rstds<float> kept, Tensor<const X> x, PixelSums pixel_sums,
+                        Epilogue epilogue, float eps) {
+  float share = 1.0f / tiling.channels;
+  for_each_tile<kOrder>(tiling, [&](const Thread& thread) GPURT_INLINED {
+    Finisher finisher(epilogue, thread);
+    for_each_step<kOrder>(thread, [&](const Step& step) GPURT_INLINED {
+      Fragment<X> values(x, thread, step);
+      auto modulations = finisher.read(thread, step);
+      PerPixel squares = {}, rstds;
+      for_each_element([&](int i, int held, int e) { squares(i, e) += values(i, held, e) * values(i, held, e); });
+      pixel_sums.complete(squares, thread, step);
+      if (kPass == Pass::first) return;
+
+#pragma unroll
+      for (int i = 0; i < kStepPixels; ++i) rstds.items[i] = fast_rsqrt(fmaf(squares.items[i], share, eps));
+      for_each_access(thread, step, [&](int i, int held) GPURT_INLINED {
+        store(y.at(thread, step, i, held), [&](int e) {
+          return finisher.finish(values(i, held, e) * rstds(i, e), modulations, i, held, e);
+        });
+      });
+      if (kept.data && thread.is_placed() && thread.channel() == 0) {
+        for_each_pixel(rstds, step, [&](float rstd, i64 pixel) { kept.at(thread, pixel) = rstd; });
+      }
+    });
+  });
+}
