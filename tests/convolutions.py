@@ -89,6 +89,8 @@ def check(
     """``first`` puts the channels first in memory, and ``frames`` are those of a history. The output starts as NaN."""
     device, impl = convolver
     arrays = {"x": normal(x_shape, dtype, seed), "w": normal(w_shape, dtype, seed + 1)}
+    if "upsample" in options:  # Sums of a few quarters are exact, so folding them adds no error.
+        arrays["w"] = (np.round(4 * arrays["w"].astype(np.float32)) / 4).astype(dtype)
     if frames is not None:
         plane = np.multiply(x_shape[1:4], options.get("upsample", 1))[1:]
         arrays["history"] = normal((x_shape[0], frames, *plane, x_shape[4]), dtype, 4)

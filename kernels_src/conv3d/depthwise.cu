@@ -33,17 +33,6 @@ struct Run {
   u32 d, h, w, filter;
 };
 
-GPURT_INLINE u32 take_remainder(u64& number, const Divisor& divisor) {
-  u64 before = number;
-  if (number >> 31) {
-    number /= divisor.value;
-    return before - number * divisor.value;
-  }
-  u32 quotient = number, remainder = divisor.divide(quotient);
-  number = quotient;
-  return remainder;
-}
-
 // Neighbouring threads step along the contiguous axis first, and then along the height, where they share inputs in L1.
 GPURT_INLINE Run find_run(u64 item, const Work& work, const Geometry& geometry) {
   u32 lanes, index;

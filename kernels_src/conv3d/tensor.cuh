@@ -1,7 +1,7 @@
 // An operand with any strides. gpurt/ops/conv3d/structs.py packs it.
 #pragma once
 
-#include "gpurt/basics.cuh"
+#include "gpurt/divisor.cuh"
 
 namespace gpurt {
 
@@ -22,5 +22,17 @@ struct Frames {
   Tensor<Element> history, x;
   int history_frames;
 };
+
+// Divisor::divide, for an index that may pass 31 bits.
+GPURT_INLINE u32 take_remainder(u64& number, const Divisor& divisor) {
+  u64 before = number;
+  if (number >> 31) {
+    number /= divisor.value;
+    return before - number * divisor.value;
+  }
+  u32 quotient = number, remainder = divisor.divide(quotient);
+  number = quotient;
+  return remainder;
+}
 
 }  // namespace gpurt

@@ -6,7 +6,7 @@ from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
 from gpurt.operands import Operand
 from gpurt.operands.activations import Activation
-from gpurt.ops.conv3d import examples, naive, portable, portable_weight, problem
+from gpurt.ops.conv3d import examples, gradient_problem, naive, portable, portable_weight, problem, upsampling
 from gpurt.ops.conv3d.backward_data import by_forward
 from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.ops.conv3d.hopper import forward, gradient
@@ -18,22 +18,22 @@ _OPTIONS = "stride padding dilation groups padding_mode layout precision"
 CONV3D = Op(
     "conv3d",
     problem.describe,
-    [NUMPY, forward.HOPPER, portable.PORTABLE, naive.FORWARD],
+    [NUMPY, upsampling.added_to(forward.HOPPER), upsampling.added_to(portable.PORTABLE), naive.FORWARD],
     examples.EXAMPLES,
     varying="x residual history out",
-    fixed=f"w bias {_OPTIONS} activation impl",
+    fixed=f"w bias {_OPTIONS} activation upsample impl",
 )
 CONV3D_BACKWARD_DATA = Op(
-    problem.DATA,
-    problem.describe_data,
+    gradient_problem.DATA,
+    gradient_problem.describe_data,
     [NUMPY, by_forward.HOPPER, by_forward.PORTABLE, naive.DATA],
     examples.of_gradient(of_weights=False),
     varying="dy x_shape out",
     fixed=f"w bias {_OPTIONS} impl",
 )
 CONV3D_BACKWARD_WEIGHT = Op(
-    problem.WEIGHT,
-    problem.describe_weight,
+    gradient_problem.WEIGHT,
+    gradient_problem.describe_weight,
     [NUMPY, gradient.HOPPER, portable_weight.PORTABLE, naive.WEIGHT],
     examples.of_gradient(of_weights=True),
     varying="x dy out",
@@ -55,6 +55,7 @@ def conv3d(
     activation: Activation = None,
     residual: Operand | None = None,
     history: Operand | None = None,
+    upsample: int | Sequence[int] = 1,
     precision: str = "highest",
     out: Operand | None = None,
     stream: StreamLike = None,
@@ -64,12 +65,16 @@ def conv3d(
 
     ``layout`` names the axes: "NDHWC" with ``w`` [K, Z, Y, X, C / groups], or "NCDHW" with ``w``
     [K, C / groups, Z, Y, X]. ``bias`` is [K], and ``residual`` has the result's shape. ``padding`` is an integer, three
-    integers or (before, after) pairs, "same" or "valid", and ``padding_mode`` is "zeros" or "replicate".
+    integers or (before, after) pairs, "same" or "valid", and ``padding_mode`` is "zeros", "replicate" or "reflect", or
+    one of them for each axis. ``activation`` is "relu", "gelu", "silu", "leaky_relu" or ("leaky_relu", slope).
 
-    ``x``, ``w`` and ``residual`` are all bfloat16, float16 or float32. The result has K channels, and ``x``'s type and
-    memory order. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve.
+    ``x`` is first enlarged by nearest neighbour, by the one or three factors in ``upsample``. ``history`` holds frames,
+    at that enlarged size, that come before it in depth. The padding surrounds both.
+
+    All but ``bias`` share a type: bfloat16, float16 or float32. The result has K channels, and ``x``'s type and memory
+    order. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve.
     """
-    fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, activation, impl
+    fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, activation, upsample, impl
     result: Array = CONV3D.call((x, residual, history, out), fixed, stream)
     return result
 

@@ -10,8 +10,9 @@ from gpurt.dispatch.examples import Example, Examples, normal, tolerance
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
 from gpurt.operands import FLOATS, Spec, Values
-from gpurt.ops.conv3d import problem, reference
-from gpurt.ops.conv3d.problem import ConvProblem, GradientProblem, Settings, checked
+from gpurt.ops.conv3d import gradient_problem, problem, reference
+from gpurt.ops.conv3d.gradient_problem import GradientProblem
+from gpurt.ops.conv3d.problem import ConvProblem, Settings, checked
 from gpurt.runtime import Device, importing
 
 
@@ -21,19 +22,32 @@ def _solve(described: Any, operands: Any) -> Values:
     return expected
 
 
-def _example(label: str, dtype: DType, x: Ints, w: Ints, **options: Any) -> Example:
+def _example(label: str, dtype: DType, x: Ints, w: Ints, history: Ints | None = None, **options: Any) -> Example:
     arrays: dict[str, Any] = {"x": normal(dtype, *x), "w": normal(dtype, *w), "bias": normal(dtype, w[0])}
+    arrays |= {"history": normal(dtype, *history)} if history else {}
     expected = _solve(*problem.describe(**arrays, **options))
-    flops = 2 * expected.size * math.prod(w[1:])
-    return Example(f"{label}, {dtype}", arrays, expected, tolerance(dtype), flops, options)
+    flops, roundings = 2 * expected.size * math.prod(w[1:]), 2 if "upsample" in options else 1
+    return Example(f"{label}, {dtype}", arrays, expected, roundings * tolerance(dtype), flops, options)
 
 
-def _to_check(small: bool) -> list[Example]:
+def _with_gradients(small: bool) -> list[Example]:
     side, video = 6 if small else 48, {"padding": [(2, 0), 1, 1], "padding_mode": "replicate", "activation": "silu"}
     stem = {"stride": (1, 2, 2), "padding": 2, "layout": "NCDHW"}
+    mixed = {"padding": [(2, 0), 1, (2, 1)], "padding_mode": ("replicate", "zeros", "reflect")}
     return [
         _example("video", dtypes.BFLOAT16, (1, 4, side, side, 32), (96, 3, 3, 3, 32), **video),
         _example("NCDHW stem", dtypes.FLOAT16, (2, 3, 4, side, side), (24, 3, 3, 5, 5), **stem),
+        _example("reflection", dtypes.BFLOAT16, (1, 3, side, side, 16), (16, 3, 3, 3, 16), **mixed),
+    ]
+
+
+def _to_check(small: bool) -> list[Example]:
+    side, causal = 4 if small else 24, {"padding": (0, 1, 1), "activation": "leaky_relu"}
+    x, w, history = (1, 3, side, side, 16), (16, 3, 3, 3, 16), (1, 2, 2 * side, 2 * side, 16)
+    return [
+        *_with_gradients(small),
+        _example("folded upsample", dtypes.BFLOAT16, x, w, upsample=(1, 2, 2), **causal),
+        _example("history and upsample", dtypes.BFLOAT16, x, w, history, upsample=2, **causal),
     ]
 
 
@@ -46,14 +60,15 @@ EXAMPLES = Examples(_to_check, _typical)
 
 
 def of_gradient(of_weights: bool) -> Examples:
-    """The same convolutions, for a gradient."""
+    """The same convolutions for a gradient, less those with options that it lacks."""
 
     def differentiate(forward: Example) -> Example:
         x, w = (np.asarray(forward.arrays[name]) for name in "xw")
         arrays: dict[str, Any] = {"dy": forward.expected.astype(x.dtype), **({"x": x} if of_weights else {"w": w})}
         options = {name: value for name, value in forward.options.items() if name != "activation"}
         options |= {"w_shape": w.shape} if of_weights else {"x_shape": x.shape}
-        expected = _solve(*(problem.describe_weight if of_weights else problem.describe_data)(**arrays, **options))
+        describe = gradient_problem.describe_weight if of_weights else gradient_problem.describe_data
+        expected = _solve(*describe(**arrays, **options))
         return forward._replace(arrays=arrays, expected=expected, options=options)
 
     def typical(device: Device) -> dict[str, GradientProblem]:
@@ -62,4 +77,4 @@ def of_gradient(of_weights: bool) -> Examples:
             for label, each in _typical(device).items()
         }
 
-    return Examples(lambda small: list(map(differentiate, _to_check(small))), typical)
+    return Examples(lambda small: list(map(differentiate, _with_gradients(small))), typical)

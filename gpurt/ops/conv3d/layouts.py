@@ -14,11 +14,12 @@ from gpurt.layout import Ints
 from gpurt.operands import Spec, staging
 from gpurt.ops.conv3d import packing, slabs
 from gpurt.ops.conv3d.geometry import Geometry
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
+from gpurt.ops.conv3d.gradient_problem import GradientOperands, GradientProblem
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.slabs import Box, Slab
 from gpurt.runtime import Queue, View, views
 
-_Launch: TypeAlias = Callable[[ConvOperands, View, Geometry, Queue], None]  # given one slab's operands and result
+Launch: TypeAlias = Callable[[ConvOperands, View, Geometry, Queue], None]  # given one slab's operands and result
 # Given one slab's x and dy, then dw with any strides, and whether to add to what dw holds.
 _WeightLaunch: TypeAlias = Callable[[View, View, View, bool, Geometry, Queue], None]
 
@@ -91,7 +92,7 @@ class Staging:
             problem, self._joins or self._stages_x, problem.filters * nbytes, self._joins or self._stages_history
         )
 
-    def run(self, launch: _Launch, operands: ConvOperands, out: View, stream: Queue) -> None:
+    def run(self, launch: Launch, operands: ConvOperands, out: View, stream: Queue) -> None:
         problem = self._problem
         w, out = map(problem.view, (operands.w, out))
         is_dense = layout.same_layout(w.shape, w.strides, layout.dense_strides(w.shape, w.itemsize))

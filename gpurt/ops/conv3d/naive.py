@@ -5,21 +5,27 @@ They check results that are too large for the host.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from gpurt import symbols
 from gpurt.dispatch import Implementation
 from gpurt.dtypes import BFLOAT16, FLOAT32
+from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.operands import activations
 from gpurt.ops.conv3d import partials
 from gpurt.ops.conv3d.geometry import ZEROS, padding_defines
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
+from gpurt.ops.conv3d.gradient_problem import GradientOperands, GradientProblem
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.structs import Frames, KernelGeometry, Tensor
 from gpurt.runtime import Queue, View, elementwise, launch, views
 
 _THREADS, _THREADS_PER_MULTIPROCESSOR, _MOST_SPLITS = 256, 4096, 512
+
+
+class _Factors(NamedTuple):
+    axes: Annotated[tuple[Divisor, ...], 3]
 
 
 class _ForwardArguments(NamedTuple):
@@ -28,6 +34,7 @@ class _ForwardArguments(NamedTuple):
     w: Tensor
     bias: Tensor
     residual: Tensor
+    upsample: _Factors
     geometry: KernelGeometry
     outputs: int
     filters: int
@@ -75,11 +82,9 @@ class _Runner:
     def description(self) -> str:
         return "a thread for each output, on plain multiply-adds"
 
-    def launch(
-        self, stream: Queue, kernel: Variant, items: int, arrays: Iterable[Tensor | Frames], *sizes: int
-    ) -> None:
-        """Each item gets a thread."""
-        given = kernel.arguments(*arrays, KernelGeometry.of(self.conv.geometry), *sizes)
+    def launch(self, stream: Queue, kernel: Variant, items: int, leading: Iterable[Any], *sizes: int) -> None:
+        """Each item gets a thread. The ``leading`` arguments come before the geometry."""
+        given = kernel.arguments(*leading, KernelGeometry.of(self.conv.geometry), *sizes)
         blocks = elementwise.grid(stream.device, ceil_div(items, _THREADS))
         launch(stream, kernel.also(**padding_defines(self.conv.modes)), blocks, _THREADS, given)
 
@@ -90,8 +95,9 @@ class ForwardRunner(_Runner):
         activation = activations.defines(conv.settings.activation)
         kernel = _FORWARD.also(type=x.dtype, out=out.dtype, bias=(bias or x).dtype, **activation)
         frames, addend = Frames.of(history and conv.view(history), conv.view(x)), residual and conv.view(residual)
-        arrays = Tensor.of(conv.view(out)), frames, *map(Tensor.of, (conv.view(w), bias, addend))
-        self.launch(stream, kernel, out.size, arrays, out.size, conv.filters, conv.group_filters, conv.group_channels)
+        factors = _Factors(tuple(map(Divisor.of, conv.settings.upsample)))
+        leading = Tensor.of(conv.view(out)), frames, *map(Tensor.of, (conv.view(w), bias, addend)), factors
+        self.launch(stream, kernel, out.size, leading, out.size, conv.filters, conv.group_filters, conv.group_channels)
 
 
 class _DataRunner(_Runner):

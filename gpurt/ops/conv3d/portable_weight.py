@@ -16,8 +16,8 @@ from gpurt.layout import ceil_div, next_power_of_two
 from gpurt.operands import FLOATS
 from gpurt.ops.conv3d import bias_gradient, layouts, naive, packing, partials
 from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Modes, padding_defines
+from gpurt.ops.conv3d.gradient_problem import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.portable import Input
-from gpurt.ops.conv3d.problem import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.structs import KernelGeometry
 from gpurt.runtime import Queue, View, elementwise, launch, views
 

@@ -1,19 +1,17 @@
-"""Checks and describes a convolution or one of its gradients. Past here, arrays are indexed with channels last."""
+"""Checks and describes a convolution. Past here, arrays are indexed with channels last."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from gpurt import dtypes, settings, symbols
-from gpurt.dtypes import DType, DTypeLike
-from gpurt.layout import Ints, as_int, as_ints
+from gpurt.dtypes import DType
+from gpurt.layout import Ints, as_int
 from gpurt.operands import FLOATS, MAX_EXTENT, ArrayOutput, Operand, Spec, activations, check_type, checks, limits
 from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d import geometry
 from gpurt.ops.conv3d.geometry import Geometry, Modes, Phasing
 from gpurt.runtime import Device, View, importing
-
-DATA, WEIGHT = "conv3d_backward_data", "conv3d_backward_weight"
 
 _THIN_GROUP = 16  # channels times filters
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)  # from the other order of the axes
@@ -41,10 +39,12 @@ class Settings(NamedTuple):
     layout: str = "NDHWC"
     activation: Activation = None
     precision: str = "highest"
+    upsample: Any = 1
 
     def frozen(self) -> Self:
         """With plain integers and tuples, so that it can be hashed."""
-        sizes = {name: checks.frozen_integers(getattr(self, name), f"conv3d: {name}") for name in self._fields[:3]}
+        names = "stride", "padding", "dilation", "upsample"
+        sizes = {name: checks.frozen_integers(getattr(self, name), f"conv3d: {name}") for name in names}
         return self._replace(**sizes, groups=as_int(self.groups, "conv3d: groups"))
 
 
@@ -54,11 +54,11 @@ class ConvProblem(NamedTuple):
     w: Spec
     residual: Spec | None
     bias: Spec | None
-    geometry: Geometry
+    geometry: Geometry  # of the history followed by x enlarged
     settings: Settings
     keeps_float32: bool = False  # whether the result is left in the type of the accumulator
     phasing: tuple[Phasing, ...] = ()  # Only hopper takes it, and only on operands that need no copy.
-    history: Spec | None = None  # None if it has no frames. The geometry's depth counts them with x's.
+    history: Spec | None = None  # None if it has no frames.
 
     @property
     def dtype(self) -> DType:
@@ -75,6 +75,10 @@ class ConvProblem(NamedTuple):
     @property
     def modes(self) -> Modes:
         return geometry.modes_of(self.geometry)
+
+    @property
+    def upsamples(self) -> bool:
+        return bool(self.settings.upsample != (1, 1, 1))
 
     @property
     def history_frames(self) -> int:
@@ -124,6 +128,13 @@ class ConvProblem(NamedTuple):
 
     def view(self, given: View) -> View:
         return given.transpose(_CHANNELS_LAST) if self.settings.layout == "NCDHW" else given
+
+    def piece(
+        self, axes: Geometry, x: Spec, w: Spec, residual: Spec | None = None, history: Spec | None = None
+    ) -> "ConvProblem":
+        """A convolution with the same epilogue and no ``upsample``, of operands indexed with their channels last."""
+        plain = self.settings._replace(layout="NDHWC", upsample=(1, 1, 1))
+        return ConvProblem(self.device, x, w, residual, self.bias, axes, plain, history=history)
 
     def options(self) -> dict[str, Any]:
         return self.settings._asdict()
@@ -186,6 +197,7 @@ def checked(
         layout=settings.one_of(given.layout, ("ndhwc", "ncdhw"), "conv3d: layout").upper(),
         activation=activations.checked("conv3d", given.activation),
         precision="tf32" if checks.permits_tf32("conv3d", given.precision) and dtype is dtypes.FLOAT32 else "highest",
+        upsample=geometry.triple("upsample", given.upsample),
     )
     if len(x.shape) != 5 or len(w.shape) != 5:
         raise ValueError(f"conv3d: x has shape {x.shape} and w {w.shape}, but each needs five axes")
@@ -200,6 +212,7 @@ def checked(
         raise ValueError(
             f"conv3d: x is {x.shape} and w {w.shape}, but no axis, and no filter's size, may pass {MAX_EXTENT:,}"
         )
+    sizes = [size * factor for size, factor in zip(sizes, chosen.upsample, strict=True)]
     if history and (frames := _count_frames(history, (x.shape[0], *sizes, channels), chosen.layout)):
         problem, sizes[0] = problem._replace(history=history), frames + sizes[0]
     spacing = chosen.stride, chosen.padding, chosen.dilation
@@ -220,98 +233,3 @@ def _count_frames(history: Spec, follower: Ints, layout: str) -> int:
         wanted = ", ".join("frames" if axis == depth else str(extent) for axis, extent in enumerate(shape))
         raise ValueError(f"conv3d: history has shape {history.shape}, and must be ({wanted})")
     return history.shape[depth]
-
-
-class GradientOperands(NamedTuple):
-    """Their axes are in the order that the caller's ``layout`` names."""
-
-    dy: View
-    factor: View  # w for the gradient of x, and x for that of w
-    bias: View | None
-    factor_name: str
-
-    def arrays(self) -> dict[str, View]:
-        return checks.present(("dy", self.factor_name, "bias"), self[:3])
-
-
-class GradientProblem(NamedTuple):
-    forward: ConvProblem  # The operand that is differentiated is dense here, since only its shape is known.
-    dy: Spec
-    bias: Spec | None
-    of_weights: bool
-    out_type: DType
-
-    @property
-    def device(self) -> Device:
-        return self.forward.device
-
-    @property
-    def factor(self) -> Spec:
-        return self.forward.x if self.of_weights else self.forward.w
-
-    @property
-    def output(self) -> ArrayOutput:
-        forward = self.forward
-        shape, like = (forward.w.shape, forward.x) if self.of_weights else (forward.x.shape, self.dy)
-        return ArrayOutput(shape, self.out_type, forward.order_like(like), has_type_option=self.of_weights)
-
-    def options(self) -> dict[str, Any]:
-        forward, options = self.forward, self.forward.options()
-        del options["activation"]
-        if self.of_weights:
-            return options | {"w_shape": forward.w.shape, "out_dtype": self.out_type}
-        return options | {"x_shape": forward.x.shape}
-
-    def fixed(self) -> dict[str, Any]:
-        return self.forward.fixed() | {"bias": self.bias and self.bias.dtype}
-
-    def bucket(self) -> object:
-        return self.forward.bucket(), self.dy.bucket(), bool(self.bias), self.out_type
-
-    def operands(self, make: Callable[[Spec], View]) -> GradientOperands:
-        bias = make(self.bias) if self.bias else None
-        return GradientOperands(make(self.dy), make(self.factor), bias, "x" if self.of_weights else "w")
-
-    def __str__(self) -> str:
-        return f"of {self.forward}"
-
-
-def describe_data(
-    dy: Operand, w: Operand, x_shape: Sequence[int], *, bias: Operand | None = None, **options: Any
-) -> tuple[GradientProblem, GradientOperands]:
-    addend = None if bias is None else importing.view(bias, f"{DATA}: bias")
-    operands = GradientOperands(importing.view(dy, f"{DATA}: dy"), importing.view(w, f"{DATA}: w"), addend, "w")
-    return _describe_gradient(DATA, operands, x_shape, None, options), operands
-
-
-def describe_weight(
-    x: Operand, dy: Operand, w_shape: Sequence[int], *, out_dtype: DTypeLike = None, **options: Any
-) -> tuple[GradientProblem, GradientOperands]:
-    operands = GradientOperands(importing.view(dy, f"{WEIGHT}: dy"), importing.view(x, f"{WEIGHT}: x"), None, "x")
-    return _describe_gradient(WEIGHT, operands, w_shape, out_dtype, options), operands
-
-
-def _describe_gradient(
-    op: str, operands: GradientOperands, shape: Any, out_dtype: DTypeLike, options: dict[str, Any]
-) -> GradientProblem:
-    if "activation" in options:
-        raise TypeError(f"{op}() got an unexpected keyword argument 'activation'")
-    given = Settings(**options).frozen()
-    of_weights, name, other = op == WEIGHT, operands.factor_name, "w" if op == WEIGHT else "x"
-    dy, factor, bias = Spec.of(operands.dy), Spec.of(operands.factor), Spec.of(operands.bias) if operands.bias else None
-    shape, device = as_ints(shape, f"{op}: {other}_shape"), checks.common_device(op, operands.arrays())
-    if factor.dtype is not (dtype := check_type(f"{op}: dy", dy.dtype, FLOATS)):
-        raise TypeError(f"{op}: dy is {dtype} but {name} is {factor.dtype}; convert one with astype")
-    if len(shape) != 5 or any(extent < 0 for extent in shape):
-        raise ValueError(f"{op}: {other}_shape is {shape}, and must be five sizes")
-    x, w = (factor, Spec.dense(shape, dtype)) if of_weights else (Spec.dense(shape, dtype), factor)
-    forward = checked(device, given, x, w, None, None)
-    if dy.shape != forward.output.shape:
-        gives = f"x {x.shape} and w {w.shape} give {forward.output.shape}"
-        raise ValueError(f"{op}: dy has shape {dy.shape}, but with these options {gives}")
-    if bias:
-        check_type(f"{op}: bias", bias.dtype, FLOATS)
-        if bias.shape != (channels := forward.spec(x).shape[4:]):
-            raise ValueError(f"{op}: bias has shape {bias.shape}, and must be {channels}")
-    out_type = dtype if out_dtype is None else check_type(f"{op}: out_dtype", out_dtype, FLOATS)
-    return GradientProblem(forward, dy, bias, of_weights, out_type)

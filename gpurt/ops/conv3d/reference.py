@@ -11,7 +11,8 @@ from gpurt.families import host
 from gpurt.layout import Ints
 from gpurt.operands import Values
 from gpurt.ops.conv3d.geometry import Axis, Geometry
-from gpurt.ops.conv3d.problem import ConvProblem, GradientProblem
+from gpurt.ops.conv3d.gradient_problem import GradientProblem
+from gpurt.ops.conv3d.problem import ConvProblem
 from gpurt.runtime import View, copies, host_view
 
 _Arrays: TypeAlias = dict[str, Values]  # the operands by name, with their channels last
@@ -32,6 +33,8 @@ def prepare(problem: Any, operands: Any, out: View, acc: type = np.float32) -> h
 
 def _forward(problem: ConvProblem, arrays: _Arrays, out: Values, acc: type) -> None:
     for sample, x in enumerate(arrays["x"]):
+        for axis, factor in enumerate(problem.settings.upsample):
+            x = x.repeat(factor, axis) if factor > 1 else x
         if "history" in arrays:
             x = np.concatenate([arrays["history"][sample], x])
         total = _convolve(problem, x.astype(acc), arrays["w"].astype(acc))

@@ -30,6 +30,14 @@ def ones(*shape, dtype=np.float32):
         ({"padding": 2**31}, ValueError, "the limit is"),
         ({"padding": "full"}, ValueError, "same, valid"),
         ({"padding_mode": "circular"}, ValueError, "zeros, replicate"),
+        ({"padding_mode": ("zeros", "reflect")}, ValueError, "one name or three"),
+        ({"padding": (0, (0, 5), 0), "padding_mode": "reflect"}, ValueError, r"in height, .* \(0, 5\), but to reflect"),
+        ({"upsample": 0}, ValueError, "upsample is 0"),
+        ({"upsample": 1.5}, TypeError, "upsample"),
+        ({"upsample": 2**30}, ValueError, "the limit is"),
+        ({"history": ones(1, 2, 5, 6, 2), "upsample": 2}, ValueError, r"must be \(1, frames, 10, 12, 2\)"),
+        ({"history": ones(5, 6, 2)}, ValueError, "history has shape"),
+        ({"history": ones(1, 2, 5, 6, 2, dtype=np.float16)}, TypeError, "x is float32 but history is float16"),
         ({"activation": "tanh"}, ValueError, "relu, gelu, silu"),
         ({"w": ones(8, 3, 3, 3, 2, dtype=np.float16)}, TypeError, "x is float32 but w is float16"),
         ({"bias": ones(1, 8)}, ValueError, r"must be \(8,\)"),
@@ -47,7 +55,7 @@ def test_a_plan_takes_other_sizes():
     assert plan(ones(2, 3, 3, 3, 2), ones(8, 3, 3, 3, 2)).numpy()[1, 1, 1, 1, 7] == 54
 
 
-@pytest.mark.parametrize("option", ["activation", "strides"])
+@pytest.mark.parametrize("option", ["activation", "upsample", "history", "strides"])
 def test_a_plan_names_the_op_when_an_option_is_unknown(option):
     ones = np.ones((1, 1, 1, 1, 1), np.float32)
     with pytest.raises(TypeError, match=rf"^conv3d_backward_data\(\) got an unexpected keyword argument '{option}'"):

@@ -14,7 +14,7 @@ def test_types(convolver, dtype):
     check(convolver, (2, 4, 7, 9, 24), (136, 3, 3, 3, 24), dtype, padding=1)
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu", "leaky_relu", ("leaky_relu", -0.3)], ids=str)
 def test_bias_residual_and_activation(convolver, activation):
     check(convolver, (1, 3, 5, 11, 8), (20, 2, 3, 3, 8), addends=True, padding=1, activation=activation)
 

@@ -31,6 +31,13 @@ def test_a_sweep_of_sizes_makes_few_scripts(traced, options):
     assert 1 <= scripts(CONV3D_BACKWARD_WEIGHT) <= 2
 
 
+@pytest.mark.parametrize("options", [{"frames": 2}, {"upsample": (1, 2, 2)}], ids=["history", "upsample"])
+def test_video_layers_make_one_script(traced, options):
+    for size in SIZES[::3]:
+        check(traced, (*size, 8), (8, 3, 3, 3, 8), padding=1, **options)
+    assert scripts(CONV3D) == 1
+
+
 def test_one_script_serves_each_size_with_its_own_design(on_hopper, forget):
     for size in [(2, 2, 8, 8), (2, 9, 30, 41), (3, 4, 17, 9), (2, 24, 48, 40)]:
         check(on_hopper, (*size, 16), (32, 3, 3, 3, 16), padding=1)

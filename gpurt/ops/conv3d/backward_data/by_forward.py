@@ -11,8 +11,9 @@ from gpurt.operands import Spec
 from gpurt.ops.conv3d import portable
 from gpurt.ops.conv3d.backward_data.pieces import Pieces
 from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.gradient_problem import GradientOperands, GradientProblem
 from gpurt.ops.conv3d.hopper import forward as hopper, layers
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.runtime import Queue, View
 
 _Forward: TypeAlias = Implementation[ConvProblem, ConvOperands]

@@ -13,7 +13,8 @@ from gpurt.ops.conv3d import layouts, packing, partials, slabs
 from gpurt.ops.conv3d.backward_data import borders, phases
 from gpurt.ops.conv3d.backward_data.phases import Phase
 from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Phasing, Span
-from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem, GradientOperands, GradientProblem
+from gpurt.ops.conv3d.gradient_problem import GradientOperands, GradientProblem
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.ops.conv3d.slabs import Box
 from gpurt.runtime import Queue, View, copies, views
 

@@ -1,16 +1,23 @@
 """conv3d and conv_transpose3d on tensors that are indexed NCDHW. The second is the gradient of the first's input."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+import gpurt
+from gpurt.operands.activations import Activation
+from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.torch import calls
+from gpurt.torch.operations import is_direct
 from gpurt.torch.ops.conv3d import composed, custom_ops
-from gpurt.torch.ops.conv3d.composed import in_pytorch
-from gpurt.torch.ops.conv3d.custom_ops import allows_tf32
-from gpurt.torch.ops.conv3d.options import Convolution, Triple, resolve, triple
-from gpurt.torch.ops.relayout import has_channels_last
+from gpurt.torch.ops.conv3d.composed import batched, in_pytorch
+from gpurt.torch.ops.conv3d.custom_ops import allows_tf32, precision
+from gpurt.torch.ops.conv3d.options import Convolution, Triple, frozen, keywords, resolve, shortest, triple
+from gpurt.torch.ops.relayout import CHANNELS_LAST, has_channels_last
 
 __all__ = ["Convolution", "allows_tf32", "conv3d", "conv_transpose3d", "convolve", "convolve_transposed", "in_pytorch"]
 
@@ -20,17 +27,26 @@ def conv3d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Triple = 1,
-    padding: Triple | str = 0,
+    padding: Padding = 0,
     dilation: Triple = 1,
     groups: int = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    history: Tensor | None = None,
+    upsample: Triple = 1,
+    activation: Activation = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """``torch.nn.functional.conv3d``. The result has its channels last if either operand has.
+    """``torch.nn.functional.conv3d``. The result has its channels last if ``input`` or ``weight`` has.
 
     ``input`` is [n, c, d, h, w] or lacks n, and ``weight`` is [k, c / groups, z, y, x]. Bad shapes are a ValueError.
+    The keywords, and (before, after) pairs in ``padding``, are as in ``gpurt.conv3d``, and ``padding_mode`` may also be
+    "circular". Without gradients they are fused into the convolution, and with them they are PyTorch's own ops.
     """
-    return convolve(
-        input, weight, bias, Convolution(stride, padding, dilation, groups), _either_has_channels_last(input, weight)
+    options = Convolution(
+        frozen(stride), frozen(padding), frozen(dilation), frozen(groups), padding_mode, frozen(upsample), activation
     )
+    return convolve(input, weight, bias, options, _either_has_channels_last(input, weight), history, residual)
 
 
 def convolve(
@@ -43,18 +59,82 @@ def convolve(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """``conv3d``, with a result that has its channels last in memory if ``last``, and else first."""
+    """``conv3d``, with a result that has its channels last in memory if ``last``, and else first.
+
+    The result is written to ``out`` if it is given, whatever its strides. That is for plain tensors without gradients.
+    """
+    if not (is_direct((x, w), bias, history, residual) and x.ndim == w.ndim == 5 and (call := _bound(options))):
+        return _convolve_indirectly(x, w, bias, options, last, history, residual, out)
+    target = out if out is not None else CHANNELS_LAST if last else calls.CONTIGUOUS
+    y = calls.run(call, x, w, bias, history=history, residual=residual, precision=precision(x), out=target)
+    return y if out is None else out
+
+
+def _bound(options: Convolution) -> Callable[..., Any] | None:
+    """``gpurt.conv3d`` with these options, unless it cannot take them or they cannot be a key."""
+    try:
+        return _bind(options)
+    except TypeError:  # If an option is wrong, the indirect path says so again.
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _bind(options: Convolution) -> Callable[..., Any] | None:
+    plan = resolve(options, w_shape=(1,) * 5)
+    if "circular" in plan.modes:
+        return None
+    given = keywords(*plan.geometry) | {"upsample": shortest(plan.upsample), "activation": plan.activation}
+    if options.padding == "same":  # Only this depends on w's shape, and gpurt.conv3d works it out alike.
+        given["padding"] = "same"
+    return functools.partial(gpurt.conv3d, **given)
+
+
+def _convolve_indirectly(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    options: Convolution,
+    last: bool,
+    history: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    """For calls that need a cast, a batch axis, a gradient or PyTorch's dispatcher."""
+    batch, w = _operands("conv3d", x, w)
+    history, residual = _companion("history", history, batch), _companion("residual", residual, batch)
     if x.ndim == 4:
-        return convolve(x[None], w, bias, options, last, *map(composed.batched, (history, residual, out)))[0]
-    x, w = _operands("conv3d", x, w)
-    plan, history, residual = (
-        resolve(options, w.shape),
-        composed.cast(history, "history"),
-        composed.cast(residual, "residual"),
-    )
-    x = composed.padded(composed.assembled(x, history, plan.upsample), plan.padding("circular"), "circular")
-    y = composed.finished(custom_ops.forward(x, w, bias, last, *plan.without("circular").geometry), residual, plan)
+        return convolve(batch, w, bias, options, last, batched(history), batched(residual), batched(out))[0]
+    x, plan = batch, resolve(options, w.shape)
+    needs_gradient = _needs_gradient(x, w, bias, history, residual)
+    if out is not None and not needs_gradient and not is_compiling() and (call := _bound(options)):
+        calls.run(call, x, w, bias, history=history, residual=residual, precision=precision(x), out=out)
+        return out
+
+    if needs_gradient or "circular" in plan.modes:
+        x = composed.padded(composed.assembled(x, history, plan.upsample), plan.padding("circular"), "circular")
+        history, plan = None, plan.without("circular")._replace(upsample=[1, 1, 1])
+    is_plain = history is None and residual is None and plan.activation is None and max(plan.upsample) == 1
+    if needs_gradient or is_plain:
+        y = composed.finished(custom_ops.forward(x, w, bias, last, *plan.geometry), residual, plan)
+    else:
+        name, slope = plan.activation if isinstance(plan.activation, tuple) else (plan.activation, None)
+        y = custom_ops.fused(x, w, bias, history, residual, plan.upsample, name, slope, last, *plan.geometry)
     return y if out is None else out.copy_(y)
+
+
+def _companion(name: str, operand: Tensor | None, x: Tensor) -> Tensor | None:
+    """Cast it as x was. PyTorch's ops would promote another type, which gpurt's refuse."""
+    operand = composed.cast(operand, name)
+    if operand is not None and operand.dtype != x.dtype:
+        raise TypeError(f"conv3d: input is {x.dtype} but {name} is {operand.dtype}; convert one with to")
+    return operand
+
+
+def _needs_gradient(*operands: Any) -> bool:
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        return True
+    return not is_compiling() and calls.is_transformed(*tensors)
 
 
 def conv_transpose3d(

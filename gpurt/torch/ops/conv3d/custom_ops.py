@@ -11,7 +11,7 @@ import gpurt
 from gpurt.ops.conv3d.bias_gradient import bias_gradient
 from gpurt.torch import calls
 from gpurt.torch.operations import Operation, operation
-from gpurt.torch.ops.conv3d.options import keywords
+from gpurt.torch.ops.conv3d.options import keywords, shortest
 from gpurt.torch.ops.relayout import CHANNELS_LAST, empty, has_channels_last
 
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups, str padding_mode"
@@ -33,6 +33,32 @@ def _run(op: Callable[..., Any], first: Tensor, second: Tensor, third: Any, last
 @operation("conv3d", f"(Tensor x, Tensor w, Tensor? bias, bool channels_last, {_GEOMETRY}) -> Tensor")
 def forward(x: Tensor, w: Tensor, bias: Tensor | None, last: bool, *geometry: Any) -> Tensor:
     return _run(gpurt.conv3d, x, w, bias, last, geometry)
+
+
+@operation(
+    "conv3d_fused",
+    "(Tensor x, Tensor w, Tensor? bias, Tensor? history, Tensor? residual, int[] upsample, str? activation, "
+    f"float? slope, bool channels_last, {_GEOMETRY}) -> Tensor",
+)
+def fused(
+    x: Tensor, w: Tensor, bias: Tensor | None, history: Tensor | None, residual: Tensor | None, *options: Any
+) -> Tensor:
+    """It has no derivative."""
+    upsample, name, slope, last, *geometry = options
+    extras = {"upsample": shortest(upsample), "activation": name if slope is None else (name, slope)}
+    return _run(
+        functools.partial(gpurt.conv3d, history=history, residual=residual, **extras), x, w, bias, last, geometry
+    )
+
+
+@fused.fake
+def _fused_result(
+    x: Tensor, w: Tensor, bias: Tensor | None, history: Tensor | None, residual: Tensor | None, *options: Any
+) -> Tensor:
+    upsample, _, _, last, *geometry = options
+    depth, height, width = (x.shape[2 + axis] * upsample[axis] for axis in range(3))
+    frames = history.shape[2] if history is not None and history.ndim == 5 else 0
+    return _result(x, w, (frames + depth, height, width), last, geometry)
 
 
 def _result(x: Tensor, w: Tensor, sizes: Sequence[int], last: bool, geometry: Sequence[Any]) -> Tensor:

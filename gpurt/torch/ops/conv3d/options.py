@@ -70,6 +70,15 @@ def resolve(options: Convolution, w_shape: Sequence[int]) -> Resolved:
     return Resolved(steps, before, after, gaps, groups, _modes(mode), factors, activation)
 
 
+def frozen(value: Any) -> Any:
+    """A string, an integer or nested sequences of integers, as plain values that can be a key."""
+    if type(value) is int or isinstance(value, str):
+        return value
+    if isinstance(value, (list, tuple)):
+        return tuple([each if type(each) is int else frozen(each) for each in value])
+    return operator.index(value)
+
+
 def triple(what: str, value: Any, least: int) -> list[int]:
     if type(value) is int and value >= least:
         return [value, value, value]

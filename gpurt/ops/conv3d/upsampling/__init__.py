@@ -1,0 +1,65 @@
+"""Gives ``upsample`` to an implementation that lacks it, by working the problem out as plain convolutions."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from gpurt.dispatch import Implementation, Runner
+from gpurt.operands import Spec
+from gpurt.ops.conv3d.geometry import Geometry
+from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
+from gpurt.ops.conv3d.upsampling import folding
+from gpurt.ops.conv3d.upsampling.enlarging import Enlarging
+from gpurt.ops.conv3d.upsampling.folding import Folding
+from gpurt.runtime import Queue, View
+
+_Forward: TypeAlias = Implementation[ConvProblem, ConvOperands]
+
+
+def added_to(plain: _Forward) -> _Forward:
+    def refusal(problem: ConvProblem) -> str | None:
+        pieces = _method(problem).pieces if problem.upsamples else [problem]
+        return next(filter(None, map(plain.refusal, pieces)), None)
+
+    def runners(problem: ConvProblem) -> Iterator[Runner[ConvOperands]]:
+        if not problem.upsamples:
+            return iter(plain.runners(problem))
+        method = _method(problem)
+        return (_Runner(plain, problem, method, *each) for each in enumerate(plain.runners(method.pieces[0])))
+
+    return dataclasses.replace(plain, runners=runners, refusal=refusal)
+
+
+def _method(problem: ConvProblem) -> Folding | Enlarging:
+    return Folding(problem) if folding.can_fold(problem) else Enlarging(problem)
+
+
+@dataclasses.dataclass
+class _Runner:
+    """Each piece runs its candidate of this ``rank``, or its last. ``first`` is that of the first piece."""
+
+    plain: _Forward
+    problem: ConvProblem
+    method: Folding | Enlarging
+    rank: int
+    first: Runner[ConvOperands]
+
+    @property
+    def name(self) -> str:
+        return self.first.name
+
+    @property
+    def description(self) -> str:
+        return f"{self.method.description}, by {self.first.description}"
+
+    def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
+        self.method.run(self._convolve, operands, out, stream)
+
+    def _convolve(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
+        x, w, _, residual, history = operands
+        piece = self.problem.piece(
+            axes, Spec.of(x), Spec.of(w), residual and Spec.of(residual), history and Spec.of(history)
+        )
+        *_, runner = itertools.islice(self.plain.runners(piece), self.rank + 1)
+        runner(operands, out, stream)
