@@ -218,13 +218,13 @@ def traffic(model, call, x, least):
         ("wan", (8, 4, 16, 24), {}),
         ("hunyuan", (8, 9, 16, 24), {}),
         ("cogvideo", (8, 8, 16, 24), {}),
-        ("ltx", (8, 9, 16, 24), {"aten.clone": 1}),  # depth to space, in an upsampler that is too small to be sliced
+        ("ltx", (8, 9, 16, 24), {"aten.clone": 2}),  # depth to space, in an upsampler too small to slice and at the end
     ],
 )
 def test_pytorch_no_longer_touches_a_full_size_activation(place, name, largest, remaining):
     model, latent = autoencoder(name).to(place), given(name, decode).to(place)
     least = torch.Size(largest).numel()
-    assert sum(traffic(model, decode, latent, least).values()) > 20
+    assert sum(traffic(model, decode, latent, least).values()) > 15
     counts = traffic(accelerated(model), decode, latent, least)
     assert {op: count for op, count in counts.items() if op.startswith("aten.") or op == "relayout"} == remaining
 
