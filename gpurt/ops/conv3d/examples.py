@@ -22,7 +22,7 @@ def _solve(described: Any, operands: Any) -> Values:
     return expected
 
 
-def _example(label: str, dtype: DType, x: Ints, w: Ints, history: Ints | None = None, **options: Any) -> Example:
+def _example(label: str, dtype: DType, x: Ints, w: Ints, history: Ints | None = None, /, **options: Any) -> Example:
     arrays: dict[str, Any] = {"x": normal(dtype, *x), "w": normal(dtype, *w), "bias": normal(dtype, w[0])}
     arrays |= {"history": normal(dtype, *history)} if history else {}
     expected = _solve(*problem.describe(**arrays, **options))

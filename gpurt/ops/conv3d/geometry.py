@@ -79,7 +79,7 @@ def checked_modes(given: Any) -> Modes:
     return tuple([settings.one_of(name, _MODES, "conv3d: padding_mode") for name in names]) * (3 // len(names))
 
 
-def resolve(sizes: Ints, taps: Ints, stride: Any, padding: Padding, dilation: Any, modes: Modes) -> Geometry:
+def resolve(sizes: Ints, taps: Ints, stride: Any, padding: Padding, dilation: Any, modes: Modes = ZEROS) -> Geometry:
     strides, dilations = triple("stride", stride), triple("dilation", dilation)
     bare = [Axis(*each, 0, 0) for each in zip(sizes, taps, strides, dilations, strict=True)]
     geometry = tuple(

@@ -35,7 +35,7 @@ def _method(problem: ConvProblem) -> Folding | Enlarging:
     return Folding(problem) if folding.can_fold(problem) else Enlarging(problem)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Runner:
     """Each piece runs its candidate of this ``rank``, or its last. ``first`` is that of the first piece."""
 
@@ -58,8 +58,7 @@ class _Runner:
 
     def _convolve(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
         x, w, _, residual, history = operands
-        piece = self.problem.piece(
-            axes, Spec.of(x), Spec.of(w), residual and Spec.of(residual), history and Spec.of(history)
-        )
+        optional = (Spec.of(each) if each else None for each in (residual, history))
+        piece = self.problem.piece(axes, Spec.of(x), Spec.of(w), *optional)
         *_, runner = itertools.islice(self.plain.runners(piece), self.rank + 1)
         runner(operands, out, stream)

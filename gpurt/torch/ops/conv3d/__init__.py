@@ -1,22 +1,19 @@
 """conv3d and conv_transpose3d on tensors that are indexed NCDHW. The second is the gradient of the first's input."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-import gpurt
 from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.torch import calls
 from gpurt.torch.operations import is_direct
-from gpurt.torch.ops.conv3d import composed, custom_ops
+from gpurt.torch.ops.conv3d import composed, custom_ops, direct
 from gpurt.torch.ops.conv3d.composed import batched, in_pytorch
-from gpurt.torch.ops.conv3d.custom_ops import allows_tf32, precision
-from gpurt.torch.ops.conv3d.options import Convolution, Triple, frozen, keywords, resolve, shortest, triple
+from gpurt.torch.ops.conv3d.custom_ops import allows_tf32
+from gpurt.torch.ops.conv3d.options import Convolution, Triple, frozen, resolve, triple
 from gpurt.torch.ops.relayout import CHANNELS_LAST, has_channels_last
 
 __all__ = ["Convolution", "allows_tf32", "conv3d", "conv_transpose3d", "convolve", "convolve_transposed", "in_pytorch"]
@@ -43,9 +40,9 @@ def conv3d(
     The keywords, and (before, after) pairs in ``padding``, are as in ``gpurt.conv3d``, and ``padding_mode`` may also be
     "circular". Without gradients they are fused into the convolution, and with them they are PyTorch's own ops.
     """
-    options = Convolution(
-        frozen(stride), frozen(padding), frozen(dilation), frozen(groups), padding_mode, frozen(upsample), activation
-    )
+    if not type(stride) is type(padding) is type(dilation) is type(groups) is type(upsample) is int:
+        stride, padding, dilation, groups, upsample = map(frozen, (stride, padding, dilation, groups, upsample))
+    options = Convolution(stride, padding, dilation, groups, padding_mode, upsample, activation)
     return convolve(input, weight, bias, options, _either_has_channels_last(input, weight), history, residual)
 
 
@@ -63,30 +60,11 @@ def convolve(
 
     The result is written to ``out`` if it is given, whatever its strides. That is for plain tensors without gradients.
     """
-    if not (is_direct((x, w), bias, history, residual) and x.ndim == w.ndim == 5 and (call := _bound(options))):
+    if not (is_direct((x, w), bias, history, residual) and x.ndim == w.ndim == 5 and (call := direct.bound(options))):
         return _convolve_indirectly(x, w, bias, options, last, history, residual, out)
     target = out if out is not None else CHANNELS_LAST if last else calls.CONTIGUOUS
-    y = calls.run(call, x, w, bias, history=history, residual=residual, precision=precision(x), out=target)
+    y = calls.run(call, x, w, bias, history, residual, target)
     return y if out is None else out
-
-
-def _bound(options: Convolution) -> Callable[..., Any] | None:
-    """``gpurt.conv3d`` with these options, unless it cannot take them or they cannot be a key."""
-    try:
-        return _bind(options)
-    except TypeError:  # If an option is wrong, the indirect path says so again.
-        return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _bind(options: Convolution) -> Callable[..., Any] | None:
-    plan = resolve(options, w_shape=(1,) * 5)
-    if "circular" in plan.modes:
-        return None
-    given = keywords(*plan.geometry) | {"upsample": shortest(plan.upsample), "activation": plan.activation}
-    if options.padding == "same":  # Only this depends on w's shape, and gpurt.conv3d works it out alike.
-        given["padding"] = "same"
-    return functools.partial(gpurt.conv3d, **given)
 
 
 def _convolve_indirectly(
@@ -106,8 +84,8 @@ def _convolve_indirectly(
         return convolve(batch, w, bias, options, last, batched(history), batched(residual), batched(out))[0]
     x, plan = batch, resolve(options, w.shape)
     needs_gradient = _needs_gradient(x, w, bias, history, residual)
-    if out is not None and not needs_gradient and not is_compiling() and (call := _bound(options)):
-        calls.run(call, x, w, bias, history=history, residual=residual, precision=precision(x), out=out)
+    if out is not None and not needs_gradient and not is_compiling() and (call := direct.bound(options)):
+        calls.run(call, x, w, bias, history, residual, out)
         return out
 
     if needs_gradient or "circular" in plan.modes:
@@ -187,6 +165,6 @@ def _operands(op: str, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
 
 def _either_has_channels_last(x: Any, w: Any) -> bool:
     """Bad operands are left for later checks to report."""
-    if isinstance(w, Tensor) and w.ndim == 5 and has_channels_last(w):
+    if isinstance(x, Tensor) and (rank := x.ndim) in (4, 5) and has_channels_last(x if rank == 5 else x[None]):
         return True
-    return isinstance(x, Tensor) and x.ndim in (4, 5) and has_channels_last(x if x.ndim == 5 else x[None])
+    return isinstance(w, Tensor) and w.ndim == 5 and has_channels_last(w)

@@ -45,7 +45,7 @@ def fused(
 ) -> Tensor:
     """It has no derivative."""
     upsample, name, slope, last, *geometry = options
-    extras = {"upsample": shortest(upsample), "activation": name if slope is None else (name, slope)}
+    extras: dict[str, Any] = {"upsample": shortest(upsample), "activation": name if slope is None else (name, slope)}
     return _run(
         functools.partial(gpurt.conv3d, history=history, residual=residual, **extras), x, w, bias, last, geometry
     )
