@@ -199,8 +199,9 @@ GPURT_INLINE bool reduce_partials(TileAccumulator& acc, Shared& shared) {
   return true;
 }
 
-GPURT_INLINE void store(TileAccumulator& acc, const Problem& problem, u32 first_m_tile, int plane, Tile tile,
-                        Exchange& exchange) {
+// Calls visit(M tile, this thread's two pixels in it) for each of a warpgroup's M tiles.
+template <class Visit>
+GPURT_INLINE void for_each_destination(const Problem& problem, Tile tile, int warpgroup, int plane, Visit visit) {
   int filter = tile.group * problem.filters + tile.filter, filters = smaller(problem.filters - tile.filter, kFilters);
   i64 out_stride = kChunked ? 1 : problem.strides.out, residual_stride = kChunked ? 1 : problem.strides.residual;
 #pragma unroll
@@ -208,14 +209,15 @@ GPURT_INLINE void store(TileAccumulator& acc, const Problem& problem, u32 first_
     Destination to[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Pixel pixel = PixelTiles::pixel(problem.tiling, first_m_tile + m_tile, Accumulator::m(2 * half));
+      u32 index = tile.m_tile + warpgroup * kMTiles + m_tile;
+      Pixel pixel = PixelTiles::pixel(problem.tiling, index, Accumulator::m(2 * half));
       pixel.at[0] += plane;
       bool exists = problem.tiling.has(pixel);
       if constexpr (kPhased) exists &= tile.phase.to_result(pixel);
       to[half] = {Strided<Out>{problem.out.of(pixel), out_stride}.from(filter),
                   Strided<const In>{problem.residual.of(pixel), residual_stride}.from(filter), exists ? filters : 0};
     }
-    store_m_tile(acc.of(m_tile, kStack - 1), to, exchange);
+    visit(m_tile, to);
   }
 }
 
@@ -249,10 +251,17 @@ conv3d(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap hi
       int steps = kStack > 1 ? problem.channel_blocks.value : tile.steps.end - tile.steps.begin;
 #pragma unroll 1
       for (int plane = 1 - kStack; plane < (kStack > 1 ? problem.tiling.sweep_planes : 1); ++plane) {
+        if constexpr (GPURT_HAS_RESIDUAL && kChunked) {
+          for_each_destination(problem, tile, warpgroup, plane, [](int, auto& to) GPURT_INLINED {
+            prefetch_residual(to[0]), prefetch_residual(to[1]);
+          });
+        }
         begin_plane(acc, problem, tile);
         multiply(acc, pixels, weights, shared_address(block.zeros), tile, steps);
         if (plane >= 0 && (kSplit == 1 || reduce_partials(acc, block))) {
-          store(acc, problem, tile.m_tile + warpgroup * kMTiles, plane, tile, block.exchanges[warp_index() - 4]);
+          for_each_destination(problem, tile, warpgroup, plane, [&](int m_tile, auto& to) GPURT_INLINED {
+            store_m_tile(acc.of(m_tile, kStack - 1), to, block.exchanges[warp_index() - 4]);
+          });
         }
       }
     });

@@ -26,6 +26,7 @@ from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
 from gpurt.runtime import Queue, Tma, View, launch
 
 _NO_PHASING = (Phasing(1, 0, 0, 0),) * 3
+_LONG_SUM, _SMALL_RESULT = 3000, 1 << 22  # in terms of one result, and in elements
 
 
 class _PhaseAxis(NamedTuple):
@@ -186,10 +187,14 @@ class _Runner(layers.DesignRunner[ConvProblem, Design]):
 
 
 def _staging(problem: ConvProblem, out: Spec) -> layouts.Staging:
-    """The epilogue writes a channels-first result itself, as neighbouring threads hold neighbouring pixels."""
-    result = problem.spec(out)
+    """The epilogue can write a channels-first result itself, though only half a sector at a time.
+
+    That beats a transposing copy if a launch costs more than the writes, or if the products take much longer.
+    """
+    result, depth = problem.spec(out), math.prod(problem.w.shape[1:])
     is_planar = not layouts.has_rows(result, needs_matrix=False) and result.strides[3] == result.dtype.itemsize
-    return layouts.Staging(problem, out, needs_matrix=False, reads_history=True, writes_any_strides=is_planar)
+    is_direct = is_planar and (depth >= _LONG_SUM or math.prod(result.shape) <= _SMALL_RESULT)
+    return layouts.Staging(problem, out, needs_matrix=False, reads_history=True, writes_any_strides=is_direct)
 
 
 def _runners(problem: ConvProblem) -> Iterator[_Runner]:

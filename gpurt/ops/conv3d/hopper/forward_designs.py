@@ -25,6 +25,7 @@ _MOST_WEIGHT_STAGES = 64  # whose barriers fit in a kibibyte
 _RESIDUAL_REGISTERS = 32
 _MOST_SWEEPS = 33
 _TILE_CYCLES, _SPLIT_CYCLES = 700, 800
+_GATHERED_BYTES_PER_CYCLE = 70  # Copies by threads slow the products, even when they keep up.
 _BLOCKS_IN_CLUSTERS = 0.8  # of the multiprocessors, as clusters of more than two do not fill every GPC
 
 
@@ -82,6 +83,7 @@ class Design(NamedTuple):
         nbytes = count * self.kind.pixels * self.row_bytes + weight_rows * self.weight_row_bytes
         rows = count * self.kind.rows_of_boxes(self.row_bytes) + weight_rows
         step = costs.step(wgmmas, width, nbytes, rows, self.pass_terms // self.terms)
+        step += self.kind.gathers * count * self.kind.pixels * self.row_bytes / _GATHERED_BYTES_PER_CYCLE
         epilogue = _TILE_CYCLES + self.m_tiles * (60 + 8 * self.filters) + _SPLIT_CYCLES * (self.split - 1)
         most = int(multiprocessors * _BLOCKS_IN_CLUSTERS) // self.split if self.split > 1 else MOST_TILES
         loop = self.kind.passes(layer) - 1, self.channel_blocks(layer), self.split

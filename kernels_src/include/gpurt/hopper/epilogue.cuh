@@ -25,6 +25,15 @@ GPURT_INLINE void stmatrix(u32 my_row, Chunk<u32> blocks) {
 #undef GPURT_STMATRIX
 }
 
+// The reverse of stmatrix.
+GPURT_INLINE Chunk<u32> ldmatrix(u32 my_row) {
+  Chunk<u32> blocks;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(blocks.items[0]), "=r"(blocks.items[1]), "=r"(blocks.items[2]), "=r"(blocks.items[3])
+               : "r"(my_row) : "memory");
+  return blocks;
+}
+
 // An epilogue subtile: a few rows of an output tile, staged in shared memory.
 template <class Out_, int kBytes>
 struct Subtile {
