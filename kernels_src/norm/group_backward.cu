@@ -4,7 +4,8 @@
 
 using namespace gpurt;
 
-GPURT_TILED group_backward(Tiling tiling, Tensor<X> dx, Tensor<const Y> dy, Saved saved, const GradientSums* totals) {
+GPURT_TILED group_backward(Tiling tiling, Tensor<X> dx, Tensor<const Y> dy, Tensor<const X> x, Saved saved,
+                           const GradientSums* totals) {
   for_each_tile<Order::reverse>(tiling, [&](const Thread& thread) GPURT_INLINED {
     Channel channels[kChannels];
     float offsets[kChannels], slopes[kChannels], share = 1 / (float(tiling.pixels) * saved.groups.channels.value);
@@ -15,15 +16,16 @@ GPURT_TILED group_backward(Tiling tiling, Tensor<X> dx, Tensor<const Y> dy, Save
       offsets[c] = -total.plain * share * channels[c].rstd;
       slopes[c] = -total.weighted * share * channels[c].rstd * channels[c].rstd;
     }
+    Reader<X> xs(x, thread);
+    Reader<Y> dys(dy, thread);
+    Writer<X> dxs(dx, thread);
     for_each_step<Order::reverse>(thread, [&](const Step& step) GPURT_INLINED {
-      Fragment<X> values(saved.x, thread, step);
-      Fragment<Y> gradients(dy, thread, step);
-      for_each_access(thread, step, [&](int i, int) GPURT_INLINED {
-        store(dx.at(thread, step, i), [&](int e) {
-          int c = e % kChannels;
-          float centred = values(i, 0, e) - channels[c].mean, dz = channels[c].dz(centred, gradients(i, 0, e));
-          return fmaf(dz, channels[c].gain, fmaf(centred, slopes[c], offsets[c]));
-        });
+      Fragment<X> values = xs.read(step);
+      Fragment<Y> gradients = dys.read(step);
+      dxs.write(step, [&](int i, int, int e) {
+        int c = e % kChannels;
+        float centred = values(i, 0, e) - channels[c].mean, dz = channels[c].dz(centred, gradients(i, 0, e));
+        return fmaf(dz, channels[c].gain, fmaf(centred, slopes[c], offsets[c]));
       });
     });
   });

@@ -4,14 +4,13 @@
 #include "norm/activation.cuh"
 #include "norm/groups.cuh"
 #include "norm/parameters.cuh"
-#include "norm/tiles.cuh"
+#include "norm/tensors.cuh"
 
 namespace gpurt {
 
 using Y = GPURT_Y;
 
 struct Saved {
-  Tensor<const X> x;
   Groups groups;
   Parameter weight, bias;
 };

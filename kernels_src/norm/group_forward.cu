@@ -14,13 +14,13 @@ GPURT_TILED group_forward(Tiling tiling, Tensor<Y> y, Tensor<const X> x, Groups 
       means[c] = statistics.mean;
       finisher.weights[0][c] *= statistics.rstd;
     }
+    Reader<X> xs(x, thread);
+    Writer<Y> ys(y, thread);
     for_each_step<Order::reverse>(thread, [&](const Step& step) GPURT_INLINED {
-      Fragment<X> values(x, thread, step);
-      auto modulations = finisher.read(thread, step);
-      for_each_access(thread, step, [&](int i, int) GPURT_INLINED {
-        store(y.at(thread, step, i), [&](int e) {
-          return finisher.finish(values(i, 0, e) - means[e % kChannels], modulations, i, 0, e);
-        });
+      Fragment<X> values = xs.read(step);
+      auto modulations = finisher.read(step);
+      ys.write(step, [&](int i, int, int e) {
+        return finisher.finish(values(i, 0, e) - means[e % kChannels], modulations, i, 0, e);
       });
     });
   });

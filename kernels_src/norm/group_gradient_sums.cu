@@ -5,23 +5,22 @@
 using namespace gpurt;
 
 GPURT_TILED group_gradient_sums(Tiling tiling, GradientSums* by_channel, GradientSums* by_group, Tensor<const Y> dy,
-                                Saved saved, int bundle) {
+                                Tensor<const X> x, Saved saved, int bundle) {
   for_each_tile<Order::forward>(tiling, [&](const Thread& thread) GPURT_INLINED {
     Channel channels[kChannels];
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) channels[c] = Channel::of(saved, thread.sample, thread.clamped_channel(c));
 
     GradientSums own[kChannels] = {};
+    Reader<X> xs(x, thread);
+    Reader<Y> dys(dy, thread);
     for_each_step<Order::forward>(thread, [&](const Step& step) GPURT_INLINED {
-      Fragment<X> values(saved.x, thread, step);
-      Fragment<Y> gradients(dy, thread, step);
-      for_each_access(thread, step, [&](int i, int) GPURT_INLINED {
-#pragma unroll
-        for (int e = 0; e < kRun; ++e) {
-          const Channel& channel = channels[e % kChannels];
-          float centred = values(i, 0, e) - channel.mean, dz = channel.dz(centred, gradients(i, 0, e));
-          own[e % kChannels] += {dz, dz * centred};
-        }
+      Fragment<X> values = xs.read(step);
+      Fragment<Y> gradients = dys.read(step);
+      for_each_element(step, [&](int i, int, int e) {
+        const Channel& channel = channels[e % kChannels];
+        float centred = values(i, 0, e) - channel.mean, dz = channel.dz(centred, gradients(i, 0, e));
+        own[e % kChannels] += {dz, dz * centred};
       });
     });
 

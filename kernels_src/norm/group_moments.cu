@@ -1,5 +1,6 @@
 // The first pass of group_norm: the moments of each tile's part of each group.
 #include "norm/channel_sums.cuh"
+#include "norm/tensors.cuh"
 
 using namespace gpurt;
 
@@ -7,12 +8,13 @@ GPURT_TILED group_moments(Tiling tiling, Moments* partials, Tensor<const X> x, i
   for_each_tile<Order::forward>(tiling, [&](const Thread& thread) GPURT_INLINED {
     // This is Welford's update, a step at a time. Distances are from the mean so far, and so stay small.
     float count = 0, means[kChannels] = {}, squares[kChannels] = {};
+    Reader<X> xs(x, thread);
     for_each_step<Order::forward>(thread, [&](const Step& step) GPURT_INLINED {
-      Fragment<X> values(x, thread, step);
+      Fragment<X> values = xs.read(step);
       float distances[kChannels] = {}, new_squares[kChannels] = {};
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) means[c] = count ? means[c] : values(0, 0, c);
-      for_each_access(thread, step, [&](int i, int) GPURT_INLINED {
+      for_each_access(step, [&](int i, int) GPURT_INLINED {
         count += kPixels;
 #pragma unroll
         for (int e = 0; e < kRun; ++e) {

@@ -21,12 +21,12 @@ struct alignas(Vector<float, kStepPixels>) PerPixel {
   GPURT_INLINE float& operator()(int i, int element) { return items[i * kPixels + element % kPixels]; }
 };
 
-// Calls visit(value, pixel) for each of those pixels that exists.
+// Calls visit(value, i, element) for each of those pixels that exists.
 template <class Visit>
 GPURT_INLINE void for_each_pixel(PerPixel& floats, const Step& step, Visit visit) {
 #pragma unroll
   for (int i = 0; i < kStepPixels; ++i) {
-    if (step.has(i / kPixels)) visit(floats.items[i], step.pixel(i / kPixels) + i % kPixels);
+    if (step.has(i / kPixels)) visit(floats.items[i], i / kPixels, i % kPixels);
   }
 }
 
@@ -35,19 +35,22 @@ struct PixelSums {
   int lanes, segments;  // The `across` threads of a pixel are `segments` runs, each of `lanes` lanes in one warp.
 
   // The whole block calls this. It replaces each of `sums` with its pixel's total, unless this is a first launch.
-  GPURT_INLINE void complete(PerPixel& sums, const Thread& thread, const Step& step) const {
+  GPURT_INLINE void complete(PerPixel& sums, const Step& step) const {
+    const Thread& thread = step.thread;
     const Tiling& tiling = thread.tiling;
-    auto row_of = [&](int strip) { return by_strip + (thread.sample * tiling.strips + strip) * tiling.pixels; };
+    auto at = [&](int strip, int i) {
+      return by_strip + (thread.sample * tiling.strips + strip) * tiling.pixels + step.pixel<i64>(i);
+    };
     if constexpr (kPass == Pass::second) {
       sums = {};
       for (int strip = thread.column; strip < tiling.strips; strip += tiling.across) {
-        for_each_pixel(sums, step, [&](float& sum, i64 pixel) { sum += row_of(strip)[pixel]; });
+        for_each_pixel(sums, step, [&](float& sum, int i, int e) { sum += at(strip, i)[e]; });
       }
     }
     add_lanes(sums, kChannelsLast ? 1 : tiling.down);
     if (segments > 1) add_segments(sums, thread);
-    if (kPass == Pass::first && thread.column == 0 && thread.is_placed()) {
-      for_each_pixel(sums, step, [&](float sum, i64 pixel) { row_of(thread.strip)[pixel] = sum; });
+    if (kPass == Pass::first && thread.column == 0) {
+      for_each_pixel(sums, step, [&](float sum, int i, int e) { at(thread.strip, i)[e] = sum; });
     }
   }
 
@@ -76,15 +79,6 @@ struct PixelSums {
     __syncthreads();
     sums = totals[smaller(thread.row, down - 1)];
   }
-};
-
-// The reciprocal root mean square of each pixel, which the forward pass keeps for the backward one.
-template <class T>
-struct Rstds {
-  T* data;
-  i64 sample_stride;
-
-  GPURT_INLINE T& at(const Thread& thread, i64 pixel) const { return data[thread.sample * sample_stride + pixel]; }
 };
 
 }  // namespace gpurt

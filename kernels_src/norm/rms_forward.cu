@@ -4,28 +4,32 @@
 
 using namespace gpurt;
 
-GPURT_TILED rms_forward(Tiling tiling, Tensor<Y> y, Rstds<float> kept, Tensor<const X> x, PixelSums pixel_sums,
+GPURT_TILED rms_forward(Tiling tiling, Tensor<Y> y, Tensor<float> kept, Tensor<const X> x, PixelSums pixel_sums,
                         Epilogue epilogue, float eps) {
   float share = 1.0f / tiling.channels;
   for_each_tile<kOrder>(tiling, [&](const Thread& thread) GPURT_INLINED {
     Finisher finisher(epilogue, thread);
+    Reader<X> xs(x, thread);
+    Writer<Y> ys(y, thread);
+    Writer<float> all_rstds(kept, thread);
     for_each_step<kOrder>(thread, [&](const Step& step) GPURT_INLINED {
-      Fragment<X> values(x, thread, step);
-      auto modulations = finisher.read(thread, step);
+      Fragment<X> values = xs.read(step);
+      auto modulations = finisher.read(step);
       PerPixel squares = {}, rstds;
-      for_each_element([&](int i, int held, int e) { squares(i, e) += values(i, held, e) * values(i, held, e); });
-      pixel_sums.complete(squares, thread, step);
+      for_each_element(step, [&](int i, int held, int e) {
+        squares(i, e) += values(i, held, e) * values(i, held, e);
+      });
+      pixel_sums.complete(squares, step);
       if (kPass == Pass::first) return;
 
 #pragma unroll
       for (int i = 0; i < kStepPixels; ++i) rstds.items[i] = fast_rsqrt(fmaf(squares.items[i], share, eps));
-      for_each_access(thread, step, [&](int i, int held) GPURT_INLINED {
-        store(y.at(thread, step, i, held), [&](int e) {
-          return finisher.finish(values(i, held, e) * rstds(i, e), modulations, i, held, e);
-        });
+      ys.write(step, [&](int i, int held, int e) {
+        return finisher.finish(values(i, held, e) * rstds(i, e), modulations, i, held, e);
       });
-      if (kept.data && thread.is_placed() && thread.channel() == 0) {
-        for_each_pixel(rstds, step, [&](float rstd, i64 pixel) { kept.at(thread, pixel) = rstd; });
+      if (kept.data && thread.channel() == 0) {
+        auto at = all_rstds.addresses(step);
+        for_each_pixel(rstds, step, [&](float rstd, int i, int e) { at.of[i][0][e] = rstd; });
       }
     });
   });

@@ -10,7 +10,9 @@ from gpurt.layout import Ints
 from gpurt.operands import staging
 from gpurt.runtime import Queue, View, copies, views
 
-FOLDED = "Folded"  # the type of a scale or shift that is absent, or is folded into the weight and the bias
+# The defines when the scale and the shift are absent, or are folded into the weight and the bias.
+FOLDED: dict[str, Any] = {"scale": "Folded", "shift": "Folded", "alike": False}
+
 _PIXEL_AXES = 3
 _ONE = Divisor.of(1)
 
@@ -18,7 +20,7 @@ _ONE = Divisor.of(1)
 class _Modulation(NamedTuple):
     values: Parameter = Parameter.of(None)
     sample_stride: int = 0
-    strides: Annotated[Ints, _PIXEL_AXES] = (0,) * _PIXEL_AXES
+    pixel_strides: Annotated[Ints, _PIXEL_AXES] = (0,) * _PIXEL_AXES
     sample_repeats: int = 1
     repeats: Annotated[tuple[Divisor, ...], _PIXEL_AXES] = (_ONE,) * _PIXEL_AXES
 
@@ -30,7 +32,7 @@ class _Modulation(NamedTuple):
         folded = cls(Parameter.of(grid), grid.steps[0], sample_repeats=repeats[0])
         if not is_read:
             return folded
-        return folded._replace(strides=grid.steps[1:-1], repeats=tuple(map(Divisor.of, repeats[1:-1])))
+        return folded._replace(pixel_strides=grid.strides[1:-1], repeats=tuple(map(Divisor.of, repeats[1:-1])))
 
 
 class Epilogue(NamedTuple):
@@ -57,14 +59,16 @@ def prepare(operands: NormOperands, axes: Axes, stream: Queue) -> Prepared:
     extents, scale, shift = _grids(operands, axes, stream)
     reads_scale = _varies(scale)
     reads_shift = _varies(shift) or (reads_scale and shift is not None)  # A shift is added after the scale.
-    defines: dict[str, Any] = {"scale": FOLDED, "shift": FOLDED}
-    modulations, read = [], []
+    defines, modulations, read = dict(FOLDED), [], []
     for name, grid, is_read in (("scale", scale, reads_scale), ("shift", shift, reads_shift)):
         if grid and is_read:
             grid, along = _in_order(grid, extents, axes, name, stream)
             defines[name] = grid.dtype
             read.append(along)
         modulations.append(_Modulation.of(grid, extents, is_read))
+    if len(read) == 2:
+        (first, _), (second, _) = read
+        defines["alike"] = first.shape == second.shape and modulations[0].pixel_strides == modulations[1].pixel_strides
     height, width = map(Divisor.of, extents[2:4]) if read else (_ONE, _ONE)
     weight, bias = Parameter.of(operands.weight), Parameter.of(operands.bias)
     return Prepared(Epilogue(weight, bias, modulations[0], modulations[1], height, width), defines, read)
@@ -87,7 +91,7 @@ def _grids(operands: NormOperands, axes: Axes, stream: Queue) -> tuple[Ints, Vie
         assert full
         return full.shape, scale, shift
 
-    chosen = *(samples or [None]), *[None] * (_PIXEL_AXES - len(pixels)), *pixels, axes.channel
+    chosen = *[None] * (1 - len(samples)), *samples, *[None] * (_PIXEL_AXES - len(pixels)), *pixels, axes.channel
 
     def as_grid(array: View) -> View:
         pairs = [

@@ -24,6 +24,9 @@ class NormOperands(NamedTuple):
     def arrays(self) -> dict[str, View]:
         return checks.present(self._fields, self)
 
+    def specs(self) -> tuple[Spec | None, ...]:
+        return tuple([Spec.of(each) if each else None for each in self])
+
 
 class NormProblem(NamedTuple):
     device: Device
@@ -129,9 +132,8 @@ def describe(
     if not 0 <= (eps := layout.as_float(eps, f"{op}: eps", 4)) < math.inf:
         raise ValueError(f"{op}: eps is {eps}, and must be finite and at least 0")
     wanted = x.dtype if out_dtype is None else checks.check_type(f"{op}: out_dtype", out_dtype, FLOATS)
-    specs = tuple([each and Spec.of(each) for each in operands])
     options = activations.checked(op, activation), wanted, keeps_statistics, tuple(own_options.items())
-    return NormProblem(device, specs, axis, groups, eps, *options), operands
+    return NormProblem(device, operands.specs(), axis, groups, eps, *options), operands
 
 
 def check_modulation(what: str, shape: Ints, x_shape: Ints, axis: int) -> None:
@@ -156,5 +158,5 @@ def describe_backward(
     checks.check_type(f"{what}: statistics", statistics.dtype, [dtypes.FLOAT32])
     if dy.shape != problem.x.shape or statistics.shape != problem.statistics.shape:
         raise ValueError(f"{what}: dy {dy.shape} and statistics {statistics.shape} do not go with x {problem.x.shape}")
-    specs = tuple([each and Spec.of(each) for each in operands])
-    return problem._replace(specs=specs, out_dtype=checks.check_type(f"{what}: dy", dy.dtype, FLOATS)), operands
+    out_dtype = checks.check_type(f"{what}: dy", dy.dtype, FLOATS)
+    return problem._replace(specs=operands.specs(), out_dtype=out_dtype), operands

@@ -75,7 +75,7 @@ def _before_activation(activation: Activation, z: Values, dy: Values) -> Values:
 
 
 def _prepare(problem: NormProblem, operands: NormOperands, out: View | tuple[View, ...]) -> host.Computation:
-    given = [each and host_view(each) for each in operands]
+    given = [host_view(each) if each else None for each in operands]
     results = [host_view(each) for each in (out if isinstance(out, tuple) else [out])]
 
     def compute() -> None:

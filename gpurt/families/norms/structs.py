@@ -1,20 +1,9 @@
-"""The structs in which the norms' kernels take arrays; see kernels_src/norm/tiles.cuh and parameters.cuh."""
+"""The structs in which the norms' kernels take vectors; see kernels_src/norm/parameters.cuh."""
 
 from typing import NamedTuple, Self
 
-from gpurt.families.norms.axes import Axes
 from gpurt.operands import FLOATS
 from gpurt.runtime import View
-
-
-class Tensor(NamedTuple):
-    data: View
-    sample_stride: int
-    stride: int
-
-    @classmethod
-    def of(cls, flat: View, axes: Axes) -> Self:
-        return cls(flat, flat.steps[0], flat.steps[1 if axes.channels_last else 2])
 
 
 class Parameter(NamedTuple):

@@ -8,7 +8,7 @@ from gpurt.layout import ceil_div, round_up
 from gpurt.runtime import Queue, View, elementwise, launch
 
 THREADS = 256
-REGISTERS = 100  # the most that a thread's arrays may take, of the 128 that it gets
+REGISTERS = 104  # the most that a thread's arrays may take, of the 128 that it gets
 _SPARE_REGISTERS = 24  # for addresses and temporaries
 _REGISTER_FILE, _MOST_RESIDENT_THREADS = 65536, 1024  # of a multiprocessor
 _EVEN_SHARES = 4
@@ -52,34 +52,55 @@ class Design(NamedTuple):
         """Those in one access."""
         return self.run if self.channels_last else 1
 
-    def of(self, kernel: Variant, **defines: Any) -> Variant:
-        return kernel.also(**self._asdict(), **defines)
+    def of(self, kernel: Variant) -> Variant:
+        return kernel.also(**self._asdict())
 
 
 class Tiling(NamedTuple):
     tiles: int
     pixels: int
     steps: int
+    whole_slots: int
+    last_pixels: int
     channels: int
     across: int
     down: int
     strips: int
     splits: int
 
-    @classmethod
-    def of(cls, flat: View, design: Design, across: int, down: int, waves: int) -> Self:
-        (samples, pixels, channels), info = flat.shape, flat.device.info
-        strips = ceil_div(channels, across * design.held * design.channels)
-        steps = ceil_div(pixels, down * design.depth * design.run // design.channels)
-        resident = design.resident * design.threads // round_up(across * down, info.warp_size)
-        splits = symbols.apply(_splits, samples * strips, steps, resident * info.multiprocessors * waves)
-        return cls(samples * strips * splits, pixels, steps, channels, across, down, strips, splits)
 
-    def launch(self, stream: Queue, variant: Variant, *arguments: Any) -> None:
-        """The kernel takes this tiling, and then the arguments."""
-        threads = round_up(self.across * self.down, stream.device.info.warp_size)
-        blocks = elementwise.grid(stream.device, self.tiles)
-        launch(stream, variant, blocks, threads, variant.arguments(self, *arguments))
+class Tensor(NamedTuple):
+    data: View | None = None
+    sample_stride: int = 0
+    pixel_stride: int = 0
+    channel_stride: int = 0
+    slot_stride: int = 0
+    held_stride: int = 0
+
+
+class Walk:
+    """One pass over arrays of the shape of ``flat``, by blocks of ``across`` x ``down`` threads."""
+
+    def __init__(self, flat: View, design: Design, across: int, down: int, waves: int) -> None:
+        (samples, pixels, channels), info = flat.shape, flat.device.info
+        self.design, self.width = design, across * design.channels  # the channels in one access of each thread
+        self._slot, self._threads = down * (design.run // design.channels), round_up(across * down, info.warp_size)
+        strips, steps = ceil_div(channels, self.width * design.held), ceil_div(pixels, self._slot * design.depth)
+        resident = design.resident * design.threads // self._threads * info.multiprocessors
+        splits = symbols.apply(_splits, samples * strips, steps, resident * waves)
+        slots = pixels // self._slot, pixels % self._slot
+        self.tiling = Tiling(samples * strips * splits, pixels, steps, *slots, channels, across, down, strips, splits)
+
+    def tensor(self, flat: View | None) -> Tensor:
+        if not flat:
+            return Tensor()
+        sample, pixel, channel = flat.strides
+        return Tensor(flat, sample, pixel, channel, pixel * self._slot, channel * self.width)
+
+    def launch(self, stream: Queue, kernel: Variant, *arguments: Any) -> None:
+        """The kernel takes the tiling, and then the arguments."""
+        blocks = elementwise.grid(stream.device, self.tiling.tiles)
+        launch(stream, self.design.of(kernel), blocks, self._threads, kernel.arguments(self.tiling, *arguments))
 
 
 def _splits(lines: int, steps: int, blocks: int) -> int:

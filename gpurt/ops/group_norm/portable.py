@@ -4,15 +4,15 @@ Each has two passes over x, and between them a small launch that adds up the fir
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
 from gpurt.families.norms import epilogue, portable
 from gpurt.families.norms.axes import Axes, is_fastest, longest_run
 from gpurt.families.norms.problem import NormOperands, NormProblem
-from gpurt.families.norms.structs import Parameter, Tensor
-from gpurt.families.norms.tiles import THREADS, Design, Setting, Tiling
+from gpurt.families.norms.structs import Parameter
+from gpurt.families.norms.tiles import THREADS, Design, Setting, Tensor, Tiling, Walk
 from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, dense_strides, next_power_of_two, same_layout
@@ -21,6 +21,7 @@ from gpurt.runtime import Queue, View, copies, elementwise, launch, views
 
 _MOST_ACROSS = 64  # Wider strips would leave more partials.
 _MOST_BUNDLED = 16  # One thread adds up a bundle.
+_MOMENTS_FLOATS, _FORWARD_FLOATS, _BACKWARD_FLOATS = 4, 3, 6  # that a thread keeps for each of its channels
 
 
 class _Groups(NamedTuple):
@@ -57,7 +58,6 @@ class _ForwardArguments(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    x: Tensor
     groups: _Groups
     weight: Parameter
     bias: Parameter
@@ -68,6 +68,7 @@ class _SumsArguments(NamedTuple):
     by_channel: View
     by_group: View
     dy: Tensor
+    x: Tensor
     saved: _Saved
     bundle: int
 
@@ -76,6 +77,7 @@ class _BackwardArguments(NamedTuple):
     tiling: Tiling
     dx: Tensor
     dy: Tensor
+    x: Tensor
     saved: _Saved
     totals: View
 
@@ -87,10 +89,15 @@ _SUMS = Variant("norm/group_gradient_sums.cu", "group_gradient_sums", _SumsArgum
 _BACKWARD = Variant("norm/group_backward.cu", "group_backward", _BackwardArguments)
 
 
-def _design(channels_last: bool, run: int, setting: Setting, coefficients: int, itemsize: int) -> Design:
-    """A thread keeps that many floats for each of its channels, and reads ``itemsize`` bytes for each element."""
-    fixed, depth = coefficients * (run if channels_last else 1), setting.depth if run > 1 else 2 * setting.depth
+def _design(channels_last: bool, run: int, setting: Setting, floats: int, itemsize: int) -> Design:
+    """``itemsize`` counts all that is read for an element."""
+    fixed, depth = floats * (run if channels_last else 1), setting.depth if run > 1 else 2 * setting.depth
     return Design.fitted(channels_last, run, depth, fixed, max(run * itemsize / 4, itemsize))
+
+
+def _moments_design(channels_last: bool, run: int, setting: Setting, itemsize: int) -> Design:
+    """This pass only reads, so it needs twice the loads in flight."""
+    return _design(channels_last, run, setting._replace(depth=2 * setting.depth), _MOMENTS_FLOATS, itemsize)
 
 
 def _block(design: Design, pixels: int, channels: int) -> tuple[int, int]:
@@ -103,16 +110,16 @@ def _block(design: Design, pixels: int, channels: int) -> tuple[int, int]:
     return min(THREADS // down, channels), down
 
 
-def _tiling(x: View, design: Design, setting: Setting) -> Tiling:
+def _walk(x: View, design: Design, setting: Setting) -> Walk:
     across, down = symbols.apply(_block, design, *x.shape[1:])
-    return Tiling.of(x, design, across, down, setting.waves)
+    return Walk(x, design, across, down, setting.waves)
 
 
-def _bundle(tiling: Tiling, design: Design, groups: int) -> tuple[int, int]:
+def _bundle(walk: Walk, groups: int) -> tuple[int, int]:
     """The adjacent channels that share a partial, and the partials that a group then has."""
-    channels = tiling.channels // groups
-    bundle = symbols.apply(math.gcd, channels, tiling.across * design.channels, _MOST_BUNDLED)
-    return bundle, channels // bundle * tiling.splits
+    channels = walk.tiling.channels // groups
+    bundle = symbols.apply(math.gcd, channels, walk.width, _MOST_BUNDLED)
+    return bundle, channels // bundle * walk.tiling.splits
 
 
 def _axes(problem: NormProblem) -> Axes:
@@ -123,11 +130,11 @@ def _axes(problem: NormProblem) -> Axes:
 
 
 def _find_statistics(statistics: View, x: View, axes: Axes, eps: float, setting: Setting, stream: Queue) -> None:
-    design = _design(axes.channels_last, longest_run((x, axes.contiguous)), setting, 3, x.itemsize)
-    tiling, (samples, groups, _) = _tiling(x, design, setting), statistics.shape
-    bundle, count = _bundle(tiling, design, groups)
+    design = _moments_design(axes.channels_last, longest_run((x, axes.contiguous)), setting, x.itemsize)
+    walk, (samples, groups, _) = _walk(x, design, setting), statistics.shape
+    bundle, count = _bundle(walk, groups)
     partials = views.new(stream, (samples * groups, count, 3), dtypes.FLOAT32)
-    tiling.launch(stream, design.of(_MOMENTS, x=x.dtype), partials, Tensor.of(x, axes), bundle)
+    walk.launch(stream, _MOMENTS.also(x=x.dtype), partials, walk.tensor(x), bundle)
     arguments = _StatisticsArguments(statistics, partials, samples * groups, count, eps)
     launch(stream, _STATISTICS, elementwise.grid(stream.device, samples * groups), THREADS, arguments)
 
@@ -141,10 +148,10 @@ def _forward(
     _find_statistics(statistics, x, axes, problem.eps, setting, stream)
     with axes.writable(results["y"], stream) as y:
         run = longest_run((x, axes.contiguous), (y, axes.contiguous), *after.read)
-        design = _design(axes.channels_last, run, setting, 3, x.itemsize + after.itemsize)
-        variant = design.of(_FORWARD, x=x.dtype, y=y.dtype, **after.defines, **activations.defines(problem.activation))
-        arguments = Tensor.of(y, axes), Tensor.of(x, axes), _Groups.of(statistics, x.shape[2]), after.arguments
-        _tiling(x, design, setting).launch(stream, variant, *arguments)
+        design = _design(axes.channels_last, run, setting, _FORWARD_FLOATS, x.itemsize + after.itemsize)
+        kernel = _FORWARD.also(x=x.dtype, y=y.dtype, **after.defines, **activations.defines(problem.activation))
+        walk, groups = _walk(x, design, setting), _Groups.of(statistics, x.shape[2])
+        walk.launch(stream, kernel, walk.tensor(y), walk.tensor(x), groups, after.arguments)
 
 
 def _backward(
@@ -159,32 +166,31 @@ def _backward(
         statistics = copies.clone(statistics, statistics.dtype, stream)
     (samples, groups, _), channels = statistics.shape, x.shape[2]
     parameters = Parameter.of(operands.weight), Parameter.of(operands.bias)
-    saved = _Saved(Tensor.of(x, axes), _Groups.of(statistics, channels), *parameters)
-    defines = {"x": x.dtype, "y": dy.dtype, **activations.defines(problem.activation)}
+    saved = _Saved(_Groups.of(statistics, channels), *parameters)
+    defines: dict[str, Any] = {"x": x.dtype, "y": dy.dtype, **activations.defines(problem.activation)}
 
     with axes.writable(results["dx"], stream) as dx:
         run = longest_run(*((each, axes.contiguous) for each in (x, dy, dx)))
-        design = _design(axes.channels_last, run, setting, 6, x.itemsize + dy.itemsize)
-        tiling = _tiling(x, design, setting)
-        bundle, count = _bundle(tiling, design, groups)
-        by_channel = views.new(stream, (samples * tiling.splits, channels, 2), dtypes.FLOAT32)
+        walk = _walk(x, _design(axes.channels_last, run, setting, _BACKWARD_FLOATS, x.itemsize + dy.itemsize), setting)
+        bundle, count = _bundle(walk, groups)
+        by_channel = views.new(stream, (samples * walk.tiling.splits, channels, 2), dtypes.FLOAT32)
         by_group = views.new(stream, (samples * groups, count, 2), dtypes.FLOAT32)
         totals = views.new(stream, statistics.shape, dtypes.FLOAT32)
-        tiling.launch(stream, design.of(_SUMS, **defines), by_channel, by_group, Tensor.of(dy, axes), saved, bundle)
+        inputs = walk.tensor(dy), walk.tensor(x), saved
+        walk.launch(stream, _SUMS.also(**defines), by_channel, by_group, *inputs, bundle)
         sums = portable.ByGroup(totals, by_group, count, samples * groups)
         portable.add_gradient_sums(results, by_channel, sums, stream)
-        tiling.launch(stream, design.of(_BACKWARD, **defines), Tensor.of(dx, axes), Tensor.of(dy, axes), saved, totals)
+        walk.launch(stream, _BACKWARD.also(**defines), walk.tensor(dx), *inputs, totals)
 
 
 def _default_variants(target: Target) -> list[Variant]:
     found, wide = [_STATISTICS, portable.TOTALS], dtypes.BFLOAT16
+    result = _FORWARD.also(x=wide, y=wide, **epilogue.FOLDED, activation="silu")
+    gradients = [kernel.also(x=wide, y=wide, activation="silu") for kernel in (_SUMS, _BACKWARD)]
     for channels_last in (True, False):
-        forward, backward = _design(channels_last, 8, Setting(), 3, 2), _design(channels_last, 8, Setting(), 6, 4)
-        found += [
-            forward.of(_MOMENTS, x=wide),
-            forward.of(_FORWARD, x=wide, y=wide, scale=epilogue.FOLDED, shift=epilogue.FOLDED, activation="silu"),
-            *(backward.of(kernel, x=wide, y=wide, activation="silu") for kernel in (_SUMS, _BACKWARD)),
-        ]
+        found.append(_moments_design(channels_last, 8, Setting(), 2).of(_MOMENTS.also(x=wide)))
+        found.append(_design(channels_last, 8, Setting(), _FORWARD_FLOATS, 2).of(result))
+        found += map(_design(channels_last, 8, Setting(), _BACKWARD_FLOATS, 4).of, gradients)
     return found
 
 

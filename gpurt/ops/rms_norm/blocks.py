@@ -8,6 +8,7 @@ from gpurt.families.norms.tiles import REGISTERS, THREADS, Design
 from gpurt.layout import ceil_div, next_power_of_two, round_up
 
 _MOST_HELD = 8
+_SUMMING_REGISTERS = 14  # for adding up over the channels, and for the statistics
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 
@@ -25,7 +26,7 @@ class Needs(NamedTuple):
         """Those that are fixed, and those for each unit of depth."""
         channels, pixels = (self.run, 1) if self.channels_last else (1, self.run)
         elements = held * max(self.run * self.per_element / 4, self.per_element / 2)
-        return held * channels * self.per_channel, elements + pixels * self.per_pixel
+        return _SUMMING_REGISTERS + held * channels * self.per_channel, elements + pixels * self.per_pixel
 
     @property
     def most_held(self) -> int:
@@ -44,10 +45,8 @@ class Block(NamedTuple):
 def choose(needs: Needs, channels: int, depth: int, warp_size: int) -> Block:
     held, across, down = (_along_rows if needs.channels_last else _across_rows)(needs, channels)
     threads = THREADS if across * down <= THREADS else 2 * THREADS
-    if needs.run > 1 and not needs.channels_last:
-        depth = 1  # An access has several pixels already.
-    elif held > 1:
-        depth = max(2 * depth // next_power_of_two(held + 1), 1)
+    if needs.run > 1:  # Otherwise accesses are so small that a thread needs them all.
+        depth = max(2 * depth // next_power_of_two(held + 1), 1) if needs.channels_last else 1
     design = Design.fitted(needs.channels_last, needs.run, depth, *needs.registers(held), held, threads)
     lanes = math.gcd(across, warp_size if needs.channels_last else ceil_div(warp_size, down))
     return Block(design, across, down, lanes, across * held * design.channels >= channels)

@@ -1,29 +1,19 @@
 """rms_norm and its gradient on any device, through kernels_src/norm/rms_*.cu."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
 from gpurt.families.norms import epilogue, portable
 from gpurt.families.norms.axes import Axes, is_fastest, longest_run
 from gpurt.families.norms.problem import NormOperands, NormProblem
-from gpurt.families.norms.structs import Parameter, Tensor
-from gpurt.families.norms.tiles import Setting, Tiling
+from gpurt.families.norms.structs import Parameter
+from gpurt.families.norms.tiles import Setting, Tensor, Tiling, Walk
 from gpurt.jit.build import Variant
 from gpurt.operands import activations
 from gpurt.ops.rms_norm import blocks
-from gpurt.ops.rms_norm.blocks import Block, Needs
+from gpurt.ops.rms_norm.blocks import Needs
 from gpurt.runtime import Queue, View, views
-
-
-class _Rstds(NamedTuple):
-    data: View | None
-    sample_stride: int
-
-    @classmethod
-    def of(cls, flat: View | None) -> Self:
-        return cls(flat, flat.steps[0] if flat else 0)
 
 
 class _PixelSums(NamedTuple):
@@ -35,7 +25,7 @@ class _PixelSums(NamedTuple):
 class _ForwardArguments(NamedTuple):
     tiling: Tiling
     y: Tensor
-    kept: _Rstds
+    kept: Tensor
     x: Tensor
     pixel_sums: _PixelSums
     epilogue: epilogue.Epilogue
@@ -45,10 +35,10 @@ class _ForwardArguments(NamedTuple):
 class _BackwardArguments(NamedTuple):
     tiling: Tiling
     dx: Tensor
-    by_channel: View | None
     dy: Tensor
     x: Tensor
-    kept: _Rstds
+    kept: Tensor
+    by_channel: View | None
     pixel_sums: _PixelSums
     weight: Parameter
     bias: Parameter
@@ -82,38 +72,33 @@ def _axes(problem: NormProblem, operands: NormOperands, result: View) -> Axes:
     return Axes(others[:1], others[1:], axis, channels_last=True)
 
 
-def _plan(x: View, needs: Needs, setting: Setting) -> tuple[Block, Tiling]:
+def _plan(x: View, needs: Needs, setting: Setting, stream: Queue) -> tuple[Walk, _PixelSums, tuple[str, ...]]:
+    """The last of these names each launch's pass; see pixel_sums.cuh."""
     block = symbols.decide(blocks.choose, needs, x.shape[2], setting.depth, x.device.info.warp_size)
-    return block, Tiling.of(x, block.design, block.across, block.down, setting.waves)
-
-
-def _passes(block: Block, tiling: Tiling, samples: int, stream: Queue) -> Iterator[tuple[str, _PixelSums]]:
-    """The name and the argument of each launch; see pixel_sums.cuh."""
+    walk = Walk(x, block.design, block.across, block.down, setting.waves)
     sums = _PixelSums(None, block.lanes, block.across // block.lanes)
     if block.is_whole:
-        yield "only", sums
-        return
+        return walk, sums, ("only",)
     stream.note("x is read twice, since a block cannot hold so many channels")
-    sums = sums._replace(by_strip=views.new(stream, (samples, tiling.strips, tiling.pixels), dtypes.FLOAT32))
-    yield from (("first", sums), ("second", sums))
+    by_strip = views.new(stream, (x.shape[0], walk.tiling.strips, x.shape[1]), dtypes.FLOAT32)
+    return walk, sums._replace(by_strip=by_strip), ("first", "second")
 
 
 def _forward(
     problem: NormProblem, setting: Setting, operands: NormOperands, results: dict[str, View], stream: Queue
 ) -> None:
-    axes = _axes(problem, operands, results["y"])
+    axes, biased = _axes(problem, operands, results["y"]), bool(operands.bias or operands.shift)
     x, after = axes.readable(operands.x, "x", stream), epilogue.prepare(operands, axes, stream)
     statistics = results.get("statistics")  # gpurt allocates it, in x's order, so it needs no staging.
-    kept = _Rstds.of(statistics and axes._replace(channels_last=False).flat(statistics))
-    biased = bool(operands.bias or operands.shift)
+    kept = statistics and axes._replace(channels_last=False).flat(statistics)
     with axes.writable(results["y"], stream) as y:
         run = longest_run((x, axes.contiguous), (y, axes.contiguous), *after.read)
-        block, tiling = _plan(x, _forward_needs(axes.channels_last, run, x.itemsize, biased, after.itemsize), setting)
-        defines = {"x": x.dtype, "y": y.dtype, "biased": biased, **after.defines}
-        variant = block.design.of(_FORWARD, **defines, **activations.defines(problem.activation))
-        for name, sums in _passes(block, tiling, x.shape[0], stream):
-            arguments = Tensor.of(y, axes), kept, Tensor.of(x, axes), sums, after.arguments, problem.eps
-            tiling.launch(stream, variant.also(pass_=name), *arguments)
+        needs = _forward_needs(axes.channels_last, run, x.itemsize, biased, after.itemsize)
+        walk, sums, passes = _plan(x, needs, setting, stream)
+        defines = {"x": x.dtype, "y": y.dtype, **after.defines, **activations.defines(problem.activation)}
+        for name in passes:
+            kernel = _FORWARD.also(**defines, biased=biased, pass_=name)
+            walk.launch(stream, kernel, *map(walk.tensor, (y, kept, x)), sums, after.arguments, problem.eps)
 
 
 def _backward(
@@ -123,31 +108,28 @@ def _backward(
     assert operands.statistics
     axes, biased = _axes(problem, operands, results["dx"]), bool(operands.bias)
     x, dy = axes.readable(operands.x, "x", stream), axes.readable(operands.dy, "dy", stream)
-    kept = _Rstds.of(axes._replace(channels_last=False).readable(operands.statistics, "statistics", stream))
+    kept = axes._replace(channels_last=False).readable(operands.statistics, "statistics", stream)
     parameters = Parameter.of(operands.weight), Parameter.of(operands.bias)
     with axes.writable(results["dx"], stream) as dx:
         run = longest_run(*((each, axes.contiguous) for each in (x, dy, dx)))
-        block, tiling = _plan(x, _backward_needs(axes.channels_last, run, x.itemsize, biased), setting)
-        shape = x.shape[0] * tiling.splits, tiling.channels, 2
+        walk, sums, passes = _plan(x, _backward_needs(axes.channels_last, run, x.itemsize, biased), setting, stream)
+        shape = x.shape[0] * walk.tiling.splits, x.shape[2], 2
         by_channel = views.new(stream, shape, dtypes.FLOAT32) if operands.weight or biased else None
-        defines = {"x": x.dtype, "y": dy.dtype, "biased": biased, **activations.defines(problem.activation)}
-        for name, sums in _passes(block, tiling, x.shape[0], stream):
-            arguments = Tensor.of(dx, axes), by_channel, Tensor.of(dy, axes), Tensor.of(x, axes), kept, sums
-            tiling.launch(stream, block.design.of(_BACKWARD, **defines, pass_=name), *arguments, *parameters)
+        defines: dict[str, Any] = {"x": x.dtype, "y": dy.dtype, **activations.defines(problem.activation)}
+        for name in passes:
+            kernel = _BACKWARD.also(**defines, biased=biased, pass_=name)
+            walk.launch(stream, kernel, *map(walk.tensor, (dx, dy, x, kept)), by_channel, sums, *parameters)
     if by_channel:
         portable.add_gradient_sums(results, by_channel, portable.ByGroup(), stream)
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    found, types = [portable.TOTALS], {"x": dtypes.BFLOAT16, "y": dtypes.BFLOAT16, "biased": False}
-    for channels_last in (True, False):
-        forward, backward = (
-            blocks.choose(needs(channels_last, 8, 2, False), 128, Setting().depth, target.warp_size).design
-            for needs in (_forward_needs, _backward_needs)
-        )
-        folded = dict.fromkeys(("scale", "shift"), epilogue.FOLDED)
-        found.append(forward.of(_FORWARD, **types, **folded, activation="silu", pass_="only"))
-        found.append(backward.of(_BACKWARD, **types, activation="silu", pass_="only"))
+    found, wide = [portable.TOTALS], dtypes.BFLOAT16
+    folded = _FORWARD.also(x=wide, y=wide, **epilogue.FOLDED)
+    for kernel, needs in ((folded, _forward_needs), (_BACKWARD.also(x=wide, y=wide), _backward_needs)):
+        for channels_last in (True, False):
+            block = blocks.choose(needs(channels_last, 8, 2, False), 128, Setting().depth, target.warp_size)
+            found.append(block.design.of(kernel.also(activation="silu", biased=False, pass_="only")))
     return found
 
 

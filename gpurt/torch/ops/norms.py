@@ -76,9 +76,9 @@ class Norm:
         parts: Any = activations.checked(self._name, activation) if is_pair else (activation, None)
         out_dtype = calls.as_dtype(out_dtype)
         if not (is_tracked and torch.is_grad_enabled()):
-            return self._inference(*operands, number, eps, *parts, out_dtype)  # type: ignore[no-any-return]
+            return self._inference(*operands, number, eps, *parts, out_dtype)
         if scale is None and shift is None:
-            return self._training(*operands, number, eps, *parts, out_dtype)[0]  # type: ignore[no-any-return]
+            return self._training(*operands, number, eps, *parts, out_dtype)[0]
         result_type = out_dtype or x.dtype
         y = self((x, weight, bias, None, None), axis, number, eps, None, result_type)
         return finish(self._name, y, axis, scale, shift, activation).to(result_type)
