@@ -20,6 +20,7 @@ import host
 import matmul
 import models
 import moe
+import norms
 import ragged
 import top_k
 import training
@@ -29,7 +30,7 @@ from tables import Table
 import gpurt as rt
 from gpurt.cli import display
 
-_MODULES = host, ragged, moe, matmul, conv3d, attention, top_k, training, models
+_MODULES = host, ragged, moe, matmul, conv3d, attention, top_k, norms, training, models
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 
 # These need processes of their own. Each names a module that it cannot do without.
