@@ -9,13 +9,22 @@ from torch import Tensor
 from gpurt import dtypes, private
 from gpurt.dispatch.scripts import NewTensors
 from gpurt.dtypes import DTypeLike
+from gpurt.operands import Spec
+from gpurt.operands.outputs import Output
 from gpurt.runtime.core.allocation import PROVIDER
 from gpurt.runtime.core.current import ENTERED
 from gpurt.runtime.core.frameworks import TORCH
 
+
+class _InTheirOwnOrder(NewTensors):
+    def specs(self, output: Output) -> list[Spec]:
+        return [part.spec for part in output.parts]
+
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN = (Tensor, torch.nn.Parameter)
 CONTIGUOUS: Any = NewTensors()
+IN_THEIR_OWN_ORDER: Any = _InTheirOwnOrder()
 INTERNALS = private.TorchInternals(torch)
 
 
@@ -37,7 +46,7 @@ def tensor(value: object, what: str) -> Tensor:
 
 
 def autocast_type(value: Tensor) -> torch.dtype:
-    kind = value.device.type
+    kind = "cuda" if value.is_cuda else value.device.type  # The device's own attribute takes a microsecond.
     casts = value.dtype in FLOATS and kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casts else value.dtype
 

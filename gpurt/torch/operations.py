@@ -17,6 +17,7 @@ from gpurt.torch.calls import INTERNALS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NOT_TENSORS = frozenset({type(None), bool, int, float, str, list, torch.dtype})  # isinstance is slow to say so.
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
@@ -44,7 +45,7 @@ class Operation:
         self._with_gradient = type(f"gpurt_{self._name}", (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
     def __call__(self, *inputs: Any) -> Any:
-        tensors = [each for each in inputs if each is not None and isinstance(each, Tensor)]
+        tensors = [each for each in inputs if type(each) not in _NOT_TENSORS and isinstance(each, Tensor)]
         if INTERNALS.may_have_tangents(tensors):  # A custom op would drop them in silence.
             raise NotImplementedError(f"{self._name}: gpurt has no forward-mode derivatives")
         if (needed := _needs(tensors)) == "dispatcher":
@@ -64,6 +65,12 @@ def is_direct(tensors: tuple[Any, ...], *optional: Any) -> bool:
     if _needs(tensors) or INTERNALS.may_have_tangents(tensors):
         return False
     return not INTERNALS.has_autocast() or all(calls.autocast_type(each) is each.dtype for each in tensors)
+
+
+def needs_only_autograd(*operands: Any) -> bool:
+    """Whether these tensors, of which any may be None, need gradients and nothing else of PyTorch's dispatcher."""
+    tensors = [each for each in operands if each is not None]
+    return _needs(tensors) == "autograd" and not INTERNALS.may_have_tangents(tensors)
 
 
 def _needs(tensors: Sequence[Any]) -> Literal["dispatcher", "autograd"] | None:

@@ -15,7 +15,7 @@ struct Lines {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-bias_gradient(float* partials, Lines dy, u64 steps, int channels, int across, int splits) {
+bias_gradient(GPURT_OUT* partials, i64 partial_stride, Lines dy, u64 steps, int channels, int across, int splits) {
   __shared__ float sums[kChannels][kThreads];
   int split = blockIdx.x % splits, down = kThreads / across;
   i64 channel = (i64(blockIdx.x / splits) * across + threadIdx.x % across) * kChannels;
@@ -54,5 +54,7 @@ bias_gradient(float* partials, Lines dy, u64 steps, int channels, int across, in
   }
   if (int(threadIdx.x) >= across || channel >= channels) return;
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) partials[i64(split) * channels + channel + c] = total[c];
+  for (int c = 0; c < kChannels; ++c) {
+    partials[(i64(split) * channels + channel + c) * partial_stride] = convert<GPURT_OUT>(total[c]);
+  }
 }

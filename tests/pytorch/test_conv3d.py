@@ -146,3 +146,38 @@ def test_bad_keywords_are_named(changes, error, message, tracked):
     x, w, bias, history, residual = operands("cpu")
     with pytest.raises(error, match=message):
         ops.conv3d(x, w.requires_grad_(tracked), bias, **OPTIONS | {"history": history, "residual": residual} | changes)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("tracked", ["x w bias residual", "w", "x bias", "residual"])
+def test_an_eager_training_step_under_autocast(torch_device, last, tracked):
+    x, w, bias, *_ = operands(torch_device, last)
+    given = {"x": x, "w": w, "bias": bias, "residual": torch.randn_like(x).bfloat16()}
+    given = {
+        name: each.bfloat16().to(each.dtype).requires_grad_(name in tracked.split()) for name, each in given.items()
+    }
+    (x, w, bias, residual), leaves = given.values(), [given[name] for name in tracked.split()]
+    expected = F.conv3d(x.double(), w.double(), bias.double(), padding=1) + residual.double()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = ops.conv3d(x, w, bias, padding=1, residual=residual)
+    assert y.grad_fn.name() == "_ConvolutionBackward"
+    dy = torch.randn(y.shape, device=x.device).bfloat16()
+    wanted = torch.autograd.grad(expected, leaves, dy.double())
+    for creates_graph in (False, True):
+        found = torch.autograd.grad(y, leaves, dy, retain_graph=True, create_graph=creates_graph)
+        for got, exact in zip((y, *found), (expected, *wanted), strict=True):
+            assert (got.double() - exact).norm() < 2**-8 * exact.norm()
+        assert [each.dtype for each in found] == [each.dtype for each in leaves]
+
+
+def test_a_gradient_penalty_under_autocast_reaches_the_wide_weights(torch_device):
+    x, w = (each.bfloat16().float().requires_grad_() for each in operands(torch_device)[:2])
+
+    def penalty(y):
+        (dx,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), w)[0]
+
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = ops.conv3d(x, w)
+    expected = penalty(F.conv3d(x.double(), w.double()))
+    assert (penalty(y) - expected).norm() < 2**-6 * expected.norm()

@@ -12,11 +12,11 @@ from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints, ceil_div, merge_axes, next_power_of_two
 from gpurt.operands import CHUNK_BYTES, FLOATS, ArrayOutput, Operand, Spec, check_type
-from gpurt.ops.conv3d import partials
 from gpurt.runtime import Queue, StreamLike, View, importing, launch, views
 
 _THREADS, _IN_FLIGHT, _AXES = 256, 8, 4  # as in bias_gradient.cu
 _BLOCKS_PER_MULTIPROCESSOR = 3
+_NARROW = 8  # threads across, in the last pass, so that the others can share its rows
 
 
 class _Lines(NamedTuple):
@@ -28,6 +28,7 @@ class _Lines(NamedTuple):
 
 class _Arguments(NamedTuple):
     partials: View
+    partial_stride: int
     dy: _Lines
     steps: int
     channels: int
@@ -35,14 +36,15 @@ class _Arguments(NamedTuple):
     splits: int
 
 
-def _variant(dtype: DType, channels: int, pixels: int) -> Variant:
+def _variant(dtype: DType, out: DType, channels: int, pixels: int) -> Variant:
     """A thread reads this many channels and pixels at once: a whole chunk along at most one of those axes."""
     kernel = Variant("conv3d/bias_gradient.cu", "bias_gradient", _Arguments)
-    return kernel.also(type=dtype, channels=channels, pixels=pixels)
+    return kernel.also(type=dtype, out=out, channels=channels, pixels=pixels)
 
 
 def default_variants() -> list[Variant]:
-    return [_variant(dtypes.BFLOAT16, 8, 1), _variant(dtypes.BFLOAT16, 1, 8)]
+    wide, total = dtypes.BFLOAT16, dtypes.FLOAT32
+    return [_variant(wide, total, 8, 1), _variant(wide, total, 1, 8), _variant(total, wide, 4, 1)]
 
 
 def bias_gradient(dy: Operand, *, out: Sequence[Operand], stream: StreamLike = None) -> None:
@@ -56,28 +58,35 @@ def _prepare(varying: Arguments, fixed: Arguments) -> Call:
         raise ValueError(f"conv3d: dy has shape {dy.shape}, but needs five axes")
     check_type("conv3d: dy", dy.dtype, FLOATS)
     output = ArrayOutput(dy.shape[1:2], check_type("conv3d: out", out.dtype, FLOATS))
-    work = Work(functools.partial(_sum, dy.transpose((0, 2, 3, 4, 1))), is_traceable=True)
+    work = Work(functools.partial(sum_pixels, dy.transpose((0, 2, 3, 4, 1))), is_traceable=True)
     return Call("conv3d", dy.device, {"dy": dy}, output, varying[1], lambda stream: work)
 
 
 _PATH = CallPath(_prepare)
 
 
-def _sum(dy: View, out: View, stream: Queue) -> None:
+def sum_pixels(dy: View, out: View, stream: Queue) -> None:
+    """``dy`` is indexed with its channels last. Many blocks each sum some pixels, and a last pass adds their sums."""
+    _sum(dy, out, stream.device.info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, stream)
+
+
+def _sum(dy: View, out: View, blocks: int, stream: Queue) -> None:
+    """With no ``blocks`` to share the pixels among, this is the last pass."""
     axes, channels = merge_axes(dy.shape[:4], dy.strides[:4])[::-1], dy.shape[4]
     extents, strides = zip(*axes, *[(1, 0)] * (_AXES - len(axes)), strict=True)
     merged, count = dy.strided((*extents, channels), (*strides, dy.strides[4])), CHUNK_BYTES // dy.itemsize
     pixel_run, channel_run = (
         count if Spec.of(merged).is_chunked(axis) and merged.shape[axis] % count == 0 else 1 for axis in (0, 4)
     )
-    columns = channels // channel_run
-    across = 1 if abs(dy.strides[4]) > abs(strides[0]) > 0 else symbols.minimum(next_power_of_two(columns), _THREADS)
+    columns, widest = channels // channel_run, _THREADS if blocks else _NARROW
+    across = 1 if abs(dy.strides[4]) > abs(strides[0]) > 0 else symbols.minimum(next_power_of_two(columns), widest)
     steps = ceil_div(extents[0], _THREADS // across * _IN_FLIGHT * pixel_run) * math.prod(extents[1:])
-    strips, blocks = ceil_div(columns, across), stream.device.info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    strips = ceil_div(columns, across)
     splits = symbols.maximum(symbols.minimum(blocks // strips, steps), 1)
 
-    partial = views.new(stream, (splits, channels), dtypes.FLOAT32)
+    partial = views.new(stream, (splits, channels), dtypes.FLOAT32) if blocks else out
     lines = _Lines(dy, extents, merged.steps[:4], merged.steps[4])
-    arguments = _Arguments(partial, lines, steps, channels, across, splits)
-    launch(stream, _variant(dy.dtype, channel_run, pixel_run), strips * splits, _THREADS, arguments)
-    partials.reduce(out, partial, None, stream)
+    arguments = _Arguments(partial, partial.steps[-1], lines, steps, channels, across, splits)
+    launch(stream, _variant(dy.dtype, partial.dtype, channel_run, pixel_run), strips * splits, _THREADS, arguments)
+    if blocks:
+        _sum(partial[None, None, None], out, 0, stream)

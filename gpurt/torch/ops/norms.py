@@ -8,25 +8,15 @@ import torch
 from torch import Tensor
 
 from gpurt.dispatch import Op
-from gpurt.dispatch.scripts import NewTensors
 from gpurt.families.norms.problem import check_modulation, memory_order
 from gpurt.layout import dense_strides
-from gpurt.operands import Spec, activations
+from gpurt.operands import activations
 from gpurt.operands.activations import Activation
-from gpurt.operands.outputs import Output
 from gpurt.torch import calls
 from gpurt.torch.activations import in_pytorch as activate
-from gpurt.torch.operations import Operation
+from gpurt.torch.operations import Operation, is_direct
 
 _OPERANDS = "Tensor x, Tensor? weight, Tensor? bias"
-
-
-class _InTheirOwnOrder(NewTensors):
-    def specs(self, output: Output) -> list[Spec]:
-        return [part.spec for part in output.parts]
-
-
-_NEW = _InTheirOwnOrder()
 
 
 class Norm:
@@ -68,6 +58,9 @@ class Norm:
     ) -> Tensor:
         """``operands`` are x, weight, bias, scale and shift. ``axis`` is the channels', and ``number`` the option."""
         x, weight, bias, scale, shift = operands
+        if is_direct((x,), weight, bias, scale, shift):
+            options = number, eps, activation, out_dtype, False, *self._last
+            return calls.run(self._forward, (*operands, calls.IN_THEIR_OWN_ORDER), options, None)
         is_tracked = calls.tensor(x, f"{self._name}: x").requires_grad
         for each in (weight, bias, scale, shift):
             if each is not None and calls.tensor(each, f"{self._name}: a weight, bias, scale or shift").requires_grad:
@@ -86,11 +79,15 @@ class Norm:
     def _compute(self, keeps_statistics: bool, *inputs: Any) -> Any:
         x, weight, bias, scale, shift, number, eps, name, slope, out_dtype = inputs
         options = number, eps, _joined(name, slope), out_dtype, keeps_statistics, *self._last
-        return self._forward((x, weight, bias, scale, shift, _NEW), options, None)
+        return self._forward((x, weight, bias, scale, shift, calls.IN_THEIR_OWN_ORDER), options, None)
 
     def _compute_gradients(self, *inputs: Any) -> list[Tensor]:
         number, eps, name, slope = inputs[5:]
-        return list(self._backward((*inputs[:5], _NEW), (number, eps, _joined(name, slope), *self._last), None))
+        return list(
+            self._backward(
+                (*inputs[:5], calls.IN_THEIR_OWN_ORDER), (number, eps, _joined(name, slope), *self._last), None
+            )
+        )
 
     def _through_kernels(self, ctx: Any, dy: Tensor | None, d_statistics: None) -> tuple[Tensor | None, ...]:
         if dy is None or torch.is_grad_enabled():  # The kernels' results have no gradients of their own.

@@ -9,8 +9,8 @@ from torch.compiler import is_compiling
 from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.torch import calls
-from gpurt.torch.operations import is_direct
-from gpurt.torch.ops.conv3d import composed, custom_ops, direct
+from gpurt.torch.operations import is_direct, needs_only_autograd
+from gpurt.torch.ops.conv3d import composed, custom_ops, direct, eager_training
 from gpurt.torch.ops.conv3d.composed import batched, in_pytorch
 from gpurt.torch.ops.conv3d.custom_ops import allows_tf32
 from gpurt.torch.ops.conv3d.options import Convolution, Triple, frozen, resolve, triple
@@ -60,6 +60,11 @@ def convolve(
 
     The result is written to ``out`` if it is given, whatever its strides. That is for plain tensors without gradients.
     """
+    may_train = torch.is_grad_enabled() and history is None and out is None
+    if may_train and needs_only_autograd(x, w, bias, residual) and x.ndim == w.ndim == 5:
+        y = eager_training.convolve(x, w, bias, residual, options, last)
+        if y is not None:
+            return y
     if not (is_direct((x, w), bias, history, residual) and x.ndim == w.ndim == 5 and (call := direct.bound(options))):
         return _convolve_indirectly(x, w, bias, options, last, history, residual, out)
     target = out if out is not None else CHANNELS_LAST if last else calls.CONTIGUOUS

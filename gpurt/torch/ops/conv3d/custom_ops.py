@@ -87,7 +87,7 @@ def _backward_weight(x: Tensor, dy: Tensor, shape: list[int], last: bool, *geome
 
 
 @operation("conv3d_backward_bias", "(Tensor dy, ScalarType dtype) -> Tensor")
-def _backward_bias(dy: Tensor, dtype: torch.dtype) -> Tensor:
+def backward_bias(dy: Tensor, dtype: torch.dtype) -> Tensor:
     bias_gradient(dy, out=[out := dy.new_empty(dy.shape[1], dtype=dtype)])
     return out
 
@@ -95,7 +95,7 @@ def _backward_bias(dy: Tensor, dtype: torch.dtype) -> Tensor:
 forward.fake(lambda x, w, bias, last, *geometry: _result(x, w, x.shape[2:], last, geometry))
 backward_data.fake(lambda dy, w, bias, shape, last, *geometry: empty(dy, shape, last))
 _backward_weight.fake(lambda x, dy, shape, last, *geometry: empty(x, shape, last))
-_backward_bias.fake(lambda dy, dtype: dy.new_empty(dy.shape[1], dtype=dtype))
+backward_bias.fake(lambda dy, dtype: dy.new_empty(dy.shape[1], dtype=dtype))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -104,7 +104,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
-def _derivative(by: str, geometry: Sequence[Any], x: Tensor, w: Tensor, dy: Tensor) -> Any:
+def derivative(by: str, geometry: Sequence[Any], x: Tensor, w: Tensor, dy: Tensor) -> Any:
     """The derivative of sum(conv3d(x, w) * dy) by one operand, of which only the shape and layout are used."""
     if by == "x":
         return backward_data(dy, w, None, x.shape, has_channels_last(x), *geometry)
@@ -118,8 +118,8 @@ def _differentiate(op: Operation, takes: tuple[str, str], gives: str) -> None:
 
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         needed, operands = ctx.needs_input_grad, dict(zip(takes, ctx.saved_tensors, strict=True), **{gives: incoming})
-        found = [_derivative(by, ctx.geometry, **operands) if needed[i] else None for i, by in enumerate(takes)]
-        d_bias = _backward_bias(incoming, ctx.bias_type) if ctx.bias_type and needed[2] else None
+        found = [derivative(by, ctx.geometry, **operands) if needed[i] else None for i, by in enumerate(takes)]
+        d_bias = backward_bias(incoming, ctx.bias_type) if ctx.bias_type and needed[2] else None
         return *found, d_bias, *[None] * (len(needed) - 3)
 
     op.differentiate(_save, backward)
@@ -136,4 +136,4 @@ def _spread(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
 _differentiate(forward, ("x", "w"), "dy")
 _differentiate(backward_data, ("dy", "w"), "x")
 _differentiate(_backward_weight, ("x", "dy"), "w")
-_backward_bias.differentiate(_save_for_spreading, _spread)
+backward_bias.differentiate(_save_for_spreading, _spread)
