@@ -1,9 +1,11 @@
 """The private names of CPython, PyTorch, transformers and diffusers that gpurt uses. Each has a public fallback."""
 
 import contextlib
+import itertools
 import operator
 import os
 import sys
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -36,19 +38,41 @@ class TorchInternals:
         self.has_dispatch_mode = _find(torch, "_C._len_torch_dispatch_stack", lambda: True)
         self.has_transform = _find(torch, "_C._are_functorch_transforms_active", lambda: True)
         self.has_profiler = _find(torch, "_C._autograd._profiler_enabled", lambda: True)
+        self.saved_tensor_hooks = _find(torch, "_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+        # The public attribute takes ten times longer.
+        self.precision = _find(
+            torch, "_C._get_fp32_precision_getter", lambda *_: torch.backends.cudnn.conv.fp32_precision
+        )
         # A reshape that autograd does not treat as a view.
         self.untracked_view = _find(torch, "ops.aten._unsafe_view.default", torch.reshape)
         # The names of methods that a derived layer overrides, or None.
         self.convolve = "_conv_forward" if hasattr(torch.nn.Conv3d, "_conv_forward") else None
         self.check_rank = "_check_input_dim" if hasattr(torch.nn.BatchNorm3d, "_check_input_dim") else None
+        # A module's own tables, by name.
+        self.children = _table(torch, "_modules", lambda module: dict(module.named_children()))
+        self.parameters = _table(torch, "_parameters", lambda module: dict(module.named_parameters(recurse=False)))
+        # What dynamo calls for each new frame, or None. Without it, gpurt's own functions may be compiled one by one.
+        self.frame_hook = _find(torch, "_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)
+        # Without this, a dispatch mode also sees the ops of a trial run.
+        self.without_dispatch_modes = _find(
+            torch, "utils._python_dispatch._disable_current_modes", contextlib.nullcontext
+        )
+        self._torch = torch
         self._forward_ad = torch.autograd.forward_ad
         self._hooks = _hook_getter(torch.nn.Identity(), "")
         self._global_hooks = _hook_getter(torch.nn.modules.module, "_global")
         self._modules = torch.nn.modules.module
 
-    def has_hooks(self, module: Any) -> bool:
-        """Whether calling it runs a hook of its own. The fallback says yes."""
-        return not self._hooks or any(self._hooks(module))
+    def skip_frames(self, code: types.CodeType) -> None:
+        """Have dynamo inline this code, but never compile it alone. Without that it retraces after a graph break."""
+        with contextlib.suppress(AttributeError):
+            frames = self._torch._C._dynamo.eval_frame
+            actions = frames._FrameAction
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+
+    def have_hooks(self, modules: Iterable[Any]) -> bool:
+        """Whether calling any of them runs a hook of its own. The fallback says yes."""
+        return not self._hooks or any(itertools.chain.from_iterable(map(self._hooks, modules)))
 
     def has_global_hooks(self) -> bool:
         return not self._global_hooks or any(self._global_hooks(self._modules))
@@ -75,6 +99,15 @@ def uses_attention_interface(model: Any) -> bool:
 def causal_padding(layer: Any) -> tuple[int, ...] | None:
     """What diffusers' WanCausalConv3d gives to ``pad``. The fallback is None, and the layer then pads for itself."""
     return getattr(layer, "_padding", None)
+
+
+def diffusers_hook_links(module: Any) -> list[Any]:
+    """The objects through which diffusers' hooks call a module's forward. Without them, a hooked module is left."""
+    return list(getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()))
+
+
+def _table(torch: Any, name: str, fallback: Callable[[Any], dict[str, Any]]) -> Callable[[Any], dict[str, Any]]:
+    return operator.attrgetter(name) if hasattr(torch.nn.Identity(), name) else fallback
 
 
 def _hook_getter(holder: Any, prefix: str) -> Callable[[Any], tuple[Any, ...]] | None:

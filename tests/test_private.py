@@ -112,6 +112,17 @@ def test_a_batch_norm_runs_as_it_did_without_its_private_method(torch, ops):
     assert norms.INTERNALS.untracked_view(torch.arange(4), (2, 2)).tolist() == [[0, 1], [2, 3]]
 
 
+def test_modules_and_dynamo_are_judged_by_their_public_names(torch):
+    model = torch.nn.Sequential(torch.nn.Conv3d(1, 1, 1))
+    for internals, is_public in ((private.TorchInternals(torch), False), (private.TorchInternals(Public(torch)), True)):
+        assert internals.children(model) == {"0": model[0]}
+        assert internals.parameters(model[0])["weight"] is model[0].weight
+        assert internals.have_hooks(model) is internals.has_global_hooks() is is_public
+        assert internals.frame_hook() is None
+        internals.skip_frames((lambda: None).__code__)
+    assert private.diffusers_hook_links(model) == []
+
+
 def test_transformers_models_are_judged_by_their_public_names(torch):
     transformers = pytest.importorskip("transformers", reason="needs transformers, which --full installs")
     for kind, expected in ((transformers.LlamaModel, True), (transformers.BloomModel, False)):

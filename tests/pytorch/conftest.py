@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 
@@ -7,15 +9,26 @@ def _repeatable(torch):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     torch._dynamo.reset()
-    before, torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.conv.fp32_precision, "ieee"
+    torch.backends.cudnn.allow_tf32 = False  # torch.export fails if only the convolutions' own flag is set.
     yield
-    torch.backends.cudnn.conv.fp32_precision = before
+    torch.backends.cudnn.allow_tf32 = True
 
 
 @pytest.fixture
-def gpurt_wins(monkeypatch):
-    """Test models are so small that PyTorch would always be faster."""
-    from gpurt.torch.accelerate import layer_tuning
+def fresh_memo(monkeypatch):
+    """Modules that print alike share what accelerate has found out, so each test starts with nothing known."""
+    from gpurt.torch.accelerate import layer_tuning, memo
 
     monkeypatch.setattr(layer_tuning, "CHOICES", {})
-    monkeypatch.setattr(layer_tuning, "is_faster", lambda *arguments: True)
+    for name in ("IDLE", "REHEARSED", "ORDERS"):
+        monkeypatch.setattr(memo, name, {})
+
+
+@pytest.fixture
+def gpurt_wins(monkeypatch, fresh_memo):
+    """Test models are so small that PyTorch would always be faster. Nor may it step in for a kernel that fails."""
+    from gpurt.torch.accelerate import availability, layer_tuning
+
+    monkeypatch.setattr(layer_tuning, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(layer_tuning, "race", lambda *arguments: math.inf)
+    monkeypatch.setattr(availability, "warn_of", lambda error: pytest.fail(f"gpurt could not serve: {error!r}"))

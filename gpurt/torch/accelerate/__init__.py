@@ -1,6 +1,7 @@
 """accelerate: chooses the modules of a model that gpurt will run."""
 
 import abc
+import inspect
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from gpurt.torch import calls
-from gpurt.torch.accelerate import blocks, inspection, norms, switching
+from gpurt.torch.accelerate import blocks, inspection, memo, norms, switching
 from gpurt.torch.accelerate.switching import Switched
 
 _VOLUMES = (nn.Conv3d, nn.ConvTranspose3d)
@@ -53,6 +54,7 @@ def accelerate(model: Any) -> Report:
     """
     report, modules = Report(), _named_modules(model)
     stock = [each for each in modules.values() if not isinstance(each, Switched)]
+    memo.forget(modules.values())
     try:
         _switch_layers(modules, report)
         _switch_blocks(modules, report)
@@ -85,10 +87,14 @@ def _refusal(module: nn.Module) -> str | None:
         return "is switched already"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "is lazy; run the model once, and then accelerate it"
+    if not _can_derive(switching.stock_class(module)):
+        return "has a class from which gpurt cannot derive another"
     if not switching.would_run(module):
         return "has had its forward replaced; accelerate the model before whatever did that"
     dtype = next((each.dtype for each in module.parameters()), torch.float32)
-    return None if dtype in calls.FLOATS else f"is {dtype}, and gpurt's kernels take bfloat16, float16 and float32"
+    if dtype in calls.FLOATS or dtype.itemsize == 1:  # Weights that are stored in 8 bits are cast for each call.
+        return None
+    return f"is {dtype}, and gpurt's kernels take bfloat16, float16 and float32"
 
 
 def _switch_layers(modules: dict[str, nn.Module], report: Report) -> None:
@@ -102,7 +108,7 @@ def _switch_layers(modules: dict[str, nn.Module], report: Report) -> None:
             continue
         if norms.is_plain_norm(module):
             _try(name, module, "runs gpurt's group_norm, with the activation after it where that is known", report)
-        elif type(module) is nn.BatchNorm3d:
+        elif switching.stock_class(module) is nn.BatchNorm3d:
             _try(name, module, "sees its input as images, for which PyTorch has channels-last kernels", report)
 
 
@@ -121,11 +127,11 @@ def _switch_blocks(modules: dict[str, nn.Module], report: Report) -> None:
 def _switch_containers(modules: dict[str, nn.Module], report: Report) -> None:
     """They run as they did, but can open regions. A ``Conv2d`` gains only inside one."""
     for module in reversed(modules.values()):
-        stock = type(module)
-        if isinstance(module, Switched) or blocks.find(stock) or not _can_derive(stock):
+        stock = switching.stock_class(module)
+        if isinstance(module, Switched) or blocks.find(stock) or not inspection.may_take_any_order(stock):
             continue
         has_switched = any(isinstance(each, Switched) for each in module.modules())
-        if has_switched and inspection.may_take_any_order(stock) and switching.would_run(module):
+        if has_switched and _can_derive(stock) and _is_traceable(stock) and switching.would_run(module):
             switching.switch(module)
     inside = {each for module in modules.values() if isinstance(module, Switched) for each in module.modules()}
     for name, module in modules.items():
@@ -133,8 +139,14 @@ def _switch_containers(modules: dict[str, nn.Module], report: Report) -> None:
             _try(name, module, _CONVOLUTION, report)
 
 
+def _is_traceable(stock: type[nn.Module]) -> bool:
+    """torch.fx rewrites the code of a forward that has more than positional parameters, and would break an override."""
+    code = stock.forward.__code__
+    return not code.co_kwonlyargcount and not code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+
+
 def _can_derive(stock: type[nn.Module]) -> bool:
     """Whether a derived class is known to behave, be copied and be pickled as it does."""
     own = [each for each in stock.__mro__ if each not in nn.Module.__mro__]
     is_special = any(name in vars(each) for each in own for name in _SPECIAL_METHODS)
-    return type(stock) in (type, abc.ABCMeta) and not is_special and not getattr(stock, "__abstractmethods__", ())
+    return type(stock) in (type, abc.ABCMeta) and not is_special and inspect.isfunction(stock.forward)

@@ -6,67 +6,73 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from gpurt.torch.accelerate import blocks, convolutions, inspection, norms, regions, switching
-from gpurt.torch.accelerate.regions import Body
-from gpurt.torch.calls import INTERNALS
+from gpurt.torch.accelerate.entering import Body
+from gpurt.torch.accelerate.overriding import override
+from gpurt.torch.accelerate.regions import Forward
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_PLAIN_ARGUMENTS = (Tensor, int, float, str, type(None))
 
 
-def methods(stock: Any) -> dict[str, Any]:
+def methods(stock: Any) -> dict[str, Forward]:
     """What the switched class of any kind of module overrides."""
     if block := blocks.find(stock):
         as_layer = convolutions.through_hook(stock) if issubclass(stock, nn.Conv3d) else {}
-        return {"forward": _forward(stock, block.forward or stock.forward, _run_block), **as_layer}
+        return override(stock, "forward", functools.partial(_run_block, block.forward or _own)) | as_layer
     if issubclass(stock, nn.Conv2d | nn.Conv3d | nn.ConvTranspose3d):
         return convolutions.methods(stock)
     if stock in norms.CLASSES:
         return norms.methods(stock)
-    if inspection.is_chain(stock):
-        return {"forward": _forward(stock, lambda self, input: _fused(list(self), input), _run_chain)}
-    return {"forward": _forward(stock, stock.forward, _run_inspected)}
+    return override(stock, "forward", _run_chain if inspection.is_chain(stock) else _run_inspected)
 
 
-def _forward(stock: Any, fast: Any, run: Any) -> Any:
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (region := regions.CURRENT.get()) is regions.STOCK:
-            return stock.forward(self, *args, **kwargs)
-        if region:
-            return fast(self, *args, **kwargs)
-        forwards = functools.partial(fast, self), functools.partial(stock.forward, self)
-        return run(Body(self, *forwards, functools.partial(inspection.takes_any_order, self)), args, kwargs)
-
-    return forward
+def _own(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self.stock_class.forward(self, *args, **kwargs)
 
 
-def _run_block(body: Body, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return body._replace(has_caches=True).run(*args, **kwargs)
+def _run_block(replacement: Forward, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if regions.CURRENT.get():
+        return replacement(self, *args, **kwargs)
+    forwards = functools.partial(replacement, self), functools.partial(_own, self)
+    return Body(self, *forwards, lambda: inspection.reached_from(self), has_caches=True).run(*args, **kwargs)
 
 
-def _run_inspected(body: Body, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_inspected(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Its code is known, but not that of its arguments. It could also leave a tensor in a caller's list."""
-    are_plain = all(isinstance(each, Tensor | int | float | str | None) for each in (*args, *kwargs.values()))
-    return (body.run if are_plain else body.own)(*args, **kwargs)
+    own = functools.partial(self.stock_class.forward, self)
+    if regions.CURRENT.get() or not all(isinstance(each, _PLAIN_ARGUMENTS) for each in (*args, *kwargs.values())):
+        return own(*args, **kwargs)
+    return Body(self, own, own, lambda: inspection.reached_from(self)).run(*args, **kwargs)
 
 
-def _run_chain(body: Body, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return body._replace(own=functools.partial(_in_parts, body.module, body.own)).run(*args, **kwargs)
+def _run_chain(self: Any, input: Any) -> Any:
+    if regions.CURRENT.get():
+        return _fused(list(self), input)
+    if not isinstance(input, Tensor):
+        return _own(self, input)
+    own = functools.partial(_in_parts, self)
+    return Body(self, lambda x: _fused(list(self), x), own, lambda: inspection.reached_from(self)).run(input)
 
 
-def _in_parts(chain: Any, own: Any, input: Any) -> Any:
+def _in_parts(chain: Any, x: Any) -> Any:
     """Where the whole chain cannot be a region, each run of its layers that can is one."""
-    if regions.CURRENT.get() or INTERNALS.has_global_hooks() or not isinstance(input, Tensor):
-        return own(input)
+    if regions.is_stock():
+        return _own(chain, x)
     for part, (is_inner, group) in enumerate(itertools.groupby(chain, inspection.is_inner), 1):
         layers = list(group)
         plain = functools.partial(_in_turn, layers)
-        if is_inner and len(layers) > 1 and any(isinstance(each, switching.Switched) for each in layers):
-            input = Body(chain, functools.partial(_fused, layers), plain, lambda: True, part).run(input)
+        if is_inner and 1 < len(layers) < len(chain) and isinstance(x, Tensor) and _has_switched(layers):
+            fast, reached = functools.partial(_fused, layers), functools.partial(inspection.reached_through, layers)
+            x = Body(chain, fast, plain, reached, part).run(x)
         else:
-            input = plain(input)
-    return input
+            x = plain(x)
+    return x
+
+
+def _has_switched(layers: Sequence[nn.Module]) -> bool:
+    return any(isinstance(each, switching.Switched) for each in layers)
 
 
 def _in_turn(layers: Sequence[nn.Module], x: Any) -> Any:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from gpurt.torch import calls
-from gpurt.torch.accelerate import layer_tuning, orders, regions, switching
+from gpurt.torch.accelerate import availability, entering, layer_tuning, orders, regions, switching, tensors
 from gpurt.torch.accelerate.layer_tuning import Layer
+from gpurt.torch.accelerate.overriding import override
+from gpurt.torch.accelerate.regions import Forward
 from gpurt.torch.calls import INTERNALS
 from gpurt.torch.ops import conv3d as ops
 from gpurt.torch.ops.conv3d import Convolution
@@ -29,21 +30,34 @@ _DIRECT, _TRANSPOSED = (
 
 def is_plain_convolution(module: nn.Module) -> bool:
     """Whether it computes what ``Conv3d`` or ``Conv2d`` does."""
-    return _is_plain(switching.stock_class(module))
+    return is_plain_class(switching.stock_class(module))
 
 
 @functools.cache
-def _is_plain(stock: type) -> bool:
+def is_plain_class(stock: type) -> bool:
     base, hook = nn.Conv3d if issubclass(stock, nn.Conv3d) else nn.Conv2d, INTERNALS.convolve
     return issubclass(stock, base) and all(
         getattr(stock, name) is getattr(base, name) for name in ("forward", hook) if name
     )
 
 
-def through_hook(stock: Any) -> dict[str, Any]:
+def methods(stock: Any) -> dict[str, Forward]:
+    if is_plain_class(stock) and INTERNALS.convolve:
+        return through_hook(stock)
+    torch.compiler.assume_constant_result(_serves_graphs)
+    if stock.forward is nn.ConvTranspose3d.forward:
+        return override(stock, "forward", _run_transposed, _transposed_in_graph)
+    hook = INTERNALS.convolve
+    if hook and issubclass(stock, nn.Conv3d) and getattr(stock, hook) is getattr(nn.Conv3d, hook):
+        return override(stock, "forward", _redirected) | override(stock, hook, getattr(stock, hook), _direct_in_graph)
+    return override(stock, "forward", _redirected)
+
+
+def through_hook(stock: Any) -> dict[str, Forward]:
     """Overrides the method in which PyTorch's layers convolve, if this PyTorch has it."""
     if not (hook := INTERNALS.convolve):
         return {}
+    torch.compiler.assume_constant_result(_serves_graphs)
     own = getattr(stock, hook)
 
     def fast(self: Any, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -51,26 +65,49 @@ def through_hook(stock: Any) -> dict[str, Any]:
         return _as_layer(ours, functools.partial(own, self), (x, w, bias), options)
 
     def convolve(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if is_compiling():
-            ours = functools.partial(ops.convolve, options=_options(self))
-            return _in_graph(ours, functools.partial(own, self), (input, weight, bias), self.groups)
-        return regions.run_layer(self, fast, own, input, weight, bias)
+        return entering.run_layer(self, fast, own, input, weight, bias)
 
-    return {hook: convolve}
+    return override(stock, hook, convolve, _direct_in_graph if issubclass(stock, nn.Conv3d) else None)
 
 
-def methods(stock: Any) -> dict[str, Any]:
-    if _is_plain(stock) and INTERNALS.convolve:
-        return through_hook(stock)
+def _direct_in_graph(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _gains_in_graph(input, weight, bias, self.groups):
+        return _in_graph(functools.partial(ops.convolve, options=_options(self)), input, weight, bias)
+    return getattr(self.stock_class, INTERNALS.convolve or "")(self, input, weight, bias)
 
-    # It may reach the convolution by any route, so the call itself is caught.
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and regions.CURRENT.get() is regions.STOCK:
-            return stock.forward(self, *args, **kwargs)
-        with _Redirect(self):
-            return stock.forward(self, *args, **kwargs)
 
-    return {"forward": forward}
+def _transposed_options(layer: Any) -> tuple[Any, ...]:
+    return layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
+
+
+def _run_transposed(self: Any, input: Tensor, output_size: Any = None) -> Tensor:
+    if output_size is not None or self.padding_mode != "zeros":
+        return _redirected(self, input, output_size)
+    return entering.run_layer(self, _transposed, _transposed_in_pytorch, input, self.weight, self.bias)
+
+
+def _transposed(layer: Any, *operands: Any) -> Tensor:
+    ours = functools.partial(ops.convolve_transposed, options=(options := _transposed_options(layer)))
+    return _as_layer(ours, functools.partial(_transposed_in_pytorch, layer), operands, _hashable(list(options)))
+
+
+def _transposed_in_pytorch(layer: Any, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.conv_transpose3d(x, w, bias, *_transposed_options(layer))
+
+
+def _transposed_in_graph(self: Any, input: Tensor, output_size: Any = None) -> Tensor:
+    if output_size is not None or self.padding_mode != "zeros":
+        return self.stock_class.forward(self, input, output_size)
+    operands = input, self.weight, self.bias
+    if _gains_in_graph(*operands, self.groups):
+        return _in_graph(functools.partial(ops.convolve_transposed, options=_transposed_options(self)), *operands)
+    return _transposed_in_pytorch(self, *operands)
+
+
+def _redirected(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A subclass may reach the convolution by any route, so the call itself is caught."""
+    with _Redirect(self):
+        return self.stock_class.forward(self, *args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):
@@ -89,15 +126,15 @@ class _Redirect(TorchFunctionMode):
         else:
             ours = functools.partial(ops.convolve_transposed, options=options)
 
-        def theirs(*operands: Any) -> Tensor:
+        def own(layer: nn.Module, *operands: Any) -> Tensor:
             return func(*operands, *options)
 
-        if is_compiling():
-            return _in_graph(ours, theirs, (x, w, bias), given["groups"])
-        key = func, *options
-        return regions.run_layer(
-            self._layer, lambda _, *all: _as_layer(ours, theirs, all, key), lambda _, *all: theirs(*all), x, w, bias
-        )
+        def fast(layer: nn.Module, *operands: Any) -> Tensor:
+            return _as_layer(ours, functools.partial(own, layer), operands, (func, *options))
+
+        if not all(type(each) in calls.PLAIN for each in (w, bias) if each is not None):
+            return func(*args, **(kwargs or {}))
+        return entering.run_layer(self._layer, fast, own, x, w, bias, part=(w.shape, *options))
 
 
 def _options(layer: Any) -> Convolution:
@@ -128,29 +165,32 @@ def _fits(x: Tensor, w: Tensor) -> bool:
 
 def _as_layer(ours: Layer, theirs: Layer, operands: Any, options: Any) -> Tensor:
     """``ours`` also takes ``last``, the order of its result."""
-    region, (x, w, bias) = regions.current(), operands
-    if not regions.is_plain(w) or not _fits(x, w):
+    (x, w, _), last = operands, regions.current().order != orders.FIRST
+    if not tensors.is_plain(w) or not _fits(x, w):
         return theirs(*operands)
-    region.is_last = region.is_last or orders.is_last(w)
-    if region.is_last and x.is_cpu:  # There PyTorch's order depends on which of its kernels takes the shape.
-        with torch.no_grad():
-            region.is_last = orders.is_last(theirs(x, w, bias))
-    if not (last := region.is_last or not region.is_exact) and w.ndim == 4:
-        return theirs(*operands)
+    if not last and w.ndim == 4:  # A Conv2d gains only by keeping its channels last.
+        return layer_tuning.run_lost(theirs, operands)
     guess = functools.partial(_is_likely_faster, x, w, x.shape[1] // max(w.shape[1], 1))
     return layer_tuning.run(functools.partial(ours, last=last), theirs, operands, (options, w.shape, last), guess)
 
 
-def _in_graph(ours: Layer, theirs: Layer, operands: Any, groups: int) -> Tensor:
+def _gains_in_graph(x: Tensor, w: Tensor, bias: Tensor | None, groups: int) -> bool:
+    if not layer_tuning.can_serve([x, w] if bias is None else [x, w, bias]) or not _fits(x, w):
+        return False
+    return (not x.is_cuda or _is_likely_faster(x, w, groups)) and _serves_graphs(x.device)
+
+
+def _serves_graphs(device: torch.device) -> bool:
+    """An export must run without gpurt. Dynamo calls this, because in some versions it traces is_exporting as true."""
+    return not torch.compiler.is_exporting() and (device.type == "cpu" or availability.has_kernels(device))
+
+
+def _in_graph(ours: Layer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """Under ``torch.compile``, which fuses the changes of order with the layers beside them."""
-    x, w, bias = operands
-    given = [x, w] if bias is None else [x, w, bias]
-    if regions.is_recording() or not layer_tuning.can_serve(given) or not _fits(x, w) or w.ndim != 5:
-        return theirs(*operands)
-    if x.is_cuda and not _is_likely_faster(x, w, groups):
-        return theirs(*operands)
     y = ours(x.contiguous(memory_format=torch.channels_last_3d), w, bias, last=True)
-    return y if orders.is_last(x) or orders.is_last(w) else y.contiguous()
+    if orders.is_last(x) or orders.is_last(w):
+        return y
+    return y.clone(memory_format=torch.contiguous_format)  # contiguous() would keep the strides of a single channel.
 
 
 def _is_likely_faster(x: Tensor, w: Tensor, groups: int) -> bool:
@@ -177,8 +217,6 @@ def convolve(
     ``padding`` and ``padding_mode`` replace the layer's. ``out`` takes some of its ``filters``, without gradients.
     """
     w, bias, options = layer.weight, layer.bias, _options(layer)
-    region = regions.current()
-    region.is_last = region.is_last or (regions.is_plain(w) and orders.is_last(w))
     if residual is not None and residual.dtype is not calls.autocast_type(x):  # PyTorch would promote their sum.
         y = convolve(layer, x, padding=padding, padding_mode=padding_mode, upsample=upsample, history=history)
         return y + orders.channels_last(residual)

@@ -13,15 +13,15 @@ from gpurt.bounded import Bounded
 from gpurt.dispatch.ahead import compiling_ahead
 from gpurt.errors import GpurtError
 from gpurt.torch import calls
-from gpurt.torch.accelerate import regions
+from gpurt.torch.accelerate import availability, memo, regions, tensors, trials
 from gpurt.torch.accelerate.regions import Mode
-from gpurt.torch.ops.conv3d import allows_tf32
 
 Layer: TypeAlias = Callable[..., Tensor]  # of the operands, the first of which is x
 Operands: TypeAlias = Sequence[Tensor | None]
 
 FEWEST_ELEMENTS = 1 << 16  # In a smaller layer the host's time decides, and PyTorch takes less of it.
-CHOICES: Bounded[tuple[Any, ...], bool] = Bounded(4096)  # for each layer and size, whether gpurt is faster
+CHOICES: Bounded[memo.Key, float] = Bounded(4096)  # for each layer and size, the milliseconds that gpurt gains
+OVERHEAD_MS = 0.01  # about what the host spends on choosing, for each layer, whichever kernel then runs
 
 _ROUNDS, _ROUND_MS, _MOST_CALLS = 2, 12.0, 4
 
@@ -34,95 +34,102 @@ def run(ours: Layer, theirs: Layer, operands: Operands, options: Any, guess: Cal
     region, given = regions.current(), [each for each in operands if each is not None]
     if region.mode is Mode.PROVING or not can_serve(given):
         return theirs(*operands)
-    if given[0].is_cuda:
-        if max(map(Tensor.numel, given)) < FEWEST_ELEMENTS:
-            return theirs(*operands)
-        key = _key(given, options)
-        if (wins := CHOICES.get(key)) is None:
-            if torch.are_deterministic_algorithms_enabled() or not regions.can_time():
-                wins = guess()
-            elif region.mode is Mode.COMPILING:
-                wins = _compiles(ours, operands)
-            else:
-                wins = CHOICES[key] = _compiles(ours, operands) and is_faster(ours, theirs, operands, guess())
-        if not wins:
-            return theirs(*operands)
-    region.uses_gpurt = True
-    return ours(*operands)
-
-
-def can_serve(tensors: Sequence[Tensor]) -> bool:
-    """PyTorch's layers take more than gpurt does: other types and devices, subclasses, sparse and empty tensors."""
-    device = tensors[0].device
-    for each in tensors:
-        if not regions.is_plain(each) or each.dtype not in calls.FLOATS or each.device != device or not each.numel():
-            return False
-    return device.type in ("cpu", "cuda") and not calls.is_transformed(*tensors)
-
-
-def _key(tensors: Sequence[Tensor], options: Any) -> tuple[Any, ...]:
-    x, modes = tensors[0], (regions.settings(), torch.backends.cudnn.benchmark)
-    forms = [(each.requires_grad, each.ndim > 1 and each.stride(1) == 1) for each in tensors]
-    return (
-        options,
-        x.device,
-        x.shape[1],
-        regions.similarity(x),
-        modes,
-        x.dtype is torch.float32 and allows_tf32(),
-        *forms,
-    )
-
-
-def _compiles(ours: Layer, operands: Operands) -> bool:
-    """Build the kernels of both passes together. Return whether gpurt can serve."""
+    if given[0].is_cuda and max(map(Tensor.numel, given)) < FEWEST_ELEMENTS:
+        return run_lost(theirs, operands)
+    key = _key(given, options)
     try:
-        with compiling_ahead(), _trial(operands):
+        gain_ms = CHOICES[key] if key in CHOICES else _weigh(ours, theirs, operands, key, guess)
+        if gain_ms is not None and gain_ms > OVERHEAD_MS:
+            result = ours(*operands)
+            region.saved_ms += gain_ms - OVERHEAD_MS
+            return result
+    except (GpurtError, TypeError, ValueError) as error:
+        result = run_lost(theirs, operands)  # If the fault is the caller's, PyTorch raises its own error.
+        availability.warn_of(error)
+        CHOICES[key] = 0.0
+        return result
+    return theirs(*operands) if gain_ms is None else run_lost(theirs, operands)
+
+
+def run_lost(theirs: Layer, operands: Operands) -> Tensor:
+    """Run PyTorch's layer, which every call like this one will run too."""
+    regions.current().saved_ms -= OVERHEAD_MS
+    return theirs(*operands)
+
+
+def can_serve(given: Sequence[Tensor]) -> bool:
+    """PyTorch's layers take more than gpurt does: other types and devices, subclasses, sparse and empty tensors."""
+    device = given[0].device
+    for each in given:
+        if not tensors.is_plain(each) or each.dtype not in calls.FLOATS or each.device != device or not each.numel():
+            return False
+    return device.type in ("cpu", "cuda") and not calls.is_transformed(*given)
+
+
+def _key(given: Sequence[Tensor], options: Any) -> memo.Key:
+    x, forms = given[0], [(each.requires_grad, each.ndim > 1 and each.stride(1) == 1) for each in given]
+    return options, x.shape[1], memo.kind(x), memo.settings(), *forms
+
+
+def _weigh(ours: Layer, theirs: Layer, operands: Any, key: memo.Key, guess: Callable[[], bool]) -> float | None:
+    """The milliseconds that gpurt gains. None says that PyTorch runs this time, though it has not won."""
+    if not (x := operands[0]).is_cuda:
+        return math.inf
+    if not availability.has_kernels(x.device):
+        gain_ms = 0.0
+    elif torch.are_deterministic_algorithms_enabled():  # A race could end otherwise in another process.
+        gain_ms = math.inf if guess() else 0.0
+    elif not trials.can_time(x):
+        return math.inf if guess() else None
+    else:
+        with compiling_ahead(), _trial(x):  # The kernels of both passes are built together.
             _step(ours, operands)()
-    except GpurtError as error:
-        settings.warn_once(f"accelerate: a layer runs PyTorch's kernels, since gpurt's cannot: {error}")
-        return False
-    return True
+        if regions.current().mode is Mode.COMPILING:
+            return math.inf
+        gain_ms = race(ours, theirs, operands, guess())
+    CHOICES[key] = gain_ms
+    return gain_ms
 
 
-def is_faster(ours: Layer, theirs: Layer, operands: Operands, guess: bool) -> bool:
+def race(ours: Layer, theirs: Layer, operands: Any, guess: bool) -> float:
     """Time both. The calls are back to back, so host time counts for a layer that is too small to hide it."""
     steps = [_step(layer, operands) for layer in (ours, theirs)]
     try:
-        with _trial(operands):
+        with _trial(operands[0]):
             for step in steps:
                 step()  # The first call plans.
-            count = min(math.ceil(_ROUND_MS / max(_time(step, 1) for step in steps)), _MOST_CALLS)
+            count = min(math.ceil(_ROUND_MS / max(1e-3, *(_time(step, 1) for step in steps))), _MOST_CALLS)
             times = [[_time(step, count) for step in steps] for _ in range(_ROUNDS)]
     except torch.OutOfMemoryError:
         settings.warn_once("accelerate: there is not enough memory to time a layer, so its kernel is chosen by rule")
-        return guess
+        return math.inf if guess else 0.0
     our_ms, their_ms = map(min, zip(*times, strict=True))
     shapes = " and ".join(str(list(each.shape)) for each in operands[:2] if each is not None)
     settings.log().info("accelerate: %.3f ms against PyTorch's %.3f, on %s", our_ms, their_ms, shapes)
-    return our_ms < their_ms
+    return float(their_ms - our_ms)
 
 
 @contextlib.contextmanager
-def _trial(operands: Operands) -> Iterator[None]:
-    # Autocast's cache would take a detached activation for a weight, and keep it.
-    uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+def _trial(x: Tensor) -> Iterator[None]:
     # Handing each backward pass to autograd's own thread would take longer than most layers do.
-    with torch.cuda.device_of(operands[0]), torch.autograd.set_multithreading_enabled(False), uncached:
+    with torch.cuda.device_of(x), torch.autograd.set_multithreading_enabled(False), trials.unseen():
         yield
 
 
 def _step(layer: Layer, operands: Operands) -> Callable[[], None]:
     """The layer, and its backward pass if it will have one, apart from the caller's graph."""
-    leaves = [None if each is None else each.detach().requires_grad_(each.requires_grad) for each in operands]
+    is_tracked = torch.is_grad_enabled()
+    leaves = [each if each is None or not (is_tracked and each.requires_grad) else _leaf(each) for each in operands]
 
     def step() -> None:
-        with regions.unseen_by_checkpoints():
-            y = layer(*leaves)
-        if y.requires_grad:
+        if (y := layer(*leaves)).requires_grad and is_tracked:
             torch.autograd.grad(y, [each for each in leaves if each is not None and each.requires_grad], y.detach())
 
     return step
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_()
 
 
 def _time(step: Callable[[], None], count: int) -> float:

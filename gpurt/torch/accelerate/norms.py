@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.nn import functional
 
 from gpurt.operands.activations import Activation
 from gpurt.torch import activations, calls
-from gpurt.torch.accelerate import layer_tuning, orders, regions, switching
+from gpurt.torch.accelerate import entering, layer_tuning, orders, regions, switching
+from gpurt.torch.accelerate.overriding import override
+from gpurt.torch.accelerate.regions import Forward
 from gpurt.torch.calls import INTERNALS
 from gpurt.torch.ops import group_norm as by_groups, rms_norm as by_rms
-from gpurt.torch.ops.relayout import has_channels_last
 
 _INSTANCE_RANKS = {nn.InstanceNorm1d: 3, nn.InstanceNorm2d: 4, nn.InstanceNorm3d: 5}
 CLASSES = (nn.GroupNorm, nn.BatchNorm3d, *_INSTANCE_RANKS)
@@ -45,18 +45,21 @@ def fits(layer: Any, x: Any) -> bool:
     return bool(has_rank and x.shape[1] == layer.num_features and x.numel() > x.shape[0] * x.shape[1])
 
 
-def methods(stock: Any) -> dict[str, Any]:
-    if stock is nn.BatchNorm3d:  # Unless its check can be replaced it refuses four axes, and then it runs as it did.
-        return {"forward": _as_images, INTERNALS.check_rank: lambda self, input: None} if INTERNALS.check_rank else {}
+def methods(stock: Any) -> dict[str, Forward]:
+    """A compiled norm stays PyTorch's, which ``torch.compile`` fuses by itself."""
+    if stock is not nn.BatchNorm3d:
+        return override(stock, "forward", _run_plain)
+    if not INTERNALS.check_rank:  # Unless its check can be replaced it refuses four axes, and then it runs as it did.
+        return {}
+    return override(stock, "forward", _as_images) | override(stock, INTERNALS.check_rank, lambda self, input: None)
 
-    def fast(self: nn.Module, x: Tensor) -> Tensor:
-        return group_norm(self, x) if is_plain_norm(self) and fits(self, x) else stock.forward(self, x)
 
-    def forward(self: nn.Module, input: Tensor) -> Tensor:
-        # torch.compile fuses a norm by itself.
-        return stock.forward(self, input) if is_compiling() else regions.run_layer(self, fast, stock.forward, input)
+def _run_plain(self: Any, input: Tensor) -> Tensor:
+    return entering.run_layer(self, _alone, self.stock_class.forward, input)
 
-    return {"forward": forward}
+
+def _alone(layer: Any, x: Tensor) -> Tensor:
+    return group_norm(layer, x) if is_plain_norm(layer) and fits(layer, x) else layer.stock_class.forward(layer, x)
 
 
 def group_norm(
@@ -69,16 +72,14 @@ def group_norm(
     feeds_convolution: bool = False,
 ) -> Tensor:
     """A plain norm, as ``gpurt.torch.group_norm`` extends it. A convolution would only round autocast's float32."""
-    region, is_instance = regions.current(), not isinstance(layer, nn.GroupNorm)
+    order, is_instance = regions.current().order, not isinstance(layer, nn.GroupNorm)
     groups, eps = x.shape[1] if is_instance else layer.num_groups, layer.eps
-    region.is_last = region.is_last and not is_instance and orders.group_norm_keeps_last(x.device)
     widens = x.is_cuda and not is_instance and torch.is_autocast_enabled("cuda")
     dtype = calls.autocast_type(x) if feeds_convolution else torch.float32 if widens else x.dtype
-    reorders = region.is_exact and not region.is_last
 
     def ours(x: Tensor, *operands: Any) -> Tensor:
         y = by_groups.group_norm(x, groups, *operands[:2], **options(*operands[2:]), out_dtype=dtype)
-        return orders.channels_first(y) if reorders else y
+        return y if order is None else orders.arranged(y, order)
 
     def theirs(x: Tensor, weight: Any, bias: Any, scale: Any, shift: Any) -> Tensor:
         if scale is not None or shift is not None:
@@ -91,7 +92,7 @@ def group_norm(
         return {"eps": eps, "activation": activation, "scale": scale, "shift": shift}
 
     operands = x, layer.weight, layer.bias, scale, shift
-    return layer_tuning.run(ours, theirs, operands, ("group", groups, activation, dtype, reorders), lambda: True)
+    return layer_tuning.run(ours, theirs, operands, ("group", groups, activation, dtype, order), lambda: True)
 
 
 def rms_norm(
@@ -118,14 +119,12 @@ def rms_norm(
 
 def _as_images(self: Any, input: Tensor) -> Tensor:
     """PyTorch's batch norm has channels-last kernels only for images."""
-    if not is_compiling() and _gains(input):
-        # After an ordinary view of the result, an activation in place would have to copy its gradient.
-        return INTERNALS.untracked_view(nn.BatchNorm3d.forward(self, input.flatten(2, 3)), input.shape)
-    if input.ndim != 5:
-        raise ValueError(f"expected 5D input (got {input.ndim}D input)")
-    return nn.BatchNorm3d.forward(self, input)
+    if not _gains(input):
+        return regions.STOCK.call(nn.BatchNorm3d.forward, (self, input), {})
+    # After an ordinary view of the result, an activation in place would have to copy its gradient.
+    return INTERNALS.untracked_view(nn.BatchNorm3d.forward(self, input.flatten(2, 3)), input.shape)
 
 
 def _gains(x: Tensor) -> bool:
     is_large = type(x) is Tensor and x.is_cuda and x.ndim == 5 and x.numel() >= layer_tuning.FEWEST_ELEMENTS
-    return is_large and has_channels_last(x) and not regions.is_recording() and layer_tuning.can_serve([x])
+    return is_large and layer_tuning.can_serve([x]) and orders.of(x) == orders.LAST[5] and min(x.shape[1:]) > 1
