@@ -41,8 +41,7 @@ class Operation:
             return output
 
         self._op.register_autograd(backward, setup_context=save)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._with_gradient = type(f"gpurt_{self._name}", (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+        self._with_gradient = eager_function(self._name, forward, backward)
 
     def __call__(self, *inputs: Any) -> Any:
         tensors = [each for each in inputs if type(each) not in _NOT_TENSORS and isinstance(each, Tensor)]
@@ -51,6 +50,12 @@ class Operation:
         if (needed := _needs(tensors)) == "dispatcher":
             return self._registered(*inputs)
         return self._with_gradient(*inputs) if needed else self._kernel(*inputs)
+
+
+def eager_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The ``apply`` of an autograd Function with these two passes."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(f"gpurt_{name}", (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
 
 def operation(name: str, schema: str) -> Callable[[Callable[..., Any]], Operation]:

@@ -99,6 +99,13 @@ class Cursor {
     return found;
   }
 
+  // Keeps memory busy with the block's next step while its threads wait for each other in this one.
+  GPURT_INLINE void prefetch_after(const Step& step) const {
+    Step next = {step.thread, step.first_slot + step.thread.tiling.splits * kDepth};
+    auto at = addresses(next);
+    for_each_access(next, [&](int i, int held) { prefetch_to_l2(at.of[i][held]); });
+  }
+
   // Stores value(i, held, element) for each element.
   template <class Value>
   GPURT_INLINE void write(const Step& step, Value value) const {

@@ -160,7 +160,7 @@ def test_an_eager_training_step_under_autocast(torch_device, last, tracked):
     expected = F.conv3d(x.double(), w.double(), bias.double(), padding=1) + residual.double()
     with torch.autocast(x.device.type, torch.bfloat16):
         y = ops.conv3d(x, w, bias, padding=1, residual=residual)
-    assert y.grad_fn.name() == "_ConvolutionBackward"
+    assert y.grad_fn.name() == "gpurt_conv3d_stepBackward"
     dy = torch.randn(y.shape, device=x.device).bfloat16()
     wanted = torch.autograd.grad(expected, leaves, dy.double())
     for creates_graph in (False, True):

@@ -44,6 +44,7 @@ class _BackwardArguments(NamedTuple):
     bias: Parameter
 
 
+PREFETCH = True
 _FORWARD = Variant("norm/rms_forward.cu", "rms_forward", _ForwardArguments)
 _BACKWARD = Variant("norm/rms_backward.cu", "rms_backward", _BackwardArguments)
 
@@ -97,7 +98,7 @@ def _forward(
         walk, sums, passes = _plan(x, needs, setting, stream)
         defines = {"x": x.dtype, "y": y.dtype, **after.defines, **activations.defines(problem.activation)}
         for name in passes:
-            kernel = _FORWARD.also(**defines, biased=biased, pass_=name)
+            kernel = _FORWARD.also(**defines, biased=biased, pass_=name, prefetches=PREFETCH)
             walk.launch(stream, kernel, *map(walk.tensor, (y, kept, x)), sums, after.arguments, problem.eps)
 
 
@@ -117,7 +118,7 @@ def _backward(
         by_channel = views.new(stream, shape, dtypes.FLOAT32) if operands.weight or biased else None
         defines: dict[str, Any] = {"x": x.dtype, "y": dy.dtype, **activations.defines(problem.activation)}
         for name in passes:
-            kernel = _BACKWARD.also(**defines, biased=biased, pass_=name)
+            kernel = _BACKWARD.also(**defines, biased=biased, pass_=name, prefetches=PREFETCH)
             walk.launch(stream, kernel, *map(walk.tensor, (dx, dy, x, kept)), by_channel, sums, *parameters)
     if by_channel:
         portable.add_gradient_sums(results, by_channel, portable.ByGroup(), stream)
@@ -129,7 +130,9 @@ def _default_variants(target: Target) -> list[Variant]:
     for kernel, needs in ((folded, _forward_needs), (_BACKWARD.also(x=wide, y=wide), _backward_needs)):
         for channels_last in (True, False):
             block = blocks.choose(needs(channels_last, 8, 2, False), 128, Setting().depth, target.warp_size)
-            found.append(block.design.of(kernel.also(activation="silu", biased=False, pass_="only")))
+            found.append(
+                block.design.of(kernel.also(activation="silu", biased=False, pass_="only", prefetches=PREFETCH))
+            )
     return found
 
 

@@ -27,6 +27,8 @@ def run_layer(layer: nn.Module, fast: Forward, own: Forward, *operands: Any, par
             return own(layer, *operands)
         return tensors.call_unwrapped(functools.partial(run_layer, layer, fast, own, part=part), type(x), operands, {})
     if memo.is_idle(key := memo.key(layer, part, (x,))):
+        if part is None:
+            memo.note_idle(layer, x)
         return own(layer, *operands)
     given = [each for each in operands if each is not None]
     if not all(map(tensors.is_plain, given)) or not _is_ordinary(given):
@@ -60,6 +62,8 @@ class Body(NamedTuple):
                     return tensors.call_unwrapped(self.run, type(each), args, kwargs)
                 return self.own(*args, **kwargs)
         if memo.is_idle(key := memo.key(self.module, self.part, arguments)):
+            if not self.part and len(given) == len(arguments) == 1:
+                memo.note_idle(self.module, given[0])
             return regions.call_idle(self.own, args, kwargs)
         if not (modules := self.reached()) or not _is_ordinary(given):
             return self._run_outside(key, args, kwargs)

@@ -19,6 +19,7 @@ ORDERS: Bounded[Key, list[Order]] = Bounded(4096)  # those of PyTorch's results
 
 busy_calls = 0  # It counts the calls that were not idle, so that a container can tell whether it held any.
 _descriptions: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+_latest_idle: weakref.WeakKeyDictionary[nn.Module, Key] = weakref.WeakKeyDictionary()
 
 
 def key(module: nn.Module, part: Any, arguments: Iterable[Any]) -> Key:
@@ -50,7 +51,21 @@ def is_idle(key: Key) -> bool:
     return False
 
 
+def _exact_key(module: nn.Module, x: Tensor) -> Key:
+    return x.shape, x.dtype, x.requires_grad, module.training, torch.is_grad_enabled(), INTERNALS.has_autocast()
+
+
+def note_idle(module: nn.Module, x: Tensor) -> None:
+    _latest_idle[module] = _exact_key(module, x)
+
+
+def repeats_idle_call(module: nn.Module, x: Any) -> bool:
+    """A quicker test than a key, for models that are so small that the host's time is all of theirs."""
+    return (latest := _latest_idle.get(module)) is not None and type(x) is Tensor and latest == _exact_key(module, x)
+
+
 def forget(modules: Iterable[nn.Module]) -> None:
     """They may have changed since they were described."""
     for module in modules:
         _descriptions.pop(module, None)
+        _latest_idle.pop(module, None)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpurt.torch.accelerate import regions
+from gpurt.torch.accelerate import memo, regions
 from gpurt.torch.accelerate.regions import Forward
 from gpurt.torch.accelerate.switching import Switched
 from gpurt.torch.calls import INTERNALS
@@ -22,14 +22,22 @@ def override(stock: Any, name: str, eager: Forward, compiled: Forward | None = N
     # The method gets the original's globals, so it must find everything in its closure.
     is_compiling, frame_hook = torch.compiler.is_compiling, INTERNALS.frame_hook
     is_tracing: Forward = torch.jit.is_tracing  # type: ignore[attr-defined]
-    is_stock, switched = regions.is_stock, Switched
+    is_stock, call_idle, repeats_idle_call, switched = (
+        regions.is_stock,
+        regions.call_idle,
+        memo.repeats_idle_call,
+        Switched,
+    )
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             if compiled is not None:
                 return compiled(self, *args, **kwargs)
-        elif frame_hook() is None and not is_stock() and isinstance(self, switched) and not is_tracing():
-            return eager(self, *args, **kwargs)
+        elif not is_stock() and frame_hook() is None:
+            if args and repeats_idle_call(self, args[0]):
+                return call_idle(getattr(stock, name), (self, *args), kwargs)
+            if isinstance(self, switched) and not is_tracing():
+                return eager(self, *args, **kwargs)
         return getattr(stock, name)(self, *args, **kwargs)
 
     return {name: _disguised(method, getattr(stock, name))}

@@ -14,9 +14,10 @@ from gpurt.operands import activations
 from gpurt.operands.activations import Activation
 from gpurt.torch import calls
 from gpurt.torch.activations import in_pytorch as activate
-from gpurt.torch.operations import Operation, is_direct
+from gpurt.torch.operations import Operation, eager_function, is_direct, needs_only_autograd
 
 _OPERANDS = "Tensor x, Tensor? weight, Tensor? bias"
+_NEW = calls.IN_THEIR_OWN_ORDER
 
 
 class Norm:
@@ -52,6 +53,7 @@ class Norm:
         schema = f"(Tensor dy, Tensor statistics, {_OPERANDS}, {options}) -> Tensor[]"
         self._gradients = Operation(backward.name, schema, self._compute_gradients)
         self._gradients.fake(_fake_gradients)
+        self._eager_training = eager_function(self._name, self._eager_forward, self._eager_backward)
 
     def __call__(
         self, operands: tuple[Any, ...], axis: int, number: int, eps: float, activation: Any, out_dtype: Any
@@ -60,14 +62,14 @@ class Norm:
         x, weight, bias, scale, shift = operands
         if is_direct((x,), weight, bias, scale, shift):
             options = number, eps, activation, out_dtype, False, *self._last
-            return calls.run(self._forward, (*operands, calls.IN_THEIR_OWN_ORDER), options, None)
+            return calls.run(self._forward, (*operands, _NEW), options, None)
+        if scale is shift is None and x is not None and needs_only_autograd(x, weight, bias):
+            return self._eager_training(x, weight, bias, (number, eps, activation, out_dtype))
         is_tracked = calls.tensor(x, f"{self._name}: x").requires_grad
         for each in (weight, bias, scale, shift):
             if each is not None and calls.tensor(each, f"{self._name}: a weight, bias, scale or shift").requires_grad:
                 is_tracked = True
-        is_pair = isinstance(activation, tuple | list)
-        parts: Any = activations.checked(self._name, activation) if is_pair else (activation, None)
-        out_dtype = calls.as_dtype(out_dtype)
+        parts, out_dtype = _split(self._name, activation), calls.as_dtype(out_dtype)
         if not (is_tracked and torch.is_grad_enabled()):
             return self._inference(*operands, number, eps, *parts, out_dtype)
         if scale is None and shift is None:
@@ -76,18 +78,26 @@ class Norm:
         y = self((x, weight, bias, None, None), axis, number, eps, None, result_type)
         return finish(self._name, y, axis, scale, shift, activation).to(result_type)
 
+    def _eager_forward(self, ctx: Any, x: Tensor, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor:
+        """Autograd takes time for each argument and result, so this has fewer than the custom op."""
+        operands = x, weight, bias, None, None
+        y, statistics = calls.run(self._forward, (*operands, _NEW), (*options, True, *self._last), None)
+        ctx.save_for_backward(*operands, statistics)
+        number, eps, activation, out_dtype = options
+        ctx.options = number, eps, *_split(self._name, activation), calls.as_dtype(out_dtype)
+        return y
+
+    def _eager_backward(self, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *self._through_kernels(ctx, dy, None)[:3], None
+
     def _compute(self, keeps_statistics: bool, *inputs: Any) -> Any:
         x, weight, bias, scale, shift, number, eps, name, slope, out_dtype = inputs
         options = number, eps, _joined(name, slope), out_dtype, keeps_statistics, *self._last
-        return self._forward((x, weight, bias, scale, shift, calls.IN_THEIR_OWN_ORDER), options, None)
+        return self._forward((x, weight, bias, scale, shift, _NEW), options, None)
 
     def _compute_gradients(self, *inputs: Any) -> list[Tensor]:
         number, eps, name, slope = inputs[5:]
-        return list(
-            self._backward(
-                (*inputs[:5], calls.IN_THEIR_OWN_ORDER), (number, eps, _joined(name, slope), *self._last), None
-            )
-        )
+        return list(self._backward((*inputs[:5], _NEW), (number, eps, _joined(name, slope), *self._last), None))
 
     def _through_kernels(self, ctx: Any, dy: Tensor | None, d_statistics: None) -> tuple[Tensor | None, ...]:
         if dy is None or torch.is_grad_enabled():  # The kernels' results have no gradients of their own.
@@ -109,6 +119,11 @@ class Norm:
         wanted: list[Any] = [each for each, needed in zip(saved, ctx.needs_input_grad, strict=False) if needed]
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=is_differentiated))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _split(op: str, activation: Any) -> Any:
+    """Its name and its slope, as the custom ops take them."""
+    return activations.checked(op, activation) if isinstance(activation, tuple | list) else (activation, None)
 
 
 def _joined(name: str | None, slope: float | None) -> Any:

@@ -98,10 +98,10 @@ def _convolve_indirectly(
         history, plan = None, plan.without("circular")._replace(upsample=[1, 1, 1])
     is_plain = history is None and residual is None and plan.activation is None and max(plan.upsample) == 1
     if needs_gradient or is_plain:
-        y = composed.finished(custom_ops.forward(x, w, bias, last, *plan.geometry), residual, plan)
+        y = composed.finished(custom_ops.forward(x, w, bias, last, *plan.geometry()), residual, plan)
     else:
         name, slope = plan.activation if isinstance(plan.activation, tuple) else (plan.activation, None)
-        y = custom_ops.fused(x, w, bias, history, residual, plan.upsample, name, slope, last, *plan.geometry)
+        y = custom_ops.fused(x, w, bias, history, residual, plan.upsample, name, slope, last, *plan.geometry())
     return y if out is None else out.copy_(y)
 
 

@@ -24,7 +24,7 @@ def _bind(options: Convolution) -> Callable[..., Any] | None:
     plan = resolve(options, w_shape=(1,) * 5)
     if "circular" in plan.modes:
         return None
-    given, upsample = keywords(*plan.geometry), shortest(plan.upsample)
+    given, upsample = keywords(*plan.geometry()), shortest(plan.upsample)
     # Only "same" depends on w's shape, and gpurt.conv3d works it out alike.
     padding = "same" if options.padding == "same" else given["padding"]
 

@@ -1,7 +1,6 @@
 """A convolution with gradients in a plain eager call: one node of autograd, and one call of gpurt in each pass."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from gpurt.ops.conv3d import training
 from gpurt.torch import calls
-from gpurt.torch.operations import is_direct
+from gpurt.torch.operations import eager_function, is_direct
 from gpurt.torch.ops.conv3d import custom_ops
 from gpurt.torch.ops.conv3d.options import Convolution, keywords, resolve
 from gpurt.torch.ops.relayout import has_channels_last
@@ -33,35 +32,33 @@ def _layer(options: Convolution, w_shape: torch.Size) -> tuple[training.Options,
     plan = resolve(options, w_shape)
     if "circular" in plan.modes or max(plan.upsample) > 1 or plan.activation:
         return None
-    return training.Options(**keywords(*plan.geometry)), plan.geometry
+    return training.Options(**keywords(*plan.geometry())), plan.geometry()
 
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, residual: Any, layer: Any, last: bool) -> Tensor:
-        fixed = w, bias, layer[0], custom_ops.precision(x), last
-        y, *cast = calls.run(training.FORWARD.call, (x, residual, calls.IN_THEIR_OWN_ORDER), fixed, None)
-        ctx.save_for_backward(x, cast[0] if cast else w)
-        ctx.rest = layer, w if cast else None, None if bias is None else bias.dtype
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, w), ((options, geometry), wide, bias_type), needed = ctx.saved_tensors, ctx.rest, ctx.needs_input_grad
-        own = w if wide is None else wide
-        found: Any = ()
-        if torch.is_grad_enabled() or not is_direct((dy, x, w)):
-            found = _through_custom_ops(dy, x, w if own is w else own.to(x.dtype), bias_type, geometry, needed)
-        elif needed[0] or needed[1] or needed[2]:
-            orders = has_channels_last(x) if needed[0] else None, has_channels_last(own) if needed[1] else None
-            wanted = training.Wanted(*orders, own.dtype, bias_type if needed[2] else None)
-            fixed = w, options, custom_ops.precision(x), wanted
-            found = calls.run(training.BACKWARD.call, (dy, x, calls.IN_THEIR_OWN_ORDER), fixed, None)
-        gradients = iter(found)
-        return *[next(gradients) if each else None for each in needed[:3]], dy if needed[3] else None, None, None
+def _forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, residual: Any, layer: Any, last: bool) -> Tensor:
+    fixed = w, bias, layer[0], custom_ops.precision(x), last
+    y, *cast = calls.run(training.FORWARD.call, (x, residual, calls.IN_THEIR_OWN_ORDER), fixed, None)
+    ctx.save_for_backward(x, cast[0] if cast else w)
+    ctx.rest = layer, w if cast else None, None if bias is None else bias.dtype
+    return y
 
 
-_apply: Callable[..., Tensor] = _Convolution.apply
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    (x, w), ((options, geometry), wide, bias_type), needed = ctx.saved_tensors, ctx.rest, ctx.needs_input_grad
+    own = w if wide is None else wide
+    found: Any = ()
+    if torch.is_grad_enabled() or not is_direct((dy, x, w)):
+        found = _through_custom_ops(dy, x, w if own is w else own.to(x.dtype), bias_type, geometry, needed)
+    elif needed[0] or needed[1] or needed[2]:
+        orders = has_channels_last(x) if needed[0] else None, has_channels_last(own) if needed[1] else None
+        wanted = training.Wanted(*orders, own.dtype, bias_type if needed[2] else None)
+        fixed = w, options, custom_ops.precision(x), wanted
+        found = calls.run(training.BACKWARD.call, (dy, x, calls.IN_THEIR_OWN_ORDER), fixed, None)
+    gradients = iter(found)
+    return *[next(gradients) if each else None for each in needed[:3]], dy if needed[3] else None, None, None
+
+
+_apply = eager_function("conv3d_step", _forward, _backward)
 
 
 def _through_custom_ops(dy: Tensor, x: Tensor, w: Tensor, bias_type: Any, geometry: Any, needed: Any) -> list[Tensor]:

@@ -37,7 +37,6 @@ class Resolved(NamedTuple):
     upsample: list[int]
     activation: Activation
 
-    @property
     def geometry(self) -> tuple[Any, ...]:
         """A schema has one string for the padding's mode, so different ones are joined by commas."""
         modes = self.modes
