@@ -18,7 +18,7 @@ from gpurt.dispatch.preferences import Preferences
 from gpurt.dispatch.protocol import A, Implementation, P
 from gpurt.dispatch.scripts import Call, Work
 from gpurt.dispatch.tuning import Candidate
-from gpurt.runtime import Queue
+from gpurt.runtime import Queue, StreamLike
 
 _CACHED_PLANS = 4096
 
@@ -50,8 +50,13 @@ class Op(Generic[P, A]):
         self.preferences: Preferences = leader.preferences if leader else Preferences(name, self.choices)
         self.plan = functools.lru_cache(maxsize=_CACHED_PLANS)(self._plan)
         self._names = f"{varying} {fixed}".split()
-        self.call = CallPath(self._prepare, self.preferences.unchecked).call
+        self.call = self.specialised()
         self.call_planned = CallPath(self._prepare_planned).call
+
+    def specialised(self, **options: Any) -> Callable[[Arguments, Arguments, StreamLike], Any]:
+        """Like ``call``, but with these of the fixed arguments given once, so that no call has to read them."""
+        names = [name for name in self._names if name not in options]
+        return CallPath(functools.partial(self._prepare, names, options), self.preferences.unchecked).call
 
     def request(self, impl: str | None) -> Request:
         if impl is None:
@@ -71,8 +76,8 @@ class Op(Generic[P, A]):
             settings.log().debug("%s", plan.explain())
         return plan
 
-    def _prepare(self, varying: Arguments, fixed: Arguments) -> Call:
-        arguments = dict(zip(self._names, (*varying, *fixed), strict=True))
+    def _prepare(self, names: list[str], options: dict[str, Any], varying: Arguments, fixed: Arguments) -> Call:
+        arguments = dict(zip(names, (*varying, *fixed), strict=True)) | options
         out, impl = arguments.pop("out"), arguments.pop("impl")
         return self._as_call(*self.describe(**arguments), self.request(impl), out)
 

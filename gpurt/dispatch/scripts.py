@@ -96,6 +96,7 @@ class Script:
         self.bind, self._device, (reads, writes, self._apart) = bind, device, roles
         self._given, self._kept, self._has_counters = writes, kept, has_counters
         self._new_tensor = tensors.maker(device) if makes_tensors else None
+        self._new_bytes = tensors.bytes_maker(device) if makes_tensors else None
         self._tensors = [index for index in reads + writes if type(arrays[index]) is not Array]
         self._tensor_reads = [index for index in reads if index in self._tensors]
         self._array_reads = [index for index in reads if index not in self._tensors]
@@ -146,7 +147,10 @@ class Script:
                 writes.append(memory := obtain(stream, nbytes, "a result", capturing))
                 parts.append(Array(View(memory, memory.address, shape, strides, dtype)))
                 addresses.append(memory.address)
-        if pieces and allocation.is_watched():
+        if pieces and self._new_bytes and stream is home and not stream.capture and allocation.is_pytorchs():
+            block = self._new_bytes(offsets[-1])  # PyTorch's allocator orders its reuse, so it needs no Memory.
+            addresses += map(block.data_ptr().__add__, offsets[:-1])
+        elif pieces and allocation.is_watched():
             writes += (separate := [obtain(stream, nbytes) for nbytes in pieces])
             addresses += [memory.address for memory in separate]
         elif pieces:

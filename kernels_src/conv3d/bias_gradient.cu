@@ -1,6 +1,7 @@
 // Sums dy over its pixels. A block has `across` threads along the channels, and the rest along a line of pixels.
 // `splits` blocks interleave their steps over the same channels, and each writes a partial sum.
 #include "gpurt/prelude.cuh"
+#include "gpurt/vendor/fast_math.cuh"
 
 using namespace gpurt;
 using T = GPURT_TYPE;
@@ -14,7 +15,7 @@ struct Lines {
   i64 extents[kAxes], strides[kAxes], channel_stride;  // fastest first
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, 3)
 bias_gradient(GPURT_OUT* partials, i64 partial_stride, Lines dy, u64 steps, int channels, int across, int splits) {
   __shared__ float sums[kChannels][kThreads];
   int split = blockIdx.x % splits, down = kThreads / across;
@@ -38,7 +39,7 @@ bias_gradient(GPURT_OUT* partials, i64 partial_stride, Lines dy, u64 steps, int 
     float part[kChannels] = {};  // summing each step separately reduces the rounding error
 #pragma unroll
     for (int i = 0; i < kInFlight * kChannels * kPixels; ++i) {
-      part[i % kChannels] += convert<float>(read[i / (kChannels * kPixels)].items[i % (kChannels * kPixels)]);
+      part[i % kChannels] += fast_widen(read[i / (kChannels * kPixels)].items[i % (kChannels * kPixels)]);
     }
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) total[c] += part[c];

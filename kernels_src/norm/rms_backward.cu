@@ -32,7 +32,11 @@ GPURT_TILED rms_backward(Tiling tiling, Tensor<X> dx, Tensor<const Y> dy, Tensor
       if (GPURT_PREFETCHES) xs.prefetch_after(step), dys.prefetch_after(step);
       PerPixel rstds = {}, products = {};
       auto at = all_rstds.addresses(step);
-      for_each_pixel(rstds, step, [&](float& rstd, int i, int e) { rstd = at.of[i][0][e]; });
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        using Run = Vector<float, kPixels>;
+        if (step.has(i)) reinterpret_cast<Run&>(rstds(i, 0)) = *reinterpret_cast<const Run*>(at.of[i][0]);
+      }
 
       float g[kDepth][kHeld][kRun];
       for_each_element(step, [&](int i, int held, int e) GPURT_INLINED {

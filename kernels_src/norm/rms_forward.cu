@@ -15,7 +15,7 @@ GPURT_TILED rms_forward(Tiling tiling, Tensor<Y> y, Tensor<float> kept, Tensor<c
     for_each_step<kOrder>(thread, [&](const Step& step) GPURT_INLINED {
       Fragment<X> values = xs.read(step);
       auto modulations = finisher.read(step);
-      if (GPURT_PREFETCHES) xs.prefetch_after(step);
+      if (kChannelsLast) xs.prefetch_after(step);  // With the channels first it costs more than it gains.
       PerPixel squares = {}, rstds;
       for_each_element(step, [&](int i, int held, int e) {
         squares(i, e) += values(i, held, e) * values(i, held, e);

@@ -20,10 +20,8 @@ struct Access {
       return bit_cast<float>(i % 2 ? stored.items[i / 2] & 0xffff0000u : stored.items[i / 2] << 16);
     } else if constexpr (kIsPacked) {
       return fast_widen(f16{u16(stored.items[i / 2] >> i % 2 * 16)});
-    } else if constexpr (is_same<T, f16>) {
-      return fast_widen(stored.items[i]);
     } else {
-      return convert<float>(stored.items[i]);
+      return fast_widen(stored.items[i]);
     }
   }
 };

@@ -170,6 +170,19 @@ def test_an_eager_training_step_under_autocast(torch_device, last, tracked):
         assert [each.dtype for each in found] == [each.dtype for each in leaves]
 
 
+@pytest.mark.parametrize("creates_graph", [False, True])
+def test_a_transposed_training_step_under_autocast(torch_device, creates_graph):
+    shapes, options = ((2, 8, 3, 3, 4), (8, 8, 2, 3, 2), (16,)), {"stride": 2, "output_padding": (0, 1, 0), "groups": 2}
+    leaves = [torch.randn(shape, device=torch_device).bfloat16().float().requires_grad_() for shape in shapes]
+    expected = F.conv_transpose3d(*(each.double() for each in leaves), **options)
+    with torch.autocast(torch_device.type, torch.bfloat16):
+        y = ops.conv_transpose3d(*leaves, **options)
+    assert y.grad_fn.name() == "gpurt_conv3d_stepBackward"
+    found = torch.autograd.grad(y, leaves, dy := torch.randn_like(y), create_graph=creates_graph)
+    for got, exact in zip((y, *found), (expected, *torch.autograd.grad(expected, leaves, dy.double())), strict=True):
+        assert (got.double() - exact).norm() < 2**-8 * exact.norm()
+
+
 def test_a_gradient_penalty_under_autocast_reaches_the_wide_weights(torch_device):
     x, w = (each.bfloat16().float().requires_grad_() for each in operands(torch_device)[:2])
 

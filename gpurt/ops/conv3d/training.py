@@ -19,10 +19,10 @@ _CHANNELS_LAST = (0, 2, 3, 4, 1)
 
 
 class Options(Constant):
-    """A layer's keywords for conv3d. Make each once."""
+    """A layer's keywords for conv3d. A transposed layer is that convolution's data gradient. Make each once."""
 
-    def __init__(self, **keywords: Any) -> None:
-        self.keywords = keywords
+    def __init__(self, is_transposed: bool, **keywords: Any) -> None:
+        self.is_transposed, self.keywords = is_transposed, keywords
 
 
 class Wanted(NamedTuple):
@@ -43,8 +43,8 @@ def _views(**given: Any) -> dict[str, View]:
 
 
 def _run(op: Op[Any, Any], out: View, stream: Queue, *operands: Any, **options: Any) -> None:
+    described, arrays = op.describe(*operands, **options)
     if out.size:
-        described, arrays = op.describe(*operands, **options)
         op.choose(described, op.request(None), stream).runner(arrays, out, stream)
 
 
@@ -55,12 +55,16 @@ def _call(inputs: dict[str, View], results: dict[str, ArrayOutput], out: Any, ru
 
 
 def _prepare_forward(varying: Arguments, fixed: Arguments) -> Call:
-    """It gives y, and then w in x's type if that differs. The backward pass reads the same copy."""
-    (x, residual, out), (w, bias, options, precision, is_last) = varying, fixed
+    """It gives y, and then w in x's type if that differs. The backward pass reads the same copy.
+
+    Only a transposed layer is told y's ``shape``.
+    """
+    (x, residual, shape, out), (w, bias, options, precision, is_last) = varying, fixed
     given, keywords = _views(x=x, w=w, bias=bias, residual=residual), {**options.keywords, "precision": precision}
     x, w, addends = given["x"], given["w"], (given.get("bias"), given.get("residual"))
-    specs: list[Any] = [Spec.of(x), Spec.dense(w.shape, x.dtype), *(each and Spec.of(each) for each in addends)]
-    shape = problem.checked(x.device, problem.Settings(**keywords).frozen(), *specs).output.shape
+    if not options.is_transposed:
+        specs: list[Any] = [Spec.of(x), Spec.dense(w.shape, x.dtype), *(each and Spec.of(each) for each in addends)]
+        shape = problem.checked(x.device, problem.Settings(**keywords).frozen(), *specs).output.shape
     results = {"y": _output(shape, x.dtype, is_last)}
     if w.dtype is not x.dtype:
         results["w"] = _output(w.shape, x.dtype, is_last=True)
@@ -68,7 +72,10 @@ def _prepare_forward(varying: Arguments, fixed: Arguments) -> Call:
     def run(parts: dict[str, View], stream: Queue) -> None:
         if "w" in parts:
             copies.copy(parts["w"], w, stream)
-        _run(CONV3D, parts["y"], stream, x, parts.get("w", w), *addends, **keywords)
+        if options.is_transposed:
+            _run(CONV3D_BACKWARD_DATA, parts["y"], stream, x, parts.get("w", w), shape, bias=addends[0], **keywords)
+        else:
+            _run(CONV3D, parts["y"], stream, x, parts.get("w", w), *addends, **keywords)
 
     return _call(given, results, out, run)
 
@@ -83,14 +90,17 @@ def _prepare_backward(varying: Arguments, fixed: Arguments) -> Call:
     if wanted.w_is_last is not None:
         results["dw"] = _output(w.shape, resolve(wanted.w_type), wanted.w_is_last)
     if wanted.bias_type is not None:
-        results["d_bias"] = ArrayOutput(w.shape[:1], resolve(wanted.bias_type))
+        results["d_bias"] = ArrayOutput(dy.shape[1:2], resolve(wanted.bias_type))
 
     def run(parts: dict[str, View], stream: Queue) -> None:
         shared = _with_channels_last(dy, stream) if "dx" in parts and "dw" in parts else dy
-        if dx := parts.get("dx"):
+        if (dx := parts.get("dx")) and options.is_transposed:
+            _run(CONV3D, dx, stream, shared, w, **keywords)
+        elif dx:
             _run(CONV3D_BACKWARD_DATA, dx, stream, shared, w, x.shape, **keywords)
         if dw := parts.get("dw"):
-            _run(CONV3D_BACKWARD_WEIGHT, dw, stream, x, shared, w.shape, out_dtype=dw.dtype, **keywords)
+            factors = (shared, x) if options.is_transposed else (x, shared)
+            _run(CONV3D_BACKWARD_WEIGHT, dw, stream, *factors, w.shape, out_dtype=dw.dtype, **keywords)
         if (d_bias := parts.get("d_bias")) and d_bias.size:
             bias_gradient.sum_pixels(shared.transpose(_CHANNELS_LAST), d_bias, stream)
 
@@ -106,9 +116,12 @@ def _with_channels_last(dy: View, stream: Queue) -> View:
     return copy
 
 
-def _gradient_preferences() -> tuple[Any, Any]:
-    return CONV3D_BACKWARD_DATA.preferences.unchecked(), CONV3D_BACKWARD_WEIGHT.preferences.unchecked()
+def _preferences() -> tuple[Any, ...]:
+    return (
+        CONV3D.preferences.unchecked(),
+        CONV3D_BACKWARD_DATA.preferences.unchecked(),
+        CONV3D_BACKWARD_WEIGHT.preferences.unchecked(),
+    )
 
 
-FORWARD = CallPath(_prepare_forward, CONV3D.preferences.unchecked)
-BACKWARD = CallPath(_prepare_backward, _gradient_preferences)
+FORWARD, BACKWARD = CallPath(_prepare_forward, _preferences), CallPath(_prepare_backward, _preferences)

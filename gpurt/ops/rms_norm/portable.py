@@ -10,7 +10,7 @@ from gpurt.families.norms.problem import NormOperands, NormProblem
 from gpurt.families.norms.structs import Parameter
 from gpurt.families.norms.tiles import Setting, Tensor, Tiling, Walk
 from gpurt.jit.build import Variant
-from gpurt.operands import activations
+from gpurt.operands import Spec, activations
 from gpurt.ops.rms_norm import blocks
 from gpurt.ops.rms_norm.blocks import Needs
 from gpurt.runtime import Queue, View, views
@@ -98,7 +98,7 @@ def _forward(
         walk, sums, passes = _plan(x, needs, setting, stream)
         defines = {"x": x.dtype, "y": y.dtype, **after.defines, **activations.defines(problem.activation)}
         for name in passes:
-            kernel = _FORWARD.also(**defines, biased=biased, pass_=name, prefetches=PREFETCH)
+            kernel = _FORWARD.also(**defines, biased=biased, pass_=name)
             walk.launch(stream, kernel, *map(walk.tensor, (y, kept, x)), sums, after.arguments, problem.eps)
 
 
@@ -113,6 +113,7 @@ def _backward(
     parameters = Parameter.of(operands.weight), Parameter.of(operands.bias)
     with axes.writable(results["dx"], stream) as dx:
         run = longest_run(*((each, axes.contiguous) for each in (x, dy, dx)))
+        run = run if axes.channels_last or Spec.of(kept).is_chunked(1) else 1  # A run of pixels has as many statistics.
         walk, sums, passes = _plan(x, _backward_needs(axes.channels_last, run, x.itemsize, biased), setting, stream)
         shape = x.shape[0] * walk.tiling.splits, x.shape[2], 2
         by_channel = views.new(stream, shape, dtypes.FLOAT32) if operands.weight or biased else None

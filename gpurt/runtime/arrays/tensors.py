@@ -28,9 +28,16 @@ def device_of(tensor: Any) -> Device:
 
 def maker(device: Device) -> Callable[..., Any]:
     """A function that gives an uninitialised tensor of a shape, strides in elements, and ``dtype=``."""
+    return functools.partial(sys.modules["torch"].empty_strided, device=_theirs(device))
+
+
+def bytes_maker(device: Device) -> Callable[[int], Any]:
     torch = sys.modules["torch"]
-    where = torch.device("cpu") if device.internal.is_host else torch.device("cuda", device.index)
-    return functools.partial(torch.empty_strided, device=where)
+    return functools.partial(torch.empty, dtype=torch.uint8, device=_theirs(device))
+
+
+def _theirs(device: Device) -> Any:
+    return sys.modules["torch"].device(*(["cpu"] if device.internal.is_host else ["cuda", device.index]))
 
 
 def dtype_of(tensor: Any) -> DType:

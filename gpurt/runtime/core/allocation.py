@@ -47,6 +47,11 @@ def is_watched() -> bool:
     return PROVIDER.get() not in (None, TORCH.allocate) or REDZONES.get() is not None
 
 
+def is_pytorchs() -> bool:
+    """Whether memory is to come straight from PyTorch's allocator, as it does for gpurt.torch."""
+    return PROVIDER.get() == TORCH.allocate and REDZONES.get() is None
+
+
 def obtain(stream: StreamState, nbytes: int, purpose: str = "scratch", capturing: bool | None = None) -> Memory:
     """Memory for a result or for scratch, from the user's allocator if there is one, and guarded within redzones.
 

@@ -68,7 +68,7 @@ class Body(NamedTuple):
         if not (modules := self.reached()) or not _is_ordinary(given):
             return self._run_outside(key, args, kwargs)
         if key not in memo.REHEARSED and trials.can_time(given[0]):
-            if trials.rehearse(self.module, self.fast, args, kwargs, given[0].device):
+            if trials.rehearse(self.module, self.fast, self.own, args, kwargs, given[0].device):
                 memo.IDLE[key] = True
                 return regions.call_idle(self.own, args, kwargs)
             memo.REHEARSED[key] = True

@@ -14,7 +14,7 @@ from gpurt.dispatch.ahead import compiling_ahead
 from gpurt.errors import GpurtError
 from gpurt.torch import calls
 from gpurt.torch.accelerate import availability, memo, regions, tensors, trials
-from gpurt.torch.accelerate.regions import Mode
+from gpurt.torch.accelerate.regions import Mode, Region
 
 Layer: TypeAlias = Callable[..., Tensor]  # of the operands, the first of which is x
 Operands: TypeAlias = Sequence[Tensor | None]
@@ -31,12 +31,16 @@ def run(ours: Layer, theirs: Layer, operands: Operands, options: Any, guess: Cal
 
     ``guess`` says whether gpurt is likely to win, for when nothing may be timed.
     """
-    region, given = regions.current(), [each for each in operands if each is not None]
-    if region.mode is Mode.PROVING or not can_serve(given):
+    region = regions.current()
+    if region.mode is Mode.PROVING:
         return theirs(*operands)
-    if given[0].is_cuda and max(map(Tensor.numel, given)) < FEWEST_ELEMENTS:
-        return run_lost(theirs, operands)
-    key = _key(given, options)
+    key = _key(operands, options, region)
+    if key not in CHOICES:  # The key holds all that these two tests read.
+        given = [each for each in operands if each is not None]
+        if not can_serve(given):
+            return theirs(*operands)
+        if given[0].is_cuda and max(map(Tensor.numel, given)) < FEWEST_ELEMENTS:
+            CHOICES[key] = 0.0
     try:
         gain_ms = CHOICES[key] if key in CHOICES else _weigh(ours, theirs, operands, key, guess)
         if gain_ms is not None and gain_ms > OVERHEAD_MS:
@@ -66,9 +70,13 @@ def can_serve(given: Sequence[Tensor]) -> bool:
     return device.type in ("cpu", "cuda") and not calls.is_transformed(*given)
 
 
-def _key(given: Sequence[Tensor], options: Any) -> memo.Key:
-    x, forms = given[0], [(each.requires_grad, each.ndim > 1 and each.stride(1) == 1) for each in given]
-    return options, x.shape[1], memo.kind(x), memo.settings(), *forms
+def _key(operands: Any, options: Any, region: Region) -> memo.Key:
+    """A region's code cannot change its settings, and no transform is acting on it."""
+    region.settings = region.settings or memo.settings()
+    x, key = operands[0], [options, region.settings]
+    for each in operands:
+        key += (None,) if each is None else (type(each), each.dtype, each.layout, each.get_device(), each.requires_grad)
+    return *key, x.shape[1], x.stride(1) == 1, *memo.kind(x)
 
 
 def _weigh(ours: Layer, theirs: Layer, operands: Any, key: memo.Key, guess: Callable[[], bool]) -> float | None:

@@ -85,8 +85,12 @@ def group_norm(
         if scale is not None or shift is not None:
             return by_groups.in_pytorch(x, groups, weight, bias, **options(scale, shift))
         if is_instance:
-            return activations.in_pytorch(activation, functional.instance_norm(x, None, None, weight, bias, eps=eps))
-        return activations.in_pytorch(activation, functional.group_norm(x, groups, weight, bias, eps))
+            y = activations.in_pytorch(activation, functional.instance_norm(x, None, None, weight, bias, eps=eps))
+        else:
+            y = activations.in_pytorch(activation, functional.group_norm(x, groups, weight, bias, eps))
+        # PyTorch's norms put the channels first, for which the layers after them in a region would pay.
+        is_inner = order is None and x.ndim in orders.LAST and x.stride(1) == 1
+        return orders.channels_last(y) if is_inner and x.numel() >= layer_tuning.FEWEST_ELEMENTS else y
 
     def options(scale: Any, shift: Any) -> dict[str, Any]:
         return {"eps": eps, "activation": activation, "scale": scale, "shift": shift}

@@ -33,7 +33,7 @@ def override(stock: Any, name: str, eager: Forward, compiled: Forward | None = N
         if is_compiling():
             if compiled is not None:
                 return compiled(self, *args, **kwargs)
-        elif not is_stock() and frame_hook() is None:
+        elif frame_hook() is None and not is_stock():
             if args and repeats_idle_call(self, args[0]):
                 return call_idle(getattr(stock, name), (self, *args), kwargs)
             if isinstance(self, switched) and not is_tracing():

@@ -23,12 +23,13 @@ class Mode(enum.Enum):
 
 
 class Region:
-    __slots__ = ("mode", "order", "saved_ms")
+    __slots__ = ("mode", "order", "saved_ms", "settings")
 
     def __init__(self, mode: Mode, order: Order | None = None) -> None:
         self.mode = mode
         self.order = order  # If the region is one layer, this is the order in which to write its result.
         self.saved_ms = 0.0  # Only a layer that has been weighed against PyTorch's adds to it, or takes from it.
+        self.settings: tuple[Any, ...] = ()  # Its first layer reads them, for all.
 
     def call(self, function: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = CURRENT.set(self)

@@ -1,6 +1,8 @@
 """Runs that only find something out. They leave no trace in the model, its arguments or PyTorch's state."""
 
 import contextlib
+import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,15 +38,34 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def rehearse(module: nn.Module, fast: Forward, args: Any, kwargs: Any, device: torch.device) -> bool:
-    """Run it once to compile its kernels together, and again to time its layers. Return whether gpurt loses."""
+def rehearse(module: nn.Module, fast: Forward, own: Forward, args: Any, kwargs: Any, device: torch.device) -> bool:
+    """Run it once to compile its kernels together, and again to time its layers. Return whether gpurt loses.
+
+    The layers' gains leave out what lies between them. So unless they are large, whole passes are timed too.
+    """
     with contextlib.suppress(Exception):  # The real call raises it again, unless it came from the trial.
         for mode, ahead in ((Mode.COMPILING, compiling_ahead), (Mode.FAST, contextlib.nullcontext)):
             with ahead():
                 _run(region := Region(mode), module, fast, args, kwargs, device)
             if region.saved_ms < 0:
                 return True
+        if 0 < region.saved_ms < math.inf:  # Otherwise no layer was timed.
+            our_ms = wall_ms(Region(Mode.FAST), module, fast, args, kwargs, device)
+            return region.saved_ms < our_ms and wall_ms(regions.STOCK, module, own, args, kwargs, device) < our_ms
     return False
+
+
+def wall_ms(region: Region, module: nn.Module, forward: Forward, args: Any, kwargs: Any, device: torch.device) -> float:
+    """The shorter of two passes, since the first may plan."""
+
+    def timed(*args: Any, **kwargs: Any) -> float:
+        (stream := torch.cuda.current_stream(device)).synchronize()
+        began = time.perf_counter()
+        forward(*args, **kwargs)
+        stream.synchronize()
+        return 1e3 * (time.perf_counter() - began)
+
+    return min(_run(region, module, timed, args, kwargs, device) for _ in range(2))
 
 
 def observe_orders(module: nn.Module, own: Forward, args: Any, kwargs: Any, device: torch.device) -> list[Order]:

@@ -60,4 +60,4 @@ def _fake_statistics(x: Tensor, groups: int) -> Tensor:
     return x.new_empty((*x.shape[:1], max(groups, 0), 2), dtype=torch.float32)
 
 
-_NORM = norms.Norm(GROUP_NORM, BACKWARD, "groups", (ANY_RANK, None), in_pytorch, _fake_statistics)
+_NORM = norms.Norm(GROUP_NORM, BACKWARD, "groups", {"layout": ANY_RANK, "impl": None}, in_pytorch, _fake_statistics)

@@ -1,11 +1,12 @@
 """What group_norm and rms_norm share on tensors: their custom ops, and their last steps in PyTorch's own."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gpurt.dispatch import Op
 from gpurt.families.norms.problem import check_modulation, memory_order
@@ -20,6 +21,15 @@ _OPERANDS = "Tensor x, Tensor? weight, Tensor? bias"
 _NEW = calls.IN_THEIR_OWN_ORDER
 
 
+class _Layer(NamedTuple):
+    """A norm's calls with their options given once, since the host's time limits a small layer."""
+
+    infer: Callable[..., Any]
+    train: Callable[..., Any]
+    differentiate: Callable[..., Any]
+    options: tuple[Any, ...]  # as the custom ops take them
+
+
 class Norm:
     """One norm's custom ops: for inference, for training, which keeps the statistics, and for the gradient.
 
@@ -32,12 +42,13 @@ class Norm:
         forward: Op[Any, Any],
         backward: Op[Any, Any],
         option: str,
-        last_options: tuple[Any, ...],
+        last_options: dict[str, Any],
         in_pytorch: Callable[..., Tensor],
         fake_statistics: Callable[[Tensor, int], Tensor],
     ) -> None:
         self._name, self._option, self._last, self._in_pytorch = forward.name, option, last_options, in_pytorch
-        self._forward, self._backward = forward.call, backward.call
+        self._op, self._gradient_op = forward, backward
+        self._cached_layer = functools.lru_cache(maxsize=1024)(self._new_layer)
         options = f"int {option}, float eps, str? activation, float? slope"
 
         schema = f"({_OPERANDS}, Tensor? scale, Tensor? shift, {options}, ScalarType? out_dtype) -> Tensor"
@@ -60,11 +71,11 @@ class Norm:
     ) -> Tensor:
         """``operands`` are x, weight, bias, scale and shift. ``axis`` is the channels', and ``number`` the option."""
         x, weight, bias, scale, shift = operands
-        if is_direct((x,), weight, bias, scale, shift):
-            options = number, eps, activation, out_dtype, False, *self._last
-            return calls.run(self._forward, (*operands, _NEW), options, None)
-        if scale is shift is None and x is not None and needs_only_autograd(x, weight, bias):
-            return self._eager_training(x, weight, bias, (number, eps, activation, out_dtype))
+        if type(number) is int and type(eps) is float and type(x) in calls.PLAIN and not is_compiling():
+            if is_direct((x,), weight, bias, scale, shift):
+                return calls.run(self._layer(number, eps, activation, out_dtype).infer, (*operands, _NEW), (), None)
+            if scale is shift is None and needs_only_autograd(x, weight, bias):
+                return self._eager_training(x, weight, bias, self._layer(number, eps, activation, out_dtype))
         is_tracked = calls.tensor(x, f"{self._name}: x").requires_grad
         for each in (weight, bias, scale, shift):
             if each is not None and calls.tensor(each, f"{self._name}: a weight, bias, scale or shift").requires_grad:
@@ -78,33 +89,49 @@ class Norm:
         y = self((x, weight, bias, None, None), axis, number, eps, None, result_type)
         return finish(self._name, y, axis, scale, shift, activation).to(result_type)
 
-    def _eager_forward(self, ctx: Any, x: Tensor, weight: Any, bias: Any, options: tuple[Any, ...]) -> Tensor:
+    def _layer(self, number: int, eps: float, activation: Any, out_dtype: Any) -> _Layer:
+        if activation is not None and type(activation) is not str:
+            activation = activations.checked(self._name, activation)
+        return self._cached_layer(number, eps, activation, calls.as_dtype(out_dtype))
+
+    def _new_layer(self, number: int, eps: float, activation: Any, out_dtype: Any) -> _Layer:
+        shared = {self._option: number, "eps": eps, "activation": activation, **self._last}
+        infer, train = (
+            self._op.specialised(**shared, out_dtype=out_dtype, keeps_statistics=each) for each in (False, True)
+        )
+        options = number, eps, *_split(self._name, activation), out_dtype
+        return _Layer(infer, train, self._gradient_op.specialised(**shared), options)
+
+    def _eager_forward(self, ctx: Any, x: Tensor, weight: Any, bias: Any, layer: _Layer) -> Tensor:
         """Autograd takes time for each argument and result, so this has fewer than the custom op."""
-        operands = x, weight, bias, None, None
-        y, statistics = calls.run(self._forward, (*operands, _NEW), (*options, True, *self._last), None)
-        ctx.save_for_backward(*operands, statistics)
-        number, eps, activation, out_dtype = options
-        ctx.options = number, eps, *_split(self._name, activation), calls.as_dtype(out_dtype)
+        y, statistics = calls.run(layer.train, (x, weight, bias, None, None, _NEW), (), None)
+        ctx.save_for_backward(x, weight, bias, None, None, statistics)
+        ctx.differentiate, ctx.options = layer.differentiate, layer.options
         return y
 
     def _eager_backward(self, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *self._through_kernels(ctx, dy, None)[:3], None
+        if torch.is_grad_enabled() or not is_direct((dy,)):
+            return *self._through_kernels(ctx, dy, None)[:3], None
+        x, weight, bias, _, _, statistics = ctx.saved_tensors
+        found = calls.run(ctx.differentiate, (dy, statistics, x, weight, bias, _NEW), (), None)
+        return *_by_operand(found, weight, bias), None
 
     def _compute(self, keeps_statistics: bool, *inputs: Any) -> Any:
-        x, weight, bias, scale, shift, number, eps, name, slope, out_dtype = inputs
-        options = number, eps, _joined(name, slope), out_dtype, keeps_statistics, *self._last
-        return self._forward((x, weight, bias, scale, shift, _NEW), options, None)
+        number, eps, name, slope, out_dtype = inputs[5:]
+        options = number, eps, _joined(name, slope), out_dtype, keeps_statistics, *self._last.values()
+        return self._op.call((*inputs[:5], _NEW), options, None)
 
     def _compute_gradients(self, *inputs: Any) -> list[Tensor]:
         number, eps, name, slope = inputs[5:]
-        return list(self._backward((*inputs[:5], _NEW), (number, eps, _joined(name, slope), *self._last), None))
+        options = number, eps, _joined(name, slope), *self._last.values()
+        return list(self._gradient_op.call((*inputs[:5], _NEW), options, None))
 
     def _through_kernels(self, ctx: Any, dy: Tensor | None, d_statistics: None) -> tuple[Tensor | None, ...]:
         if dy is None or torch.is_grad_enabled():  # The kernels' results have no gradients of their own.
             return self._through_pytorch(ctx, dy)
         x, weight, bias, _, _, statistics = ctx.saved_tensors
         found = self._gradients(dy, statistics, x, weight, bias, *ctx.options[:-1])
-        return found[0], None if weight is None else found[1], None if bias is None else found[-1], *[None] * 7
+        return *_by_operand(found, weight, bias), *[None] * 7
 
     def _through_pytorch(self, ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         if dy is None:
@@ -119,6 +146,10 @@ class Norm:
         wanted: list[Any] = [each for each, needed in zip(saved, ctx.needs_input_grad, strict=False) if needed]
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=is_differentiated))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _by_operand(gradients: Sequence[Tensor], weight: Any, bias: Any) -> tuple[Tensor | None, ...]:
+    return gradients[0], None if weight is None else gradients[1], None if bias is None else gradients[-1]
 
 
 def _split(op: str, activation: Any) -> Any:

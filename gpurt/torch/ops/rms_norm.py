@@ -51,4 +51,4 @@ def _fake_statistics(x: Tensor, axis: int) -> Tensor:
     return norms.empty(x, tuple(shape), torch.float32)
 
 
-_NORM = norms.Norm(RMS_NORM, BACKWARD, "axis", (None,), in_pytorch, _fake_statistics)
+_NORM = norms.Norm(RMS_NORM, BACKWARD, "axis", {"impl": None}, in_pytorch, _fake_statistics)

@@ -4,6 +4,8 @@
 
 #include "conv3d/hopper/problem.cuh"
 #include "gpurt/hopper/epilogue.cuh"
+#include "gpurt/vendor/addresses.cuh"
+#include "gpurt/vendor/fast_math.cuh"
 
 constexpr int kMTileAccs = kFilters / 2;
 
@@ -47,7 +49,7 @@ struct Destination {
 };
 
 GPURT_INLINE void add_pair(float* acc, Pair pair) {
-  acc[0] += convert<float>(pair.items[0]), acc[1] += convert<float>(pair.items[1]);
+  acc[0] += fast_widen(pair.items[0]), acc[1] += fast_widen(pair.items[1]);
 }
 
 // Starts bringing a pixel's residual into L2. The four threads that share the pixel take its lines in turn.
@@ -56,7 +58,7 @@ GPURT_INLINE void prefetch_residual(const Destination& to) {
 #pragma unroll
   for (int first = 0; first < kFilters; first += 4 * kLine) {
     int filter = first + lane_index() % 4 * kLine;
-    if (filter < to.filters) asm volatile("prefetch.global.L2 [%0];" :: "l"(&to.residual[filter]));
+    if (filter < to.filters) prefetch_to_l2(&to.residual[filter]);
   }
 }
 

@@ -89,7 +89,7 @@ GPURT_INLINE void begin_plane(TileAccumulator& acc, const Problem& problem, Tile
 #pragma unroll
   for (int i = 0; i < kMTileAccs; ++i) {
     int filter = smaller(tile.filter + Accumulator::n(i), problem.filters - 1);
-    float bias = GPURT_HAS_BIAS ? convert<float>(biases[filter * problem.strides.bias]) : 0;
+    float bias = GPURT_HAS_BIAS ? fast_widen(biases[filter * problem.strides.bias]) : 0;
     // Only one block of the split adds the bias. With a branch here, ptxas would serialise the wgmmas.
     if constexpr (kSplit > 1) bias = bit_cast<float>(bit_cast<u32>(bias) & -u32(blockIdx.x % kSplit == 0));
 #pragma unroll

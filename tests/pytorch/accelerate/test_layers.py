@@ -86,7 +86,7 @@ def test_a_batch_norm_trains_as_before(torch_device):
 @pytest.mark.parametrize("is_early", [False, True], ids=["after", "before"])
 def test_fp8_weights_work_under_autocast(torch_device, build, is_early):
     stock = build().to(torch_device)
-    ours, _ = pair(stock.to(torch.float8_e4m3fn) if is_early else stock)
+    ours, _ = pair(stock.to(torch.float8_e4m3fn) if is_early else stock, torch_device)
     for each in (ours, stock):
         each.to(torch.float8_e4m3fn)
     with torch.autocast(torch_device.type, torch.bfloat16), torch.no_grad():

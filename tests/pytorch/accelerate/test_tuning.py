@@ -120,6 +120,13 @@ def test_a_model_that_gains_nothing_soon_does_nothing_more(place, gains, build, 
     assert_near(ours(x), stock(x), 1e-6)
 
 
+@pytest.mark.parametrize(("their_ms", "layers"), [(9, 0), (11, 3)])
+def test_small_gains_count_only_if_the_whole_pass_is_faster(place, gains, their_ms, layers, monkeypatch):
+    gains(1)
+    monkeypatch.setattr(trials, "wall_ms", lambda region, *others: their_ms if region is regions.STOCK else 10)
+    assert_same(*pair(chain(), place), volume(place), layers=layers)
+
+
 def in_fp8(model, x):
     model.to(torch.float8_e4m3fn)(x)
     model.float()
@@ -131,7 +138,7 @@ def in_a_mode(model, x):
 
 
 @pytest.mark.parametrize("build", [conv, lambda: nn.Sequential(conv(), conv()), lambda: classifier()[3:]])
-@pytest.mark.parametrize("first", [in_fp8, in_a_mode, lambda model, x: torch.vmap(model)(x[None])])
+@pytest.mark.parametrize("first", [in_fp8, in_a_mode, lambda model, x: torch.func.jvp(model, (x,), (x,))])
 @torch.no_grad()
 def test_only_a_lost_race_makes_a_call_idle(place, gains, build, first, monkeypatch):
     gains(math.inf)

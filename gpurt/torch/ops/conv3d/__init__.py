@@ -12,11 +12,11 @@ from gpurt.torch import calls
 from gpurt.torch.operations import is_direct, needs_only_autograd
 from gpurt.torch.ops.conv3d import composed, custom_ops, direct, eager_training
 from gpurt.torch.ops.conv3d.composed import batched, in_pytorch
-from gpurt.torch.ops.conv3d.custom_ops import allows_tf32
+from gpurt.torch.ops.conv3d.custom_ops import precision
 from gpurt.torch.ops.conv3d.options import Convolution, Triple, frozen, resolve, triple
 from gpurt.torch.ops.relayout import CHANNELS_LAST, has_channels_last
 
-__all__ = ["Convolution", "allows_tf32", "conv3d", "conv_transpose3d", "convolve", "convolve_transposed", "in_pytorch"]
+__all__ = ["Convolution", "conv3d", "conv_transpose3d", "convolve", "convolve_transposed", "in_pytorch"]
 
 
 def conv3d(
@@ -65,10 +65,11 @@ def convolve(
         y = eager_training.convolve(x, w, bias, residual, options, last)
         if y is not None:
             return y
-    if not (is_direct((x, w), bias, history, residual) and x.ndim == w.ndim == 5 and (call := direct.bound(options))):
+    is_ready = is_direct((x, w), bias, history, residual) and x.ndim == w.ndim == 5
+    if not (is_ready and (call := direct.bound(options, precision(x)))):
         return _convolve_indirectly(x, w, bias, options, last, history, residual, out)
     target = out if out is not None else CHANNELS_LAST if last else calls.CONTIGUOUS
-    y = calls.run(call, x, w, bias, history, residual, target)
+    y = calls.run(call, (x, residual, history, target), (w, bias), None)
     return y if out is None else out
 
 
@@ -89,8 +90,8 @@ def _convolve_indirectly(
         return convolve(batch, w, bias, options, last, batched(history), batched(residual), batched(out))[0]
     x, plan = batch, resolve(options, w.shape)
     needs_gradient = _needs_gradient(x, w, bias, history, residual)
-    if out is not None and not needs_gradient and not is_compiling() and (call := direct.bound(options)):
-        calls.run(call, x, w, bias, history, residual, out)
+    if out is not None and not needs_gradient and not is_compiling() and (call := direct.bound(options, precision(x))):
+        calls.run(call, (x, residual, history, out), (w, bias), None)
         return out
 
     if needs_gradient or "circular" in plan.modes:
@@ -141,7 +142,8 @@ def conv_transpose3d(
 def convolve_transposed(input: Tensor, weight: Tensor, bias: Tensor | None, options: Any, last: bool) -> Tensor:
     """``options`` are conv_transpose3d's. The result has its channels last in memory if ``last``, and else first."""
     op, (stride, padding, output_padding, groups, dilation) = "conv_transpose3d", options
-    x, w = _operands(op, input, weight)
+    is_trained = torch.is_grad_enabled() and needs_only_autograd(input, weight, bias) and input.ndim == weight.ndim == 5
+    x, w = (input, weight) if is_trained else _operands(op, input, weight)
     steps, gaps = triple(f"{op}: stride", stride, 1), triple(f"{op}: dilation", dilation, 1)
     pads, extras = triple(f"{op}: padding", padding, 0), triple(f"{op}: output_padding", output_padding, 0)
     if x.shape[1] != w.shape[0]:
@@ -157,6 +159,11 @@ def convolve_transposed(input: Tensor, weight: Tensor, bias: Tensor | None, opti
     if any(unread):
         x = torch.nn.functional.pad(x, (0, unread[2], 0, unread[1], 0, unread[0]))
     shape = [x.shape[0], w.shape[1] * groups, *sizes]
+    if is_trained:
+        plain = Convolution(tuple(steps), tuple(pads), tuple(gaps), groups)
+        if (y := eager_training.convolve(x, w, bias, None, plain, last, tuple(shape))) is not None:
+            return y
+        x, w = _operands(op, x, w)
     result = custom_ops.backward_data(x, w, bias, shape, last, steps, pads, pads, gaps, groups, "zeros")
     return result if input.ndim == 5 else result[0]
 

@@ -17,12 +17,12 @@ from gpurt.torch.ops.relayout import CHANNELS_LAST, empty, has_channels_last
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups, str padding_mode"
 
 
-def allows_tf32() -> bool:
+def _allows_tf32() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
 def precision(x: Tensor) -> str:
-    return "tf32" if x.dtype is torch.float32 and x.is_cuda and allows_tf32() else "highest"
+    return "tf32" if x.dtype is torch.float32 and x.is_cuda and _allows_tf32() else "highest"
 
 
 def _run(op: Callable[..., Any], first: Tensor, second: Tensor, third: Any, last: bool, geometry: Any) -> Tensor:

@@ -14,54 +14,61 @@ from gpurt.torch.ops.conv3d.options import Convolution, keywords, resolve
 from gpurt.torch.ops.relayout import has_channels_last
 
 
-def convolve(x: Tensor, w: Tensor, bias: Any, residual: Any, options: Convolution, last: bool) -> Tensor | None:
-    """None if the options or the types need more than one call of gpurt."""
+def convolve(
+    x: Tensor, w: Tensor, bias: Any, residual: Any, options: Convolution, last: bool, shape: Any = None
+) -> Tensor | None:
+    """None if the options or the types need more than one call. Given the result's ``shape``, it is transposed."""
     try:
-        layer = _layer(options, w.shape)
+        layer = _layer(options, w.shape, shape is not None)
     except TypeError:  # If an option is wrong, the caller's other path says so again.
         return None
     dtype = calls.autocast_type(x)
     if not layer or calls.autocast_type(w) is not dtype or (residual is not None and residual.dtype is not dtype):
         return None
-    return _apply(x if x.dtype is dtype else x.to(dtype), w, bias, residual, layer, last)
+    return _apply(x if x.dtype is dtype else x.to(dtype), w, bias, residual, (layer, last, shape))
 
 
 @functools.lru_cache(maxsize=1024)
-def _layer(options: Convolution, w_shape: torch.Size) -> tuple[training.Options, tuple[Any, ...]] | None:
+def _layer(
+    options: Convolution, w_shape: torch.Size, is_transposed: bool
+) -> tuple[training.Options, tuple[Any, ...]] | None:
     """Its options as gpurt takes them, and as the custom ops do."""
     plan = resolve(options, w_shape)
     if "circular" in plan.modes or max(plan.upsample) > 1 or plan.activation:
         return None
-    return training.Options(**keywords(*plan.geometry())), plan.geometry()
+    return training.Options(is_transposed, **keywords(*plan.geometry())), plan.geometry()
 
 
-def _forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, residual: Any, layer: Any, last: bool) -> Tensor:
+def _forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, residual: Any, settings: Any) -> Tensor:
+    layer, last, shape = settings
     fixed = w, bias, layer[0], custom_ops.precision(x), last
-    y, *cast = calls.run(training.FORWARD.call, (x, residual, calls.IN_THEIR_OWN_ORDER), fixed, None)
+    y, *cast = calls.run(training.FORWARD.call, (x, residual, shape, calls.IN_THEIR_OWN_ORDER), fixed, None)
     ctx.save_for_backward(x, cast[0] if cast else w)
     ctx.rest = layer, w if cast else None, None if bias is None else bias.dtype
     return y
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (x, w), ((options, geometry), wide, bias_type), needed = ctx.saved_tensors, ctx.rest, ctx.needs_input_grad
+    (x, w), ((options, _), wide, bias_type), needed = ctx.saved_tensors, ctx.rest, ctx.needs_input_grad
     own = w if wide is None else wide
     found: Any = ()
     if torch.is_grad_enabled() or not is_direct((dy, x, w)):
-        found = _through_custom_ops(dy, x, w if own is w else own.to(x.dtype), bias_type, geometry, needed)
+        found = _through_custom_ops(dy, x, w if own is w else own.to(x.dtype), bias_type, ctx.rest[0], needed)
     elif needed[0] or needed[1] or needed[2]:
         orders = has_channels_last(x) if needed[0] else None, has_channels_last(own) if needed[1] else None
         wanted = training.Wanted(*orders, own.dtype, bias_type if needed[2] else None)
         fixed = w, options, custom_ops.precision(x), wanted
         found = calls.run(training.BACKWARD.call, (dy, x, calls.IN_THEIR_OWN_ORDER), fixed, None)
     gradients = iter(found)
-    return *[next(gradients) if each else None for each in needed[:3]], dy if needed[3] else None, None, None
+    return *[next(gradients) if each else None for each in needed[:3]], dy if needed[3] else None, None
 
 
 _apply = eager_function("conv3d_step", _forward, _backward)
 
 
-def _through_custom_ops(dy: Tensor, x: Tensor, w: Tensor, bias_type: Any, geometry: Any, needed: Any) -> list[Tensor]:
+def _through_custom_ops(dy: Tensor, x: Tensor, w: Tensor, bias_type: Any, layer: Any, needed: Any) -> list[Tensor]:
     """These have derivatives of their own, and can be traced."""
-    found = [custom_ops.derivative(by, geometry, x, w, dy) for by, each in zip("xw", needed, strict=False) if each]
+    options, geometry = layer
+    names, operands = (("dy", "w"), (dy, w, x)) if options.is_transposed else (("x", "w"), (x, w, dy))
+    found = [custom_ops.derivative(by, geometry, *operands) for by, each in zip(names, needed, strict=False) if each]
     return [*found, custom_ops.backward_bias(dy, bias_type)] if needed[2] else found
