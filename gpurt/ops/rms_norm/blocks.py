@@ -9,7 +9,7 @@ from gpurt.layout import ceil_div, next_power_of_two, round_up
 
 _MOST_HELD = 8
 _SUMMING_REGISTERS = 14  # for adding up over the channels, and for the statistics
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_SECTOR_BYTES, LINE_BYTES = 32, 128
 
 
 class Needs(NamedTuple):
@@ -71,5 +71,5 @@ def _across_rows(needs: Needs, channels: int) -> tuple[int, int, int]:
     for threads, least_bytes in ((THREADS, 2 * _SECTOR_BYTES), (2 * THREADS, _SECTOR_BYTES)):
         if threads // across * access_bytes >= least_bytes:
             return ceil_div(channels, across), across, threads // across
-    down = _LINE_BYTES // access_bytes
+    down = LINE_BYTES // access_bytes
     return needs.most_held, THREADS // down, down
