@@ -38,6 +38,8 @@ class TorchInternals:
         self.has_dispatch_mode = _find(torch, "_C._len_torch_dispatch_stack", lambda: True)
         self.has_transform = _find(torch, "_C._are_functorch_transforms_active", lambda: True)
         self.has_profiler = _find(torch, "_C._autograd._profiler_enabled", lambda: True)
+        # Whether it is a batch of gradients from is_grads_batched. Without this, such a gradient is a TypeError.
+        self.is_batched = _find(torch, "_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
         self.saved_tensor_hooks = _find(torch, "_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
         # The public attribute takes ten times longer.
         self.precision = _find(
@@ -99,6 +101,11 @@ def uses_attention_interface(model: Any) -> bool:
 def causal_padding(layer: Any) -> tuple[int, ...] | None:
     """What diffusers' WanCausalConv3d gives to ``pad``. The fallback is None, and the layer then pads for itself."""
     return getattr(layer, "_padding", None)
+
+
+def explicit_padding(layer: Any) -> list[int] | None:
+    """What PyTorch's convolution gives to ``pad`` in a mode other than zeros. The fallback is None."""
+    return getattr(layer, "_reversed_padding_repeated_twice", None)
 
 
 def diffusers_hook_links(module: Any) -> list[Any]:

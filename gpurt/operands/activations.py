@@ -26,7 +26,7 @@ def checked(op: str, given: Any) -> Activation:
         raise TypeError(f"{op}: the slope of {_LEAKY} must be a number, not {type(slope).__name__}")
     if not abs(float(slope)) <= _LARGEST_SLOPE:
         raise ValueError(f"{op}: the slope of {_LEAKY} is {slope}, and must be finite in float32")
-    return _LEAKY, float(slope)
+    return _LEAKY, float(slope) or 0.0  # As a key, -0.0 would pass for 0.0.
 
 
 def defines(activation: Activation) -> dict[str, str]:

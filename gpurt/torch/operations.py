@@ -47,7 +47,7 @@ class Operation:
         tensors = [each for each in inputs if type(each) not in _NOT_TENSORS and isinstance(each, Tensor)]
         if INTERNALS.may_have_tangents(tensors):  # A custom op would drop them in silence.
             raise NotImplementedError(f"{self._name}: gpurt has no forward-mode derivatives")
-        if (needed := _needs(tensors)) == "dispatcher":
+        if (needed := _needs(tensors)) == "dispatcher" or any(map(INTERNALS.is_batched, tensors)):
             return self._registered(*inputs)
         return self._with_gradient(*inputs) if needed else self._kernel(*inputs)
 

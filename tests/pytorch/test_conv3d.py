@@ -194,3 +194,25 @@ def test_a_gradient_penalty_under_autocast_reaches_the_wide_weights(torch_device
         y = ops.conv3d(x, w)
     expected = penalty(F.conv3d(x.double(), w.double()))
     assert (penalty(y) - expected).norm() < 2**-6 * expected.norm()
+
+
+def test_a_wrong_option_is_not_taken_for_an_equal_right_one():
+    x, w = operands("cpu")[:2]
+    ops.conv3d(x, w, activation=("leaky_relu", 1.0))
+    with pytest.raises(TypeError, match="must be a number"):
+        ops.conv3d(x, w, activation=("leaky_relu", True))
+    with pytest.raises(TypeError, match="groups must be an integer"):
+        ops.conv_transpose3d(x.requires_grad_(), w, dilation=3, groups=1.0)
+    assert_close(ops.conv_transpose3d(x, w, dilation=3), F.conv_transpose3d(x, w, dilation=3))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_under_autocast_the_weights_may_change_between_the_passes(torch_device, create_graph):
+    x, w = (each.requires_grad_() for each in operands(torch_device)[:2])
+    with torch.autocast(torch_device.type, torch.bfloat16):
+        y = ops.conv3d(x, w).float().sum()
+    (expected,) = torch.autograd.grad(y, x, retain_graph=True)
+    with torch.no_grad():
+        w *= 3
+    (found,) = torch.autograd.grad(y, x, create_graph=create_graph)
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)

@@ -135,4 +135,6 @@ def _restored(result: Any, wanted: list[Order]) -> Any:
 
 
 def _arranged_gradient(order: Order, gradient: Tensor | None) -> Tensor | None:
-    return gradient if gradient is None or calls.is_transformed(gradient) else orders.arranged(gradient, order)
+    if gradient is None or calls.is_transformed(gradient) or INTERNALS.is_batched(gradient):
+        return gradient
+    return orders.arranged(gradient, order)

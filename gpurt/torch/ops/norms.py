@@ -110,7 +110,7 @@ class Norm:
         return y
 
     def _eager_backward(self, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or not is_direct((dy,)):
+        if torch.is_grad_enabled() or not is_direct((dy,)) or calls.INTERNALS.is_batched(dy):
             return *self._through_kernels(ctx, dy, None)[:3], None
         x, weight, bias, _, _, statistics = ctx.saved_tensors
         found = calls.run(ctx.differentiate, (dy, statistics, x, weight, bias, _NEW), (), None)
@@ -127,7 +127,8 @@ class Norm:
         return list(self._gradient_op.call((*inputs[:5], _NEW), options, None))
 
     def _through_kernels(self, ctx: Any, dy: Tensor | None, d_statistics: None) -> tuple[Tensor | None, ...]:
-        if dy is None or torch.is_grad_enabled():  # The kernels' results have no gradients of their own.
+        """The kernels' results have no gradients of their own, and vmap cannot loop over an op that gives a list."""
+        if dy is None or torch.is_grad_enabled() or _may_be_batch(dy):
             return self._through_pytorch(ctx, dy)
         x, weight, bias, _, _, statistics = ctx.saved_tensors
         found = self._gradients(dy, statistics, x, weight, bias, *ctx.options[:-1])
@@ -146,6 +147,10 @@ class Norm:
         wanted: list[Any] = [each for each, needed in zip(saved, ctx.needs_input_grad, strict=False) if needed]
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=is_differentiated))
         return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _may_be_batch(dy: Tensor) -> bool:
+    return not is_compiling() and (calls.INTERNALS.has_transform() or calls.INTERNALS.is_batched(dy))
 
 
 def _by_operand(gradients: Sequence[Tensor], weight: Any, bias: Any) -> tuple[Tensor | None, ...]:

@@ -61,3 +61,16 @@ def test_one_threads_region_does_not_cover_anothers_call(torch_device):
     with ThreadPoolExecutor(3) as pool:
         for found, wanted in zip(pool.map(lambda call: call(x), calls), expected, strict=True):
             assert_near(found, wanted, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("by_vmap", [False, True])
+def test_a_batch_of_gradients_goes_back_at_once(torch_device, by_vmap):
+    def batch(model):
+        y = model(2 * x)
+        back = functools.partial(torch.autograd.grad, y, [x, *model.parameters()], retain_graph=True)
+        return torch.vmap(back)(seeds) if by_vmap else back(seeds, is_grads_batched=True)
+
+    x, seeds = volume(torch_device, requires_grad=True), torch.stack([volume(torch_device) for _ in range(2)])
+    for found, expected in zip(*map(batch, pair(chain(), torch_device)), strict=True):
+        assert_near(found, expected, 1e-4)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from gpurt.layout import as_int
+from gpurt.operands import activations
 from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.torch import calls
@@ -38,10 +40,13 @@ def conv3d(
 
     ``input`` is [n, c, d, h, w] or lacks n, and ``weight`` is [k, c / groups, z, y, x]. Bad shapes are a ValueError.
     The keywords, and (before, after) pairs in ``padding``, are as in ``gpurt.conv3d``, and ``padding_mode`` may also be
-    "circular". Without gradients they are fused into the convolution, and with them they are PyTorch's own ops.
+    "circular". Without gradients they are all fused into the convolution. With gradients, ``history``, ``upsample`` and
+    ``activation`` are PyTorch's own ops.
     """
     if not type(stride) is type(padding) is type(dilation) is type(groups) is type(upsample) is int:
         stride, padding, dilation, groups, upsample = map(frozen, (stride, padding, dilation, groups, upsample))
+    if activation is not None and type(activation) is not str:  # As a key, a slope of True would pass for 1.0.
+        activation = activations.checked("conv3d", activation)
     options = Convolution(stride, padding, dilation, groups, padding_mode, upsample, activation)
     return convolve(input, weight, bias, options, _either_has_channels_last(input, weight), history, residual)
 
@@ -142,6 +147,7 @@ def conv_transpose3d(
 def convolve_transposed(input: Tensor, weight: Tensor, bias: Tensor | None, options: Any, last: bool) -> Tensor:
     """``options`` are conv_transpose3d's. The result has its channels last in memory if ``last``, and else first."""
     op, (stride, padding, output_padding, groups, dilation) = "conv_transpose3d", options
+    groups = groups if type(groups) is int else as_int(groups, f"{op}: groups")
     is_trained = torch.is_grad_enabled() and needs_only_autograd(input, weight, bias) and input.ndim == weight.ndim == 5
     x, w = (input, weight) if is_trained else _operands(op, input, weight)
     steps, gaps = triple(f"{op}: stride", stride, 1), triple(f"{op}: dilation", dilation, 1)

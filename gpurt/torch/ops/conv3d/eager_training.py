@@ -49,21 +49,28 @@ def _forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, residual: Any, settings:
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (x, w), ((options, _), wide, bias_type), needed = ctx.saved_tensors, ctx.rest, ctx.needs_input_grad
+    (x, w), (layer, wide, bias_type), needed = ctx.saved_tensors, ctx.rest, ctx.needs_input_grad
     own = w if wide is None else wide
     found: Any = ()
-    if torch.is_grad_enabled() or not is_direct((dy, x, w)):
-        found = _through_custom_ops(dy, x, w if own is w else own.to(x.dtype), bias_type, ctx.rest[0], needed)
+    if torch.is_grad_enabled() or not is_direct((dy, x, w)) or calls.INTERNALS.is_batched(dy):
+        found = _through_custom_ops(dy, x, w if wide is None else _as_cast(wide, w), bias_type, layer, needed)
     elif needed[0] or needed[1] or needed[2]:
         orders = has_channels_last(x) if needed[0] else None, has_channels_last(own) if needed[1] else None
         wanted = training.Wanted(*orders, own.dtype, bias_type if needed[2] else None)
-        fixed = w, options, custom_ops.precision(x), wanted
+        fixed = w, layer[0], custom_ops.precision(x), wanted
         found = calls.run(training.BACKWARD.call, (dy, x, calls.IN_THEIR_OWN_ORDER), fixed, None)
     gradients = iter(found)
     return *[next(gradients) if each else None for each in needed[:3]], dy if needed[3] else None, None
 
 
 _apply = eager_function("conv3d_step", _forward, _backward)
+
+
+def _as_cast(wide: Tensor, saved: Tensor) -> Tensor:
+    """A differentiable cast with the values that the forward pass used, which an optimizer may since have changed."""
+    cast = wide.to(saved.dtype)
+    cast.detach().copy_(saved)
+    return cast
 
 
 def _through_custom_ops(dy: Tensor, x: Tensor, w: Tensor, bias_type: Any, layer: Any, needed: Any) -> list[Tensor]:
