@@ -52,6 +52,18 @@ def test_a_change_after_accelerate_is_noticed(monkeypatch, resnet):
         assert_near(fast(x), resnet(x), 2e-5)
 
 
+@pytest.mark.parametrize("part", ["", "conv1"])
+@torch.no_grad()
+def test_a_layer_may_be_given_another_way_to_convolve(resnet, part):
+    """Scripts for seamless tiling do this."""
+    stock, x = resnet.get_submodule(part), torch.randn(1, 16, 2, 4, 6)
+    (fast := accelerated(stock))(x)
+    for model in (fast, stock):
+        layer = getattr(model, "conv1", model)
+        layer._conv_forward = lambda *operands: torch.conv3d(*operands).roll(1, -1)
+    assert_near(fast(x), stock(x), 2e-5)
+
+
 def test_other_arguments_are_refused(monkeypatch, resnet):
     forward = type(resnet).forward
 

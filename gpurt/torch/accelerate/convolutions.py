@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gpurt import private
 from gpurt.torch import calls
 from gpurt.torch.accelerate import availability, entering, layer_tuning, orders, regions, switching, tensors
 from gpurt.torch.accelerate.layer_tuning import Layer
@@ -140,6 +141,8 @@ class _Redirect(TorchFunctionMode):
 def _options(layer: Any) -> Convolution:
     """A ``Conv2d`` is a ``Conv3d`` whose filter is one frame deep."""
     stride, padding, dilation = layer.stride, layer.padding, layer.dilation
+    if layer.padding_mode != "zeros" and (sides := private.explicit_padding(layer)):  # PyTorch then ignores padding.
+        padding = tuple([(sides[at], sides[at + 1]) for at in range(len(sides) - 2, -1, -2)])
     if isinstance(layer, nn.Conv2d):
         stride, dilation = (1, *_pair(stride)), (1, *_pair(dilation))
         padding = padding if isinstance(padding, str) else (0, *_pair(padding))

@@ -26,14 +26,14 @@ _LEAVES = {getattr(nn, name) for name in _LAYERS.split()}
 _STATE = (list, Tensor)
 _MISSING = object()
 
-# For each known block, what it was made of when it was last found to be proven.
-_proven: weakref.WeakKeyDictionary[nn.Module, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+# For each known block, what it was made of when it was last judged, and whether it was proven.
+_judged: weakref.WeakKeyDictionary[nn.Module, tuple[Any, bool]] = weakref.WeakKeyDictionary()
 
 
 def reached_from(module: nn.Module) -> list[nn.Module] | None:
     """It and the modules that it may call, or None if it cannot open a region. Its own hooks run outside of that."""
     found = _reached([module])
-    return found if found and _are_unwatched(found[1:]) else None
+    return found if found and _are_unwatched(found[1:]) and INTERNALS.convolve not in vars(module) else None
 
 
 def reached_through(layers: Iterable[nn.Module]) -> list[nn.Module] | None:
@@ -56,12 +56,14 @@ def is_chain(stock: type[nn.Module]) -> bool:
 
 
 def _are_unwatched(modules: list[nn.Module]) -> bool:
-    """A hook may look at a result, or keep it."""
+    """A hook may look at a result, or keep it. So may a replaced method, which a fused block would not even call."""
     if INTERNALS.has_global_hooks() or INTERNALS.have_hooks(modules):
         return False
     if any(kind.__call__ is not nn.Module.__call__ for kind in set(map(type, modules))):
         return False
-    return all(switching.has_own_forward(each) for each in modules if "forward" in each.__dict__)
+    hook = INTERNALS.convolve
+    patched = [each for each in modules if "forward" in (members := each.__dict__) or hook in members]
+    return all(switching.has_own_forward(each) and hook not in vars(each) for each in patched)
 
 
 def _reached(waiting: list[Any]) -> list[nn.Module] | None:
@@ -107,12 +109,11 @@ def _visit_block(block: nn.Module, waiting: list[Any], found: list[Any]) -> bool
         return False
     kinds = list(map(type, tree))
     makeup = list(map(id, tree)), kinds, {switching.stock_of(kind).forward for kind in set(kinds)}
-    if _proven.get(block) != makeup:
-        if blocks.refusal(block):
-            return False
-        _proven[block] = makeup
+    known, is_proven = _judged.get(block, (None, False))
+    if known != makeup:
+        _judged[block] = makeup, (is_proven := not blocks.refusal(block))
     found += tree[1:]
-    return True
+    return is_proven
 
 
 def _visit_code(module: Any, waiting: list[Any], found: list[Any]) -> bool:

@@ -52,7 +52,8 @@ def is_idle(key: Key) -> bool:
 
 
 def _exact_key(module: nn.Module, x: Tensor) -> Key:
-    return x.shape, x.dtype, x.requires_grad, module.training, torch.is_grad_enabled(), INTERNALS.has_autocast()
+    modes = torch.is_grad_enabled(), INTERNALS.has_autocast(), torch.are_deterministic_algorithms_enabled()
+    return x.shape, x.dtype, x.requires_grad, module.training, modes
 
 
 def note_idle(module: nn.Module, x: Tensor) -> None:

@@ -23,11 +23,20 @@ class Cropped(nn.ConvTranspose3d):
         return super().forward(x, output_size=[2 * size for size in x.shape[2:]])[:, :, 1:]
 
 
+class Unpadded(nn.Conv3d):
+    """PyTorch goes on padding it, since only the mode "zeros" reads that attribute."""
+
+    def __init__(self):
+        super().__init__(8, 8, 3, padding=(2, 0, 1), padding_mode="replicate")
+        self.padding = (0, 0, 0)
+
+
 LAYERS = {
     "plain": lambda: nn.Conv3d(8, 8, 3, (1, 2, 1), 1, groups=2),
     "replicate": lambda: nn.Conv3d(8, 8, (2, 3, 3), padding="same", padding_mode="replicate"),
     "circular": lambda: nn.Conv3d(8, 8, 3, padding=1, padding_mode="circular", bias=False),
     "reflect": lambda: nn.Conv3d(8, 8, (2, 3, 4), padding="same", padding_mode="reflect"),
+    "unpadded": Unpadded,
     "transposed": lambda: nn.ConvTranspose3d(8, 8, 2, 2),
     "causal": lambda: Causal(8, 8, 3),
     "direct": lambda: Direct(8, 8, 3),

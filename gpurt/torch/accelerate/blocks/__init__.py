@@ -3,7 +3,6 @@
 Between two convolutions, a replacement reads an activation at most twice, writes it once, and keeps it channels-last.
 """
 
-import weakref
 from typing import Any
 
 from torch import nn
@@ -16,11 +15,7 @@ from gpurt.torch.accelerate.switching import stock_class
 __all__ = ["Block", "find", "refusal"]
 
 _LIBRARIES = {"diffusers": cogvideo.BLOCKS | hunyuan.BLOCKS | ltx.BLOCKS | wan.BLOCKS, "monai": segresnet.BLOCKS}
-_KEPT_VERDICTS = 1024
-
-# Each module's last verdict, with its fingerprint at that time, and behind that the verdict on each signature.
-_latest: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], str | None]] = weakref.WeakKeyDictionary()
-_verdicts: Bounded[Any, str | None] = Bounded(_KEPT_VERDICTS)
+_verdicts: Bounded[Any, str | None] = Bounded(1024)  # by the signature of a block's twin
 
 
 def find(stock: type) -> Block | None:
@@ -30,15 +25,6 @@ def find(stock: type) -> Block | None:
 
 def refusal(module: nn.Module) -> str | None:
     """Why this switched block, as it is now, must run its own forward, or None if its replacement is proven."""
-    fingerprint = [(id(each), type(each), stock_class(each).forward) for each in module.modules()]
-    known, verdict = _latest.get(module, (None, None))
-    if known != fingerprint:
-        verdict = _verdict(module)
-        _latest[module] = fingerprint, verdict
-    return verdict
-
-
-def _verdict(module: nn.Module) -> str | None:
     if (block := find(stock_class(module))) is None:
         return "is not a block that gpurt knows"
     if (signature := twins.signature(module)) not in _verdicts:
