@@ -57,7 +57,7 @@ def _call(inputs: dict[str, View], results: dict[str, ArrayOutput], out: Any, ru
 def _prepare_forward(varying: Arguments, fixed: Arguments) -> Call:
     """It gives y, and then w in x's type if that differs. The backward pass reads the same copy.
 
-    Only a transposed layer is told y's ``shape``.
+    ``shape`` is y's if the layer is transposed, and otherwise None.
     """
     (x, residual, shape, out), (w, bias, options, precision, is_last) = varying, fixed
     given, keywords = _views(x=x, w=w, bias=bias, residual=residual), {**options.keywords, "precision": precision}
@@ -108,7 +108,7 @@ def _prepare_backward(varying: Arguments, fixed: Arguments) -> Call:
 
 
 def _with_channels_last(dy: View, stream: Queue) -> View:
-    """Each gradient would otherwise make this copy for itself, as they still do if it is too large to be one slab."""
+    """Both gradients need dy channels-last, so they share one copy. If dy is larger than a slab, each makes its own."""
     is_whole = dy.shape[1] * dy.itemsize % CHUNK_BYTES == 0
     if not is_whole or dy.strides[1] == dy.itemsize or dy.nbytes > slabs.SLAB_BYTES:
         return dy

@@ -35,7 +35,7 @@ def run(ours: Layer, theirs: Layer, operands: Operands, options: Any, guess: Cal
     if region.mode is Mode.PROVING:
         return theirs(*operands)
     key = _key(operands, options, region)
-    if key not in CHOICES:  # The key holds all that these two tests read.
+    if key not in CHOICES:  # A known key has passed these two tests, since it holds all that they read.
         given = [each for each in operands if each is not None]
         if not can_serve(given):
             return theirs(*operands)
@@ -56,7 +56,7 @@ def run(ours: Layer, theirs: Layer, operands: Operands, options: Any, guess: Cal
 
 
 def run_lost(theirs: Layer, operands: Operands) -> Tensor:
-    """Run PyTorch's layer, which every call like this one will run too."""
+    """Run PyTorch's layer for good. The time spent on choosing then counts against the region."""
     regions.current().saved_ms -= OVERHEAD_MS
     return theirs(*operands)
 
@@ -71,7 +71,7 @@ def can_serve(given: Sequence[Tensor]) -> bool:
 
 
 def _key(operands: Any, options: Any, region: Region) -> memo.Key:
-    """A region's code cannot change its settings, and no transform is acting on it."""
+    """The settings are read once, since a region's code cannot change them. No region opens under a transform."""
     region.settings = region.settings or memo.settings()
     x, key = operands[0], [options, region.settings]
     for each in operands:

@@ -41,7 +41,8 @@ def unseen() -> Iterator[None]:
 def rehearse(module: nn.Module, fast: Forward, own: Forward, args: Any, kwargs: Any, device: torch.device) -> bool:
     """Run it once to compile its kernels together, and again to time its layers. Return whether gpurt loses.
 
-    The layers' gains leave out what lies between them. So unless they are large, whole passes are timed too.
+    The layers' timings leave out the copies and the host's work between them. So unless the layers save more time than
+    gpurt's whole pass takes, that pass is also timed against PyTorch's.
     """
     with contextlib.suppress(Exception):  # The real call raises it again, unless it came from the trial.
         for mode, ahead in ((Mode.COMPILING, compiling_ahead), (Mode.FAST, contextlib.nullcontext)):

@@ -41,7 +41,7 @@ def conv3d(
     ``input`` is [n, c, d, h, w] or lacks n, and ``weight`` is [k, c / groups, z, y, x]. Bad shapes are a ValueError.
     The keywords, and (before, after) pairs in ``padding``, are as in ``gpurt.conv3d``, and ``padding_mode`` may also be
     "circular". Without gradients they are all fused into the convolution. With gradients, ``history``, ``upsample`` and
-    ``activation`` are PyTorch's own ops.
+    ``activation`` are PyTorch's own ops, and so is ``residual`` unless the call is eager and has none of those.
     """
     if not type(stride) is type(padding) is type(dilation) is type(groups) is type(upsample) is int:
         stride, padding, dilation, groups, upsample = map(frozen, (stride, padding, dilation, groups, upsample))

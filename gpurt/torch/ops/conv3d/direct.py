@@ -11,7 +11,7 @@ from gpurt.torch.ops.conv3d.options import Convolution, keywords, resolve
 def bound(options: Convolution, precision: str) -> Callable[..., Any] | None:
     """A call that takes (x, residual, history, out), (w, bias) and a stream.
 
-    It is None if gpurt lacks an option, or they cannot be a key.
+    It is None if the padding is circular, or an option is not hashable.
     """
     try:
         return _bind(options, precision)

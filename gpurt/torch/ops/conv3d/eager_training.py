@@ -17,7 +17,7 @@ from gpurt.torch.ops.relayout import has_channels_last
 def convolve(
     x: Tensor, w: Tensor, bias: Any, residual: Any, options: Convolution, last: bool, shape: Any = None
 ) -> Tensor | None:
-    """None if the options or the types need more than one call. Given the result's ``shape``, it is transposed."""
+    """None if the options or types need more than one call. Only a transposed layer gives its result's ``shape``."""
     try:
         layer = _layer(options, w.shape, shape is not None)
     except TypeError:  # If an option is wrong, the caller's other path says so again.
