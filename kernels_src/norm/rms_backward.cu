@@ -29,7 +29,7 @@ GPURT_TILED rms_backward(Tiling tiling, Tensor<X> dx, Tensor<const Y> dy, Tensor
     for_each_step<kOrder>(thread, [&](const Step& step) GPURT_INLINED {
       Fragment<X> values = xs.read(step);
       Fragment<Y> gradients = dys.read(step);
-      if (GPURT_PREFETCHES) xs.prefetch_after(step), dys.prefetch_after(step);
+      if (!kShortRows) xs.prefetch_after(step), dys.prefetch_after(step);
       PerPixel rstds = {}, products = {};
       auto at = all_rstds.addresses(step);
 #pragma unroll

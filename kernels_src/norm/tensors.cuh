@@ -28,6 +28,8 @@ struct Access {
 
 template <class T>
 GPURT_INLINE Access<T> load(const T* from) {
+  // Neighbouring blocks need the rest of these lines, and DRAM is quicker with one long burst.
+  if constexpr (kShortRows && sizeof(Access<T>) == kChunkBytes) return bit_cast<Access<T>>(load_with_neighbours(from));
   return {*reinterpret_cast<const decltype(Access<T>::stored)*>(from)};
 }
 

@@ -12,6 +12,7 @@
 namespace gpurt {
 
 constexpr bool kChannelsLast = GPURT_CHANNELS_LAST;
+constexpr bool kShortRows = GPURT_SHORT_ROWS;  // whether a block reads less than a cache line of each channel
 constexpr int kMostThreads = GPURT_THREADS;
 constexpr int kRun = GPURT_RUN;  // the elements in an access
 constexpr int kChannels = kChannelsLast ? kRun : 1, kPixels = kChannelsLast ? 1 : kRun;

@@ -36,6 +36,7 @@ class Design(NamedTuple):
     depth: int
     threads: int  # the most in a block
     resident: int  # the blocks of that size that must fit on a multiprocessor
+    short_rows: bool = False  # whether a block reads less than a cache line of each channel
 
     @classmethod
     def fitted(

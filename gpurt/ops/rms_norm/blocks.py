@@ -9,7 +9,7 @@ from gpurt.layout import ceil_div, next_power_of_two, round_up
 
 _MOST_HELD = 8
 _SUMMING_REGISTERS = 14  # for adding up over the channels, and for the statistics
-_SECTOR_BYTES, LINE_BYTES = 32, 128
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 
 class Needs(NamedTuple):
@@ -48,6 +48,7 @@ def choose(needs: Needs, channels: int, depth: int, warp_size: int) -> Block:
     if needs.run > 1:  # Otherwise accesses are so small that a thread needs them all.
         depth = max(2 * depth // next_power_of_two(held + 1), 1) if needs.channels_last else 1
     design = Design.fitted(needs.channels_last, needs.run, depth, *needs.registers(held), held, threads)
+    design = design._replace(short_rows=not needs.channels_last and down * needs.run * needs.itemsize < _LINE_BYTES)
     lanes = math.gcd(across, warp_size if needs.channels_last else ceil_div(warp_size, down))
     return Block(design, across, down, lanes, across * held * design.channels >= channels)
 
@@ -71,5 +72,5 @@ def _across_rows(needs: Needs, channels: int) -> tuple[int, int, int]:
     for threads, least_bytes in ((THREADS, 2 * _SECTOR_BYTES), (2 * THREADS, _SECTOR_BYTES)):
         if threads // across * access_bytes >= least_bytes:
             return ceil_div(channels, across), across, threads // across
-    down = LINE_BYTES // access_bytes
+    down = _LINE_BYTES // access_bytes
     return needs.most_held, THREADS // down, down

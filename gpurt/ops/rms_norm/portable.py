@@ -10,7 +10,7 @@ from gpurt.families.norms.problem import NormOperands, NormProblem
 from gpurt.families.norms.structs import Parameter
 from gpurt.families.norms.tiles import Setting, Tensor, Tiling, Walk
 from gpurt.jit.build import Variant
-from gpurt.operands import CHUNK_BYTES, Spec, activations
+from gpurt.operands import Spec, activations
 from gpurt.ops.rms_norm import blocks
 from gpurt.ops.rms_norm.blocks import Needs
 from gpurt.runtime import Queue, View, views
@@ -101,11 +101,6 @@ def _forward(
             walk.launch(stream, kernel, *map(walk.tensor, (y, kept, x)), sums, after.arguments, problem.eps)
 
 
-def _prefetches(walk: Walk) -> bool:
-    """It pays only if a block reads whole lines."""
-    return walk.design.channels_last or walk.tiling.down * CHUNK_BYTES >= blocks.LINE_BYTES
-
-
 def _backward(
     problem: NormProblem, setting: Setting, operands: NormOperands, results: dict[str, View], stream: Queue
 ) -> None:
@@ -123,7 +118,7 @@ def _backward(
         by_channel = views.new(stream, shape, dtypes.FLOAT32) if operands.weight or biased else None
         defines: dict[str, Any] = {"x": x.dtype, "y": dy.dtype, **activations.defines(problem.activation)}
         for name in passes:
-            kernel = _BACKWARD.also(**defines, biased=biased, pass_=name, prefetches=_prefetches(walk))
+            kernel = _BACKWARD.also(**defines, biased=biased, pass_=name)
             walk.launch(stream, kernel, *map(walk.tensor, (dx, dy, x, kept)), by_channel, sums, *parameters)
     if by_channel:
         portable.add_gradient_sums(results, by_channel, portable.ByGroup(), stream)
@@ -135,8 +130,7 @@ def _default_variants(target: Target) -> list[Variant]:
     for kernel, needs in ((folded, _forward_needs), (_BACKWARD.also(x=wide, y=wide), _backward_needs)):
         for channels_last in (True, False):
             block = blocks.choose(needs(channels_last, 8, 2, False), 128, Setting().depth, target.warp_size)
-            plain = kernel.also(activation="silu", biased=False, pass_="only")
-            found.append(block.design.of(plain if kernel is folded else plain.also(prefetches=True)))
+            found.append(block.design.of(kernel.also(activation="silu", biased=False, pass_="only")))
     return found
 
 
