@@ -7,6 +7,7 @@ from tensors import assert_near, torch
 
 import gpurt.torch as ops
 from gpurt.torch.accelerate import layer_tuning, regions
+from gpurt.torch.ops import chains
 
 nn, F = torch.nn, torch.nn.functional
 LAST = torch.channels_last_3d
@@ -70,7 +71,8 @@ def watched(call, *arguments):
     def spy(ours, *others):
         def noted(*operands):
             if torch.is_autocast_cache_enabled():  # Trials turn it off.
-                found.append(regions.current())
+                is_chain = getattr(ours, "func", None) is chains.run  # It takes two parameters for each layer.
+                found.extend([regions.current()] * (len(operands) // 2 if is_chain else 1))
             return ours(*operands)
 
         return run(noted, *others)

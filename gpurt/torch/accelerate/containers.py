@@ -5,13 +5,17 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from gpurt.torch.accelerate import blocks, convolutions, inspection, norms, regions, switching
+from gpurt.torch import activations
+from gpurt.torch.accelerate import blocks, convolutions, inspection, norms, regions, small_layers, switching
 from gpurt.torch.accelerate.entering import Body
 from gpurt.torch.accelerate.overriding import override
 from gpurt.torch.accelerate.regions import Forward
+from gpurt.torch.accelerate.small_layers import Link
 
+_MOST_LINKS = 4  # A call keeps all its activations until its backward pass ends.
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _PLAIN_ARGUMENTS = (Tensor, int, float, str, type(None))
 
@@ -82,17 +86,40 @@ def _in_turn(layers: Sequence[nn.Module], x: Any) -> Any:
 
 
 def _fused(chain: Sequence[nn.Module], x: Any) -> Any:
-    """Each norm takes in the activation after it."""
+    """Each norm takes in the activation after it. In training, a few layers in a row may be one call."""
     waiting = [each for each in reversed(chain) if not _does_nothing(each)]
     while waiting:
-        layer = waiting.pop()
-        if isinstance(layer, switching.Switched) and norms.is_plain_norm(layer) and norms.fits(layer, x):
-            if activation := waiting and norms.activation_of(waiting[-1]):
-                waiting.pop()
-            feeds_convolution = bool(waiting) and convolutions.is_plain_convolution(waiting[-1])
-            x = norms.group_norm(layer, x, activation or None, feeds_convolution=feeds_convolution)
+        if not (links := _take_links(waiting, _MOST_LINKS if torch.is_grad_enabled() else 1)):
+            x = waiting.pop()(x)
+            continue
+        feeds = bool(waiting) and convolutions.is_plain_convolution(waiting[-1])
+        if len(links) == 1:
+            x = _separately(links, x, feeds)
         else:
-            x = layer(x)
+            x = small_layers.run(links, x, functools.partial(_separately, links, x, feeds), feeds_convolution=feeds)
+    return x
+
+
+def _take_links(waiting: list[nn.Module], most: int) -> list[Link]:
+    links: list[Link] = []
+    while waiting and len(links) < most and isinstance(layer := waiting[-1], switching.Switched):
+        is_norm = norms.is_plain_norm(layer)
+        if not (is_norm or small_layers.is_plain_conv3d(layer)):
+            break
+        waiting.pop()
+        if activation := norms.activation_of(waiting[-1]) if is_norm and waiting else None:
+            waiting.pop()
+        links.append((layer, activation))
+    return links
+
+
+def _separately(links: Sequence[Link], x: Any, feeds_convolution: bool) -> Any:
+    for index, (layer, activation) in enumerate(links, 1):
+        if isinstance(layer, nn.Conv3d) or not norms.fits(layer, x):
+            x = activations.in_pytorch(activation, layer(x))
+        else:
+            feeds = isinstance(links[index][0], nn.Conv3d) if index < len(links) else feeds_convolution
+            x = norms.group_norm(layer, x, activation, feeds_convolution=feeds)
     return x
 
 

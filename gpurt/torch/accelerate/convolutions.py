@@ -62,7 +62,7 @@ def through_hook(stock: Any) -> dict[str, Forward]:
     own = getattr(stock, hook)
 
     def fast(self: Any, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        ours = functools.partial(_planar if w.ndim == 4 else ops.convolve, options=(options := _options(self)))
+        ours = functools.partial(_planar if w.ndim == 4 else ops.convolve, options=(options := options_of(self)))
         return _as_layer(ours, functools.partial(own, self), (x, w, bias), options)
 
     def convolve(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -73,7 +73,7 @@ def through_hook(stock: Any) -> dict[str, Forward]:
 
 def _direct_in_graph(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _gains_in_graph(input, weight, bias, self.groups):
-        return _in_graph(functools.partial(ops.convolve, options=_options(self)), input, weight, bias)
+        return _in_graph(functools.partial(ops.convolve, options=options_of(self)), input, weight, bias)
     return getattr(self.stock_class, INTERNALS.convolve or "")(self, input, weight, bias)
 
 
@@ -138,7 +138,7 @@ class _Redirect(TorchFunctionMode):
         return entering.run_layer(self._layer, fast, own, x, w, bias, part=(w.shape, *options))
 
 
-def _options(layer: Any) -> Convolution:
+def options_of(layer: Any) -> Convolution:
     """A ``Conv2d`` is a ``Conv3d`` whose filter is one frame deep."""
     stride, padding, dilation = layer.stride, layer.padding, layer.dilation
     if layer.padding_mode != "zeros" and (sides := private.explicit_padding(layer)):  # PyTorch then ignores padding.
@@ -219,7 +219,7 @@ def convolve(
 
     ``padding`` and ``padding_mode`` replace the layer's. ``out`` takes some of its ``filters``, without gradients.
     """
-    w, bias, options = layer.weight, layer.bias, _options(layer)
+    w, bias, options = layer.weight, layer.bias, options_of(layer)
     if residual is not None and residual.dtype is not calls.autocast_type(x):  # PyTorch would promote their sum.
         y = convolve(layer, x, padding=padding, padding_mode=padding_mode, upsample=upsample, history=history)
         return y + orders.channels_last(residual)

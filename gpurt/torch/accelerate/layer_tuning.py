@@ -26,19 +26,28 @@ OVERHEAD_MS = 0.01  # about what the host spends on choosing, for each layer, wh
 _ROUNDS, _ROUND_MS, _MOST_CALLS = 2, 12.0, 4
 
 
-def run(ours: Layer, theirs: Layer, operands: Operands, options: Any, guess: Callable[[], bool]) -> Tensor:
+def run(
+    ours: Layer,
+    theirs: Layer,
+    operands: Operands,
+    options: Any,
+    guess: Callable[[], bool],
+    otherwise: Callable[[], Tensor] | None = None,
+) -> Tensor:
     """Run the faster of the two. ``options`` are all that they depend on beside the operands.
 
-    ``guess`` says whether gpurt is likely to win, for when nothing may be timed.
+    ``guess`` says whether gpurt is likely to win, for when nothing may be timed. ``otherwise`` runs in place of
+    ``theirs``, outside the race.
     """
     region = regions.current()
+    loser: Layer = theirs if otherwise is None else lambda *operands: otherwise()
     if region.mode is Mode.PROVING:
-        return theirs(*operands)
+        return loser(*operands)
     key = _key(operands, options, region)
     if key not in CHOICES:  # A known key has passed these two tests, since it holds all that they read.
         given = [each for each in operands if each is not None]
         if not can_serve(given):
-            return theirs(*operands)
+            return loser(*operands)
         if given[0].is_cuda and max(map(Tensor.numel, given)) < FEWEST_ELEMENTS:
             CHOICES[key] = 0.0
     try:
@@ -48,11 +57,11 @@ def run(ours: Layer, theirs: Layer, operands: Operands, options: Any, guess: Cal
             region.saved_ms += gain_ms - OVERHEAD_MS
             return result
     except (GpurtError, TypeError, ValueError) as error:
-        result = run_lost(theirs, operands)  # If the fault is the caller's, PyTorch raises its own error.
+        result = run_lost(loser, operands)  # If the fault is the caller's, PyTorch raises its own error.
         availability.warn_of(error)
         CHOICES[key] = 0.0
         return result
-    return theirs(*operands) if gain_ms is None else run_lost(theirs, operands)
+    return loser(*operands) if gain_ms is None else run_lost(loser, operands)
 
 
 def run_lost(theirs: Layer, operands: Operands) -> Tensor:

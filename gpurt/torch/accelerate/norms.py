@@ -39,10 +39,35 @@ def fits(layer: Any, x: Any) -> bool:
     """Whether ``x`` is an ordinary batch for a plain norm. PyTorch deals with the rest, or raises its own error."""
     if not isinstance(x, Tensor) or x.ndim < 3:
         return False
+    groups = groups_of(layer, x.shape[1], x.ndim)
+    return bool(groups and x.numel() > x.shape[0] * groups)
+
+
+def groups_of(layer: Any, channels: int, rank: int) -> int:
+    """Those of a plain norm, or 0 if it does not take a batch with so many channels and axes."""
     if isinstance(layer, nn.GroupNorm):
-        return bool(x.shape[1] == layer.num_channels and x.numel() > x.shape[0] * layer.num_groups)
-    has_rank = x.ndim == _INSTANCE_RANKS[switching.stock_class(layer)]
-    return bool(has_rank and x.shape[1] == layer.num_features and x.numel() > x.shape[0] * x.shape[1])
+        return layer.num_groups if channels == layer.num_channels else 0
+    return channels if channels == layer.num_features and rank == _INSTANCE_RANKS[switching.stock_class(layer)] else 0
+
+
+def result_type(is_instance: bool, x: Tensor, feeds_convolution: bool) -> torch.dtype:
+    """PyTorch's, unless a convolution is next. That would only round the float32 that autocast gives a group norm."""
+    if feeds_convolution:
+        return calls.autocast_type(x)
+    return torch.float32 if x.is_cuda and not is_instance and torch.is_autocast_enabled("cuda") else x.dtype
+
+
+def in_pytorch(
+    is_instance: bool, groups: int, eps: float, activation: Activation, x: Tensor, *affine: Any, is_inner: bool
+) -> Tensor:
+    """PyTorch's norms put the channels first. If one ``is_inner`` to a region, the layers after it would pay."""
+    weight, bias = affine
+    if is_instance:
+        y = activations.in_pytorch(activation, functional.instance_norm(x, None, None, weight, bias, eps=eps))
+    else:
+        y = activations.in_pytorch(activation, functional.group_norm(x, groups, weight, bias, eps))
+    was_last = x.ndim in orders.LAST and x.stride(1) == 1
+    return orders.channels_last(y) if is_inner and was_last and x.numel() >= layer_tuning.FEWEST_ELEMENTS else y
 
 
 def methods(stock: Any) -> dict[str, Forward]:
@@ -71,11 +96,10 @@ def group_norm(
     shift: Tensor | None = None,
     feeds_convolution: bool = False,
 ) -> Tensor:
-    """A plain norm, as ``gpurt.torch.group_norm`` extends it. A convolution would only round autocast's float32."""
+    """A plain norm, as ``gpurt.torch.group_norm`` extends it."""
     order, is_instance = regions.current().order, not isinstance(layer, nn.GroupNorm)
     groups, eps = x.shape[1] if is_instance else layer.num_groups, layer.eps
-    widens = x.is_cuda and not is_instance and torch.is_autocast_enabled("cuda")
-    dtype = calls.autocast_type(x) if feeds_convolution else torch.float32 if widens else x.dtype
+    dtype = result_type(is_instance, x, feeds_convolution)
 
     def ours(x: Tensor, *operands: Any) -> Tensor:
         y = by_groups.group_norm(x, groups, *operands[:2], **options(*operands[2:]), out_dtype=dtype)
@@ -84,13 +108,7 @@ def group_norm(
     def theirs(x: Tensor, weight: Any, bias: Any, scale: Any, shift: Any) -> Tensor:
         if scale is not None or shift is not None:
             return by_groups.in_pytorch(x, groups, weight, bias, **options(scale, shift))
-        if is_instance:
-            y = activations.in_pytorch(activation, functional.instance_norm(x, None, None, weight, bias, eps=eps))
-        else:
-            y = activations.in_pytorch(activation, functional.group_norm(x, groups, weight, bias, eps))
-        # PyTorch's norms put the channels first, for which the layers after them in a region would pay.
-        is_inner = order is None and x.ndim in orders.LAST and x.stride(1) == 1
-        return orders.channels_last(y) if is_inner and x.numel() >= layer_tuning.FEWEST_ELEMENTS else y
+        return in_pytorch(is_instance, groups, eps, activation, x, weight, bias, is_inner=order is None)
 
     def options(scale: Any, shift: Any) -> dict[str, Any]:
         return {"eps": eps, "activation": activation, "scale": scale, "shift": shift}

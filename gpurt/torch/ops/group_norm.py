@@ -61,3 +61,4 @@ def _fake_statistics(x: Tensor, groups: int) -> Tensor:
 
 
 _NORM = norms.Norm(GROUP_NORM, BACKWARD, "groups", {"layout": ANY_RANK, "impl": None}, in_pytorch, _fake_statistics)
+step = _NORM.step

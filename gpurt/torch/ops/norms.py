@@ -16,6 +16,7 @@ from gpurt.operands.activations import Activation
 from gpurt.torch import calls
 from gpurt.torch.activations import in_pytorch as activate
 from gpurt.torch.operations import Operation, eager_function, is_direct, needs_only_autograd
+from gpurt.torch.ops.chains import Step
 
 _OPERANDS = "Tensor x, Tensor? weight, Tensor? bias"
 _NEW = calls.IN_THEIR_OWN_ORDER
@@ -89,6 +90,11 @@ class Norm:
         y = self((x, weight, bias, None, None), axis, number, eps, None, result_type)
         return finish(self._name, y, axis, scale, shift, activation).to(result_type)
 
+    def step(self, number: int, eps: float, activation: Activation, out_dtype: torch.dtype) -> Step:
+        """For a chain."""
+        layer = self._layer(number, eps, activation, out_dtype)
+        return Step(self._eager_forward, self._eager_backward, self._eager_training, (layer,))
+
     def _layer(self, number: int, eps: float, activation: Any, out_dtype: Any) -> _Layer:
         if activation is not None and type(activation) is not str:
             activation = activations.checked(self._name, activation)
@@ -141,6 +147,9 @@ class Norm:
         with torch.enable_grad():
             # Views keep the derivatives partial, even if one operand was computed from another.
             saved = [None if each is None else each.view_as(each) for each in ctx.saved_tensors[:5]]
+            if ctx.needs_input_grad[0] and (x := saved[0]) is not None and not x.requires_grad:
+                # Inside a chain it has no history, and vmap forbids requires_grad_.
+                saved[0] = x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
             operands = dict(zip(("x", "weight", "bias", "scale", "shift"), saved, strict=True))
             options = {self._option: number, "eps": eps, "activation": _joined(name, slope), "out_dtype": out_dtype}
             y = self._in_pytorch(**operands, **options)

@@ -163,7 +163,7 @@ def test_a_kernel_that_cannot_be_built_gives_a_warning_and_pytorchs(torch_device
         raise rt.CompileError("no compiler")
 
     (ours, stock), x, errors = pair(nn.Sequential(conv(), conv()), torch_device), volume(torch_device), []
-    monkeypatch.setattr("gpurt.torch.ops.conv3d.convolve", fail)
+    monkeypatch.setattr("gpurt.ops.conv3d.training.FORWARD.call", fail)
     monkeypatch.setattr(availability, "warn_of", errors.append)
     assert_near(ours(x), stock(x), 1e-4)
     assert str(errors[0]) == "no compiler"

@@ -9,6 +9,7 @@ from torch import Tensor
 from gpurt.ops.conv3d import training
 from gpurt.torch import calls
 from gpurt.torch.operations import eager_function, is_direct
+from gpurt.torch.ops.chains import Step
 from gpurt.torch.ops.conv3d import custom_ops
 from gpurt.torch.ops.conv3d.options import Convolution, keywords, resolve
 from gpurt.torch.ops.relayout import has_channels_last
@@ -64,6 +65,12 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _apply = eager_function("conv3d_step", _forward, _backward)
+
+
+def step(options: Convolution, w_shape: torch.Size) -> Step | None:
+    """For a chain. Its result is channels-last."""
+    layer = _layer(options, w_shape, False)
+    return layer and Step(_forward, _backward, _apply, (None, (layer, True, None)))
 
 
 def _as_cast(wide: Tensor, saved: Tensor) -> Tensor:
