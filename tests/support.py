@@ -78,7 +78,8 @@ def poisoned(shape, dtype, device):
 
 
 def start_python(*arguments, **environment):
-    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **environment}
+    paths = str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **environment}
     environment = {name: str(value) for name, value in environment.items() if value is not None}
     pipe = subprocess.PIPE
     return subprocess.Popen([sys.executable, *arguments], env=environment, stdout=pipe, stderr=pipe, text=True)

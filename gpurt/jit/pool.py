@@ -8,6 +8,7 @@ from gpurt.jit.build import Build, Variant
 from gpurt.jit.progress import Progress
 
 _MOST_THREADS = 16  # Each compilation takes a few hundred megabytes.
+_POLL_SECONDS = 0.1
 
 
 class BuildPool:
@@ -31,8 +32,9 @@ class BuildPool:
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         try:
-            if not error:
-                futures.wait(self._builds.values())
+            # A library may have had signals restart system calls, and then Ctrl-C would not end one long wait.
+            while not error and futures.wait(self._builds.values(), _POLL_SECONDS).not_done:
+                pass
         finally:
             if self._threads:
                 self._threads.shutdown(wait=False, cancel_futures=True)

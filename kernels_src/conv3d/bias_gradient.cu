@@ -15,7 +15,7 @@ struct Lines {
   i64 extents[kAxes], strides[kAxes], channel_stride;  // fastest first
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 3)
+extern "C" __global__ void __launch_bounds__(kThreads)
 bias_gradient(GPURT_OUT* partials, i64 partial_stride, Lines dy, u64 steps, int channels, int across, int splits) {
   __shared__ float sums[kChannels][kThreads];
   int split = blockIdx.x % splits, down = kThreads / across;

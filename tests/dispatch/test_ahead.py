@@ -153,6 +153,16 @@ def test_one_call_builds_its_kernels_together(device, round_trip, before_build):
     assert is_rounded(round_trip(x))
 
 
+@pytest.fixture
+def restarting_sigint():
+    """A background job ignores the signal, and some libraries have it restart system calls."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.siginterrupt(signal.SIGINT, False)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("restarting_sigint")
 def test_ctrl_c_waits_for_no_build_and_drops_those_not_begun(device, round_trip, before_build, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
     x, released, workers = rt.asarray(X, device=device), threading.Event(), []
