@@ -20,16 +20,17 @@ from tables import MEAN, Table  # noqa: E402
 
 # A label, and then the suite, the row and the column of its figure.
 BARS = [
+    ("Wan's decoder, against PyTorch", "models-compiled", "wan", "gpurt vs PyTorch"),
+    ("HunyuanVideo's decoder", "models-compiled", "hunyuan", "gpurt vs PyTorch"),
+    ("CogVideoX's decoder", "models-compiled", "cogvideo", "gpurt vs PyTorch"),
+    ("LTX's decoder", "models-compiled", "ltx", "gpurt vs PyTorch"),
+    ("nnU-Net's training step", "models-compiled", "nnunet", "gpurt vs PyTorch"),
+    ("SegResNet's training step", "models-compiled", "segresnet", "gpurt vs PyTorch"),
     ("Qwen3-30B experts, against transformers", "experts", "qwen3_30b_prefill", "gpurt vs grouped_mm"),
     ("the same, forward and backward", "experts-training", "qwen3_30b_prefill", "gpurt vs grouped_mm"),
     ("ragged_dot, against torch._grouped_mm", "ragged", MEAN, "gpurt vs torch"),
     ("in fp8 with row scales, against PyTorch", "ragged-fp8", MEAN, "rows vs torch rows"),
     ("in fp8 with block scales, against DeepGEMM", "ragged-fp8", MEAN, "blocks vs DeepGEMM"),
-    ("conv3d, against cuDNN", "conv3d", MEAN, "gpurt vs cuDNN"),
-    ("its data gradient", "conv3d-data", MEAN, "gpurt vs cuDNN"),
-    ("its weight gradient", "conv3d-weight", MEAN, "gpurt vs cuDNN"),
-    ("3-D U-Net training step, against PyTorch", "training", "unet_instance", "gpurt vs PyTorch"),
-    ("r3d_18 training step, against PyTorch", "training", "r3d_18", "gpurt vs PyTorch"),
     ("attention, against PyTorch on cuDNN", "attention", MEAN, "cudnn vs torch cuDNN"),
     ("matmul, 8192 cubed, against torch.mm", "matmul", "square_8k", "[n,k] vs torch [n,k]"),
     ("matmul, 50,257 columns, against torch.mm", "matmul", "odd_vocab", "[n,k] vs torch [n,k]"),
@@ -48,7 +49,7 @@ def draw(results: dict[str, Table], path: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "gpurt", "font.size": 9})
     ratios = [results[suite].figures()[row][column] for _, suite, row, column in BARS]
     figure = Figure(figsize=(7.5, 0.27 * len(BARS) + 0.6), layout="constrained")
-    axes = figure.add_subplot(xlabel="Times as fast as the peer, on an H100", xlim=(0, 1.1 * max(ratios)))
+    axes = figure.add_subplot(xlabel="Times as fast as the peer, on an H100 or an H200", xlim=(0, 1.1 * max(ratios)))
     bars = axes.barh([label for label, *_ in BARS], ratios, color="#2b6cb0", height=0.65)
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="#999999", linewidth=0.8, linestyle="--", zorder=0)

@@ -76,7 +76,9 @@ def methods(stock: Any) -> dict[str, Forward]:
         return override(stock, "forward", _run_plain)
     if not INTERNALS.check_rank:  # Unless its check can be replaced it refuses four axes, and then it runs as it did.
         return {}
-    return override(stock, "forward", _as_images) | override(stock, INTERNALS.check_rank, lambda self, input: None)
+    # No race counts what it gains, so it runs even where the layers beside it lose theirs.
+    as_images = override(stock, "forward", _as_images, may_idle=False)
+    return as_images | override(stock, INTERNALS.check_rank, lambda self, input: None, may_idle=False)
 
 
 def _run_plain(self: Any, input: Tensor) -> Tensor:

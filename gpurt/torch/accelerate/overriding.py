@@ -13,21 +13,20 @@ from gpurt.torch.accelerate.switching import Switched
 from gpurt.torch.calls import INTERNALS
 
 
-def override(stock: Any, name: str, eager: Forward, compiled: Forward | None = None) -> dict[str, Forward]:
+def override(
+    stock: Any, name: str, eager: Forward, compiled: Forward | None = None, *, may_idle: bool = True
+) -> dict[str, Forward]:
     """The method ``name`` of a switched class. ``compiled`` is for ``torch.compile`` and ``torch.export`` to trace.
 
     The original runs under ``torch.jit.trace``, in a stock region and after ``undo``. It also runs between the graphs
-    of a compiled model, where dynamo would otherwise compile each of gpurt's functions alone.
+    of a compiled model, where dynamo would otherwise compile each of gpurt's functions alone. Unless it
+    ``may_idle``, it is not skipped when the module round it gains nothing.
     """
     # The method gets the original's globals, so it must find everything in its closure.
     is_compiling, frame_hook = torch.compiler.is_compiling, INTERNALS.frame_hook
     is_tracing: Forward = torch.jit.is_tracing  # type: ignore[attr-defined]
-    is_stock, call_idle, repeats_idle_call, switched = (
-        regions.is_stock,
-        regions.call_idle,
-        memo.repeats_idle_call,
-        Switched,
-    )
+    is_stock, switched = regions.is_stock if may_idle else regions.is_in_stock_region, Switched
+    call_idle, repeats_idle_call = regions.call_idle, memo.repeats_idle_call
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():

@@ -60,6 +60,10 @@ def is_stock() -> bool:
     return _IS_IDLE.get() and not INTERNALS.saved_tensor_hooks(True)
 
 
+def is_in_stock_region() -> bool:
+    return CURRENT.get() is STOCK
+
+
 def current() -> Region:
     region = CURRENT.get()
     assert region, "only a switched module's fast path calls this"

@@ -11,7 +11,7 @@ from tensors import assert_near, leaf, recorded_ops, torch
 import gpurt as rt
 import gpurt.torch as ops
 from gpurt import backends, settings
-from gpurt.torch.accelerate import availability, convolutions, inspection, layer_tuning, memo, regions, trials
+from gpurt.torch.accelerate import availability, convolutions, inspection, layer_tuning, memo, norms, regions, trials
 
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
@@ -125,6 +125,19 @@ def test_small_gains_count_only_if_the_whole_pass_is_faster(place, gains, their_
     gains(1)
     monkeypatch.setattr(trials, "wall_ms", lambda region, *others: their_ms if region is regions.STOCK else 10)
     assert_same(*pair(chain(), place), volume(place), layers=layers)
+
+
+def test_a_batch_norm_sees_images_even_in_an_idle_model(place, gains, monkeypatch):
+    gains(-1)
+    ours, stock = pair(nn.Sequential(conv(), nn.BatchNorm3d(8)).to(memory_format=LAST), place)
+    x, ranks, batch_norm = volume(place).contiguous(memory_format=LAST), [], nn.functional.batch_norm
+    monkeypatch.setattr(norms, "_gains", lambda x: True)
+    for _ in range(2):
+        assert_near(ours(x), stock(x), 1e-4)
+    assert memo.IDLE
+    monkeypatch.setattr(nn.functional, "batch_norm", lambda x, *rest: ranks.append(x.ndim) or batch_norm(x, *rest))
+    ours(x)
+    assert ranks == [4]
 
 
 def in_fp8(model, x):
