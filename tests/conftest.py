@@ -69,6 +69,16 @@ def gpu(request):
 
 
 @pytest.fixture
+def settled_gpu(gpu):
+    """For a test that nothing waits. Freeing the memory that an earlier test left can wait for the device."""
+    gc.collect()
+    gpu.synchronize()
+    gpu.internal.empty_block_caches()
+    _give_memory_back(gpu)
+    return gpu
+
+
+@pytest.fixture
 def most_of_the_gpu():
     """For a test that takes many gigabytes. Workers take turns, and give the memory back."""
     if not GPUS or (gpu := rt.device(GPUS[0])).internal.is_small:

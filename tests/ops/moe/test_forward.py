@@ -124,7 +124,8 @@ def test_a_graph_follows_the_routing_and_results_are_bit_identical(runner):
         assert out.numpy().tobytes() == check(runner, arguments).numpy().tobytes()
 
 
-def test_it_does_not_wait_for_the_device(gpu):
+def test_it_does_not_wait_for_the_device(settled_gpu):
+    gpu = settled_gpu
     arguments = layer(gpu, 20, 2, 3, 16, 16)
     with gpu.stream() as stream:
         rt.moe(**arguments)

@@ -211,7 +211,8 @@ def test_streams_run_at_once_and_operands_may_be_dropped(runner):
         assert_matches(out.numpy(), reference(lhs, rhs, [seed, 300, 90]), 64)
 
 
-def test_it_does_not_wait_for_the_device(gpu):
+def test_it_does_not_wait_for_the_device(settled_gpu):
+    gpu = settled_gpu
     operands = rt.zeros((64, 64), BF16, gpu), rt.zeros((2000, 64, 64), BF16, gpu), [0] * 2000
     with gpu.stream() as stream:
         rt.ragged_dot(*operands)

@@ -37,7 +37,8 @@ def test_a_write_waits_for_a_read_on_another_stream(device, pair):
     assert (total.numpy() == 3).all()
 
 
-def test_readers_do_not_wait_for_each_other(gpu):
+def test_readers_do_not_wait_for_each_other(settled_gpu):
+    gpu = settled_gpu
     source, one, other = (rt.zeros(64, "float32", gpu) for _ in range(3))
     first, second = gpu.stream(), gpu.stream()
     stall(gpu, first)
