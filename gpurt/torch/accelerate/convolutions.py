@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -142,11 +143,16 @@ def options_of(layer: Any) -> Convolution:
     """A ``Conv2d`` is a ``Conv3d`` whose filter is one frame deep."""
     stride, padding, dilation = layer.stride, layer.padding, layer.dilation
     if layer.padding_mode != "zeros" and (sides := private.explicit_padding(layer)):  # PyTorch then ignores padding.
-        padding = tuple([(sides[at], sides[at + 1]) for at in range(len(sides) - 2, -1, -2)])
+        padding = padding_pairs(sides)
     if isinstance(layer, nn.Conv2d):
         stride, dilation = (1, *_pair(stride)), (1, *_pair(dilation))
         padding = padding if isinstance(padding, str) else (0, *_pair(padding))
     return Convolution(_hashable(stride), _hashable(padding), _hashable(dilation), layer.groups, layer.padding_mode)
+
+
+def padding_pairs(sides: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """PyTorch's ``pad`` lists the last axis first. gpurt takes a (before, after) pair for each axis in order."""
+    return tuple([(sides[at], sides[at + 1]) for at in range(len(sides) - 2, -1, -2)])
 
 
 def _pair(value: Any) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """What a block's replacement is made of. Each function is differentiable, and runs only inside a region."""
 
-from gpurt.torch.accelerate.convolutions import convolve, is_plain_convolution
+from gpurt.torch.accelerate.convolutions import convolve, padding_pairs
 from gpurt.torch.accelerate.norms import activation_of, group_norm, is_plain_norm, rms_norm
 from gpurt.torch.accelerate.orders import channels_last
 
@@ -9,7 +9,7 @@ __all__ = [
     "channels_last",
     "convolve",
     "group_norm",
-    "is_plain_convolution",
     "is_plain_norm",
+    "padding_pairs",
     "rms_norm",
 ]

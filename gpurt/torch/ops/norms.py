@@ -14,7 +14,7 @@ from gpurt.layout import dense_strides
 from gpurt.operands import activations
 from gpurt.operands.activations import Activation
 from gpurt.torch import calls
-from gpurt.torch.activations import in_pytorch as activate
+from gpurt.torch.activations import in_pytorch as activate, joined, split
 from gpurt.torch.operations import Operation, eager_function, is_direct, needs_only_autograd
 from gpurt.torch.ops.chains import Step
 
@@ -81,7 +81,7 @@ class Norm:
         for each in (weight, bias, scale, shift):
             if each is not None and calls.tensor(each, f"{self._name}: a weight, bias, scale or shift").requires_grad:
                 is_tracked = True
-        parts, out_dtype = _split(self._name, activation), calls.as_dtype(out_dtype)
+        parts, out_dtype = split(self._name, activation), calls.as_dtype(out_dtype)
         if not (is_tracked and torch.is_grad_enabled()):
             return self._inference(*operands, number, eps, *parts, out_dtype)
         if scale is None and shift is None:
@@ -105,7 +105,7 @@ class Norm:
         infer, train = (
             self._op.specialised(**shared, out_dtype=out_dtype, keeps_statistics=each) for each in (False, True)
         )
-        options = number, eps, *_split(self._name, activation), out_dtype
+        options = number, eps, *split(self._name, activation), out_dtype
         return _Layer(infer, train, self._gradient_op.specialised(**shared), options)
 
     def _eager_forward(self, ctx: Any, x: Tensor, weight: Any, bias: Any, layer: _Layer) -> Tensor:
@@ -124,12 +124,12 @@ class Norm:
 
     def _compute(self, keeps_statistics: bool, *inputs: Any) -> Any:
         number, eps, name, slope, out_dtype = inputs[5:]
-        options = number, eps, _joined(name, slope), out_dtype, keeps_statistics, *self._last.values()
+        options = number, eps, joined(name, slope), out_dtype, keeps_statistics, *self._last.values()
         return self._op.call((*inputs[:5], _NEW), options, None)
 
     def _compute_gradients(self, *inputs: Any) -> list[Tensor]:
         number, eps, name, slope = inputs[5:]
-        options = number, eps, _joined(name, slope), *self._last.values()
+        options = number, eps, joined(name, slope), *self._last.values()
         return list(self._gradient_op.call((*inputs[:5], _NEW), options, None))
 
     def _through_kernels(self, ctx: Any, dy: Tensor | None, d_statistics: None) -> tuple[Tensor | None, ...]:
@@ -151,7 +151,7 @@ class Norm:
                 # Inside a chain it has no history, and vmap forbids requires_grad_.
                 saved[0] = x + torch.zeros((), dtype=x.dtype, device=x.device, requires_grad=True)
             operands = dict(zip(("x", "weight", "bias", "scale", "shift"), saved, strict=True))
-            options = {self._option: number, "eps": eps, "activation": _joined(name, slope), "out_dtype": out_dtype}
+            options = {self._option: number, "eps": eps, "activation": joined(name, slope), "out_dtype": out_dtype}
             y = self._in_pytorch(**operands, **options)
         wanted: list[Any] = [each for each, needed in zip(saved, ctx.needs_input_grad, strict=False) if needed]
         found = iter(torch.autograd.grad(y, wanted, dy, create_graph=is_differentiated))
@@ -164,15 +164,6 @@ def _may_be_batch(dy: Tensor) -> bool:
 
 def _by_operand(gradients: Sequence[Tensor], weight: Any, bias: Any) -> tuple[Tensor | None, ...]:
     return gradients[0], None if weight is None else gradients[1], None if bias is None else gradients[-1]
-
-
-def _split(op: str, activation: Any) -> Any:
-    """Its name and its slope, as the custom ops take them."""
-    return activations.checked(op, activation) if isinstance(activation, tuple | list) else (activation, None)
-
-
-def _joined(name: str | None, slope: float | None) -> Any:
-    return name if slope is None else (name, slope)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:

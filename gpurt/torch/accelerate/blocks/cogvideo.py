@@ -23,8 +23,7 @@ _UNREAD = ("conv_y", "conv_b")
 def _convolve(causal: Any, x: Tensor, history: Tensor | None, residual: Tensor | None = None) -> Cached:
     layer, frames = causal.conv, causal.time_kernel_size - 1
     if causal.pad_mode == "replicate" and steps.is_unpadded(layer):
-        left, right, top, bottom, front, back = causal.time_causal_padding
-        sides = (front, back), (top, bottom), (left, right)
+        sides = fused.padding_pairs(causal.time_causal_padding)
         return fused.convolve(layer, x, padding=sides, padding_mode="replicate", residual=residual), None
     if causal.pad_mode == "replicate" or layer.padding[0] != 0:
         result, cache = steps.as_stock(causal, x, history)

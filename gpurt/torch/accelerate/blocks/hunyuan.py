@@ -9,16 +9,12 @@ from gpurt.torch.accelerate.blocks import steps
 from gpurt.torch.accelerate.blocks.block import ANY_CLIP, Block, clips
 
 
-def _padding(causal: Any) -> list[tuple[int, int]]:
-    left, right, top, bottom, front, back = causal.time_causal_padding
-    return [(front, back), (top, bottom), (left, right)]
-
-
 def _convolve(causal: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
     if not steps.is_unpadded(causal.conv):
         return steps.as_stock(causal, x, residual=residual)
     mode = "zeros" if causal.pad_mode == "constant" else causal.pad_mode
-    return fused.convolve(causal.conv, x, padding=tuple(_padding(causal)), padding_mode=mode, residual=residual)
+    padding = fused.padding_pairs(causal.time_causal_padding)
+    return fused.convolve(causal.conv, x, padding=padding, padding_mode=mode, residual=residual)
 
 
 def causal_conv(self: Any, hidden_states: Tensor) -> Tensor:
@@ -28,7 +24,7 @@ def causal_conv(self: Any, hidden_states: Tensor) -> Tensor:
 def upsample(self: Any, hidden_states: Tensor) -> Tensor:
     """The first frame is not repeated. Repeating it like the others gives some of its replicated padding."""
     causal, factors = self.conv, tuple(map(int, self.upsample_factor))
-    (front, back), *sides = _padding(causal)
+    (front, back), *sides = fused.padding_pairs(causal.time_causal_padding)
     front -= factors[0] - 1
     is_usual = causal.pad_mode == "replicate" and steps.is_unpadded(causal.conv)
     if not is_usual or front < 0 or factors != tuple(self.upsample_factor):

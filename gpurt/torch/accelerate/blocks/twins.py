@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpurt.layout import ceil_div
 from gpurt.torch.accelerate.switching import stock_class
 
 # Every module has these attributes: its tables of children, parameters, buffers and hooks, and its training flag.
@@ -75,4 +76,4 @@ def _random(shape: list[int], generator: torch.Generator) -> Tensor:
     bound = math.sqrt(3 / math.prod(shape[1:]))
     low, high = (-bound, bound) if len(shape) > 1 else (0.25, 1.0)
     values = torch.empty(min(count, _DISTINCT_VALUES), dtype=torch.float32).uniform_(low, high, generator=generator)
-    return values.repeat(-(-count // _DISTINCT_VALUES))[:count].view(shape)
+    return values.repeat(ceil_div(count, _DISTINCT_VALUES))[:count].view(shape)

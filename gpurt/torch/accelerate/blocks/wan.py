@@ -29,8 +29,8 @@ def _convolve(layer: Any, x: Tensor, history: Tensor | None = None, residual: Te
     padding, frames = private.causal_padding(layer), 0 if history is None else history.shape[2]
     if padding is None or not steps.is_unpadded(layer) or frames > padding[4]:
         return steps.as_stock(layer, x, history, residual=residual)
-    left, right, top, bottom, front, back = padding
-    sides = (front - frames, back), (top, bottom), (left, right)
+    (front, back), *plane = fused.padding_pairs(padding)
+    sides = (front - frames, back), *plane
     history = None if history is None else history.to(x.device)
     return fused.convolve(layer, x, padding=sides, padding_mode="zeros", history=history, residual=residual)
 
@@ -101,10 +101,8 @@ def _resample(block: Any, x: Tensor, cache: Cache, counter: list[int], residual:
     elif block.mode in ("downsample2d", "downsample3d"):
         pad, layer = block.resample
         if isinstance(pad, nn.ZeroPad2d) and steps.is_unpadded(layer):
-            left, right, top, bottom = pad.padding
-            convolve = functools.partial(
-                fused.convolve, padding=(0, (top, bottom), (left, right)), padding_mode="zeros"
-            )
+            padding = 0, *fused.padding_pairs(pad.padding)
+            convolve = functools.partial(fused.convolve, padding=padding, padding_mode="zeros")
             if block.mode == "downsample2d" or cache is None:
                 return convolve(layer, x, residual=residual)
             x = _halve_frames(block.time_conv, convolve(layer, x), cache, _next_slot(counter))

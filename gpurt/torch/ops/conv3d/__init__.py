@@ -11,6 +11,7 @@ from gpurt.operands import activations
 from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.torch import calls
+from gpurt.torch.activations import split
 from gpurt.torch.operations import is_direct, needs_only_autograd
 from gpurt.torch.ops.conv3d import composed, custom_ops, direct, eager_training
 from gpurt.torch.ops.conv3d.composed import batched, in_pytorch
@@ -106,7 +107,7 @@ def _convolve_indirectly(
     if needs_gradient or is_plain:
         y = composed.finished(custom_ops.forward(x, w, bias, last, *plan.geometry()), residual, plan)
     else:
-        name, slope = plan.activation if isinstance(plan.activation, tuple) else (plan.activation, None)
+        name, slope = split("conv3d", plan.activation)
         y = custom_ops.fused(x, w, bias, history, residual, plan.upsample, name, slope, last, *plan.geometry())
     return y if out is None else out.copy_(y)
 

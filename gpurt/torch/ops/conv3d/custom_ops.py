@@ -10,6 +10,7 @@ from torch import Tensor
 import gpurt
 from gpurt.ops.conv3d.bias_gradient import bias_gradient
 from gpurt.torch import calls
+from gpurt.torch.activations import joined
 from gpurt.torch.operations import Operation, operation
 from gpurt.torch.ops.conv3d.options import keywords, shortest
 from gpurt.torch.ops.relayout import CHANNELS_LAST, empty, has_channels_last
@@ -45,7 +46,7 @@ def fused(
 ) -> Tensor:
     """It has no derivative."""
     upsample, name, slope, last, *geometry = options
-    extras: dict[str, Any] = {"upsample": shortest(upsample), "activation": name if slope is None else (name, slope)}
+    extras: dict[str, Any] = {"upsample": shortest(upsample), "activation": joined(name, slope)}
     return _run(
         functools.partial(gpurt.conv3d, history=history, residual=residual, **extras), x, w, bias, last, geometry
     )
