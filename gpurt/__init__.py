@@ -18,6 +18,7 @@ from gpurt.errors import (
 from gpurt.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from gpurt.backends.protocol import DeviceInfo as DeviceInfo
     from gpurt.dispatch.plans import Plan as Plan
     from gpurt.dispatch.registry import plan as plan, prefer as prefer
     from gpurt.dispatch.report import Report as Report, probe as probe
@@ -38,14 +39,19 @@ if TYPE_CHECKING:
     from gpurt.runtime.arrays.allocator import allocator as allocator
     from gpurt.runtime.arrays.array import Array as Array, asarray as asarray, empty as empty, zeros as zeros
     from gpurt.runtime.arrays.redzones import redzones as redzones
+    from gpurt.runtime.core.annotations import annotate as annotate
     from gpurt.runtime.core.devices import Device as Device, device as device, devices as devices
     from gpurt.runtime.core.events import Event as Event
     from gpurt.runtime.core.graphs import Graph as Graph
     from gpurt.runtime.core.memory import Buffer as Buffer
     from gpurt.runtime.core.streams import Stream as Stream
-    from gpurt.runtime.kernels.modules import Kernel as Kernel, Module as Module, compile as compile
+    from gpurt.runtime.kernels.kernels import Kernel as Kernel
+    from gpurt.runtime.kernels.modules import Module as Module, compile as compile, load as load
+    from gpurt.runtime.kernels.tensor_maps import tensor_map as tensor_map
+    from gpurt.runtime.kernels.timing import Timing as Timing, benchmark as benchmark
 
 _NAMES_BY_MODULE = {
+    "backends.protocol": ["DeviceInfo"],
     "dispatch.plans": ["Plan"],
     "dispatch.registry": ["plan", "prefer"],
     "dispatch.report": ["Report", "probe"],
@@ -54,12 +60,16 @@ _NAMES_BY_MODULE = {
     "runtime.arrays.allocator": ["allocator"],
     "runtime.arrays.array": ["Array", "asarray", "empty", "zeros"],
     "runtime.arrays.redzones": ["redzones"],
+    "runtime.core.annotations": ["annotate"],
     "runtime.core.devices": ["Device", "device", "devices"],
     "runtime.core.events": ["Event"],
     "runtime.core.graphs": ["Graph"],
     "runtime.core.memory": ["Buffer"],
     "runtime.core.streams": ["Stream"],
-    "runtime.kernels.modules": ["Kernel", "Module", "compile"],
+    "runtime.kernels.kernels": ["Kernel"],
+    "runtime.kernels.modules": ["Module", "compile", "load"],
+    "runtime.kernels.tensor_maps": ["tensor_map"],
+    "runtime.kernels.timing": ["Timing", "benchmark"],
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names} | catalog.OPS
 

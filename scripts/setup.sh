@@ -9,6 +9,9 @@ fi
 # The extra that fits this machine, and the modules that show it is installed.
 if compgen -G '/dev/nvidia[0-9]*' >/dev/null || [ -e /usr/lib/wsl/lib/libcuda.so.1 ]; then
   gpu_extra=cuda gpu_modules='cuda.bindings cuda.pathfinder nvidia.cu13'
+  if grep -qsE '^NVRM.* 5[2-7][0-9]\.' /proc/driver/nvidia/version; then  # CUDA 13 needs driver 580.
+    gpu_extra=cuda12 gpu_modules='cuda.bindings cuda.pathfinder nvidia.cuda_nvrtc'
+  fi
 elif [ -e /dev/kfd ]; then
   gpu_extra=hip gpu_modules='rocm.bindings msgpack'
 else

@@ -8,6 +8,8 @@ from gpurt.layout import Ints
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+FAST_MATH, LINE_INFO = "--use_fast_math", "-lineinfo"  # Every compiler takes these options, and -std=.
+
 POOL_SHARE = 8  # A pool keeps up to an eighth of the memory idle, and leaves the rest to others.
 
 
@@ -25,7 +27,7 @@ class Target:
 
 @dataclass(frozen=True)
 class DeviceInfo(Target):
-    """One device: its architecture, size and limits."""
+    """One device: its architecture, size, limits and place in the machine."""
 
     name: str
     memory_bytes: int
@@ -33,6 +35,8 @@ class DeviceInfo(Target):
     max_threads: int  # in a block
     max_block: Dim3
     max_grid: Dim3
+    uuid: str | None = None  # The cpu device has neither.
+    pci_bus_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,42 @@ class Compiled:
     kernels: Mapping[str, Resources]  # by symbol
 
 
+class Program(NamedTuple):
+    """All that a compiler is given. It reads no other file but the system's and the toolkit's headers."""
+
+    source: str
+    headers: Mapping[str, str]  # by the name that includes them
+    preamble: str = ""  # It comes before the source's first line.
+    file_name: str | None = None  # for messages
+    options: tuple[str, ...] = ()
+    uses_toolkit: bool = False
+
+    @property
+    def text(self) -> str:
+        return f"{self.preamble}#line 1\n{self.source}"
+
+
+class Entry(NamedTuple):
+    """What a driver can tell of a kernel in any binary."""
+
+    resources: Resources
+    sizes: Ints  # of its parameters
+
+
+class Grouping(NamedTuple):
+    """Which of a launch's blocks must run at the same time."""
+
+    cluster: Dim3 | None
+    cooperative: bool
+
+
+class Ranges(NamedTuple):
+    """Opens and closes this thread's named ranges in a vendor's profiler."""
+
+    push: Callable[[str], object]
+    pop: Callable[[], object]
+
+
 class Packing(NamedTuple):
     """How a launch's values become a kernel's arguments."""
 
@@ -70,7 +110,7 @@ class Packing(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """How TMA sees an array: up to five axes, innermost first, moved in boxes that are swizzled for their width."""
+    """How TMA sees an array: up to five axes, innermost first, moved in boxes, by default swizzled for their width."""
 
     itemsize: int
     extents: Ints
@@ -80,15 +120,17 @@ class TensorMap(NamedTuple):
     # An im2col map has the lower and upper corners of its bounding box, as offsets from the first and the last pixel
     # on each spatial axis. Its box is then (channels, pixels).
     corners: tuple[Ints, Ints] | None = None
-    swizzled: bool = True
-    rounds_to_tf32: bool = False  # wgmma itself would truncate float32.
+    swizzle: int | None = None  # in bytes, or 0 for none
+    element: str = ""  # a dtype's name, or tf32 to round float32; plain bits by default
 
 
 class Compiler(Protocol):
-    def identity(self, arch: str) -> str:
-        """Its version and options: all that decides its output besides the sources."""
+    has_toolkit: bool  # whether it can read the CUDA toolkit's headers
 
-    def compile(self, source: str, headers: Mapping[str, str], arch: str) -> Compiled: ...
+    def identity(self, arch: str, uses_toolkit: bool = False) -> str:
+        """Its version, its options and the toolkit's version: all that decides its output besides the sources."""
+
+    def compile(self, program: Program, arch: str) -> Compiled: ...
 
 
 class Function(Protocol):
@@ -102,11 +144,15 @@ class Function(Protocol):
     def resident_blocks(self, threads: int, shared: int) -> int:
         """How many blocks one multiprocessor runs at once."""
 
+    def grouped(self, grouping: Grouping) -> Callable[..., None]:
+        """Like ``launch``, for such launches. Raises UnsupportedError if the device has none."""
+
 
 class Driver(Hashable, Protocol):
     """One device. Any thread may call it, and it leaves that thread's current device as it was."""
 
     info: DeviceInfo
+    has_tensor_maps: bool
 
     def synchronize(self) -> None: ...
 
@@ -123,12 +169,21 @@ class Driver(Hashable, Protocol):
     def trim(self) -> None:
         """Return the pool's unused memory to the system."""
 
+    def memory_info(self) -> tuple[int, int]:
+        """The free bytes and the total."""
+
+    def reaches(self, peer: Any) -> bool:
+        """Whether it can read the memory of another device of its back end without the host."""
+
+    def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: Any) -> None: ...
+
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None: ...
     def fill(self, target: int, byte: int, nbytes: int, stream: int) -> None: ...
 
     def create_stream(self, priority: int) -> int: ...
     def destroy_stream(self, stream: int) -> None: ...
     def synchronize_stream(self, stream: int) -> None: ...
+    def is_idle(self, stream: int) -> bool: ...
     def owns_stream(self, stream: int) -> bool: ...
     def wait(self, stream: int, event: int) -> None: ...
 
@@ -151,6 +206,11 @@ class Driver(Hashable, Protocol):
     def load_module(self, binary: bytes) -> int: ...
     def unload_module(self, module: int) -> None: ...
     def function(self, module: int, symbol: str, packing: Packing) -> Function: ...
+    def entries(self, module: int) -> Mapping[str, Entry]:
+        """The module's kernels, by symbol."""
+
+    def variable(self, module: int, symbol: str) -> tuple[int, int] | None:
+        """The address and size of a global variable, if the module has it."""
 
 
 class Backend(Protocol):
@@ -177,7 +237,16 @@ class Backend(Protocol):
     def device_of(self, address: int) -> int | None:
         """The index of the device that holds this address, if one does."""
 
+    def image(self, binary: bytes, arch: str) -> bytes:
+        """What to load of a user's binary. Raises ValueError if it is cut short, or is not for this architecture."""
+
+    def ranges(self) -> Ranges | None:
+        """None if the profiler's library is not installed."""
+
     def library(self, name: str) -> Library:
         """Load one of the vendor's libraries, such as ``cublasLt``."""
 
     def libraries(self) -> list[Library]: ...
+
+    def conflicts(self) -> list[str]:
+        """What is installed that does not belong together, each with its remedy."""

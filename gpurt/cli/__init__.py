@@ -19,7 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=run.__doc__, description=run.__doc__).add_argument
         for name, run in _COMMANDS.items()
     )
-    add_to_probe("--json", dest="as_json", action="store_true", help="print the report as JSON")
+    for add in (add_to_probe, add_to_check, add_to_cache):
+        add("--json", dest="as_json", action="store_true", help="print the result as JSON")
+    for add in (add_to_check, add_to_precompile):
+        add("--op", action="append", help="such as ragged_dot; may be repeated (default: every op)")
     add_to_check("--device", help="such as cuda:1 or cpu (default: GPURT_DEVICE, else the first GPU)")
     add_to_cache("action", nargs="?", choices=("info", "clear"), default="info")
     add_to_precompile("--arch", action="append", help="such as sm_90a; may be repeated (default: this machine's)")

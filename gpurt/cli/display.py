@@ -1,6 +1,8 @@
 """Tables and progress. Text is never read as markup, so paths and ``[extras]`` print as they are."""
 
+import json
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -23,6 +25,16 @@ def line(text: str, style: str = "") -> None:
     _console().print(text, style=style, soft_wrap=True)
 
 
+def paragraph(text: str, width: int, indent: int = 0, style: str = "") -> None:
+    """Its later lines are indented further."""
+    first, rest = " " * indent, " " * (indent + 2)
+    line(textwrap.fill(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False), style)
+
+
+def as_json(result: object) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
 def error(text: str) -> None:
     print(f"gpurt: {text}", file=sys.stderr)
 
@@ -42,6 +54,12 @@ def progress(items: Iterable[T], total: int, description: str) -> Iterable[T]:
     """A bar on a terminal's standard error."""
     console = Console(stderr=True)
     return track(items, description, total, console=console, transient=True, disable=not sys.stderr.isatty())
+
+
+def log_progress(done: int, total: int, what: str) -> None:
+    """A line on standard error, unless that is a terminal, which shows progress in place."""
+    if not sys.stderr.isatty():
+        print(f"gpurt: {done}/{total} {what}", file=sys.stderr, flush=True)
 
 
 def size(nbytes: float) -> str:

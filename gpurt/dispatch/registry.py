@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpurt import catalog, lazy, settings
@@ -25,6 +25,11 @@ def named(name: str) -> Op[Any, Any]:
 
 def all_ops() -> list[Op[Any, Any]]:
     return list(map(named, catalog.OPS))
+
+
+def selected(names: Sequence[str] | None) -> list[Op[Any, Any]]:
+    """The ops that a command's ``--op`` names, or all of them."""
+    return list(dict.fromkeys(map(_find, names))) if names else all_ops()
 
 
 def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:
@@ -50,11 +55,10 @@ def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
     return _find(op).preferences.state(impl)
 
 
-def default_variants(target: Target) -> list[Variant]:
-    """Every kernel that common calls need on this architecture."""
-    own = [
-        variant for op in all_ops() for each in op.implementations.values() for variant in each.default_variants(target)
-    ]
+def default_variants(target: Target, ops: Sequence[Op[Any, Any]] = ()) -> list[Variant]:
+    """Every kernel that common calls of these ops, or of all, need on this architecture."""
+    implementations = (each for op in ops or all_ops() for each in op.implementations.values())
+    own = [variant for each in implementations for variant in each.default_variants(target)]
     shared = [variant for module in (copy_kernels, rescaling, tuning_data) for variant in module.default_variants()]
     return list(dict.fromkeys((*own, *shared, redzones.BANDS)))
 

@@ -29,12 +29,13 @@ class Report:
     problems: list[str]  # what would make a call fail
 
     def to_dict(self) -> dict[str, Any]:
+        """What ``gpurt probe --json`` prints."""
         return asdict(self)
 
 
 def probe() -> Report:
     """Look at the machine. A missing GPU, library or compiler is a result, never an exception."""
-    problems: list[str] = []
+    problems = [conflict for backend in backends.ALL for conflict in backend.conflicts()]
     found: list[Device] = []
     states = [_try_backend(backend, found) for backend in backends.GPUS]
     default = None
@@ -46,7 +47,7 @@ def probe() -> Report:
         version=__version__,
         python=platform.python_version(),
         default_device=default,
-        devices=[_describe(device, problems) for device in (*found, devices.host())],
+        devices=[_describe(device, found, problems) for device in (*found, devices.host())],
         backends=states,
         libraries=[{"backend": each.NAME, **asdict(library)} for each in backends.ALL for library in each.libraries()],
         cache=_cache(problems),
@@ -63,7 +64,7 @@ def _try_backend(backend: Backend, found: list[Device]) -> dict[str, Any]:
     return {"name": backend.NAME, "hardware": backend.has_hardware() or problem is None, "problem": problem}
 
 
-def _describe(device: Device, problems: list[str]) -> dict[str, Any]:
+def _describe(device: Device, gpus: list[Device], problems: list[str]) -> dict[str, Any]:
     ops: dict[str, dict[str, str]] = {}
     for op in registry.all_ops():
         try:
@@ -71,7 +72,15 @@ def _describe(device: Device, problems: list[str]) -> dict[str, Any]:
             ops[op.name] = {label: op.plan(problem, op.request(None)).impl for label, problem in typical.items()}
         except (GpurtError, ValueError) as error:
             problems.append(str(error))
-    return {"device": str(device), **json.loads(json.dumps(asdict(device.info))), "ops": ops}
+    free_bytes = peers = None  # They stay so if the driver cannot tell, or the device has no other of its kind.
+    try:
+        free_bytes, driver = device.memory_info()[0], device.internal.driver
+        if others := [other for other in gpus if other.backend == device.backend and other is not device]:
+            peers = [str(other) for other in others if driver.reaches(other.internal.driver)]
+    except GpurtError as error:
+        problems.append(f"{device}: {error}")
+    info = json.loads(json.dumps(asdict(device.info)))
+    return {"device": str(device), **info, "free_bytes": free_bytes, "peers": peers, "ops": ops}
 
 
 def _cache(problems: list[str]) -> dict[str, Any]:

@@ -5,27 +5,30 @@ import json
 import numbers
 import operator
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 from typing import NamedTuple, Self, TypeAlias
 
 from gpurt import backends, settings
-from gpurt.backends.protocol import Compiler, Resources
+from gpurt.backends.protocol import Compiler, Program, Resources
 from gpurt.dtypes import DType
 from gpurt.errors import CompileError
-from gpurt.jit import arguments, progress, signature, sources
+from gpurt.jit import arguments, names, progress, signature, sources
 from gpurt.jit.cache import DiskCache
 from gpurt.jit.signature import Parameter, Parameters
 
 Defines: TypeAlias = Mapping[str, str | int | float | None]
 
-_FORMAT = 1  # Raise it when the payload, or the way that it is built, changes.
+PREAMBLE = '#ifdef GPURT_CPU\n#include "gpurt/cpu/shim.h"\n#endif\n#include "gpurt/signature.cuh"\n'
+
+_FORMAT = 2  # Raise it when the payload, or the way that it is built, changes.
 
 
 class KernelInfo(NamedTuple):
     symbol: str
     parameters: Parameters
     resources: Resources
+    aliases: tuple[str, ...] = ()  # the source's other names for it
 
 
 class Build(NamedTuple):
@@ -52,7 +55,10 @@ class Variant(NamedTuple):
 
     def build(self, arch: str) -> Build:
         source = f"{sources.read(self.path)}\n{arguments.describing(self.kernel, self.arguments)}"
-        built = build(source, arch, dict(self.defines), {}, [self.kernel])
+        defines = dict(self.defines)
+        before, source = PREAMBLE + as_directives(defines), f"{source}\n\n{undefining(defines)}"
+        program = Program(source, sources.with_own_headers(before + source, {}), before)
+        built = build(program, arch, f"{self.kernel} in {self}".rstrip(), [self.kernel])
         arguments.read(built.binary, self.kernel, self.arguments, built.kernels[self.kernel].parameters)
         return built
 
@@ -62,32 +68,44 @@ class Variant(NamedTuple):
 
 
 def build(
-    source: str, arch: str, defines: Defines, headers: Mapping[str, str], symbols: Sequence[str] | None = None
+    program: Program, arch: str, title: str, symbols: Sequence[str] | None = None, instances: Sequence[str] = ()
 ) -> Build:
-    """Compile the source, or load it from the cache. Without ``symbols``, an extra compilation finds the kernels."""
-    backend, target = backends.for_arch(arch)
-    if "\0" in source:
-        raise ValueError("the source contains a NUL character")
-    preamble = '#ifdef GPURT_CPU\n#include "gpurt/cpu/shim.h"\n#endif\n#include "gpurt/signature.cuh"\n'
-    text = f"{preamble}{_as_directives(defines)}#line 1\n{source}\n\n"
-    text += "".join(f"#undef {name}\n" for name in sorted(defines))  # They must not rewrite the signatures that follow.
-    all_headers = sources.with_own_headers(text, headers)
-    identity = [_FORMAT, backend.COMPILER.identity(target.arch), target.arch, text, sorted(all_headers.items())]
-    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    """Compile the program, or load it from the cache. Without ``symbols``, an extra compilation finds the kernels.
 
+    ``instances`` are those that the program instantiates; see ``signature.instantiating``.
+    """
+    backend, target = backends.for_arch(arch)
+    compiler = backend.COMPILER.identity(target.arch, program.uses_toolkit)
+    identity = json.dumps([_FORMAT, compiler, target.arch, program], sort_keys=True)
+    key = hashlib.sha256(identity.encode()).hexdigest()
+
+    is_allowed = may_compile()  # A bad value is an error even when the cache has the kernel.
     cache = DiskCache.from_environment()
     if payload := cache.load(key):
         return _decode(payload)
+    if not is_allowed:
+        raise CompileError(
+            f"GPURT_COMPILE is never, and {cache.folder} does not have {title} for {target.arch}; "
+            "run once without that variable, with the same versions of gpurt and the compiler, to fill it"
+        )
     started = time.perf_counter()
     with progress.compiling():
-        built = _compile(backend.COMPILER, text, all_headers, target.arch, symbols)
+        built = _compile(backend.COMPILER, program, target.arch, symbols, instances)
     seconds = time.perf_counter() - started
     settings.log().info("compiled %s for %s in %.2f s", ", ".join(built.kernels), target.arch, seconds)
     cache.store(key, _encode(built))
     return built
 
 
-def _as_directives(defines: Defines) -> str:
+def may_compile() -> bool:
+    return settings.one_of(settings.read("GPURT_COMPILE") or "auto", ("auto", "never"), "GPURT_COMPILE") == "auto"
+
+
+def is_one_line(text: str) -> bool:
+    return not set(text) & set("\r\n\0") and not text.rstrip().endswith("\\")
+
+
+def as_directives(defines: Defines) -> str:
     lines = []
     for name, value in defines.items():
         if not isinstance(name, str) or not name.isidentifier():
@@ -95,40 +113,59 @@ def _as_directives(defines: Defines) -> str:
         if value is not None and not isinstance(value, str | numbers.Real):
             raise TypeError(f"defines: {name} must be a string, a number or None, not {type(value).__name__}")
         text = "1" if value is None else str(int(value) if isinstance(value, bool) else value)
-        if set(text) & set("\r\n\0") or text.rstrip().endswith("\\"):
+        if not is_one_line(text):
             raise ValueError(f"defines: the value of {name} must be a single line, not {text!r}")
         lines.append(f"#define {name} {text}\n")
     return "".join(sorted(lines))
 
 
+def undefining(macros: Iterable[str]) -> str:
+    """It follows the source, so that the macros do not rewrite the signatures that are appended."""
+    return "".join(f"#undef {name}\n" for name in sorted(macros))
+
+
 def _compile(
-    compiler: Compiler, text: str, headers: Mapping[str, str], arch: str, symbols: Sequence[str] | None
+    compiler: Compiler, program: Program, arch: str, symbols: Sequence[str] | None, instances: Sequence[str]
 ) -> Build:
     if symbols is None:
-        symbols = list(compiler.compile(text, headers, arch).kernels)
-    names = [signature.kernel_name(symbol) for symbol in symbols]
-    if overloaded := {name for name in names if names.count(name) > 1}:
-        raise CompileError(f"several kernels are named {', '.join(sorted(overloaded))}; give each its own name")
-    compiled = compiler.compile(text + signature.describing(symbols), headers, arch)
-    parameters = signature.read(compiled.binary, symbols)
+        found, texts = compiler.compile(program, arch).kernels, (program.source, *program.headers.values())
+        spellings = {symbol: names.qualified(symbol, texts) for symbol in found}
+    else:
+        spellings = {symbol: symbol for symbol in symbols}
+    aliases = {name: [spellings[symbol]] for name, symbol in _by_name(spellings).items()}
+    described = program._replace(source=program.source + signature.describing(spellings, len(instances)))
+    compiled = compiler.compile(described, arch)
+    for instance, index in zip(instances, signature.read_instances(compiled.binary) if instances else (), strict=True):
+        if index is None:
+            raise CompileError(f"names has {instance!r}, which is not a __global__ function")
+        [*aliases.values()][index].append(instance)
+    # A symbol in an unnamed namespace may differ from the first compilation's.
+    parameters, final = signature.read(compiled.binary), _by_name(compiled.kernels)
     kernels = {
-        name: KernelInfo(symbol, parameters[symbol], compiled.kernels[symbol])
-        for name, symbol in sorted(zip(names, symbols, strict=True))
+        name: KernelInfo(final[name], parameters[name], compiled.kernels[final[name]], (*aliases[name],))
+        for name in sorted(aliases)
     }
     return Build(compiled.binary, compiled.log, kernels, from_cache=False)
 
 
+def _by_name(symbols: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for symbol in symbols:
+        if found.setdefault(name := names.of(symbol), symbol) != symbol:
+            raise CompileError(f"several kernels are named {name}; give each its own name")
+    return found
+
+
 def _encode(built: Build) -> bytes:
     """A line of JSON, then the binary."""
-    kernels = {name: (info.symbol, info.parameters, astuple(info.resources)) for name, info in built.kernels.items()}
-    return json.dumps([built.log, kernels]).encode() + b"\n" + built.binary
+    return json.dumps([built.log, built.kernels], default=astuple).encode() + b"\n" + built.binary
 
 
 def _decode(payload: bytes) -> Build:
     header, _, binary = payload.partition(b"\n")
     log, described = json.loads(header)
     kernels = {
-        name: KernelInfo(symbol, tuple(Parameter(*row) for row in rows), Resources(*resources))
-        for name, (symbol, rows, resources) in described.items()
+        name: KernelInfo(symbol, tuple(Parameter(*row) for row in rows), Resources(*resources), tuple(aliases))
+        for name, (symbol, rows, resources, aliases) in described.items()
     }
     return Build(binary, log, kernels, from_cache=True)

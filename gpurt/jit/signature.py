@@ -2,15 +2,20 @@
 
 import enum
 import itertools
-import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gpurt.backends import elf
+from gpurt.jit import names
 
 _CODES = {"b": {1: "?"}, "i": {1: "b", 2: "h", 4: "i", 8: "q"}, "u": {1: "B", 2: "H", 4: "I", 8: "Q"}}
 _CODES["f"] = {4: "f", 8: "d"}
+_TABLE = "gpurt_signature_"
+
+_FP8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+SMALL_FLOATS = {"e": "float16", "E": "bfloat16", **{str(at): f"float8_{name}" for at, name in enumerate(_FP8, 1)}}
+UNKNOWN = "?"  # the kind of every parameter in a binary that gpurt did not compile
 
 
 class Passing(enum.IntEnum):
@@ -23,14 +28,21 @@ class Parameter(NamedTuple):
     """A parameter's type. For a pointer, the kind and size are those of what it points at."""
 
     passing: int
-    kind: str  # NumPy's letter: b, i, u, f, or V for anything else
+    kind: str  # NumPy's b, i, u or f, a letter of SMALL_FLOATS for one or several of them, or V for anything else
     size: int
 
     def __str__(self) -> str:
-        names = {"b": "bool", "i": f"int{8 * self.size}", "u": f"uint{8 * self.size}", "f": f"float{8 * self.size}"}
-        if self.passing == Passing.BY_VALUE:
-            return names.get(self.kind, f"struct of {self.size} bytes")
-        return f"{'const ' * (self.passing == Passing.CONST_POINTER)}{names.get(self.kind, 'void')}*"
+        bits = 8 * self.size
+        name = {"b": "bool", "i": f"int{bits}", "u": f"uint{bits}", "f": f"float{bits}", **SMALL_FLOATS}.get(self.kind)
+        if self.passing != Passing.BY_VALUE:
+            return f"{'const ' * (self.passing == Passing.CONST_POINTER)}{name or 'void'}*"
+        if self.kind == UNKNOWN:
+            return f"parameter of {self.size} bytes"
+        return name if name and not self.is_struct else f"struct of {self.size} bytes"
+
+    @property
+    def is_struct(self) -> bool:
+        return self.kind == "V" or (self.kind in SMALL_FLOATS and self.size > 1 + self.kind.isalpha())
 
 
 Parameters: TypeAlias = tuple[Parameter, ...]
@@ -48,27 +60,42 @@ def starts(parameters: Parameters) -> tuple[int, ...]:
     return tuple(itertools.accumulate((struct.calcsize(code(each)) for each in parameters), initial=0))
 
 
-def kernel_name(symbol: str) -> str:
-    """The name as the source spells it: ``scale``, ``image::blur`` or ``add<float>``."""
-    declaration = elf.demangle(symbol).replace("(anonymous namespace)::", "").removeprefix("void ")
-    depth = 0
-    for bracket in reversed(list(re.finditer(r"[()]", declaration))):
-        depth += 1 if bracket[0] == ")" else -1
-        if depth == 0:
-            return declaration[: bracket.start()]
-    return declaration
+def instantiating(instances: Sequence[str]) -> str:
+    """Source that makes the compiler build these instances of templates."""
+    return "".join(f"using gpurt_instance_{at} = {_as_type(name)};\n" for at, name in enumerate(instances))
 
 
-def describing(symbols: Iterable[str]) -> str:
-    """Source to append to the kernels' own, which leaves a table of their parameters in the binary."""
-    return "".join(f"\nGPURT_DESCRIBE({symbol}, ::{kernel_name(symbol)})" for symbol in symbols) + "\n"
+def describing(spellings: Mapping[str, str], instances: int) -> str:
+    """Source to append, which leaves in the binary each kernel's parameters, and which kernel each instance is.
+
+    ``spellings`` gives each symbol's qualified name.
+    """
+    lines = [f"GPURT_DESCRIBE({symbol}, ::{spelling})" for symbol, spelling in spellings.items()]
+    if instances:
+        kernels = "".join(f", {_as_type(f'::{spelling}')}" for spelling in spellings.values())
+        positions = "".join(f"gpurt_signature::position<gpurt_instance_{at}{kernels}>(), " for at in range(instances))
+        lines.append(
+            f'extern "C" {{ __device__ __attribute__((used)) unsigned gpurt_instances[] = {{{positions}1}}; }}'
+        )
+    return "".join(f"\n{line}" for line in lines) + "\n"
 
 
-def read(binary: bytes, symbols: Iterable[str]) -> dict[str, Parameters]:
-    defined = elf.symbols(binary)
+def _as_type(kernel: str) -> str:
+    return f"gpurt_signature::Instance<&{kernel}>"
 
-    def parameters(symbol: str) -> Parameters:
-        *rows, _ = struct.iter_unpack("<3I", defined[f"gpurt_signature_{symbol}"].data)
+
+def read(binary: bytes) -> dict[str, Parameters]:
+    """The parameters of each kernel that the binary has a table for, by the kernel's name."""
+
+    def parameters(table: memoryview) -> Parameters:
+        *rows, _ = struct.iter_unpack("<3I", table)
         return tuple(Parameter(passing, chr(kind), size) for passing, kind, size in rows)
 
-    return {symbol: parameters(symbol) for symbol in symbols}
+    tables = {name: symbol.data for name, symbol in elf.symbols(binary).items() if name.startswith(_TABLE)}
+    return {names.of(name.removeprefix(_TABLE)): parameters(table) for name, table in tables.items()}
+
+
+def read_instances(binary: bytes) -> list[int | None]:
+    """For each instance, its index among the spellings, if it is a kernel."""
+    *positions, _ = elf.symbols(binary)["gpurt_instances"].data.cast("I")
+    return [position - 1 if position else None for position in positions]

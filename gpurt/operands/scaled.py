@@ -67,30 +67,37 @@ class Scaled:
 
     @property
     def data(self) -> Array:
+        """The fp8 codes."""
         return self._data
 
     @property
     def scale(self) -> Array:
+        """The scales, as they were given."""
         return self._scale
 
     @property
     def block(self) -> Ints | None:
+        """The extents that share a scale, or None if the scale broadcasts."""
         return self._block
 
     @property
     def shape(self) -> Ints:
+        """The shape of the values."""
         return self.data.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the codes."""
         return self.data.dtype
 
     @property
     def device(self) -> Device:
+        """The device that holds the codes and the scales."""
         return self.data.device
 
     @property
     def T(self) -> Scaled:  # noqa: N802
+        """The view with the axes reversed."""
         return self._permuted(self.data.T, range(self.data.ndim)[::-1])
 
     @property

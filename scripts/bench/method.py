@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpurt as rt
+from gpurt.runtime.kernels.timing import ROUNDS, orders
 
 torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
 
 PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
-ROUNDS, ROUND_MS = 12, 12.0
-_MOST_CALLS, _CYCLES_PER_MS = 40, 2e6
 BURST, HOST_ROUNDS = 100, 10  # calls that are timed together, and such bursts for each round
-_FLUSH_BYTES = 256 << 20  # several times any L2
 
 _KERNELS = """
 __device__ float uniform(unsigned long long x) {  // in (0, 1], from a hash of x
@@ -34,14 +32,6 @@ extern "C" __global__ void normal(float* out, long long count, unsigned long lon
     unsigned long long x = (seed << 44) + 2 * i;
     out[i] = sigma * sqrtf(-2 * logf(uniform(x))) * cosf(6.2831853f * uniform(x + 1));
   }
-}
-
-extern "C" __global__ void wait(long long cycles) {
-  for (long long start = clock64(); clock64() - start < cycles;) {}
-}
-
-extern "C" __global__ void flush(uint4* lines, int count) {
-  for (int i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256) lines[i] = make_uint4(0, 0, 0, 0);
 }
 """
 
@@ -101,25 +91,12 @@ def floor_ms(flops: float, nbytes: float) -> float:
     return 1e3 * max(flops / PEAK_FLOPS, nbytes / PEAK_BYTES)
 
 
-def _orders(names: list[str]) -> Iterator[list[str]]:
-    """Orders in which each contestant takes every place, and follows every other, equally often.
-
-    The card throttles on power, so whoever follows a frugal contestant gains up to a tenth.
-    """
-    zigzag = [(i + 1) // 2 * (1 if i % 2 else -1) for i in range(len(names))]
-    for shift in itertools.count():
-        order = [names[(shift + place) % len(names)] for place in zigzag]
-        yield order
-        yield order[::-1]
-
-
 class Track:
     """A device, ready for races. Contestants must run on ``stream``."""
 
     def __init__(self, device: rt.Device) -> None:
         self.device, self.stream = device, device.stream()
         self._kernels = rt.compile(_KERNELS, device=device)
-        self._cache_filler = device.allocate(_FLUSH_BYTES)
         self._blocks = 16 * device.info.multiprocessors
         self._seeds = itertools.count(1)
 
@@ -130,51 +107,28 @@ class Track:
 
     def race(self, contestants: Mapping[str, Callable[[], object]], rounds: int, counts_host: bool) -> dict[str, float]:
         """Each one's median in milliseconds."""
-        paces = {name: self._pace(run) for name, run in contestants.items()}
-        times: dict[str, list[float]] = {name: [] for name in contestants}
-        for order in itertools.islice(_orders(list(contestants)), rounds):
-            for name in order:
-                times[name] += self._time(contestants[name], paces[name][0], 0 if counts_host else paces[name][1])
-        return {name: statistics.median(samples) for name, samples in times.items()}
+        timings = rt.benchmark(*contestants.values(), stream=self.stream, rounds=rounds, include_host=counts_host)
+        return {name: timing.median_ms for name, timing in zip(contestants, timings, strict=True)}
 
     def race_on_host(self, contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
         """Each one's median in microseconds, over bursts that are too short to fill the launch queue."""
         times: dict[str, list[float]] = {name: [] for name in contestants}
-        for order in itertools.islice(_orders(list(contestants)), HOST_ROUNDS * rounds):
-            for name in order:
-                self.device.synchronize()
-                times[name].append(1e6 * timeit.timeit(contestants[name], number=BURST) / BURST)
+        for name in _turns(list(contestants), HOST_ROUNDS * rounds):
+            self.device.synchronize()
+            times[name].append(1e6 * timeit.timeit(contestants[name], number=BURST) / BURST)
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def race_by_wall_clock(self, contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
         """Each one's median in milliseconds, from an idle device to an idle device."""
         times: dict[str, list[float]] = {name: [] for name in contestants}
         self.device.synchronize()
-        for order in itertools.islice(_orders(list(contestants)), rounds):
-            for name in order:
-                began = time.perf_counter()
-                contestants[name]()
-                self.device.synchronize()
-                times[name].append(1e3 * (time.perf_counter() - began))
+        for name in _turns(list(contestants), rounds):
+            began = time.perf_counter()
+            contestants[name]()
+            self.device.synchronize()
+            times[name].append(1e3 * (time.perf_counter() - began))
         return {name: statistics.median(samples) for name, samples in times.items()}
 
-    def _pace(self, run: Callable[[], object]) -> tuple[int, float]:
-        """The calls in a round, and the head start in milliseconds that keeps the host's time out of each."""
-        device_ms = min(self._time(run, 3, head_start_ms=1))
-        began = time.perf_counter()
-        spans = self._submit(run, 4)
-        host_ms = (time.perf_counter() - began) * 1e3 / len(spans)
-        return min(max(2, round(ROUND_MS / device_ms)), _MOST_CALLS), max(0, 1.5 * host_ms - device_ms)
 
-    def _time(self, run: Callable[[], object], calls: int, head_start_ms: float) -> list[float]:
-        self._kernels["wait"].launch(1, 1, int(calls * head_start_ms * _CYCLES_PER_MS))
-        return [end.elapsed_ms(start) for start, end in self._submit(run, calls)]
-
-    def _submit(self, run: Callable[[], object], calls: int) -> list[tuple[rt.Event, rt.Event]]:
-        spans = []
-        for _ in range(calls):
-            self._kernels["flush"].launch(self._blocks, 256, self._cache_filler, _FLUSH_BYTES // 16)
-            start = self.stream.record()
-            run()
-            spans.append((start, self.stream.record()))
-        return spans
+def _turns(names: list[str], rounds: int) -> Iterator[str]:
+    return (names[index] for order in itertools.islice(orders(len(names)), rounds) for index in order)

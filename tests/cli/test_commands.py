@@ -1,12 +1,15 @@
 import json
+from importlib import metadata
 
 import pytest
 from support import ROOT, finish, start_python
 
 import gpurt as rt
 from gpurt.cli import main
+from gpurt.dispatch import tuning_data
 from gpurt.families import host
 from gpurt.jit.cache import DiskCache
+from gpurt.operands import rescaling
 from gpurt.ops.ragged_dot import RAGGED_DOT
 from gpurt.runtime.arrays import copy_kernels
 
@@ -55,12 +58,15 @@ def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys, request)
     request.addfinalizer(RAGGED_DOT.plan.cache_clear)
     assert main(["check", "--device", "cpu"]) == 1
     lines = capsys.readouterr().out.splitlines()
+    assert main(["check", "--device", "cpu", "--op", "ragged_dot", "--json"]) == 1
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert {(each["impl"], each["error"]) for each in results if each["result"] == "failed"} == {("numpy", None)}
     assert {tuple(line.split()[:2]) for line in lines if "FAILED" in line} == {("ragged_dot", "numpy")}
     assert not any(line.split()[:2] == ["ragged_dot", "numpy"] and "FAILED" not in line for line in lines)
 
 
 def test_precompile_fills_the_cache_and_clear_empties_it(cache_dir, capsys, monkeypatch):
-    monkeypatch.setattr("gpurt.cli.cache.default_variants", lambda target: copy_kernels.default_variants()[:2])
+    monkeypatch.setattr("gpurt.dispatch.registry.default_variants", lambda *_: copy_kernels.default_variants()[:2])
     for arguments, text in [
         (["precompile", "--arch", "sm_80", "--arch", "SM_90"], "4 kernels are in"),
         (["precompile", "--arch", "sm_90a"], " cache "),
@@ -76,8 +82,74 @@ def test_precompile_fills_the_cache_and_clear_empties_it(cache_dir, capsys, monk
     assert "did not keep them" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arguments", [["precompile", "--arch", "[big]"], ["check", "--device", "[big]"]])
+@pytest.mark.parametrize(
+    "arguments", [["precompile", "--arch", "[big]"], ["check", "--device", "[big]"], ["check", "--op", "[big]"]]
+)
 def test_a_bad_value_is_one_line(arguments, capsys):
     assert main(arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "'[big]'" in line
+
+
+def test_probe_fits_100_columns_and_says_each_thing_once():
+    out, _ = finish(start_python("-m", "gpurt", "probe", ROCM_PATH=None))
+    assert max(map(len, out.splitlines())) <= 100
+    words = " ".join(out.split())
+    assert words.count("install ROCm") <= 1
+    assert words.count("install NVIDIA's driver") <= 1
+
+
+def test_probe_shows_where_each_gpu_is_and_whom_it_reaches(stand_in, capsys):
+    assert main(["probe"]) == 0
+    out = capsys.readouterr().out
+    assert max(map(len, out.splitlines())) <= 100
+    place = "free of 16 GiB, bus 0001:a2:02.0, UUID 02020202-0202-0202-0202-020202020202"
+    assert f"{place} peer access: hip:0, hip:3, hip:4" in " ".join(out.split())
+    assert out.count("peer access: none") == 1
+
+
+def test_probe_lists_like_devices_together(monkeypatch, capsys):
+    report = rt.probe()
+    one = report.devices[-1] | {"ops": {"a": {"x": "fast", "y": "fast", "z": "slow"}, "b": {"x": "fast"}}}
+    report.devices[:] = [one | {"device": f"gpu:{index}"} for index in range(8)]
+    monkeypatch.setattr("gpurt.cli.probe.probe", lambda: report)
+    main(["probe"])
+    out = capsys.readouterr().out
+    assert [out.count(text) for text in ("gpu:", "SMs", "fast (slow for z) runs a\n", "fast runs b\n")] == [8, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("installed", "named"),
+    [
+        ({"torch": "2.9.1", "cuda-bindings": "12.9.4", "nvidia-cudnn-cu12": "9.10"}, []),
+        ({"torch": "2.9.1", "cuda-bindings": "13.0.1"}, ["cuda12 extra"]),
+        ({"torch": "2.11.0+cu130", "cuda-bindings": "12.9.4"}, ["gpurt's cuda extra"]),
+        ({"nvidia-cudnn-cu12": "9.10", "nvidia-cudnn-cu13": "9.19"}, ["overwritten"]),
+    ],
+)
+def test_probe_names_a_mix_of_cuda_12_and_13(monkeypatch, installed, named):
+    monkeypatch.setattr("gpurt.backends.cuda.mixes._version", lambda name: installed.get(name, ""))
+    monkeypatch.setattr(metadata, "requires", lambda name: ["nvidia-cudnn-cu12==9.10; platform_system == 'Linux'"])
+    problems = rt.probe().problems
+    assert len(problems) == len(named)
+    assert all(text in problem for text, problem in zip(named, problems, strict=True))
+
+
+def test_check_takes_ops_and_prints_json(capsys):
+    assert main(["check", "--device", "cpu", "--op", "top_k", "--op", "Quantize", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["device"], report["passed"]) == ("cpu", True)
+    assert {each["op"] for each in report["results"]} == {"top_k", "quantize"}
+    assert all(each["error"] <= each["tolerance"] and each["ms"] > 0 for each in report["results"])
+
+
+def test_precompile_takes_ops_and_reports_progress_when_piped(cache_dir, capsys, monkeypatch):
+    for module in (copy_kernels, rescaling, tuning_data):
+        monkeypatch.setattr(module, "default_variants", list)
+    assert main(["precompile", "--arch", "sm_80", "--op", "top_k"]) == 0
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split()[1] for line in lines] == [f"{done + 1}/{len(lines)}" for done in range(len(lines))]
+    assert {line.split()[3].partition("/")[0] for line in lines} == {"top_k", "checks"}
+    assert main(["cache", "info", "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["folder"], summary["entries"]) == (str(cache_dir), len(lines))

@@ -135,6 +135,7 @@ def test_ctrl_c_during_nvrtc_s_first_compile_is_python_s_to_handle(cache_dir):
     code = """
         import os, signal, threading, gpurt as rt
         from gpurt.backends import cuda
+        from gpurt.backends.protocol import Program
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         cuda.COMPILER.identity("sm_90a")  # loads it
@@ -142,7 +143,7 @@ def test_ctrl_c_during_nvrtc_s_first_compile_is_python_s_to_handle(cache_dir):
         try:
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             while True:
-                cuda.COMPILER.compile(slow, {}, "sm_90a")
+                cuda.COMPILER.compile(Program(slow, {}), "sm_90a")
         except KeyboardInterrupt:
             print(*rt.compile("__global__ void next() {}", arch="sm_90a"))
     """

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import stat
 
 import numpy as np
@@ -10,6 +11,7 @@ import gpurt as rt
 from gpurt.backends import cpu
 from gpurt.jit import sources
 from gpurt.jit.cache import DiskCache
+from gpurt.runtime.arrays import redzones
 
 SOURCE = '#include "outer.h"\nextern "C" __global__ void put(int* out) { *out = VALUE + INNER; }'
 HEADERS = {"outer.h": '#include "deep/inner.h"', "deep/inner.h": "#define INNER 10"}
@@ -37,7 +39,7 @@ def test_the_key_holds_everything_that_shapes_the_binary(cache_dir, monkeypatch)
         (compile_put(device="cpu:1"), 11),
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(cpu.COMPILER, "identity", lambda arch: "a newer compiler")
+        patch.setattr(cpu.COMPILER, "identity", lambda *_: "a newer compiler")
         changed.append((compile_put(), 11))
     with monkeypatch.context() as patch:
         patch.setattr(sources, "read", lambda name, read=sources.read: read(name) + "\n// a newer gpurt\n")
@@ -152,3 +154,31 @@ def test_a_process_that_stores_nothing_deletes_nothing(cache_dir, monkeypatch, m
     monkeypatch.setenv("GPURT_CACHE_MAX_MB", megabytes)
     DiskCache.from_environment().store("b" * 64, b"this one's")
     assert [path.stem for path in cache_dir.iterdir()] == ["a" * 64]
+
+
+def test_a_copied_cache_serves_with_no_compiler_runs(cache_dir, tmp_path, device):
+    serve = f"""
+        import numpy as np, gpurt as rt, support
+        support.fill(lhs := rt.empty((8, 8), "float32", "{device}"), 2)
+        rhs = rt.asarray(np.ones((2, 8, 8), "f2"), device=lhs.device)
+        print(rt.ragged_dot(lhs.astype("float16"), rhs, [3, 5], impl="fused").numpy().sum(dtype=float))
+    """
+    assert run_python(serve) == "1024.0"
+    shutil.copytree(cache_dir, copy := tmp_path / "copy")
+    for path in (*copy.iterdir(), copy):
+        path.chmod(0o555)
+    before = sorted(copy.iterdir())
+    assert run_python(serve, GPURT_CACHE_DIR=copy, GPURT_COMPILE="never") == "1024.0"
+    assert sorted(copy.iterdir()) == before
+
+
+def test_without_compiling_a_miss_names_the_kernel(cache_dir, monkeypatch):
+    monkeypatch.setenv("GPURT_COMPILE", " Never ")
+    monkeypatch.setattr(cpu.COMPILER, "compile", lambda *_: pytest.fail("it compiled"))
+    with pytest.raises(rt.CompileError, match=f"GPURT_COMPILE is never, and {cache_dir} does not have put for cpu"):
+        compile_put()
+    with pytest.raises(rt.CompileError, match=r"bands in checks/redzones\.cu band_bytes=65536 for cpu"):
+        redzones.BANDS.build("cpu")
+    monkeypatch.setenv("GPURT_COMPILE", "nerver")
+    with pytest.raises(ValueError, match="GPURT_COMPILE is 'nerver'; use one of auto, never"):
+        compile_put()

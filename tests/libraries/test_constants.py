@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from gpurt import dtypes
-from gpurt.backends.cuda import driver, loading, tensor_map
+from gpurt.backends.cuda import driver, functions, loading, tensor_map
 from gpurt.libraries import tables
 from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import BlasLt
@@ -169,7 +169,18 @@ def test_the_cuda_drivers_constants(tmp_path):
         "CUDA_ERROR_OUT_OF_MEMORY": loading._OUT_OF_MEMORY,
         "CUDA_ERROR_NOT_INITIALIZED": loading._NOT_INITIALIZED,
         "sizeof(CUtensorMap)": tensor_map.NBYTES,
+        "CUDA_ERROR_INVALID_VALUE": driver._INVALID_VALUE,
+        "CUDA_ERROR_NOT_FOUND": driver._NOT_FOUND,
+        "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED": driver._ALREADY_ENABLED,
+        "CU_LAUNCH_ATTRIBUTE_COOPERATIVE": functions._COOPERATIVE,
+        "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION": functions._CLUSTER_DIMENSION,
+        "sizeof(CUlaunchAttribute)": functions._ATTRIBUTE.size,
+        "offsetof(CUlaunchAttribute, value)": functions._ATTRIBUTE.pack(0, 1, 0, 0).index(1),
     }
+    for name, value in tensor_map._DATA_TYPES.items():
+        ours[f"CU_TENSOR_MAP_DATA_TYPE_{'TFLOAT32' if name == 'tf32' else name.upper()}"] = value
+    ours |= {f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}": value for size, value in tensor_map._UNSIGNED_TYPES.items()}
+    ours |= {f"CU_TENSOR_MAP_SWIZZLE_{f'{at}B' if at else 'NONE'}": value for at, value in tensor_map._SWIZZLES.items()}
     assert ours == dict(zip(ours, Nvidia(tmp_path).values(ours), strict=True))
 
 
@@ -179,11 +190,11 @@ def test_the_layout_of_a_launch_configuration(tmp_path):
     size, *offsets = Nvidia(tmp_path).values(
         ["sizeof(CUlaunchConfig)", *(f"offsetof(CUlaunchConfig, {field})" for field in fields)]
     )
-    values = [*range(1, 9), 0, 0]  # There are no attributes.
-    packed = struct.pack(f"={driver._LAUNCH_CONFIG}", *values[:8])
-    assert len(packed) == size
-    read = [struct.unpack_from(code, packed, offset)[0] for code, offset in zip(fields.values(), offsets, strict=True)]
-    assert read == values
+    for codes, given in ((functions._PLAIN_CONFIG, 8), (functions._CONFIG, 10)):
+        packed = struct.pack(f"={codes}", *range(1, given + 1))
+        assert len(packed) == size
+        read = [struct.unpack_from(code, packed, at)[0] for code, at in zip(fields.values(), offsets, strict=True)]
+        assert read == [*range(1, given + 1), 0, 0][:10]
 
 
 def test_parameter_lists(vendor, table):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpurt as rt
-from gpurt.jit.build import build
+from gpurt.jit import programs
 from stand_in import annotations
 
 hip = pytest.importorskip("rocm.bindings.hip", reason="needs hip-python")
@@ -70,7 +70,7 @@ def memory(pool, stream):
 
 @pytest.fixture
 def launch(stream, memory):
-    module = ok(hip.hipModuleLoadData(build(SOURCE, "gfx942", {}, {}).binary))
+    module = ok(hip.hipModuleLoadData(programs.compile(SOURCE, "gfx942", {}, {}).binary))
     function = ok(hip.hipModuleGetFunction(module, b"touch"))
 
     def launch(grid=1, block=1, shared=0, on=stream, pointer=memory):
@@ -108,7 +108,10 @@ def test_another_devices_handles_are_refused(launch):
     ok(hip.hipSetDevice(0))
     assert status(hip.hipEventRecord(event, foreign)) == Error.hipErrorInvalidHandle
     assert launch(on=foreign) == Error.hipErrorInvalidDevice
-    assert status(hip.hipModuleLoadData(build(SOURCE, "gfx1100", {}, {}).binary)) == Error.hipErrorNoBinaryForGpu
+    assert (
+        status(hip.hipModuleLoadData(programs.compile(SOURCE, "gfx1100", {}, {}).binary))
+        == Error.hipErrorNoBinaryForGpu
+    )
 
 
 def test_bad_pointers_are_refused(pool, stream, memory, launch):

@@ -1,5 +1,6 @@
 """The host as a device. It runs real kernel source, slowly, so that kernels can be tested anywhere."""
 
+from gpurt.backends.cpu import host_libraries
 from gpurt.backends.cpu.compiler import TARGETS, HostCompiler
 from gpurt.backends.cpu.driver import CpuDriver
 from gpurt.backends.protocol import Library, Target
@@ -31,9 +32,22 @@ def device_of(address: int) -> int | None:
     return None
 
 
+def image(binary: bytes, arch: str) -> bytes:
+    host_libraries.check(binary, TARGETS[arch].warp_size)
+    return binary
+
+
+def ranges() -> None:
+    return None
+
+
 def library(name: str) -> Library:
     return Library(name, problem="the cpu device uses none", install="use a GPU")
 
 
 def libraries() -> list[Library]:
     return [COMPILER.describe()]
+
+
+def conflicts() -> list[str]:
+    return []

@@ -8,11 +8,11 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from gpurt.backends import elf
-from gpurt.backends.protocol import Compiled, Library, Resources, Target
+from gpurt.backends.cpu import host_libraries
+from gpurt.backends.protocol import FAST_MATH, LINE_INFO, Compiled, Library, Program, Resources, Target
 from gpurt.errors import CompileError
 
 # The shared-memory limits are those of the smallest GPUs with each warp size.
@@ -28,6 +28,8 @@ _OPTIONS = (
     "-fcf-protection=none",  # A shadow stack would refuse that too.
     "-D_GLIBCXX_BITS_SPECFUN_H",  # It skips the special functions, which are half of a small kernel's build time.
 )
+# -ffast-math would assume away NaNs, which a GPU keeps, and would flush subnormals in the whole process.
+_SPELLINGS = {FAST_MATH: "-fno-math-errno", LINE_INFO: "-g1"}
 _INSTALL = "install g++ or clang++ (for example: apt install g++), or name one in CXX"
 
 # No macro can express `extern __shared__`, so its declarations are rewritten as pointers.
@@ -35,30 +37,34 @@ _DYNAMIC_SHARED = re.compile(
     r"\bextern\s+(?:__align__\s*\([^;]*?\)\s*)?__shared__\s+(?:(?:__align__|alignas)\s*\([^;]*?\)\s*)?"
     r"(?P<type>[^;\[]+?)\s*\b(?P<name>\w+)\s*\[\s*\]\s*;"
 )
-_AS_POINTER = r"static \g<type>* const \g<name> = reinterpret_cast<\g<type>*>(gpurt_cpu::dynamic_shared);"
 
 
 class HostCompiler:
-    def identity(self, arch: str) -> str:
+    has_toolkit = False
+
+    def identity(self, arch: str, uses_toolkit: bool = False) -> str:
         command, version = _find(os.environ.get("CXX", ""))
         return " ".join((*command, version, platform.machine(), *platform.libc_ver(), *_options(arch)))
 
-    def compile(self, source: str, headers: Mapping[str, str], arch: str) -> Compiled:
+    def compile(self, program: Program, arch: str) -> Compiled:
         command, _ = _find(os.environ.get("CXX", ""))
+        options = [*_options(arch), *(_SPELLINGS.get(each, each) for each in program.options)]
         try:
             with tempfile.TemporaryDirectory(prefix="gpurt-") as folder:
-                _write(Path(folder, "kernel.cpp"), source)
-                for name, text in headers.items():
+                # The source has a file to itself, because the compiler quotes that file's lines in its messages.
+                _write(source := Path(folder, "source", program.file_name or "kernel.cpp"), program.source)
+                _write(Path(folder, "preamble.h"), program.preamble)
+                for name, text in program.headers.items():
                     _write(Path(folder, "include", name), text)
-                files = ("-Iinclude", "kernel.cpp", "-o", "kernel.so")
-                done = _run([*command, *_options(arch), *files], folder)
+                files = ("-Iinclude", "-include", "preamble.h", "-xc++", f"source/{source.name}", "-o", "kernel.so")
+                done = _run([*command, *options, *files], folder)
                 if done.returncode:
                     raise CompileError(f"{command[0]} could not compile the kernel for {arch}", done.stdout)
                 binary = Path(folder, "kernel.so").read_bytes()
         except OSError as error:
             raise CompileError(f"cannot build in a temporary folder ({error}); set TMPDIR to a writable one") from None
-        kernels = {name: Resources() for name, symbol in elf.symbols(binary).items() if symbol.is_protected_function}
-        return Compiled(binary, done.stdout, kernels)
+        kernels = host_libraries.kernels(elf.symbols(binary), TARGETS[arch].warp_size)
+        return Compiled(binary, done.stdout, dict.fromkeys(kernels, Resources()))
 
     def describe(self) -> Library:
         try:
@@ -75,7 +81,13 @@ def _options(arch: str) -> tuple[str, ...]:
 
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(_DYNAMIC_SHARED.sub(_AS_POINTER, text), encoding="utf-8")
+    rewritten = _DYNAMIC_SHARED.sub(lambda found: _as_pointer(found) + "\n" * found[0].count("\n"), text)
+    path.write_text(rewritten, encoding="utf-8")
+
+
+def _as_pointer(declaration: re.Match[str]) -> str:
+    element, name = " ".join(declaration["type"].split()), declaration["name"]
+    return f"static {element}* const {name} = reinterpret_cast<{element}*>(gpurt_cpu::dynamic_shared);"
 
 
 def _run(command: list[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:

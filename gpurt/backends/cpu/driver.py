@@ -11,11 +11,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeAlias
 
+from gpurt.backends import elf
 from gpurt.backends.arguments import ArgumentBuffer
-from gpurt.backends.protocol import DeviceInfo, Packing, Target
-from gpurt.errors import DeviceError, OutOfMemoryError
+from gpurt.backends.cpu import host_libraries
+from gpurt.backends.protocol import DeviceInfo, Entry, Grouping, Packing, Resources, Target
+from gpurt.errors import DeviceError, OutOfMemoryError, UnsupportedError
 
 Work: TypeAlias = Callable[[], object]
 
@@ -34,6 +37,8 @@ os.register_at_fork(before=_one_launch.acquire, after_in_parent=_one_launch.rele
 
 
 class CpuDriver:
+    has_tensor_maps = False
+
     def __init__(self, target: Target) -> None:
         self.info = DeviceInfo(
             **asdict(target),
@@ -87,6 +92,15 @@ class CpuDriver:
 
     allocate_pinned, free_pinned = allocate, free
 
+    def memory_info(self) -> tuple[int, int]:
+        return os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE, self.info.memory_bytes
+
+    def reaches(self, peer: CpuDriver) -> bool:
+        return True
+
+    def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: CpuDriver) -> None:
+        self.copy(target, source, nbytes, stream)
+
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.submit(stream, lambda: ctypes.memmove(target, source, nbytes))
 
@@ -99,6 +113,9 @@ class CpuDriver:
 
     def destroy_stream(self, stream: int) -> None:
         self._streams.remove(stream)
+
+    def is_idle(self, stream: int) -> bool:
+        return True
 
     def owns_stream(self, stream: int) -> bool:
         return stream in self._streams
@@ -159,6 +176,21 @@ class CpuDriver:
     def function(self, module: int, symbol: str, packing: Packing) -> CpuFunction:
         return CpuFunction(self, self._modules[module], symbol, packing)
 
+    def entries(self, module: int) -> dict[str, Entry]:
+        """It needs no sizes, since only gpurt builds such a library, and leaves the parameters' types in it."""
+        return dict.fromkeys(host_libraries.kernels(_symbols(module), self.info.warp_size), Entry(Resources(), ()))
+
+    def variable(self, module: int, symbol: str) -> tuple[int, int] | None:
+        symbols, anchor = _symbols(module), host_libraries.anchor(self.info.warp_size)
+        if not (found := symbols.get(symbol)) or not found.is_writable:
+            return None
+        loaded_at = ctypes.cast(self._modules[module][anchor], ctypes.c_void_p).value or 0
+        return loaded_at - symbols[anchor].address + found.address, found.size
+
+
+def _symbols(module: int) -> dict[str, elf.Symbol]:
+    return elf.symbols(Path(f"/proc/self/fd/{module}").read_bytes())
+
 
 class CpuFunction:
     max_threads = _MAX_THREADS
@@ -183,3 +215,6 @@ class CpuFunction:
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         return 1
+
+    def grouped(self, grouping: Grouping) -> Callable[..., None]:
+        raise UnsupportedError("the cpu device runs one block at a time, so it has no clusters or cooperative launches")

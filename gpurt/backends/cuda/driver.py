@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import os
+import uuid
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from gpurt.backends.arguments import ArgumentBuffer
 from gpurt.backends.cuda import loading, targets
+from gpurt.backends.cuda.functions import CudaFunction
 from gpurt.backends.cuda.loading import check
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Packing
+from gpurt.backends.protocol import POOL_SHARE, DeviceInfo, Dim3, Entry, Packing, Resources
+from gpurt.errors import UnsupportedError
 
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _DISABLE_TIMING = 2
-_NOT_READY = 600
+_INVALID_VALUE, _NOT_FOUND, _NOT_READY, _ALREADY_ENABLED = 1, 500, 600, 704
 _PER_THREAD_STREAM = 2
-_LAUNCH_CONFIG = "7I4xQ16x"  # CUlaunchConfig, with no attributes
+_LISTS_KERNELS = 12040  # the first driver that can say what a module holds
 _MOST_IDLE_EVENTS = 256
 
 
@@ -32,9 +32,11 @@ class CudaDriver:
         self._context_handle = int(self._context)
         self._relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self.info = self._describe()
+        self.has_tensor_maps = self.attribute("COMPUTE_CAPABILITY_MAJOR") >= 9
         self.pool = self._create_pool(index)
         self._untimed: set[int] = set()  # Making and destroying an event takes four times as long as recording it.
         self._idle_events: list[int] = []
+        self._enabled_peers: set[CudaDriver] = set()
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("CUDA")))
 
     def call(self, function: Any, *args: Any) -> Any:
@@ -66,19 +68,28 @@ class CudaDriver:
         finally:
             self.api.cuThreadExchangeStreamCaptureMode(mode)
 
-    def _describe(self) -> DeviceInfo:
-        api = self.api
+    def _unless(self, expected: int, function: Any, *args: Any) -> Any:
+        """The call's whole result, or None if it fails with that status."""
+        result = self._beside_captures(function, *args)
+        if result[0] == expected:
+            return None
+        check(result)
+        return result
 
-        def attribute(name: str) -> int:
-            which = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(check(api.cuDeviceGetAttribute(which, self._device)))
+    def attribute(self, name: str) -> int:
+        which = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(self.api.cuDeviceGetAttribute(which, self._device)))
+
+    def _describe(self) -> DeviceInfo:
+        api, attribute = self.api, self.attribute
 
         def limits(name: str) -> Dim3:
             return attribute(f"MAX_{name}_DIM_X"), attribute(f"MAX_{name}_DIM_Y"), attribute(f"MAX_{name}_DIM_Z")
 
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        target = targets.target(targets.arch_of(capability))
+        target = targets.target(f"sm_{capability}")
         assert target is not None
+        domain, bus, slot = (attribute(f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))
         return DeviceInfo(
             **asdict(replace(target, shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))),
             name=check(api.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode(),
@@ -87,6 +98,8 @@ class CudaDriver:
             max_threads=attribute("MAX_THREADS_PER_BLOCK"),
             max_block=limits("BLOCK"),
             max_grid=limits("GRID"),
+            uuid=str(uuid.UUID(bytes=check(api.cuDeviceGetUuid(self._device)).bytes)),
+            pci_bus_id=f"{domain:04x}:{bus:02x}:{slot:02x}.0",
         )
 
     def _create_pool(self, index: int) -> Any:
@@ -122,6 +135,28 @@ class CudaDriver:
     def trim(self) -> None:
         check(self._beside_captures(self.api.cuMemPoolTrimTo, self.pool, 0))
 
+    def memory_info(self) -> tuple[int, int]:
+        check(result := self._beside_captures(self.api.cuMemGetInfo))
+        return int(result[1]), int(result[2])
+
+    def reaches(self, peer: CudaDriver) -> bool:
+        return bool(check(self.api.cuDeviceCanAccessPeer(self._device, peer._device)))
+
+    def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: CudaDriver) -> None:
+        if peer not in self._enabled_peers:  # Without access, the driver itself would copy through the host.
+            self._unless(_ALREADY_ENABLED, self.api.cuCtxEnablePeerAccess, peer._context, 0)
+            self._open_pool(peer.pool)
+            self._enabled_peers.add(peer)
+        self.call(self.api.cuMemcpyPeerAsync, target, self._context, source, peer._context, nbytes, stream)
+
+    def _open_pool(self, pool: Any) -> None:
+        """A context's peer access does not cover pools."""
+        api = self.api
+        access = api.CUmemAccessDesc()
+        access.location.type, access.location.id = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, int(self._device)
+        access.flags = api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        check(self._beside_captures(api.cuMemPoolSetAccess, pool, [access], 1))
+
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.api.cuMemcpyAsync, target, source, nbytes, stream)
 
@@ -136,6 +171,9 @@ class CudaDriver:
 
     def synchronize_stream(self, stream: int) -> None:
         check(self._beside_captures(self.api.cuStreamSynchronize, stream))
+
+    def is_idle(self, stream: int) -> bool:
+        return self._unless(_NOT_READY, self.api.cuStreamQuery, stream) is not None
 
     def owns_stream(self, stream: int) -> bool:
         return int(self.call(self.api.cuStreamGetCtx, stream)) == self._context_handle
@@ -166,11 +204,7 @@ class CudaDriver:
         check(self._beside_captures(self.api.cuEventSynchronize, event))
 
     def has_passed(self, event: int) -> bool:
-        result = self._beside_captures(self.api.cuEventQuery, event)
-        if result[0] == _NOT_READY:
-            return False
-        check(result)
-        return True
+        return self._unless(_NOT_READY, self.api.cuEventQuery, event) is not None
 
     def elapsed_ms(self, start: int, end: int) -> float:
         return float(self.call(self.api.cuEventElapsedTime, start, end))
@@ -201,40 +235,29 @@ class CudaDriver:
         check(self._beside_captures(self.api.cuModuleUnload, module))
 
     def function(self, module: int, symbol: str, packing: Packing) -> CudaFunction:
-        handle = check(self._beside_captures(self.api.cuModuleGetFunction, module, symbol.encode()))
-        return CudaFunction(self, handle, packing)
+        return CudaFunction(self, self._function(module, symbol), packing)
 
+    def _function(self, module: int, symbol: str) -> Any:
+        return check(self._beside_captures(self.api.cuModuleGetFunction, module, symbol.encode()))
 
-class CudaFunction:
-    def __init__(self, driver: CudaDriver, handle: Any, packing: Packing) -> None:
-        self._driver, self._handle, self._packing = driver, handle, packing
-        self._idle: list[tuple[Callable[..., None], tuple[Any, ...]]] = []  # argument buffers that no thread is using
-        api, names = driver.api, driver.api.CUfunction_attribute
-        read = functools.partial(driver.call, api.cuFuncGetAttribute)
-        self.max_threads = int(read(names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle))
-        # Without this a launch is limited to 48 KiB of shared memory.
-        dynamic = driver.info.shared_bytes - read(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
-        driver.call(api.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
+    def entries(self, module: int) -> dict[str, Entry]:
+        if loading.driver_version() < _LISTS_KERNELS:
+            raise UnsupportedError("listing a binary's kernels needs NVIDIA's driver, version 550 or later")
+        api = self.api
+        count = self.call(api.cuModuleGetFunctionCount, module)
+        listed = self.call(api.cuModuleEnumerateFunctions, count, module) if count else []
+        symbols = [self.call(api.cuFuncGetName, each).decode() for each in listed]
+        # The listed handles may not be loaded yet, unlike those that are asked for by name.
+        return {symbol: self._entry(self._function(module, symbol)) for symbol in symbols}
 
-    def launch(self, *values: Any) -> None:
-        try:
-            pack, references = prepared = self._idle.pop()
-        except IndexError:
-            pack, references = prepared = self._prepare()
-        pack(*values)
-        driver = self._driver
-        submit = driver.raw.cuLaunchKernelEx
-        status = submit(*references) if driver.is_current() else driver.on_device(submit, *references)
-        self._idle.append(prepared)
-        if status:
-            check((driver.api.CUresult(status),))
+    def _entry(self, function: Any) -> Entry:
+        api, sizes = self.api, list[int]()
+        while found := self._unless(_INVALID_VALUE, api.cuFuncGetParamInfo, function, len(sizes)):
+            sizes.append(int(found[2]))
+        names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES")
+        attributes = (getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)
+        return Entry(Resources(*(self.call(api.cuFuncGetAttribute, each, function) for each in attributes)), (*sizes,))
 
-    def _prepare(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        """What packs a launch, and cuLaunchKernelEx's arguments as references, which ctypes need not convert."""
-        arguments = ArgumentBuffer(self._packing, _LAUNCH_CONFIG)
-        function = ctypes.c_char.from_address(int(self._handle))
-        return arguments.pack, (*map(ctypes.byref, (arguments.memory, function, arguments.pointers)), None)
-
-    def resident_blocks(self, threads: int, shared: int) -> int:
-        driver = self._driver
-        return int(driver.call(driver.api.cuOccupancyMaxActiveBlocksPerMultiprocessor, self._handle, threads, shared))
+    def variable(self, module: int, symbol: str) -> tuple[int, int] | None:
+        found = self._unless(_NOT_FOUND, self.api.cuModuleGetGlobal, module, symbol.encode())
+        return (int(found[1]), int(found[2])) if found else None

@@ -8,13 +8,13 @@ import threading
 from typing import Any
 
 from gpurt.backends.loading import UnavailableError, describe, find_package, forked_error, install_extra, loaded_paths
-from gpurt.backends.protocol import Library
+from gpurt.backends.protocol import Library, Ranges
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError
 from gpurt.forks import freed_in_children
 
 _INSTALL = install_extra("cuda")
-_INSTALL_DRIVER = "install NVIDIA's driver, version 580 or later"
-_OLDEST_DRIVER = 13000
+_OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
+_INSTALL_DRIVER = f"install NVIDIA's driver, version {_OLDEST_DRIVERS[13]} or later"
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 _KERNEL_FAULTS = {226, 700, 702, 710, *range(714, 720), 721}  # A context does not recover from these.
 
@@ -37,7 +37,8 @@ def library_path(name: str) -> str:
         with _loading:  # Otherwise another thread could use NVRTC before its companion library is loaded.
             return str(finder.load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError):
-        raise UnavailableError(f"lib{name}.so was not found", _INSTALL) from None
+        remedy = install_extra("cuda12") if major_version() == 12 else _INSTALL
+        raise UnavailableError(f"lib{name}.so was not found", remedy) from None
 
 
 def driver_api() -> Any:
@@ -45,14 +46,33 @@ def driver_api() -> Any:
     global _started_in
     api = package("bindings.driver")
     if _started_in is None:
-        version = _driver_version()
-        if version < _OLDEST_DRIVER:
-            raise UnavailableError(f"the driver supports only CUDA {_dotted(version)}", _INSTALL_DRIVER)
+        _check_driver(driver_version())
         check(api.cuInit(0))
         _started_in = os.getpid()
     elif _started_in != os.getpid():
         raise forked_error("CUDA")
     return api
+
+
+def major_version() -> int:
+    """That of the CUDA release which the bindings are for. The libraries that they load have the same."""
+    return int(package("bindings").__version__.partition(".")[0])
+
+
+def _check_driver(version: int) -> None:
+    if (supported := version // 1000) < (needed := major_version()):
+        remedy = f"install NVIDIA's driver, version {_OLDEST_DRIVERS[min(needed, 13)]} or later"
+        if supported == 12:
+            remedy += f", or in a new environment {install_extra('cuda12')}"
+        raise UnavailableError(f"the driver supports only CUDA {_dotted(version)}", remedy)
+
+
+def ranges() -> Ranges | None:
+    try:
+        nvtx = importlib.import_module("nvtx")
+    except ImportError:
+        return None
+    return Ranges(nvtx.push_range, nvtx.pop_range)
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -81,7 +101,7 @@ def driver_library() -> ctypes.CDLL:
         raise UnavailableError("there is no NVIDIA driver (libcuda.so.1)", _INSTALL_DRIVER) from None
 
 
-def _driver_version() -> int:
+def driver_version() -> int:
     version = ctypes.c_int()
     driver_library().cuDriverGetVersion(ctypes.byref(version))
     return version.value
@@ -113,7 +133,7 @@ def describe_libraries() -> list[Library]:
     names = {"cuBLAS": "cublas", "cuBLASLt": "cublasLt", "cuDNN": "cudnn"}
     return [
         describe("cuda-python", lambda: find_package(package("bindings"), "cuda-bindings")),
-        describe("CUDA driver", lambda: (_dotted(_driver_version()), ", ".join(loaded_paths("cuda")))),
+        describe("CUDA driver", lambda: (_dotted(driver_version()), ", ".join(loaded_paths("cuda")))),
         describe("NVRTC", describe_nvrtc),
         *(describe(title, _describe_by_property, name) for title, name in names.items()),
     ]

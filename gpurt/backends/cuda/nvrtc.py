@@ -4,47 +4,68 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Mapping
 from typing import Any
 
-from gpurt.backends.cuda import loading
+from gpurt.backends.cuda import loading, toolkit
 from gpurt.backends.loading import UnavailableError
-from gpurt.backends.protocol import Compiled, Resources
+from gpurt.backends.protocol import Compiled, Program, Resources
 from gpurt.errors import CompileError
 from gpurt.forks import freed_in_children
 
 _OPTIONS = (
-    "--std=c++17",
     "--device-as-default-execution-space",
     "--ptxas-options=-v",  # It prints the resource report.
-    "--no-source-include",  # A file in the working folder would not be in the cache's key.
-    "--no-cache",  # A hit in NVRTC's own cache comes without the report.
 )
+_STANDARD = "--std=c++17"
+_NO_CACHE, _HAS_CACHE = "--no-cache", (12, 9)  # A hit in NVRTC's own cache comes without the report.
+
+# An include that gpurt has not put in angle brackets, such as one that a macro names.
+_UNRESOLVED = re.compile(r'^[ \t]*(/\*.*\*/[ \t]*)?#[ \t]*include\b(?![ \t]*(<|"gpurt/))', re.MULTILINE)
 
 _starting = freed_in_children(threading.Lock())
 
 
 class Nvrtc:
-    def identity(self, arch: str) -> str:
-        return " ".join((_version(), *_OPTIONS))
+    has_toolkit = True
 
-    def compile(self, source: str, headers: Mapping[str, str], arch: str) -> Compiled:
+    def identity(self, arch: str, uses_toolkit: bool = False) -> str:
+        return " ".join((_version(), _STANDARD, *_OPTIONS, toolkit.version() if uses_toolkit else ""))
+
+    def compile(self, program: Program, arch: str) -> Compiled:
         version = _version()
         api = loading.package("bindings.nvrtc")
         with _starting:
             _start(api)
-        texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
-        program = _check(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(texts), texts, names))
+        texts, names = [text.encode() for text in program.headers.values()], [name.encode() for name in program.headers]
+        file_name = (program.file_name or "kernel.cu").encode()
+        handle = _check(api.nvrtcCreateProgram(program.text.encode(), file_name, len(texts), texts, names))
         try:
-            options = [option.encode() for option in (f"--gpu-architecture={arch}", *_OPTIONS)]
-            (failed,) = api.nvrtcCompileProgram(program, len(options), options)
-            log = _read(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0")
+            options = [os.fsencode(option) for option in _options(api, program, arch)]
+            (failed,) = api.nvrtcCompileProgram(handle, len(options), options)
+            log = _read(handle, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0")
             text = log.decode(errors="replace")
             if failed:
-                raise CompileError(f"{version} could not compile the kernel for {arch}", text)
-            return Compiled(_read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), text, _resources(text))
+                raise CompileError(f"{version} could not compile the kernel for {arch}{toolkit.advice(text)}", text)
+            if not (cubin := _read(handle, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)):
+                raise CompileError(f"{version} makes no cubin with the options {' '.join(program.options)}", text)
+            return Compiled(cubin, text, _resources(text))
         finally:
-            api.nvrtcDestroyProgram(program)
+            api.nvrtcDestroyProgram(handle)
+
+
+def _options(api: Any, program: Program, arch: str) -> list[str]:
+    options = [f"--gpu-architecture={arch}", *_OPTIONS, *program.options]
+    if not any(option.startswith("-std=") for option in program.options):  # NVRTC warns of a second one.
+        options.append(_STANDARD)
+    if tuple(api.nvrtcVersion()[1:]) >= _HAS_CACHE:
+        options.append(_NO_CACHE)
+    if program.uses_toolkit:
+        options += [f"-I{folder}" for folder in toolkit.folders()]
+    # The toolkit's headers need the search beside the including file. For any other file that is the working folder,
+    # whose content is not in the cache's key.
+    if not program.uses_toolkit or any(map(_UNRESOLVED.search, (program.source, *program.headers.values()))):
+        options.append("--no-source-include")
+    return options
 
 
 @functools.cache

@@ -13,9 +13,10 @@ from gpurt.backends.protocol import TensorMap
 NBYTES = 128
 _ZEROS = bytes(NBYTES)
 
-_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CU_TENSOR_MAP_DATA_TYPE_UINT*, by size
-_TFLOAT32 = 11
-_SWIZZLES = {32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*, by the bytes in a box's row
+# CU_TENSOR_MAP_DATA_TYPE_*. TMA's reductions need the true type, and the others move as unsigned integers.
+_DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9, "tf32": 11}
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*, by bytes
 _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
 
 
@@ -51,13 +52,14 @@ def encode(driver: CudaDriver, layout: TensorMap, address: int) -> bytes:
 @functools.lru_cache(maxsize=1024)
 def _call(driver: CudaDriver, itemsize: int, rank: int, boxing: tuple[Any, ...]) -> tuple[Any, ...]:
     """What does not change with a tensor's size: the function, its other arguments, and a packer for its sizes."""
-    (box, steps, corners, swizzled, rounds_to_tf32), ones = boxing, (1,) * 5
+    (box, steps, corners, swizzle, element), ones = boxing, (1,) * 5
     function = driver.raw.cuTensorMapEncodeIm2col if corners else driver.raw.cuTensorMapEncodeTiled
     boxes = (*map(_ints, corners), *box) if corners else (_ints(box + ones),)
-    modes = _NO_INTERLEAVE, _SWIZZLES[box[0] * itemsize] if swizzled else 0, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS
+    span = box[0] * itemsize if swizzle is None else swizzle
+    modes = _NO_INTERLEAVE, _SWIZZLES[span], _PROMOTE_256_BYTES, _FILL_WITH_ZEROS
     return (
         function,
-        (_TFLOAT32 if rounds_to_tf32 else _DATA_TYPES[itemsize], rank),
+        (_DATA_TYPES.get(element, _UNSIGNED_TYPES[itemsize]), rank),
         struct.Struct(f"{rank}Q").pack,
         (*boxes, _ints(steps + ones), *modes),
     )

@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from gpurt.backends.hip import loading
+from gpurt.backends.hip import code_objects, loading
 from gpurt.backends.hip.driver import HipDriver
 from gpurt.backends.hip.hiprtc import Hiprtc
 from gpurt.backends.hip.targets import target as target
@@ -15,6 +15,7 @@ DLPACK_DEFAULT_STREAM: int | None = 0
 COMPILER = Hiprtc()
 
 open, library, libraries = HipDriver, loading.describe_library, loading.describe_libraries
+image, ranges = code_objects.image, loading.ranges
 
 
 def has_hardware() -> bool:
@@ -33,3 +34,8 @@ def device_of(address: int) -> int | None:
         api.hipGetLastError()
         return None
     return index.value
+
+
+def conflicts() -> list[str]:
+    """Two runtimes in one process are refused as the back end starts."""
+    return []

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
+import uuid
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 from gpurt.backends.arguments import ArgumentBuffer
-from gpurt.backends.hip import loading, targets
+from gpurt.backends.hip import code_objects, loading, targets
 from gpurt.backends.hip.loading import check
 from gpurt.backends.hip.pool import Pool
 from gpurt.backends.hip.relays import Relays
 from gpurt.backends.loading import AfterFork
-from gpurt.backends.protocol import DeviceInfo, Packing
-from gpurt.errors import DeviceError
+from gpurt.backends.protocol import DeviceInfo, Entry, Grouping, Packing
+from gpurt.errors import DeviceError, UnsupportedError
 
-_NOT_READY = 600
+_NOT_FOUND, _NOT_READY, _ALREADY_ENABLED = 500, 600, 704
 
 
 class HipDriver:
+    has_tensor_maps = False
+
     def __init__(self, index: int) -> None:
         self.api = api = loading.runtime_api()
         self._index = index
@@ -31,7 +35,9 @@ class HipDriver:
         self._images: dict[int, bytes] = {}  # The runtime may read a module's image after loading it.
         self._relays = Relays(lambda: self.create_stream(0))
         self._originals: dict[int, int] = {}  # For each relayed event, the original, which has the true time.
-        self.info = self._describe()
+        self._enabled_peers: set[HipDriver] = set()
+        properties = check(api.hipGetDeviceProperties(index))
+        self.info, self.has_cooperative_launch = self._describe(properties), bool(properties.cooperativeLaunch)
         self.blocks = Pool(self, self._hip_malloc, self._hip_free)
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("HIP")))
 
@@ -58,8 +64,16 @@ class HipDriver:
         finally:
             self._exchange_capture_mode(ctypes.byref(mode))
 
-    def _describe(self) -> DeviceInfo:
-        found = check(self.api.hipGetDeviceProperties(self._index))
+    def _unless(self, expected: int, function: Any, *args: Any) -> Any:
+        """The call's whole result, or None if it fails with that status."""
+        result = self._beside_captures(function, *args)
+        if result[0] == expected:
+            self.api.hipGetLastError()  # Some releases keep any status as the thread's last error.
+            return None
+        check(result)
+        return result
+
+    def _describe(self, found: Any) -> DeviceInfo:
         if (target := targets.target(arch := _text(found.gcnArchName))) is None:
             raise DeviceError(f"hip:{self._index} has the architecture {arch!r}, which gpurt cannot read")
         return DeviceInfo(
@@ -70,6 +84,8 @@ class HipDriver:
             max_threads=found.maxThreadsPerBlock,
             max_block=tuple(found.maxThreadsDim),
             max_grid=tuple(found.maxGridSize),
+            uuid=str(uuid.UUID(bytes=ctypes.string_at(int(found.uuid), 16))),
+            pci_bus_id=f"{found.pciDomainID:04x}:{found.pciBusID:02x}:{found.pciDeviceID:02x}.0",
         )
 
     def _hip_malloc(self, nbytes: int) -> int:
@@ -99,6 +115,19 @@ class HipDriver:
     def trim(self) -> None:
         self.blocks.trim()
 
+    def memory_info(self) -> tuple[int, int]:
+        check(result := self._beside_captures(self.api.hipMemGetInfo))
+        return int(result[1]), int(result[2])
+
+    def reaches(self, peer: HipDriver) -> bool:
+        return bool(check(self.api.hipDeviceCanAccessPeer(self._index, peer._index)))
+
+    def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: HipDriver) -> None:
+        if peer not in self._enabled_peers:
+            self._unless(_ALREADY_ENABLED, self.api.hipDeviceEnablePeerAccess, peer._index, 0)
+            self._enabled_peers.add(peer)
+        self.call(self.api.hipMemcpyPeerAsync, target, self._index, source, peer._index, nbytes, stream)
+
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.api.hipMemcpyAsync, target, source, nbytes, self.api.hipMemcpyKind.hipMemcpyDefault, stream)
 
@@ -115,6 +144,9 @@ class HipDriver:
         check(self._beside_captures(self.api.hipStreamSynchronize, stream))
         if relay := self._relays.existing(stream):  # The stream's events pass only once its relay has run.
             check(self._beside_captures(self.api.hipStreamSynchronize, relay))
+
+    def is_idle(self, stream: int) -> bool:
+        return self._unless(_NOT_READY, self.api.hipStreamQuery, stream) is not None
 
     def owns_stream(self, stream: int) -> bool:
         loading.check_one_runtime()  # A framework may have loaded its own since we started.
@@ -144,12 +176,7 @@ class HipDriver:
         check(self._beside_captures(self.api.hipEventSynchronize, event))
 
     def has_passed(self, event: int) -> bool:
-        result = self._beside_captures(self.api.hipEventQuery, event)
-        if result[0] == _NOT_READY:
-            self.api.hipGetLastError()  # Some releases keep that status as the thread's last error.
-            return False
-        check(result)
-        return True
+        return self._unless(_NOT_READY, self.api.hipEventQuery, event) is not None
 
     def elapsed_ms(self, start: int, end: int) -> float:
         return float(self.call(self.api.hipEventElapsedTime, *(self._originals.get(at, at) for at in (start, end))))
@@ -196,6 +223,13 @@ class HipDriver:
         handle = check(self._beside_captures(self.api.hipModuleGetFunction, module, symbol.encode()))
         return HipFunction(self, handle, packing)
 
+    def entries(self, module: int) -> dict[str, Entry]:
+        return code_objects.entries(self._images[module])
+
+    def variable(self, module: int, symbol: str) -> tuple[int, int] | None:
+        found = self._unless(_NOT_FOUND, self.api.hipModuleGetGlobal, module, symbol.encode())
+        return (int(found[1]), int(found[2])) if found else None
+
 
 class HipFunction:
     def __init__(self, driver: HipDriver, handle: Any, packing: Packing) -> None:
@@ -203,14 +237,24 @@ class HipFunction:
         most = driver.api.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         self.max_threads = int(driver.call(driver.api.hipFuncGetAttribute, most, handle))
 
-    def launch(self, *values: Any) -> None:
+    def launch(self, *values: Any, cooperative: bool = False) -> None:
         grid, block = values[:3], values[3:6]
         if max(blocks * threads for blocks, threads in zip(grid, block, strict=True)) >= 2**32:
             raise ValueError(f"grid {grid} of block {block} has 2^32 threads or more along one axis, which HIP forbids")
         driver, arguments = self._driver, ArgumentBuffer(self._packing)
         arguments.pack(*values[8:])
         pointers = ctypes.addressof(arguments.pointers)
-        driver.call(driver.api.hipModuleLaunchKernel, self._handle, *values[:8], pointers, None)
+        if cooperative:
+            driver.call(driver.api.hipModuleLaunchCooperativeKernel, self._handle, *values[:8], pointers)
+        else:
+            driver.call(driver.api.hipModuleLaunchKernel, self._handle, *values[:8], pointers, None)
+
+    def grouped(self, grouping: Grouping) -> Callable[..., None]:
+        if grouping.cluster:
+            raise UnsupportedError("AMD GPUs have no clusters of blocks")
+        if not self._driver.has_cooperative_launch:
+            raise UnsupportedError(f"the {self._driver.info.name} has no cooperative launches")
+        return functools.partial(self.launch, cooperative=True)
 
     def resident_blocks(self, threads: int, shared: int) -> int:
         occupancy = self._driver.api.hipModuleOccupancyMaxActiveBlocksPerMultiprocessor

@@ -3,26 +3,32 @@
 hiprtc runs in a child process, because it crashes on an architecture that it does not know.
 """
 
-import importlib
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from gpurt.backends import elf
-from gpurt.backends.hip import loading
-from gpurt.backends.loading import UnavailableError, install_extra
-from gpurt.backends.protocol import Compiled, Resources
+from gpurt.backends.hip import code_objects, loading
+from gpurt.backends.loading import UnavailableError
+from gpurt.backends.protocol import FAST_MATH, LINE_INFO, Compiled, Program
 from gpurt.errors import CompileError
 
 _OPTIONS = ("-std=c++17", "-O3")
-_METADATA_NOTE = 32
+_SPELLINGS = {
+    # -ffast-math would go further than NVIDIA's option, and assume away NaNs and infinities.
+    FAST_MATH: (
+        "-fgpu-flush-denormals-to-zero",
+        "-fgpu-approx-transcendentals",
+        "-fno-hip-fp32-correctly-rounded-divide-sqrt",
+    ),
+    LINE_INFO: ("-gline-tables-only",),
+}
 
 
 class Hiprtc:
-    def identity(self, arch: str) -> str:
+    has_toolkit = False
+
+    def identity(self, arch: str, uses_toolkit: bool = False) -> str:
         try:
             path = Path(loading.library_path("hiprtc"))
         except UnavailableError as error:
@@ -30,9 +36,15 @@ class Hiprtc:
         # The file's name carries the release, which hiprtcVersion does not.
         return " ".join((path.name, str(path.stat().st_size), *_OPTIONS))
 
-    def compile(self, source: str, headers: Mapping[str, str], arch: str) -> Compiled:
-        options = [f"--offload-arch={arch}", *_OPTIONS]
-        request = {"path": sys.path, "source": source, "headers": dict(headers), "options": options}
+    def compile(self, program: Program, arch: str) -> Compiled:
+        given = (flag for each in program.options for flag in _SPELLINGS.get(each, [each]))
+        request = {
+            "path": sys.path,
+            "name": program.file_name or "kernel.hip",
+            "source": program.text,
+            "headers": dict(program.headers),
+            "options": [f"--offload-arch={arch}", *_OPTIONS, *given],
+        }
         command = [sys.executable, "-P", str(Path(__file__).with_name("hiprtc_child.py"))]
         done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, check=False)
         log = done.stderr.decode(errors="replace")
@@ -40,20 +52,5 @@ class Hiprtc:
             raise CompileError(f"hiprtc crashed on {arch}; it does that when ROCm is older than the architecture", log)
         if done.returncode:
             raise CompileError(f"hiprtc could not compile the kernel for {arch}", log)
-        return Compiled(done.stdout, log, _resources(done.stdout))
-
-
-def _resources(code_object: bytes) -> dict[str, Resources]:
-    """What the code object's metadata says of each kernel."""
-    try:
-        msgpack = importlib.import_module("msgpack")
-    except ImportError:
-        raise CompileError(f"reading AMD code objects needs msgpack: {install_extra('hip')}") from None
-    metadata: dict[str, Any] = msgpack.unpackb(elf.note(code_object, b"AMDGPU", _METADATA_NOTE))
-    return {
-        # Scalar registers spill into vector registers, not into memory.
-        kernel[".name"]: Resources(
-            kernel[".vgpr_count"], 4 * kernel.get(".vgpr_spill_count", 0), kernel[".group_segment_fixed_size"]
-        )
-        for kernel in metadata["amdhsa.kernels"]
-    }
+        kernels = {symbol: entry.resources for symbol, entry in code_objects.entries(done.stdout).items()}
+        return Compiled(done.stdout, log, kernels)

@@ -26,7 +26,8 @@ def main() -> int:
     names = [name.encode() for name in request["headers"]]
     texts = [text.encode() or b"\n" for text in request["headers"].values()]
     options = [option.encode() for option in request["options"]]
-    status, program = api.hiprtcCreateProgram(request["source"].encode(), b"kernel.hip", len(names), texts, names)
+    source, name = request["source"].encode(), request["name"].encode()
+    status, program = api.hiprtcCreateProgram(source, name, len(names), texts, names)
     if not status:
         (status,) = api.hiprtcCompileProgram(program, len(options), options)
         os.write(2, _read(program, api.hiprtcGetProgramLogSize, api.hiprtcGetProgramLog).rstrip(b"\0"))

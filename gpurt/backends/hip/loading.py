@@ -1,5 +1,6 @@
 """Finds hip-python and ROCm's libraries when they are first needed, and says why not."""
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -7,7 +8,7 @@ import re
 from typing import Any
 
 from gpurt.backends.loading import UnavailableError, describe, find_package, forked_error, install_extra, loaded_paths
-from gpurt.backends.protocol import Library
+from gpurt.backends.protocol import Library, Ranges
 from gpurt.errors import DeviceError, OutOfMemoryError
 
 _INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
@@ -85,6 +86,17 @@ def check(result: tuple[Any, ...]) -> Any:
     if status in _KERNEL_FAULTS:
         message += ". A kernel faulted, and this process cannot use the GPU again; AMD_LOG_LEVEL=3 can show which"
     raise OutOfMemoryError(message) if status == _OUT_OF_MEMORY else DeviceError(message)
+
+
+def ranges() -> Ranges | None:
+    for name in ("rocprofiler-sdk-roctx", "roctx64"):  # rocprofv3 reads the first, and older tools the second.
+        with contextlib.suppress(UnavailableError):
+            return _ranges_in(library(name))
+    return None
+
+
+def _ranges_in(roctx: ctypes.CDLL) -> Ranges:
+    return Ranges(lambda name: roctx.roctxRangePushA(name.encode()), roctx.roctxRangePop)
 
 
 def _dotted(version: int) -> str:

@@ -1,7 +1,7 @@
 """Flash attention, and its backward pass."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from gpurt.dispatch import Op
 from gpurt.operands import Operand
@@ -27,6 +27,31 @@ ATTENTION_BACKWARD = Op(
 )
 
 
+class _Options(TypedDict, total=False):
+    causal: bool | str
+    scale: float | None
+    mask: Operand | None
+    window: Sequence[int | None] | None
+    lengths: Sequence[Any] | None
+    dropout: float
+    seed: int | Operand | None
+    out: Any
+    stream: StreamLike
+    impl: str | None
+
+
+@overload
+def attention(
+    q: Operand, k: Operand, v: Operand, *, return_stats: Literal[False] = False, **options: Unpack[_Options]
+) -> Array: ...
+@overload
+def attention(
+    q: Operand, k: Operand, v: Operand, *, return_stats: Literal[True], **options: Unpack[_Options]
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Operand, k: Operand, v: Operand, *, return_stats: bool, **options: Unpack[_Options]
+) -> Array | tuple[Array, Array]: ...
 def attention(
     q: Operand,
     k: Operand,

@@ -1,6 +1,6 @@
 """The ordinary matrix product, through the vendor's libraries or our own kernel."""
 
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
@@ -10,7 +10,7 @@ from gpurt.ops.matmul.libraries import BLAS, BLASLT
 from gpurt.ops.matmul.portable import PORTABLE
 from gpurt.ops.matmul.problem import describe
 from gpurt.ops.matmul.reference import NUMPY
-from gpurt.runtime import StreamLike
+from gpurt.runtime import Array, StreamLike
 
 MATMUL = Op(
     "matmul",
@@ -23,6 +23,39 @@ MATMUL = Op(
 )
 
 
+_Wide: TypeAlias = Literal["bfloat16", "float16", "float32", "float64", "complex64", "complex128"]
+
+
+class _Options(TypedDict, total=False):
+    bias: Operand | None
+    activation: str | None
+    c: Operand | None
+    alpha: complex
+    beta: complex
+    out_scale: Operand | float | None
+    precision: str
+    stream: StreamLike
+    impl: str | None
+
+
+@overload
+def matmul(
+    a: Operand | Scaled,
+    b: Operand | Scaled,
+    *,
+    out_dtype: _Wide | None = None,
+    out: None = None,
+    **options: Unpack[_Options],
+) -> Array: ...
+@overload
+def matmul(
+    a: Operand | Scaled,
+    b: Operand | Scaled,
+    *,
+    out_dtype: DTypeLike = None,
+    out: Operand | Scaled | None = None,
+    **options: Unpack[_Options],
+) -> Array | Scaled: ...
 def matmul(
     a: Operand | Scaled,
     b: Operand | Scaled,

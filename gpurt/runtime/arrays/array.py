@@ -49,6 +49,7 @@ class Array:
 
     @property
     def T(self) -> Array:  # noqa: N802
+        """The view with the axes reversed."""
         return self.transpose()
 
     @property
@@ -67,6 +68,21 @@ class Array:
         """The same elements in C order: a view where the strides allow, and else a copy, as in NumPy."""
         view, target = self.internal, layout.infer_shape(_unpacked(shape, "shape"), self.shape)
         return Array(view.reshaped(target) or _clone(view, view.dtype, None).reshape(*target))
+
+    def view(self, dtype: DTypeLike) -> Array:
+        """The same bytes as another type. For one of another size, the last axis must be contiguous, and is resized."""
+        view, element = self.internal, dtypes.resolve(dtype)
+        if (size := element.itemsize) != view.itemsize:
+            refusal = f"cannot view {view.dtype} of shape {view.shape} and strides {view.strides} as {element}"
+            if not view.ndim or (view.shape[-1] > 1 and view.size and view.strides[-1] != view.itemsize):
+                raise ValueError(f"{refusal}: that needs a contiguous last axis")
+            columns, spare_bytes = divmod(view.shape[-1] * view.itemsize, size)
+            outer = [stride * (extent > 1) for extent, stride in zip(view.shape[:-1], view.strides, strict=False)]
+            if spare_bytes or any(offset % size for offset in (view.address, *outer)):
+                raise ValueError(f"{refusal}: each row must start and end on a multiple of {size} bytes")
+            strides = (stride - stride % size for stride in view.strides[:-1])
+            view = view.strided((*view.shape[:-1], columns), (*strides, size))
+        return Array(view.reinterpret(element))
 
     def __getitem__(self, key: Any) -> Array:
         return Array(self.internal[key])

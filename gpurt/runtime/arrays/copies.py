@@ -13,6 +13,7 @@ from gpurt.runtime.arrays import copy_kernels, importing, views
 from gpurt.runtime.arrays.exporting import host_view
 from gpurt.runtime.arrays.views import View
 from gpurt.runtime.core import allocation, current
+from gpurt.runtime.core.ordering import Ordered
 from gpurt.runtime.core.queue import NUMBERS, Queue
 from gpurt.runtime.core.stream_state import StreamState
 
@@ -47,7 +48,9 @@ def copy(target: View, source: View, stream: Queue) -> None:
             source = clone(source, source.dtype, stream)
         _on_gpu(target, source.broadcast(target.shape), stream)
     elif stream.is_capturing():
-        raise UnsupportedError("a graph cannot copy from or to ordinary host memory; use a pinned buffer")
+        raise UnsupportedError("a graph cannot copy between GPUs, nor from or to host memory that is not pinned")
+    elif target.device.backend == source.device.backend and stream.driver.reaches(source.device.internal.driver):
+        _from_peer(target, source, stream)
     elif target.device.internal.is_host:
         _download(target, source, stream)
     else:
@@ -100,6 +103,26 @@ def _move_bytes(target: View, source: View, stream: Queue) -> None:
 
 def _on_gpu(target: View, source: View, stream: Queue) -> None:
     (_move_bytes if _is_plain_copy(target, source) else copy_kernels.copy)(target, source, stream)
+
+
+def _from_peer(target: View, source: View, stream: StreamState) -> None:
+    """Each array is ordered on a stream of its own device, and the two streams wait for each other."""
+    home = current.resolve(None, source.device, [source.memory])
+    if home.is_capturing():
+        raise UnsupportedError("a graph cannot copy between GPUs")
+    if not source.is_dense():
+        source = clone(source, source.dtype, home)
+    landing = target
+    if not _is_plain_copy(target, source):
+        landing = views.new(stream, source.shape, source.dtype, layout.memory_order(source.strides))
+    with Ordered(home, [source.memory]):
+        home.catch_up()
+        stream.follow(home)
+        arguments = landing.address, source.address, source.nbytes, stream.handle, home.driver
+        stream.submit(stream.driver.copy_from_peer, arguments, [], [landing.memory])
+        home.follow(stream)
+    if landing is not target:
+        copy(target, landing, stream)
 
 
 def _download(target: View, source: View, stream: StreamState) -> None:

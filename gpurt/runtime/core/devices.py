@@ -1,6 +1,7 @@
 """Devices, and how one is chosen."""
 
 import functools
+import numbers
 import re
 import threading
 from typing import TypeAlias
@@ -19,13 +20,15 @@ from gpurt.runtime.core.device_state import DeviceState
 from gpurt.runtime.core.memory import Buffer
 from gpurt.runtime.core.streams import Stream
 
-DeviceLike: TypeAlias = "Device | str | None"
+DeviceLike: TypeAlias = "Device | str | int | None"
 
 
 class Device:
     """A GPU, or the host. There is one object for each; get it from ``gpurt.device``."""
 
-    def __init__(self, backend: Backend, index: int) -> None:
+    def __init__(self, backend: Backend | None = None, index: int = 0) -> None:
+        if backend is None or backend not in backends.ALL:
+            raise TypeError('get a Device from gpurt.device(), gpurt.device(0) or gpurt.device("cuda:1")')
         self.backend: str = backend.NAME
         self.index = index
         self.internal = DeviceState(self, backend, backend.open(index))
@@ -38,6 +41,10 @@ class Device:
         self.internal.driver.synchronize()
         self.internal.drop_retired()
 
+    def memory_info(self) -> tuple[int, int]:
+        """The free bytes and the total. What gpurt's pool or a framework's keeps for reuse is not free."""
+        return self.internal.driver.memory_info()
+
     def allocate(self, nbytes: int, pinned: bool = False) -> Buffer:
         """Uninitialised memory, ordered on the current stream. Pinned memory is on the host."""
         if (nbytes := layout.as_int(nbytes, "nbytes")) < 0:
@@ -49,7 +56,7 @@ class Device:
 
     def stream(self, priority: int = 0) -> Stream:
         """A new stream. A lower number runs sooner; the device clamps it to its own range."""
-        return Stream(self.internal.create_stream(max(-100, min(layout.as_int(priority, "priority"), 100))))
+        return Stream(self, priority)
 
     def blas(self, stream: StreamLike = None) -> LibraryHandle:
         """That stream's cuBLAS or hipBLAS handle, already set to it."""
@@ -109,17 +116,28 @@ def devices() -> list[Device]:
 
 
 def device(spec: DeviceLike = None) -> Device:
-    """The device named ``spec``: "cuda", "cuda:1" or "cpu".
+    """The device named ``spec``: "cuda", "cuda:1" or "cpu". Raises DeviceError if it is missing or unusable.
 
-    With None it is the one in ``GPURT_DEVICE``, else the first GPU, else ``cpu``.
+    With None it is the one in ``GPURT_DEVICE``, else the first GPU, else ``cpu``. A number is an index among the
+    devices of that one's kind.
     """
     if isinstance(spec, Device):
         return spec
+    if isinstance(spec, numbers.Integral) and not isinstance(spec, bool):
+        return _numbered(int(spec))
     if spec is not None:
         return _named(str(spec), "device")
     if name := settings.read("GPURT_DEVICE"):
         return _named(name, "GPURT_DEVICE")
     return _first()
+
+
+def _numbered(index: int) -> Device:
+    if index < 0:
+        raise ValueError(f"device is {index}; an index starts from 0")
+    if (default := device()).internal.is_host and index:  # cpu:1 is a mode for tests, and not a second device.
+        raise DeviceError(f"there is no device {index}, since the default device is {default}")
+    return at(default.internal.backend, index) if index or not default.internal.is_host else default
 
 
 def _named(name: str, what: str) -> Device:

@@ -14,13 +14,16 @@ if TYPE_CHECKING:
 class Event(Resource):
     """A point in a stream's work, from ``Stream.record``."""
 
-    def __init__(self, stream: StreamState, timed: bool) -> None:
+    def __init__(self, stream: StreamState | None = None, timed: bool = True) -> None:
+        if stream is None:
+            raise TypeError("an Event is made as it is recorded: event = stream.record()")
         self.device, self._driver, self._capture = stream.device, stream.driver, stream.capture
         self._handle = self._driver.record(stream.handle, timed)
         super().__init__()
 
     @property
     def handle(self) -> int:
+        """The vendor's handle, for other libraries."""
         self._check_open()
         return self._handle
 

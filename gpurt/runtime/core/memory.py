@@ -94,6 +94,7 @@ class Buffer:
 
     @property
     def ptr(self) -> int:
+        """The address of the first byte."""
         self.internal.check_open()
         return self.internal.address
 

@@ -36,6 +36,7 @@ class Resource(abc.ABC):
     def _release(self) -> None: ...
 
     def close(self) -> None:
+        """Release it now, instead of when it is dropped."""
         if self._process is not None:
             self._process = None
             self._release()

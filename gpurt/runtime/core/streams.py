@@ -1,23 +1,38 @@
 """Stream, the public face of a StreamState."""
 
+from __future__ import annotations
+
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from gpurt import layout
+from gpurt.errors import UnsupportedError
 from gpurt.runtime.core import events, graphs
 from gpurt.runtime.core.current import ENTERED
 from gpurt.runtime.core.events import Event
 from gpurt.runtime.core.graphs import Graph
 from gpurt.runtime.core.stream_state import StreamState
 
+if TYPE_CHECKING:
+    from gpurt.runtime.core.devices import DeviceLike
+
 
 class Stream:
     """An ordered queue of work. ``with stream:`` makes it this thread's current stream."""
 
-    def __init__(self, state: StreamState) -> None:
+    def __init__(self, device: DeviceLike = None, priority: int = 0) -> None:
+        """A new stream on ``gpurt.device(device)``, as its ``stream(priority)`` gives."""
+        from gpurt.runtime.core import devices  # Devices are built on streams.
+
+        clamped = max(-100, min(layout.as_int(priority, "priority"), 100))
+        self._adopt(devices.device(device).internal.create_stream(clamped))
+
+    def _adopt(self, state: StreamState) -> Self:
         self.device, self.internal = state.device, state
         state.public = weakref.ref(self)
+        return self
 
     @property
     def handle(self) -> int:
@@ -41,6 +56,13 @@ class Stream:
         """Wait until all the work on this stream has finished."""
         self.internal.check_open()
         self.internal.synchronize()
+
+    def query(self) -> bool:
+        """Whether all the work on this stream has finished. It does not wait."""
+        self.internal.check_open()
+        if self.internal.is_capturing():
+            raise UnsupportedError("cannot query a stream while a graph is being captured")
+        return self.internal.driver.is_idle(self.internal.handle)
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[Graph]:
@@ -69,4 +91,4 @@ class Stream:
 
 def public(state: StreamState) -> Stream:
     """The Stream that the user has for it, or else a new one."""
-    return state.public() or Stream(state)
+    return state.public() or Stream.__new__(Stream)._adopt(state)

@@ -1,1 +1,1 @@
-"""Users' own kernels: compiling them, and launching them on arrays."""
+"""Users' own kernels: compiling or loading them, launching them on arrays, and timing them."""

@@ -10,13 +10,14 @@ import numpy as np
 
 from gpurt import dtypes, layout
 from gpurt.dtypes import DType
-from gpurt.jit.signature import Parameter, Passing
-from gpurt.runtime.arrays import importing, tensors
+from gpurt.jit.signature import SMALL_FLOATS, UNKNOWN, Parameter, Passing
+from gpurt.runtime.arrays import copies, importing, tensors
 from gpurt.runtime.arrays.array import Array
 from gpurt.runtime.core.devices import Device
 from gpurt.runtime.core.frameworks import CUPY, TORCH
 from gpurt.runtime.core.memory import Buffer, Memory, TensorOwner
 from gpurt.runtime.core.stream_state import StreamState
+from gpurt.runtime.kernels.tensor_maps import TensorMap
 
 _LOWEST_ADDRESS = 1 << 16  # A smaller number is a size in the wrong place.
 _CTYPES_SCALAR: Any = ctypes.c_int.__base__
@@ -30,12 +31,17 @@ def bind(
     if len(args) != len(parameters):
         declared = ", ".join(map(str, parameters))
         raise TypeError(f"{kernel} takes {len(parameters)} arguments ({declared}), but got {len(args)}")
-    values = []
+    values: list[Any] = []
     reads: list[Memory] = []
     writes: list[Memory] = []
     for position, (parameter, arg) in enumerate(zip(parameters, args, strict=True)):
         try:
-            if parameter.passing == Passing.BY_VALUE:
+            if isinstance(arg, TensorMap) and parameter.passing == Passing.BY_VALUE:
+                _any_address(arg.array, device, reads, writes)
+                values.append(_struct_bytes(parameter, bytes(arg)))
+            elif parameter.kind == UNKNOWN:
+                values.append(_untyped(parameter, arg, device, reads, writes))
+            elif parameter.passing == Passing.BY_VALUE:
                 values.append(_value(parameter, arg))
             else:
                 used = writes if parameter.passing == Passing.POINTER else reads
@@ -100,14 +106,16 @@ def _address_on(x: Any, stream: StreamState) -> int:
 
 
 def _value(parameter: Parameter, arg: Any) -> Any:
+    if parameter.kind in SMALL_FLOATS:
+        return _small_floats(parameter, arg)
     if parameter.kind == "V":
         return _struct_bytes(parameter, arg)
     if isinstance(arg, _CTYPES_SCALAR):
         arg = arg.value
     if parameter.kind == "f":
-        if not isinstance(arg, numbers.Real):
+        if not _is_real(arg):
             raise TypeError(f"got {_describe(arg)}; pass a number")
-        number = layout.as_float(arg, "its value")
+        number = layout.as_float(arg if isinstance(arg, numbers.Real) else float(arg), "its value")
         return ctypes.c_float(number).value if parameter.size == 4 else number
     if not isinstance(arg, numbers.Integral | np.bool_):
         raise TypeError(f"got {_describe(arg)}; pass an integer")
@@ -116,6 +124,51 @@ def _value(parameter: Parameter, arg: Any) -> Any:
     if not lowest <= int(arg) < lowest + count:
         raise ValueError(f"{arg} is outside its range")
     return int(arg)
+
+
+def _is_real(arg: Any) -> bool:
+    """ml_dtypes' scalars are not among Python's numbers."""
+    return isinstance(arg, numbers.Real) or (isinstance(arg, np.generic) and _is_float(arg.dtype))
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.name.startswith(("float", "bfloat"))
+
+
+def _small_floats(parameter: Parameter, arg: Any) -> bytes:
+    """A number is rounded to the type. Bytes and NumPy's integers are taken as its bits."""
+    own = dtypes.BY_NAME.get(SMALL_FLOATS[parameter.kind])
+    value = arg.ravel()[0] if isinstance(arg, np.ndarray) and arg.size == 1 else arg
+    if own and not parameter.is_struct and _is_real(value) and not isinstance(value, np.integer):
+        copies.assign(rounded := np.empty(1, own.numpy), np.array(float(value)))
+        return rounded.tobytes()
+    if isinstance(value, np.generic) and _is_float(value.dtype) and value.dtype.name != SMALL_FLOATS[parameter.kind]:
+        raise TypeError(f"got a {value.dtype}; pass the bytes of {SMALL_FLOATS[parameter.kind]} values")
+    return _struct_bytes(parameter, arg)
+
+
+def _untyped(parameter: Parameter, arg: Any, device: Device, reads: list[Memory], writes: list[Memory]) -> bytes:
+    """Only the parameter's size is known, so the argument's own type decides what its bytes are."""
+    if isinstance(arg, _CTYPES_SCALAR):
+        arg = bytes(arg)
+    elif type(arg) is float and parameter.size in (4, 8):
+        arg = (np.float32 if parameter.size == 4 else np.float64)(arg)
+    elif type(arg) in (int, bool) and parameter.size <= 8:
+        if not -(256**parameter.size) // 2 <= arg < 256**parameter.size:
+            raise ValueError(f"{arg} is outside its range")
+        arg = arg.to_bytes(parameter.size, "little", signed=arg < 0)
+    elif arg is None or isinstance(arg, Buffer) or (importing.is_array(arg) and not isinstance(arg, np.generic)):
+        if parameter.size != 8:
+            raise TypeError(f"got {_describe(arg)}, whose address takes 8")
+        arg = np.uint64(_any_address(arg, device, reads, writes))
+    return _struct_bytes(parameter, arg)
+
+
+def _any_address(arg: Any, device: Device, reads: list[Memory], writes: list[Memory]) -> int:
+    """Nothing says what the kernel does with this memory, so it counts as written unless it is read-only."""
+    if arg is None or isinstance(arg, Buffer) or importing.view(arg, "this").writable:
+        return _address(Parameter(Passing.POINTER, "V", 0), arg, device, writes)
+    return _address(Parameter(Passing.CONST_POINTER, "V", 0), arg, device, reads)
 
 
 def _struct_bytes(parameter: Parameter, arg: Any) -> bytes:
@@ -157,9 +210,11 @@ def _address(parameter: Parameter, arg: Any, device: Device, used: list[Memory])
 def _can_point_at(parameter: Parameter, dtype: DType) -> bool:
     if parameter.kind == "f":
         return dtype.kind in "fc" and dtype.itemsize == parameter.size * (2 if dtype.kind == "c" else 1)
+    if parameter.kind in SMALL_FLOATS:  # Integers may hold their bits.
+        return dtype.kind not in "fc" or dtype.name == SMALL_FLOATS[parameter.kind]
     if parameter.kind == "V" or parameter.size == 1:  # Bytes may view anything.
         return True
-    # With no bfloat16 or half in the language, kernels take those as 16-bit integers.
+    # A kernel may take bfloat16 or float16 as 16-bit integers.
     return dtype.itemsize == parameter.size and (dtype.kind in "iu" or dtype.itemsize == 2)
 
 

@@ -13,6 +13,7 @@ class Code:
         self._driver = device.internal.driver
         self.module = Owned(self._driver.load_module(binary), self._driver.unload_module)
         self.keeper = memory.keeper(device, self.module)
+        self.is_written = False  # Once the host can reach its variables, launches list ``keeper`` among their writes.
 
     def function(self, symbol: str, packing: Packing) -> Function:
         return self._driver.function(self.module.handle, symbol, packing)

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -21,6 +21,29 @@ _BY_TOKEN = NewTensors((0, 2, 1, 3))
 _NO_PREFERENCE = Preference(ATTENTION.preferences, None)
 
 
+class _Options(TypedDict, total=False):
+    causal: bool | str
+    scale: float | None
+    mask: Tensor | None
+    window: Sequence[int | None] | None
+    lengths: Sequence[Any] | None
+    dropout: float
+    seed: int | Tensor | None
+    impl: str | None
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_stats: Literal[False] = False, **options: Unpack[_Options]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_stats: Literal[True], **options: Unpack[_Options]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_stats: bool, **options: Unpack[_Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
     k: Tensor,

@@ -1,7 +1,7 @@
 """matmul on tensors. Its derivatives are matmuls too."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -14,6 +14,23 @@ from gpurt.torch.factors import Factor, FactorLike
 from gpurt.torch.operations import is_direct, operation
 
 
+class _Options(TypedDict, total=False):
+    bias: Tensor | None
+    activation: str | None
+    c: Tensor | None
+    alpha: complex
+    beta: complex
+    out_scale: Tensor | float | None
+    precision: str
+    impl: str | None
+
+
+@overload
+def matmul(a: FactorLike, b: FactorLike, *, out_dtype: None = None, **options: Unpack[_Options]) -> Tensor: ...
+@overload
+def matmul(
+    a: FactorLike, b: FactorLike, *, out_dtype: DTypeLike, **options: Unpack[_Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def matmul(
     a: FactorLike,
     b: FactorLike,

@@ -92,9 +92,10 @@ def forward(
         causal = "bottom_right" if query.shape[2] == 1 else True  # one query is the last, and more start an empty cache
     mask = _mask(attention_mask, position_bias, key.shape[2])
     options: dict[str, Any] = {"causal": causal, "scale": scaling, "mask": mask, "dropout": dropout}
-    out = attention(query, key, value, **options, return_stats=s_aux is not None)
-    if s_aux is not None:  # A sink is one more key, whose value is zero.
-        out, stats = out
+    if s_aux is None:
+        out = attention(query, key, value, return_stats=False, **options)
+    else:  # A sink is one more key, whose value is zero.
+        out, stats = attention(query, key, value, return_stats=True, **options)
         out = out * torch.sigmoid(stats - s_aux[:, None]).to(out.dtype)[..., None]
     return out.transpose(1, 2).contiguous(), None
 

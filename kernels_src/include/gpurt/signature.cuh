@@ -4,6 +4,9 @@
 
 namespace gpurt_signature {
 
+// The letters of the floats of 8 and 16 bits, which gpurt/dialect/ gives to the types in users' kernels.
+enum : unsigned { kFloat16 = 'e', kBfloat16 = 'E', kE4m3fn = '1', kE4m3fnuz, kE5m2, kE5m2fnuz, kE8m0fnu };
+
 // NumPy's letters: b, i, u, f, and V for anything else.
 template <class T> constexpr unsigned kind = 'V';
 template <class T> constexpr unsigned kind<const T> = kind<T>;

@@ -171,3 +171,22 @@ def test_copies_that_differ_only_in_alignment_or_type_are_planned_apart(gpu):
         target[into : into + 64].copy_from(source[start : start + 64])
         assert target.numpy()[into : into + 64].tolist() == values[start : start + 64].tolist()
     assert source[:64].astype("int16").numpy().tolist() == values[:64].tolist()
+
+
+def test_a_view_as_another_type_agrees_with_numpy(device):
+    values = np.arange(96, dtype=np.uint16).reshape(4, 3, 8)
+    array = rt.asarray(values.copy(), device=device)
+    parts = [np.s_[:], np.s_[::-1, 1:, 4:], np.s_[..., ::2], np.s_[..., 2:3], np.s_[..., :6], np.s_[0, 0, 0, ...]]
+    for part in (*parts, np.s_[:0]):
+        for dtype in ("int16", "uint8", "int32", "int64"):
+            try:
+                expected = values[part].view(dtype)
+            except ValueError:
+                with pytest.raises(ValueError, match="cannot view uint16"):
+                    array[part].view(dtype)
+            else:
+                np.testing.assert_array_equal(array[part].view(dtype).numpy(), expected, strict=True)
+    with pytest.raises(ValueError, match="multiple of 4 bytes"):  # NumPy allows it, but a GPU would fault.
+        array[..., 1:7].view("int32")
+    array.view("bfloat16")[0, 0, :1].copy_from(1.5)
+    assert array.numpy()[0, 0, 0] == 0x3FC0

@@ -146,3 +146,25 @@ def test_a_cycle_of_streams_and_memory_is_collected_safely(device, pair):
     fill(rt.empty(64, "float32", device), 9)
     device.synchronize()
     assert (pair[0].numpy() == 3).all()
+
+
+def test_a_stream_can_be_constructed(device, monkeypatch):
+    monkeypatch.setenv("GPURT_DEVICE", str(device))
+    with rt.Stream() as stream:
+        fill(array := rt.zeros(4, "float32"), 2)
+    assert (stream.device, rt.Stream("cpu:1", priority=-1).device) == (device, rt.device("cpu:1"))
+    assert array.internal.memory.usage.writer is stream.internal
+    assert array.numpy().sum() == 8
+
+
+def test_a_query_says_whether_work_is_left(device):
+    stream = device.stream()
+    stall(device, stream)
+    assert stream.query() is (device.backend == "cpu")
+    stream.synchronize()
+    assert stream.query() is True
+    with stream.capture(), pytest.raises(rt.UnsupportedError, match="captured"):
+        stream.query()
+    stream.close()
+    with pytest.raises(ValueError, match="closed"):
+        stream.query()

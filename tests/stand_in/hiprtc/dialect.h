@@ -28,12 +28,14 @@
 #define __HIP_DEVICE_COMPILE__ 1
 #define __AMDGCN__ 1
 
-// The kernel starts with one NOP for each thread that it allows, which host_build.py counts.
-// The "+ 0" makes GCC fold a named constant, on which it would otherwise crash.
+// The kernel starts with one more NOP for each thread that it allows, which host_build.py counts.
 #undef __launch_bounds__
-#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry((threads) + 0)))
+#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry((threads) + 8)))
 
 #define __builtin_trap() gpurt_cpu::fail("it trapped")
+
+inline void __builtin_amdgcn_fence(int, const char*) {}
+inline void __builtin_amdgcn_wave_barrier() { stand_in_syncwarp(); }
 
 namespace stand_in {
 constexpr gpurt_cpu::Lanes kWholeWave = ~gpurt_cpu::Lanes(0);

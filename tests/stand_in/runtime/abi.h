@@ -21,8 +21,10 @@ enum Status {
   not_found = 500,
   not_ready = 600,
   illegal_address = 700,
+  peer_already_enabled = 704,
   context_is_destroyed = 709,
   launch_failure = 719,
+  grid_too_large = 720,
   not_supported = 801,
   capture_unsupported = 900,
   capture_invalidated = 901,
@@ -54,14 +56,18 @@ struct PoolProperties {
 // hipDeviceProp_tR0600. The fields that gpurt has no use for are left zero.
 struct DeviceProperties {
   char name[256];
-  char identifiers[32];
+  char uuid[16], other_identifiers[16];
   size_t memory_bytes, shared_bytes;
   int registers, warp_size;
   size_t pitch;
   int max_threads, max_block[3], max_grid[3];
   char clocks_and_alignments[40];
   int multiprocessors;
-  char limits_and_features[768];
+  char limits[192];
+  int pci_bus, pci_device, pci_domain;
+  char features[92];
+  int cooperative_launch;
+  char more_features[468];
   char arch[256];
   char amd_features[56];
 };

@@ -83,6 +83,8 @@ EXPORTED const char* hipGetErrorString(Status status) {
     case not_found: return "not found";
     case not_ready: return "the work has not finished";
     case illegal_address: return "a pointer is outside this device's live allocations";
+    case peer_already_enabled: return "peer access is already enabled";
+    case grid_too_large: return "the cooperative grid does not fit";
     case context_is_destroyed: return "the handle is unknown or destroyed";
     case launch_failure: return "a kernel failed, or exceeded its launch bounds";
     case not_supported: return "the stand-in does not offer this";

@@ -23,8 +23,14 @@ struct Kernel {
   const char* (*entry)(const unsigned* shape, void** values);  // returns what went wrong, or null
 };
 
+struct Variable {
+  char* start;
+  size_t size;
+};
+
 class CodeObject {
  public:
+  std::map<std::string, Variable> variables;
   std::map<std::string, Kernel> kernels;
 
   CodeObject(const char* image, const std::string& device_arch) {
@@ -36,6 +42,7 @@ class CodeObject {
     require(bool(manifest >> arch), invalid_image);
     require(arch == device_arch, no_binary_for_gpu);
     load(image, header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr));  // the section table comes last
+    read_variables(manifest);
     for (std::string symbol; manifest >> symbol;) kernels[symbol] = read_kernel(manifest, symbol);
   }
 
@@ -69,6 +76,14 @@ class CodeObject {
     library_ = written ? dlopen(path().c_str(), RTLD_NOW) : nullptr;
     if (!library_) close(file_);
     require(library_, invalid_image);
+  }
+
+  void read_variables(std::istream& manifest) {
+    std::string anchor, symbol;
+    size_t count, size;
+    manifest >> anchor >> count;
+    char* origin = static_cast<char*>(dlsym(library_, anchor.c_str()));
+    for (ptrdiff_t offset; count-- && manifest >> symbol >> offset >> size;) variables[symbol] = {origin + offset, size};
   }
 
   Kernel read_kernel(std::istream& manifest, const std::string& symbol) const {

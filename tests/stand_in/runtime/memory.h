@@ -14,7 +14,7 @@ struct Block {
   char* start;
   size_t size, mapped_size;  // they differ once an allocator on top of hipMalloc has said how much is in use
   int device;
-  enum Kind { pinned, plain, pooled } kind;
+  enum Kind { pinned, plain, pooled, variable } kind;
   struct Pool* pool;
   std::set<StreamPtr> safe_streams;  // those to which its pool would give it before its free has run
   WorkPtr freeing;
@@ -263,5 +263,19 @@ EXPORTED Status hipMemcpyAsync(char* to, const char* from, size_t size, unsigned
       submit(stream, {check, [=] { memmove(to, from, size); }});
       if (must_finish) wait_for_stream(stream);
     }
+  });
+}
+
+// Stricter: without peer access, AMD's copies through the host.
+EXPORTED Status hipMemcpyPeerAsync(char* to, int to_device, const char* from, int from_device, size_t size,
+                                   Handle stream_handle) {
+  return call([&] {
+    StreamPtr stream = find_stream(stream_handle);
+    require(stream->device == to_device && devices[to_device].enabled_peers.count(from_device), invalid_device);
+    Action check = [=] {
+      check_range(to, size), check_range(from, size);
+      require(find_block(to)->device == to_device && find_block(from)->device == from_device, invalid_device);
+    };
+    submit(stream, {check, [=] { memmove(to, from, size); }});
   });
 }

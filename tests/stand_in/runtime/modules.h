@@ -87,6 +87,7 @@ EXPORTED Status hipModuleUnload(Handle handle) {
   return call([&] {
     auto module = modules.get(handle, handle ? not_found : invalid_handle);
     for (auto& [symbol, function] : module->functions) functions.remove(function, not_found);
+    for (auto& [symbol, variable] : module->code->variables) blocks.erase(variable.start);
     modules.remove(handle, not_found);
   });
 }
@@ -102,6 +103,19 @@ EXPORTED Status hipModuleGetFunction(Handle* out, Handle handle, const char* sym
     Handle& known = module->functions[symbol];
     if (!known) known = functions.add(std::make_shared<Function>(function));
     *out = known;
+  });
+}
+
+EXPORTED Status hipModuleGetGlobal(void** address, size_t* size, Handle handle, const char* symbol) {
+  return call([&] {
+    require(address && size && symbol, invalid_value);
+    auto module = modules.get(handle, invalid_handle);
+    require(module->device == current_device, invalid_device);
+    auto found = module->code->variables.find(symbol);
+    require(found != module->code->variables.end(), not_found);
+    auto [start, bytes] = found->second;
+    blocks[start] = {start, bytes, bytes, module->device, Block::variable};
+    *address = start, *size = bytes;
   });
 }
 
@@ -142,4 +156,19 @@ EXPORTED Status hipModuleLaunchKernel(Handle handle, unsigned grid_x, unsigned g
     Action check = [=] { check_pointers(*functions.get(handle, invalid_handle), arguments); };
     submit(stream, {check, [=] { run_kernel(*function, shape, arguments); }});
   });
+}
+
+// The blocks still run one after another, so a kernel that waits for another block would hang.
+EXPORTED Status hipModuleLaunchCooperativeKernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                                                 unsigned block_x, unsigned block_y, unsigned block_z,
+                                                 unsigned shared_bytes, Handle stream, const char** values) {
+  int each;
+  if (Status status = hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(&each, handle, block_x * block_y * block_z,
+                                                                         shared_bytes)) {
+    return status;
+  }
+  if (!devices[current_device].is_accelerator) return last_error = launch_failure;
+  if (uint64_t(grid_x) * grid_y * grid_z > uint64_t(each) * kMultiprocessors) return last_error = grid_too_large;
+  return hipModuleLaunchKernel(handle, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, values,
+                               nullptr);
 }

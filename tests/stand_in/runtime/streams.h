@@ -171,6 +171,15 @@ EXPORTED Status hipStreamSynchronize(Handle handle) {
   });
 }
 
+EXPORTED Status hipStreamQuery(Handle handle) {
+  return call([&] {
+    StreamPtr stream = find_stream(handle);
+    refuse_host_access(*stream, capture_unsupported);
+    report_fault(stream->device);
+    require(!is_pending(stream->tail), not_ready);
+  });
+}
+
 EXPORTED Status hipDeviceSynchronize() {
   return call([&] {
     refuse_in_captures([](const Capture&) { return true; });  // in any mode, and on any device

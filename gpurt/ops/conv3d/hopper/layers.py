@@ -126,7 +126,8 @@ class DesignRunner(Generic[P, D]):
 
 
 def input_map(itemsize: int, *layout: Any, swizzled: bool = True) -> TensorMap:
-    return TensorMap(itemsize, *layout)._replace(swizzled=swizzled, rounds_to_tf32=itemsize == 4)
+    # TMA rounds float32, which wgmma itself would truncate.
+    return TensorMap(itemsize, *layout)._replace(swizzle=None if swizzled else 0, element="tf32" * (itemsize == 4))
 
 
 def map_axes(array: View) -> MapAxes:

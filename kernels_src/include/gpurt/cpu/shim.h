@@ -6,16 +6,24 @@
 
 #include "gpurt/cpu/fibers.h"
 
-// Protected visibility is how the compiled library's kernels are told from its other functions.
-#define __global__ __attribute__((visibility("protected"), used))
+// A kernel starts with NOPs, which tell it from the library's other functions whatever its linkage.
+#define __global__ __attribute__((patchable_function_entry(8), used))
 #define __device__
 #define __host__
 #define __constant__
 #define __grid_constant__
 #define __shared__ thread_local
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
+
+// The host reads those NOPs from this function, and finds variables from its address. Its name has the warp size.
+#if GPURT_CPU == 32
+extern "C" __global__ __attribute__((visibility("default"))) void gpurt_anchor_32() {}
+#else
+extern "C" __global__ __attribute__((visibility("default"))) void gpurt_anchor_64() {}
+#endif
 
 #define GPURT_VECTOR_TYPES(name, T)                                          \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                         \
@@ -30,6 +38,8 @@ GPURT_VECTOR_TYPES(short, short)
 GPURT_VECTOR_TYPES(ushort, unsigned short)
 GPURT_VECTOR_TYPES(int, int)
 GPURT_VECTOR_TYPES(uint, unsigned)
+GPURT_VECTOR_TYPES(longlong, long long)
+GPURT_VECTOR_TYPES(ulonglong, unsigned long long)
 GPURT_VECTOR_TYPES(float, float)
 GPURT_VECTOR_TYPES(double, double)
 
@@ -68,6 +78,13 @@ inline void __syncwarp(gpurt_cpu::Lanes mask = ~0u) { gpurt_cpu::exchange(gpurt_
 inline void __threadfence() {}
 inline void __threadfence_block() {}
 [[noreturn]] inline void __trap() { gpurt_cpu::fail("it called __trap()"); }
+
+// It takes the place of the C library's, which would abort the process.
+extern "C" inline void __assert_fail(const char* condition, const char* file, unsigned line, const char*) noexcept {
+  static char message[512];
+  snprintf(message, sizeof message, "%s:%u: assert(%s) failed", file, line, condition);
+  gpurt_cpu::fail(message);
+}
 
 template <class T>
 T __shfl_sync(gpurt_cpu::Lanes mask, T value, int lane, int width = warpSize) {
