@@ -6,10 +6,14 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
   exit 1
 fi
 
+drivers_cuda() {
+  "$python" -c 'import ctypes as c; c.CDLL("libcuda.so.1").cuDriverGetVersion(c.byref(v := c.c_int())); print(v.value // 1000)' 2>/dev/null
+}
+
 # The extra that fits this machine, and the modules that show it is installed.
 if compgen -G '/dev/nvidia[0-9]*' >/dev/null || [ -e /usr/lib/wsl/lib/libcuda.so.1 ]; then
   gpu_extra=cuda gpu_modules='cuda.bindings cuda.pathfinder nvidia.cu13'
-  if grep -qsE '^NVRM.* 5[2-7][0-9]\.' /proc/driver/nvidia/version; then  # CUDA 13 needs driver 580.
+  if [ "$(drivers_cuda)" = 12 ]; then
     gpu_extra=cuda12 gpu_modules='cuda.bindings cuda.pathfinder nvidia.cuda_nvrtc'
   fi
 elif [ -e /dev/kfd ]; then

@@ -14,6 +14,10 @@ class UnavailableError(DeviceError):
         self.problem, self.install = problem, install
 
 
+class BadImageError(DeviceError):
+    """The driver refused a binary for what it holds."""
+
+
 def install_extra(name: str) -> str:
     return f'pip install ".[{name}]", in a checkout of gpurt'
 

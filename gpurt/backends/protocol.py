@@ -175,6 +175,9 @@ class Driver(Hashable, Protocol):
     def reaches(self, peer: Any) -> bool:
         """Whether it can read the memory of another device of its back end without the host."""
 
+    def enable_peer(self, peer: Any) -> None:
+        """The driver may refuse, as it does past some number of peers."""
+
     def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: Any) -> None: ...
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None: ...

@@ -10,7 +10,7 @@ from dataclasses import astuple
 from typing import NamedTuple, Self, TypeAlias
 
 from gpurt import backends, settings
-from gpurt.backends.protocol import Compiler, Program, Resources
+from gpurt.backends.protocol import Compiled, Compiler, Program, Resources
 from gpurt.dtypes import DType
 from gpurt.errors import CompileError
 from gpurt.jit import arguments, names, progress, signature, sources
@@ -128,13 +128,11 @@ def _compile(
     compiler: Compiler, program: Program, arch: str, symbols: Sequence[str] | None, instances: Sequence[str]
 ) -> Build:
     if symbols is None:
-        found, texts = compiler.compile(program, arch).kernels, (program.source, *program.headers.values())
-        spellings = {symbol: names.qualified(symbol, texts) for symbol in found}
+        spellings, compiled = _find_kernels(compiler, program, arch, len(instances))
     else:
         spellings = {symbol: symbol for symbol in symbols}
+        compiled = compiler.compile(program._replace(source=program.source + signature.describing(spellings)), arch)
     aliases = {name: [spellings[symbol]] for name, symbol in _by_name(spellings).items()}
-    described = program._replace(source=program.source + signature.describing(spellings, len(instances)))
-    compiled = compiler.compile(described, arch)
     for instance, index in zip(instances, signature.read_instances(compiled.binary) if instances else (), strict=True):
         if index is None:
             raise CompileError(f"names has {instance!r}, which is not a __global__ function")
@@ -146,6 +144,27 @@ def _compile(
         for name in sorted(aliases)
     }
     return Build(compiled.binary, compiled.log, kernels, from_cache=False)
+
+
+def _find_kernels(compiler: Compiler, program: Program, arch: str, instances: int) -> tuple[dict[str, str], Compiled]:
+    """Each symbol's qualified name, and the program compiled with its tables. The compiler checks the guessed names."""
+    found, texts = _by_name(compiler.compile(program, arch).kernels), (program.source, *program.headers.values())
+    guessed = {symbol: names.qualified(symbol, texts) for symbol in found.values()}
+    plain, log = {symbol: name for name, symbol in found.items()}, ""
+    for spellings in [guessed] if guessed == plain else [guessed, plain]:
+        tables = signature.describing(spellings) + signature.identifying(spellings, instances)
+        try:
+            compiled = compiler.compile(program._replace(source=program.source + tables), arch)
+        except CompileError as error:
+            log = log or error.log
+        else:
+            if signature.has_true_names(compiled.binary, spellings):
+                return spellings, compiled
+    raise CompileError(
+        f"the source compiles, but gpurt cannot refer to its kernels as {', '.join(guessed.values())}; "
+        'if macros hide the namespace of an extern "C" one, move it out or drop the extern "C"',
+        log,
+    )
 
 
 def _by_name(symbols: Iterable[str]) -> dict[str, str]:

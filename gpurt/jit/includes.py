@@ -17,6 +17,9 @@ _DIRECTIVE = re.compile(
     re.MULTILINE,
 )
 
+_BY_MACRO = re.compile(r"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
+_NAME_IN_MACRO = re.compile(r'#[ \t]*define[ \t]+\w+[ \t]+["<]([^">\n\0]{1,200}\.\w+)[">]')
+
 # What gpurt/dialect/ has in place of the C library's headers, and where there is no toolkit, of CUDA's.
 _C_HEADERS = {
     **dict.fromkeys(("stdint", "stddef", "limits"), "integers.h"),
@@ -50,25 +53,36 @@ def plain(text: str, what: str) -> str:
 class Includes:
     """``headers`` gains all that the texts given to ``resolve`` can reach, whichever branches are compiled."""
 
-    def __init__(self, given: Mapping[str, str], folders: Sequence[Path], has_toolkit: bool) -> None:
+    def __init__(self, given: Mapping[str, str], folders: Sequence[Path], home: Path | None, has_toolkit: bool) -> None:
+        """``home`` is the source's own folder, if it is a file."""
         for name, text in given.items():
             _check_header(name, text)
-        self._given, self._folders = given, folders
+        self._given, self._folders, self._home = given, folders, home
         self._replacements = _STANDARD if has_toolkit else _STANDARD | _CUDA
         self._has_toolkit, self.uses_toolkit = has_toolkit, False
         self._names: dict[Path, str] = {}
         self._unread = [(name, plain(text, name), _Includer(name, None)) for name, text in given.items()]
         self.headers: dict[str, str] = {}
 
-    def resolve(self, source: str, folder: Path | None) -> str:
-        """Return the source with its directives rewritten. ``folder`` is the one that it is in."""
-        resolved = self._rewrite(source, _Includer("", folder))
-        while self._unread:
-            name, text, includer = self._unread.pop()
-            self.headers[name] = self._rewrite(text, includer)
+    def resolve(self, source: str, macros: str) -> str:
+        """Return the source with its directives rewritten. ``macros`` has the definitions that come before it."""
+        resolved = self._rewrite(source, root := _Includer("", self._home))
+        self._read_all()
+        if any(map(_BY_MACRO.search, texts := (macros, resolved, *self.headers.values()))):
+            # Such a directive cannot be rewritten, so each file that a macro names is offered under that name.
+            for name in _NAME_IN_MACRO.findall("\n".join(texts)):
+                if (known := self._find(name, root, is_quoted=True)) and known != name and not _leaves_folder(name):
+                    self.headers[posixpath.normpath(name)] = f"#include <{known}>\n"
+            self.uses_toolkit = self._has_toolkit
+            self._read_all()
         if self.uses_toolkit:
             self.headers = _for_the_toolkit() | self.headers
         return resolved
+
+    def _read_all(self) -> None:
+        while self._unread:
+            name, text, includer = self._unread.pop()
+            self.headers[name] = self._rewrite(text, includer)
 
     def _rewrite(self, text: str, includer: _Includer) -> str:
         def directive(found: re.Match[str]) -> str:
@@ -88,9 +102,10 @@ class Includes:
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(includer.name), name))
         if is_quoted and includer.folder and (includer.folder / name).is_file():
             return self._from_disk(includer.folder / name, beside)
-        if given := next((each for each in (name, beside) if each in self._given), None):
+        if given := next((each for each in (beside if is_quoted else name, name) if each in self._given), None):
             return given
-        for path in [Path(name)] if posixpath.isabs(name) else [folder / name for folder in self._folders]:
+        home = [self._home] if self._home and (is_quoted or name not in self._replacements) else []
+        for path in [Path(name)] if posixpath.isabs(name) else [folder / name for folder in (*self._folders, *home)]:
             if path.is_file():
                 return self._from_disk(path, posixpath.normpath(name))
         if name in self._replacements:

@@ -5,8 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from gpurt.backends import elf
 
+_UNNAMED = re.compile(r"(\(anonymous namespace\)|\b_INTERNAL_\w+)::")  # The second is where NVRTC puts what is static.
 _CAST = re.compile(r"\((?:unsigned |signed )?(?:char|short)\)(?=-?\d)")
 _SUFFIX = re.compile(r"\b(\d+)[ul]+\b", re.IGNORECASE)
+
+_FUNCTION_ARGUMENT = re.compile(r"&\(([^()]*\([^()]*\))\)")  # as a template's is demangled: &(relu(float))
 
 _TOKEN = re.compile(
     r"""//[^\n]* | /\*.*?\*/ | ^[ \t]*\#(?:\\\n|[^\n])* | '(?:\\.|[^\\'\n])'
@@ -15,13 +18,21 @@ _TOKEN = re.compile(
 )
 
 
+def is_c(symbol: str) -> bool:
+    return not symbol.startswith("_Z")
+
+
 def of(symbol: str) -> str:
     """The name as the source spells it: ``scale``, ``image::blur`` or ``add<float>``."""
-    declaration = elf.demangle(symbol).replace("(anonymous namespace)::", "")
+    return _declared(_UNNAMED.sub("", elf.demangle(symbol)))
+
+
+def _declared(declaration: str) -> str:
     if not declaration.endswith(")"):
         return declaration
-    with_result = declaration[: _last_outside(declaration, "(", "()")]
-    return with_result[_last_outside(with_result, " ", "<>") + 1 :]
+    name = declaration[: _last_outside(declaration, "(", "()")]
+    name = name[_last_outside(name, " ", "<>") + 1 :]
+    return _FUNCTION_ARGUMENT.sub(lambda found: _declared(found[1]), name)
 
 
 def _last_outside(text: str, wanted: str, brackets: str) -> int:
@@ -34,17 +45,23 @@ def _last_outside(text: str, wanted: str, brackets: str) -> int:
     return -1
 
 
+def of_variable(name: str) -> str:
+    """The symbol of ``table`` or ``image::table``. PTX and fatbins have no list in which to look it up."""
+    parts = comparable(name).split("::")
+    return f"_ZN{''.join(f'{len(part)}{part}' for part in parts)}E" if parts[1:] else parts[0]
+
+
 def comparable(name: str) -> str:
     """Without spaces, and without the casts and suffixes that give a template's numbers their types."""
     return "".join(_SUFFIX.sub(r"\1", _CAST.sub("", name)).split()).removeprefix("::")
 
 
 def qualified(symbol: str, texts: Iterable[str]) -> str:
-    """The name with its namespaces. The symbol of an ``extern "C"`` kernel has none, so the source must be read."""
-    if (name := of(symbol)) != symbol:
-        return name
+    """The name with its namespaces. An ``extern "C"`` kernel's symbol has none, so they are guessed from the source."""
+    if not is_c(symbol):
+        return of(symbol)
     mentions = [mention for text in texts if symbol in text for mention in _mentions(symbol, text)]
-    _, namespaces = max(mentions, key=lambda mention: mention[0], default=(0, []))
+    _, namespaces = max(mentions, key=lambda mention: (mention[0], -len(mention[1])), default=(0, []))
     return "::".join([*namespaces, symbol])
 
 

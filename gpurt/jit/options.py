@@ -12,14 +12,14 @@ _DEFINE, _UNDEFINE, _FOLDER, _STANDARD = "-D", "-U", "-I", "-std"
 _WITH_VALUES = {
     **dict.fromkeys(("--define-macro", _DEFINE), _DEFINE),
     **dict.fromkeys(("--undefine-macro", _UNDEFINE), _UNDEFINE),
-    **dict.fromkeys(("--include-path", "-isystem", "-iquote", "-idirafter", _FOLDER), _FOLDER),
+    **dict.fromkeys(("--include-path", "--include-directory", "-isystem", "-iquote", "-idirafter", _FOLDER), _FOLDER),
     **dict.fromkeys(("--std", _STANDARD), _STANDARD),
 }
 _WITH_VALUE = re.compile(rf"(?!-stdlib)({'|'.join(_WITH_VALUES)})[= ]?(.*)")
 _SYNONYMS = {"-use_fast_math": FAST_MATH, "--generate-line-info": LINE_INFO}
 _REFUSED = {
     r"-arch|--gpu-architecture|--offload-arch": "pass arch= or device=",
-    r"-include|--pre-include|-imacros": "use #include, so that the cache can tell when that file changes",
+    r"-include|--include(=|$)|--pre-include|--?imacros": "use #include, so that the cache sees that file change",
     r"@": "pass that file's options, so that the cache can tell when they change",
 }
 _BEFORE_17 = re.compile(r"(c|gnu)\+\+(98|03|11|14)")

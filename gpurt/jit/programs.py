@@ -15,6 +15,7 @@ from gpurt.jit.build import Build, Defines
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _FILE_NAME = re.compile(r"(?!//)[\w./~-]+\.(cuh?|hip|cpp)")
+_DECLARED = re.compile(r"\b(?:float|double|void) +(INFINITY|NAN|assert) *[=({]")  # A source may have its own.
 
 
 def compile(
@@ -31,13 +32,11 @@ def compile(
     text, path = _read(source)
     given, instances = compiler_options.sort(_lines(options, "options")), _lines(names, "names")
     folders = [*map(_folder, _items(include_dirs, "include_dirs")), *map(Path, given.folders)]
-    if path:
-        folders.append(path.parent)
-    found = includes.Includes(headers, folders, backend.COMPILER.has_toolkit)
-    text = found.resolve(text, path and path.parent)
+    found = includes.Includes(headers, folders, path and path.parent, backend.COMPILER.has_toolkit)
+    text = found.resolve(text, macros := build.as_directives(defines) + given.directives)
 
-    before = f'{build.PREAMBLE}#include "gpurt/dialect/common.cuh"\n{build.as_directives(defines)}{given.directives}'
-    before += '#include "gpurt/dialect/assert.h"\n'
+    before = f'{build.PREAMBLE}#include "gpurt/dialect/common.cuh"\n{macros}#include "gpurt/dialect/assert.h"\n'
+    before += build.undefining({name for each in (text, *found.headers.values()) for name in _DECLARED.findall(each)})
     after = signature.instantiating(instances) + build.undefining([*defines, *given.macros])
     after += '#include "gpurt/dialect/float_kinds.cuh"\n'
     all_headers = sources.with_own_headers(f"{before}{text}\n{after}", found.headers)

@@ -2,8 +2,9 @@
 
 import enum
 import itertools
+import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from gpurt.backends import elf
@@ -11,7 +12,7 @@ from gpurt.jit import names
 
 _CODES = {"b": {1: "?"}, "i": {1: "b", 2: "h", 4: "i", 8: "q"}, "u": {1: "B", 2: "H", 4: "I", 8: "Q"}}
 _CODES["f"] = {4: "f", 8: "d"}
-_TABLE = "gpurt_signature_"
+_TABLE, _LINKAGE = "gpurt_signature_", "gpurt_linkage"
 
 _FP8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 SMALL_FLOATS = {"e": "float16", "E": "bfloat16", **{str(at): f"float8_{name}" for at, name in enumerate(_FP8, 1)}}
@@ -65,19 +66,26 @@ def instantiating(instances: Sequence[str]) -> str:
     return "".join(f"using gpurt_instance_{at} = {_as_type(name)};\n" for at, name in enumerate(instances))
 
 
-def describing(spellings: Mapping[str, str], instances: int) -> str:
-    """Source to append, which leaves in the binary each kernel's parameters, and which kernel each instance is.
+def describing(spellings: Mapping[str, str]) -> str:
+    """Source to append, which leaves each kernel's parameters in the binary. It takes each symbol's qualified name."""
+    return "".join(f"\nGPURT_DESCRIBE({symbol}, ::{spelling})" for symbol, spelling in spellings.items()) + "\n"
 
-    ``spellings`` gives each symbol's qualified name.
-    """
-    lines = [f"GPURT_DESCRIBE({symbol}, ::{spelling})" for symbol, spelling in spellings.items()]
-    if instances:
-        kernels = "".join(f", {_as_type(f'::{spelling}')}" for spelling in spellings.values())
-        positions = "".join(f"gpurt_signature::position<gpurt_instance_{at}{kernels}>(), " for at in range(instances))
-        lines.append(
-            f'extern "C" {{ __device__ __attribute__((used)) unsigned gpurt_instances[] = {{{positions}1}}; }}'
-        )
-    return "".join(f"\n{line}" for line in lines) + "\n"
+
+def identifying(spellings: Mapping[str, str], instances: int) -> str:
+    """More to append to a user's source, for ``read_instances`` and ``has_true_names``."""
+    kernels = "".join(f", {_as_type(f'::{spelling}')}" for spelling in spellings.values())
+    positions = "".join(f"gpurt_signature::position<gpurt_instance_{at}{kernels}>(), " for at in range(instances))
+    in_c = (spelling for symbol, spelling in spellings.items() if names.is_c(symbol))
+    linkages = "".join(f"&gpurt_signature::{_LINKAGE}<&::{spelling}>, " for spelling in in_c)
+    tables = f"unsigned gpurt_instances[] = {{{positions}1}}", f"char* gpurt_in_c[] = {{{linkages}nullptr}}"
+    return "".join(f'extern "C" {{ __device__ __attribute__((used)) {table}; }}\n' for table in tables)
+
+
+def has_true_names(binary: bytes, symbols: Iterable[str]) -> bool:
+    """Whether each C kernel's spelling led to that kernel. A C++ function's symbol has parameters after its name."""
+    marks = [symbol for symbol in elf.symbols(binary) if _LINKAGE in symbol]
+    in_c = (symbol for symbol in symbols if names.is_c(symbol))
+    return all(any(re.search(rf"{len(symbol)}{re.escape(symbol)}E+$", mark) for mark in marks) for symbol in in_c)
 
 
 def _as_type(kernel: str) -> str:

@@ -5,6 +5,7 @@ import pytest
 from support import ROOT, finish, start_python
 
 import gpurt as rt
+from gpurt.backends.cuda import loading
 from gpurt.cli import main
 from gpurt.dispatch import tuning_data
 from gpurt.families import host
@@ -153,3 +154,15 @@ def test_precompile_takes_ops_and_reports_progress_when_piped(cache_dir, capsys,
     assert main(["cache", "info", "--json"]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert (summary["folder"], summary["entries"]) == (str(cache_dir), len(lines))
+
+
+@pytest.mark.parametrize(
+    ("torch", "driver", "extra"),
+    [("2.9.1+cu128", 13000, "cuda12"), ("", 12040, "cuda12"), ("2.11.0+cu130", 13000, "cuda")],
+)
+def test_the_advice_for_a_missing_package_suits_pytorch_and_the_driver(monkeypatch, torch, driver, extra):
+    monkeypatch.setattr("gpurt.backends.cuda.mixes._version", lambda name: torch * (name == "torch"))
+    monkeypatch.setattr(metadata, "requires", lambda name: None)
+    monkeypatch.setattr(loading, "driver_version", lambda: driver)
+    with pytest.raises(rt.DeviceError, match=rf"\[{extra}\]"):
+        loading.package("absent")

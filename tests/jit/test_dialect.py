@@ -58,6 +58,7 @@ STANDARD = """
 #include <cfloat>
 #include <climits>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -65,11 +66,13 @@ STANDARD = """
 #include <stdint.h>
 static_assert(sizeof(std::int64_t) == 8 && sizeof(uintptr_t) == 8 && int8_t(-1) < 0 && uint16_t(-1) == UINT16_MAX);
 static_assert(INT32_MIN == -INT_MAX - 1 && UINT64_C(1) << 63 == uint64_t(INT64_MAX) + 1 && SIZE_MAX == size_t(-1));
+struct Two { char a; int b; };
+static_assert(offsetof(Two, b) == 4 && LONG_MAX == INT64_MAX && static_cast<int*>(NULL) == nullptr);
 extern "C" __global__ void constants(double* out, float x) {
   assert(x > 0);
   double all[] = {INFINITY, NAN, FLT_MAX, FLT_MIN, FLT_EPSILON, DBL_MAX, DBL_MIN, DBL_EPSILON, M_PI, M_E, M_LOG2E,
                   M_LN2, M_LN10, M_PI_2, M_PI_4, M_1_PI, M_2_PI, M_2_SQRTPI, M_SQRT2, M_SQRT1_2,
-                  std::sqrt(x), std::abs(-x)};
+                  std::sqrt(int(x)), std::pow(2, std::abs(-x) / 2.0)};
   for (int i = 0; i < 22; ++i) out[i] = all[i];
 }
 """
@@ -162,6 +165,8 @@ def test_a_source_may_still_define_what_amd_lacked(monkeypatch):
     source = """
     template <class T> __device__ T __shfl_xor_sync(unsigned, T x, int lane) { return __shfl_xor(x, lane); }
     __device__ unsigned long long __ballot_sync(unsigned long long, bool vote) { return __ballot(vote); }
+    __device__ void __trap() { __builtin_trap(); }
+    __device__ void assert(bool) {}
     #define __syncwarp()
     __global__ void k(int* x) { __syncwarp(); *x = __shfl_xor_sync(~0u, *x, 1) + __ballot_sync(~0u, *x); }
     """

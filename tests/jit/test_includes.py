@@ -141,3 +141,23 @@ def test_bad_arguments(given, error, message):
 def test_a_missing_source_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.cu"):
         rt.compile(tmp_path / "absent.cu", device="cpu")
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_80"])
+def test_the_order_of_the_search(arch, tmp_path):
+    headers = {"a/x.h": '#include "c.h"\n#include <d.h>', "a/c.h": "#define C 2", "c.h": "#define C 1"}
+    headers |= {"a/d.h": "#define D 2", "d.h": "#define D 1"}
+    source = '#include "a/x.h"\n#include "math.h"\nstatic_assert(C == 2 && D == 1 && OWN_PI > 3);'
+    path = write(tmp_path, {"k.cu": source, "math.h": "#pragma once\n#include <math.h>\n#define OWN_PI M_PI"})
+    assert not rt.compile(path, arch=arch, headers=headers)
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_80"])
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_file_that_a_macro_names_is_in_the_key(arch, is_absolute, tmp_path):
+    path = write(tmp_path, {"k.cu": "#include CONFIG\nstatic_assert(VALUE == 1);", "config.h": "#define VALUE 1"})
+    defines = {"CONFIG": f'"{tmp_path}/config.h"' if is_absolute else '"config.h"'}
+    rt.compile(path, arch=arch, defines=defines)
+    write(tmp_path, {"config.h": "#define VALUE 2"})
+    with pytest.raises(rt.CompileError, match="static assertion"):
+        rt.compile(path, arch=arch, defines=defines)

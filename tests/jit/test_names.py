@@ -1,6 +1,7 @@
 """Kernels of every linkage are found, under the names that their users type."""
 
 import pytest
+import rocm_setup
 
 import gpurt as rt
 from gpurt.jit import names
@@ -38,8 +39,10 @@ def test_each_kernel_runs_under_each_of_its_names(device):
     assert 5 not in module
 
 
-def test_nvrtc_gives_the_same_names():
-    ours, theirs = (rt.compile(SOURCE, arch=arch, defines={"SIZE": 3}, names=INSTANCES) for arch in ("cpu", "sm_80"))
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("gfx942", marks=rocm_setup.needs_real)])
+def test_the_real_compilers_give_the_same_names(arch, monkeypatch):
+    monkeypatch.setenv("ROCM_PATH", str(rocm_setup.REAL))
+    ours, theirs = (rt.compile(SOURCE, arch=each, defines={"SIZE": 3}, names=INSTANCES) for each in ("cpu", arch))
     assert [repr(theirs[name]) for name in RESULTS] == [repr(ours[name]) for name in RESULTS]
 
 
@@ -69,3 +72,43 @@ def test_a_spelling_that_fits_two_kernels_is_refused():
 )
 def test_the_namespace_of_a_c_kernel(text, expected):
     assert names.qualified("k", [text]) == expected
+
+
+PUT = 'extern "C" __global__ void put(float* out, float value) { *out = 2 * value; }\n'
+DECOY = "__device__ void put(float* out, int value) { *out = value; }\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f'#define C extern "C"\n#define G __global__\nnamespace a {{ {DECOY} }}\n'
+        + PUT.replace('extern "C" __global__', "C G"),
+        f"namespace a {{\n{DECOY}#if 0\n{PUT}#endif\n#define END }}\nEND\n{PUT}",
+        f"#ifdef WRAP\nnamespace a {{\n#endif\n{PUT}#ifdef WRAP\n}}\n#endif",
+        f"{DECOY}namespace a {{ {PUT} }}",
+    ],
+    ids=["macros", "a decoy in the guessed namespace", "a dead namespace", "a global decoy"],
+)
+def test_a_wrong_guess_at_a_namespace_never_finds_another_function(source):
+    rt.compile(source, device="cpu")["put"].launch(1, 1, out := rt.zeros(1, "float32", "cpu"), 3)
+    assert out.numpy()[0] == 6
+    assert repr(rt.compile(source, arch="sm_80")["put"]) == "Kernel(put(float32*, float32))"
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_80"])
+@pytest.mark.parametrize("before", ["", DECOY])
+def test_a_namespace_that_macros_hide_is_a_clear_error(arch, before):
+    with pytest.raises(rt.CompileError, match="macros hide the namespace"):
+        rt.compile(f"#define OPEN namespace a {{\n{before}OPEN {PUT} }}", arch=arch)
+
+
+def test_functions_as_a_templates_arguments(device):
+    source = """
+    static __device__ int twice(int x) { return 2 * x; }
+    template <int N> __device__ int plus(int x) { return x + N; }
+    template <int (*first)(int), int (*then)(int)> static __global__ void k(int* x) { *x = then(first(*x)); }
+    """
+    name, x = "k<plus<3>, twice>", rt.zeros(1, "int32", device)
+    rt.compile(source, device=device, names=[name])[name].launch(1, 1, x)
+    assert x.numpy()[0] == 6
+    assert repr(rt.compile(source, arch="sm_80", names=[name])[name]).endswith("twice>(int32*))")

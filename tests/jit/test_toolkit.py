@@ -95,6 +95,18 @@ def test_the_working_folder_is_never_searched(tmp_path, monkeypatch, directive, 
             rt.compile(before + source, arch="sm_80", defines={"STRAY": '"stray.h"'}, headers=headers)
 
 
+def test_a_macros_include_leaves_the_toolkits_own_search_working():
+    source = "#include <mma.h>\n#include MINE\n__global__ void k(nvcuda::wmma::row_major*, Mine) {}"
+    assert list(rt.compile(source, arch="sm_80", defines={"MINE": '"m.h"'}, headers={"m.h": "struct Mine {};"})) == [
+        "k"
+    ]
+
+
+def test_a_source_may_declare_what_nvrtc_lacks():
+    source = "#define kind 3\n#define float16 2\nconstexpr float INFINITY = 1e30f;\n#include <cuda_fp16.h>"
+    assert "warning" not in rt.compile(source + "\nstatic_assert(INFINITY < 1e31f);", arch="sm_80").log
+
+
 def test_sm_90_and_sm_90a_share_an_entry(cache_dir):
     assert [rt.compile("__global__ void k() {}", arch=arch).from_cache for arch in ("sm_90", "sm_90a")] == [False, True]
 

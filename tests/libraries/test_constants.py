@@ -177,6 +177,9 @@ def test_the_cuda_drivers_constants(tmp_path):
         "sizeof(CUlaunchAttribute)": functions._ATTRIBUTE.size,
         "offsetof(CUlaunchAttribute, value)": functions._ATTRIBUTE.pack(0, 1, 0, 0).index(1),
     }
+    bad_images = ["INVALID_IMAGE", "NO_BINARY_FOR_GPU", "INVALID_PTX", "UNSUPPORTED_PTX_VERSION", "INVALID_SOURCE"]
+    bad_images += ["SHARED_OBJECT_SYMBOL_NOT_FOUND", "SHARED_OBJECT_INIT_FAILED"]
+    ours |= {f"CUDA_ERROR_{name}": value for name, value in zip(bad_images, sorted(loading._BAD_IMAGES), strict=True)}
     for name, value in tensor_map._DATA_TYPES.items():
         ours[f"CU_TENSOR_MAP_DATA_TYPE_{'TFLOAT32' if name == 'tf32' else name.upper()}"] = value
     ours |= {f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}": value for size, value in tensor_map._UNSIGNED_TYPES.items()}

@@ -64,9 +64,9 @@ class CpuDriver:
             work()
 
     def _do_nothing(self, *args: Any, **kwargs: Any) -> None:
-        """There is never work to wait for, nor a pool to empty."""
+        """There is never work to wait for, a pool to empty, or a peer to open."""
 
-    synchronize = synchronize_stream = synchronize_event = trim = _do_nothing
+    synchronize = synchronize_stream = synchronize_event = trim = enable_peer = _do_nothing
 
     def on_device(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)

@@ -36,7 +36,6 @@ class CudaDriver:
         self.pool = self._create_pool(index)
         self._untimed: set[int] = set()  # Making and destroying an event takes four times as long as recording it.
         self._idle_events: list[int] = []
-        self._enabled_peers: set[CudaDriver] = set()
         os.register_at_fork(after_in_child=lambda: setattr(self, "api", AfterFork("CUDA")))
 
     def call(self, function: Any, *args: Any) -> Any:
@@ -143,19 +142,16 @@ class CudaDriver:
         return bool(check(self.api.cuDeviceCanAccessPeer(self._device, peer._device)))
 
     def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: CudaDriver) -> None:
-        if peer not in self._enabled_peers:  # Without access, the driver itself would copy through the host.
-            self._unless(_ALREADY_ENABLED, self.api.cuCtxEnablePeerAccess, peer._context, 0)
-            self._open_pool(peer.pool)
-            self._enabled_peers.add(peer)
         self.call(self.api.cuMemcpyPeerAsync, target, self._context, source, peer._context, nbytes, stream)
 
-    def _open_pool(self, pool: Any) -> None:
-        """A context's peer access does not cover pools."""
+    def enable_peer(self, peer: CudaDriver) -> None:
+        """A context's peer access does not cover pools, so the peer's is opened too."""
         api = self.api
+        self._unless(_ALREADY_ENABLED, api.cuCtxEnablePeerAccess, peer._context, 0)
         access = api.CUmemAccessDesc()
         access.location.type, access.location.id = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, int(self._device)
         access.flags = api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        check(self._beside_captures(api.cuMemPoolSetAccess, pool, [access], 1))
+        check(self._beside_captures(api.cuMemPoolSetAccess, peer.pool, [access], 1))
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self.call(self.api.cuMemcpyAsync, target, source, nbytes, stream)

@@ -1,5 +1,6 @@
 """Finds NVIDIA's packages and libraries when they are first needed, and says why not."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -7,26 +8,44 @@ import os
 import threading
 from typing import Any
 
-from gpurt.backends.loading import UnavailableError, describe, find_package, forked_error, install_extra, loaded_paths
+from gpurt.backends.loading import (
+    BadImageError,
+    UnavailableError,
+    describe,
+    find_package,
+    forked_error,
+    install_extra,
+    loaded_paths,
+)
 from gpurt.backends.protocol import Library, Ranges
 from gpurt.errors import DeviceError, GpurtError, OutOfMemoryError
 from gpurt.forks import freed_in_children
 
-_INSTALL = install_extra("cuda")
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 _INSTALL_DRIVER = f"install NVIDIA's driver, version {_OLDEST_DRIVERS[13]} or later"
 _OUT_OF_MEMORY, _NOT_INITIALIZED = 2, 3
 _KERNEL_FAULTS = {226, 700, 702, 710, *range(714, 720), 721}  # A context does not recover from these.
+_BAD_IMAGES = {200, 209, 218, 222, 300, 302, 303}  # It is malformed, for another GPU, too new, or not fully linked.
 
 _started_in: int | None = None  # the process that started the driver
 _loading = freed_in_children(threading.Lock())
+
+
+def _install() -> str:
+    """The extra that suits the driver, and that overwrites no CUDA 12 library which is already installed."""
+    from gpurt.backends.cuda import mixes  # It is slow to import.
+
+    with contextlib.suppress(UnavailableError):
+        if driver_version() // 1000 == 12:
+            return install_extra("cuda12")
+    return install_extra("cuda12" if mixes.has_cuda_12() else "cuda")
 
 
 def package(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.{name}")
     except ImportError as error:
-        raise UnavailableError(f"cuda-python is not installed ({error})", _INSTALL) from None
+        raise UnavailableError(f"cuda-python is not installed ({error})", _install()) from None
 
 
 @functools.cache
@@ -37,8 +56,7 @@ def library_path(name: str) -> str:
         with _loading:  # Otherwise another thread could use NVRTC before its companion library is loaded.
             return str(finder.load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError):
-        remedy = install_extra("cuda12") if major_version() == 12 else _INSTALL
-        raise UnavailableError(f"lib{name}.so was not found", remedy) from None
+        raise UnavailableError(f"lib{name}.so was not found", _install()) from None
 
 
 def driver_api() -> Any:
@@ -91,7 +109,7 @@ def _error(status: Any) -> GpurtError:
         return OutOfMemoryError(message)
     if status in _KERNEL_FAULTS:
         message += ". A kernel faulted, and this process cannot use the GPU again; compute-sanitizer can find where"
-    return DeviceError(message)
+    return BadImageError(message) if status in _BAD_IMAGES else DeviceError(message)
 
 
 def driver_library() -> ctypes.CDLL:

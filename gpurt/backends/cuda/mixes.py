@@ -20,6 +20,10 @@ def problems() -> list[str]:
     return found
 
 
+def has_cuda_12() -> bool:
+    return (_pytorchs_cuda() or _version("cuda-bindings").partition(".")[0]) == "12"
+
+
 def _version(distribution: str) -> str:
     try:
         return metadata.version(distribution)

@@ -19,8 +19,9 @@ _OPTIONS = (
 _STANDARD = "--std=c++17"
 _NO_CACHE, _HAS_CACHE = "--no-cache", (12, 9)  # A hit in NVRTC's own cache comes without the report.
 
-# An include that gpurt has not put in angle brackets, such as one that a macro names.
-_UNRESOLVED = re.compile(r'^[ \t]*(/\*.*\*/[ \t]*)?#[ \t]*include\b(?![ \t]*(<|"gpurt/))', re.MULTILINE)
+# The toolkit's headers need NVRTC to search beside each including file. Other files then go in a folder that cannot
+# exist, or it would search the working folder, whose content is not in the cache's key.
+_NOWHERE = "/dev/null/"
 
 _starting = freed_in_children(threading.Lock())
 
@@ -36,14 +37,17 @@ class Nvrtc:
         api = loading.package("bindings.nvrtc")
         with _starting:
             _start(api)
-        texts, names = [text.encode() for text in program.headers.values()], [name.encode() for name in program.headers]
-        file_name = (program.file_name or "kernel.cu").encode()
+        folder, headers = _NOWHERE * program.uses_toolkit, dict(program.headers)
+        for name, text in program.headers.items() if folder else ():
+            headers |= {name: f'#include "{folder}{name}"\n', folder + name: text}
+        texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+        file_name = f"{folder}{program.file_name or 'kernel.cu'}".encode()
         handle = _check(api.nvrtcCreateProgram(program.text.encode(), file_name, len(texts), texts, names))
         try:
             options = [os.fsencode(option) for option in _options(api, program, arch)]
             (failed,) = api.nvrtcCompileProgram(handle, len(options), options)
             log = _read(handle, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0")
-            text = log.decode(errors="replace")
+            text = log.decode(errors="replace").replace(_NOWHERE, "")
             if failed:
                 raise CompileError(f"{version} could not compile the kernel for {arch}{toolkit.advice(text)}", text)
             if not (cubin := _read(handle, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)):
@@ -59,13 +63,7 @@ def _options(api: Any, program: Program, arch: str) -> list[str]:
         options.append(_STANDARD)
     if tuple(api.nvrtcVersion()[1:]) >= _HAS_CACHE:
         options.append(_NO_CACHE)
-    if program.uses_toolkit:
-        options += [f"-I{folder}" for folder in toolkit.folders()]
-    # The toolkit's headers need the search beside the including file. For any other file that is the working folder,
-    # whose content is not in the cache's key.
-    if not program.uses_toolkit or any(map(_UNRESOLVED.search, (program.source, *program.headers.values()))):
-        options.append("--no-source-include")
-    return options
+    return options + ([f"-I{each}" for each in toolkit.folders()] if program.uses_toolkit else ["--no-source-include"])
 
 
 @functools.cache

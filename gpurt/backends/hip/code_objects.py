@@ -14,10 +14,11 @@ from gpurt.errors import CompileError
 def image(binary: bytes, arch: str) -> bytes:
     is_bundle = binaries.identify(binary, "hip") is binaries.BUNDLE
     parts = [part for part in _unbundled(binary) if part] if is_bundle else [binary]  # The host's part is empty.
-    by_arch = {_arch(part): part for part in parts}
-    if arch not in by_arch:
-        raise ValueError(f"it was compiled for {', '.join(by_arch) or 'no GPU'}")
-    return by_arch[arch]
+    if not (matches := [part for part in parts if _arch(part) == arch]):
+        raise ValueError(f"it was compiled for {', '.join(map(_arch, parts)) or 'no GPU'}")
+    if matches[1:]:
+        raise ValueError(f"it has {len(matches)} builds for {arch}; compile it without features such as xnack")
+    return matches[0]
 
 
 def entries(code_object: bytes) -> dict[str, Entry]:

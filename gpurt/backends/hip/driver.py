@@ -35,7 +35,6 @@ class HipDriver:
         self._images: dict[int, bytes] = {}  # The runtime may read a module's image after loading it.
         self._relays = Relays(lambda: self.create_stream(0))
         self._originals: dict[int, int] = {}  # For each relayed event, the original, which has the true time.
-        self._enabled_peers: set[HipDriver] = set()
         properties = check(api.hipGetDeviceProperties(index))
         self.info, self.has_cooperative_launch = self._describe(properties), bool(properties.cooperativeLaunch)
         self.blocks = Pool(self, self._hip_malloc, self._hip_free)
@@ -122,10 +121,10 @@ class HipDriver:
     def reaches(self, peer: HipDriver) -> bool:
         return bool(check(self.api.hipDeviceCanAccessPeer(self._index, peer._index)))
 
+    def enable_peer(self, peer: HipDriver) -> None:
+        self._unless(_ALREADY_ENABLED, self.api.hipDeviceEnablePeerAccess, peer._index, 0)
+
     def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: HipDriver) -> None:
-        if peer not in self._enabled_peers:
-            self._unless(_ALREADY_ENABLED, self.api.hipDeviceEnablePeerAccess, peer._index, 0)
-            self._enabled_peers.add(peer)
         self.call(self.api.hipMemcpyPeerAsync, target, self._index, source, peer._index, nbytes, stream)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:

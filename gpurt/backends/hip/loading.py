@@ -7,7 +7,15 @@ import os
 import re
 from typing import Any
 
-from gpurt.backends.loading import UnavailableError, describe, find_package, forked_error, install_extra, loaded_paths
+from gpurt.backends.loading import (
+    BadImageError,
+    UnavailableError,
+    describe,
+    find_package,
+    forked_error,
+    install_extra,
+    loaded_paths,
+)
 from gpurt.backends.protocol import Library, Ranges
 from gpurt.errors import DeviceError, OutOfMemoryError
 
@@ -15,6 +23,7 @@ _INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /o
 _OLDEST_RUNTIME = 60_000_000  # hipDeviceProp_t took its present form in ROCm 6.
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _KERNEL_FAULTS = {700, 702, 710, 719}  # a bad address, a timeout, an assertion, and any other
+_BAD_IMAGES = {200, 209, 218, 303}  # It is malformed, for another GPU, or not fully linked.
 
 _started_in: int | None = None  # the process that started the runtime
 
@@ -85,6 +94,8 @@ def check(result: tuple[Any, ...]) -> Any:
     message = f"{status.name}: {api.hipGetErrorString(status)[1]}"
     if status in _KERNEL_FAULTS:
         message += ". A kernel faulted, and this process cannot use the GPU again; AMD_LOG_LEVEL=3 can show which"
+    if status in _BAD_IMAGES:
+        raise BadImageError(message)
     raise OutOfMemoryError(message) if status == _OUT_OF_MEMORY else DeviceError(message)
 
 

@@ -1,18 +1,20 @@
 """Copies and conversions: on the host, on a device, and between them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from gpurt import dtypes, layout
+from gpurt import dtypes, layout, settings
 from gpurt.backends.cpu.driver import CpuDriver
 from gpurt.dtypes import DType
-from gpurt.errors import UnsupportedError
+from gpurt.errors import GpurtError, UnsupportedError
 from gpurt.runtime.arrays import copy_kernels, importing, views
 from gpurt.runtime.arrays.exporting import host_view
 from gpurt.runtime.arrays.views import View
 from gpurt.runtime.core import allocation, current
+from gpurt.runtime.core.devices import Device
 from gpurt.runtime.core.ordering import Ordered
 from gpurt.runtime.core.queue import NUMBERS, Queue
 from gpurt.runtime.core.stream_state import StreamState
@@ -49,7 +51,7 @@ def copy(target: View, source: View, stream: Queue) -> None:
         _on_gpu(target, source.broadcast(target.shape), stream)
     elif stream.is_capturing():
         raise UnsupportedError("a graph cannot copy between GPUs, nor from or to host memory that is not pinned")
-    elif target.device.backend == source.device.backend and stream.driver.reaches(source.device.internal.driver):
+    elif _has_peer_access(target.device, source.device) and not (target.memory.pinned or source.memory.pinned):
         _from_peer(target, source, stream)
     elif target.device.internal.is_host:
         _download(target, source, stream)
@@ -103,6 +105,19 @@ def _move_bytes(target: View, source: View, stream: Queue) -> None:
 
 def _on_gpu(target: View, source: View, stream: Queue) -> None:
     (_move_bytes if _is_plain_copy(target, source) else copy_kernels.copy)(target, source, stream)
+
+
+@functools.cache
+def _has_peer_access(reader: Device, owner: Device) -> bool:
+    driver, peer = reader.internal.driver, owner.internal.driver
+    if reader.backend != owner.backend or not driver.reaches(peer):
+        return False
+    try:
+        driver.enable_peer(peer)
+    except GpurtError as error:
+        settings.warn_once(f"copies from {owner} to {reader} go through the host: {error}")
+        return False
+    return True
 
 
 def _from_peer(target: View, source: View, stream: StreamState) -> None:

@@ -15,7 +15,7 @@ class Event(Resource):
     """A point in a stream's work, from ``Stream.record``."""
 
     def __init__(self, stream: StreamState | None = None, timed: bool = True) -> None:
-        if stream is None:
+        if stream is None or not hasattr(stream, "driver"):
             raise TypeError("an Event is made as it is recorded: event = stream.record()")
         self.device, self._driver, self._capture = stream.device, stream.driver, stream.capture
         self._handle = self._driver.record(stream.handle, timed)

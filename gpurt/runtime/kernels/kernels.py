@@ -32,7 +32,9 @@ class Kernel:
         self.name = name
         self.resources: Resources = info.resources
         self._info, self._device, self._load = info, device, load
-        self._usual_values = parameters.UsualArguments(info.parameters).values
+        is_untyped = any(each.kind == signature.UNKNOWN for each in info.parameters)
+        quick = parameters.UntypedArguments if is_untyped else parameters.UsualArguments
+        self._usual_values = quick(info.parameters).values
         self._configurations: Bounded[Any, _Configuration] = Bounded(_KEPT_CONFIGURATIONS)
 
     @functools.cached_property
@@ -75,7 +77,7 @@ class Kernel:
             try:
                 if (values := self._usual_values(args, chosen)) is not None:
                     return enqueue(*configuration, chosen.handle, *values)
-            except (IndexError, TypeError, OverflowError, struct.error):
+            except (IndexError, TypeError, ValueError, OverflowError, struct.error):
                 pass  # Fall back to the checked path, which reports the real error.
 
         values, reads, writes = parameters.bind(self.name, self._info.parameters, args, device)

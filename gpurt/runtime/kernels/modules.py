@@ -1,14 +1,13 @@
 """Modules: users' sources that gpurt compiles, and binaries that it loads."""
 
 import collections
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from gpurt import backends
-from gpurt.backends import elf
-from gpurt.errors import DeviceError, UnsupportedError
+from gpurt.backends.loading import BadImageError
+from gpurt.errors import UnsupportedError
 from gpurt.jit import names as kernel_names, programs, signature
 from gpurt.jit.build import Build, Defines, KernelInfo
 from gpurt.jit.programs import PathLike
@@ -27,8 +26,14 @@ class Module(Mapping[str, Kernel]):
     def __init__(self, built: Build, device: Device | None, code: Code | None = None) -> None:
         self.binary, self.log, self.from_cache = built.binary, built.log, built.from_cache
         self._device = device
-        # Compiled code is loaded at its first use. The kernels must not refer to the module, or a cycle would keep it.
-        self._load = functools.cache(lambda: code or Code(devices.device(device), built.binary))
+        loaded = [code] if code else []
+
+        def load() -> Code:  # It does not refer to the module, or the kernels and the module would keep each other.
+            if not loaded:
+                loaded.append(Code(devices.device(device), built.binary))
+            return loaded[0]  # Threads that race must all get the same copy, and so the same variables.
+
+        self._load = load
         self._kernels = {name: Kernel(name, info, device, self._load) for name, info in built.kernels.items()}
         self._spellings: dict[str, set[str]] = {}
         for name, info in built.kernels.items():
@@ -59,11 +64,9 @@ class Module(Mapping[str, Kernel]):
             raise UnsupportedError("this module was compiled with arch= and no device; pass device= to load it")
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
-        code, wanted = self._load(), kernel_names.comparable(name)
-        declared = (each for each, symbol in elf.symbols(self.binary).items() if not symbol.is_function)
-        symbol = next((each for each in declared if kernel_names.comparable(kernel_names.of(each)) == wanted), name)
+        code, symbol = self._load(), kernel_names.of_variable(name)
         if not symbol.isidentifier() or not (found := device.internal.driver.variable(code.module.handle, symbol)):
-            raise KeyError(f"the module has no __device__ or __constant__ variable named {name!r}")
+            raise KeyError(f"the module has no __device__ or __constant__ variable named {name!r}, or it is static")
         if not code.is_written:
             with Ordered(current.resolve(None, device), writes=[code.keeper], runs=False):
                 code.is_written = True  # Earlier launches were ordered as reads, but may have written too.
@@ -113,7 +116,7 @@ def load(binary: bytes | os.PathLike[str], *, device: DeviceLike = None) -> Modu
     chosen = devices.device(device)
     try:
         code = Code(chosen, image := chosen.internal.backend.image(data, chosen.info.arch))
-    except (ValueError, DeviceError) as error:
+    except (ValueError, BadImageError) as error:
         raise ValueError(f"{chosen} ({chosen.info.arch}) cannot load {what}: {error}") from None
     entries, typed, kernels = chosen.internal.driver.entries(code.module.handle), signature.read(image), {}
     names = {symbol: kernel_names.of(symbol) for symbol in sorted(entries)}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpurt import dtypes, layout
+from gpurt.bounded import Bounded
 from gpurt.dtypes import DType
 from gpurt.jit.signature import SMALL_FLOATS, UNKNOWN, Parameter, Passing
 from gpurt.runtime.arrays import copies, importing, tensors
@@ -20,6 +21,7 @@ from gpurt.runtime.core.stream_state import StreamState
 from gpurt.runtime.kernels.tensor_maps import TensorMap
 
 _LOWEST_ADDRESS = 1 << 16  # A smaller number is a size in the wrong place.
+_ADDRESS_BYTES = 8
 _CTYPES_SCALAR: Any = ctypes.c_int.__base__
 _NUMBERS = frozenset((int, float, np.int32, np.int64, np.uint32, np.uint64, np.float32, np.float64))
 
@@ -93,6 +95,25 @@ class UsualArguments:
         return values
 
 
+class UntypedArguments:
+    """The same where only the parameters' sizes are known. Whatever is not a number is tried as a pointer."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._parameters = parameters
+        self._by_types: Bounded[tuple[type, ...], UsualArguments] = Bounded(64)
+
+    def values(self, args: Sequence[Any], stream: StreamState) -> list[Any] | None:
+        if not (usual := self._by_types.get(types := tuple(map(type, args)))):
+            pointer, number = Parameter(Passing.POINTER, "V", 0), Parameter(Passing.BY_VALUE, "i", 0)
+            pairs = zip(self._parameters, types, strict=True)
+            kinds = [
+                pointer if each.size == _ADDRESS_BYTES and kind not in _NUMBERS else number for each, kind in pairs
+            ]
+            self._by_types[types] = usual = UsualArguments(kinds)
+        values = usual.values(args, stream)
+        return values and list(map(_own_bytes, self._parameters, values))
+
+
 def _address_on(x: Any, stream: StreamState) -> int:
     """The address of a plain array that needs no ordering, since its framework is using ``stream``. Otherwise 0."""
     device = stream.device
@@ -149,19 +170,24 @@ def _small_floats(parameter: Parameter, arg: Any) -> bytes:
 
 def _untyped(parameter: Parameter, arg: Any, device: Device, reads: list[Memory], writes: list[Memory]) -> bytes:
     """Only the parameter's size is known, so the argument's own type decides what its bytes are."""
-    if isinstance(arg, _CTYPES_SCALAR):
-        arg = bytes(arg)
-    elif type(arg) is float and parameter.size in (4, 8):
-        arg = (np.float32 if parameter.size == 4 else np.float64)(arg)
-    elif type(arg) in (int, bool) and parameter.size <= 8:
-        if not -(256**parameter.size) // 2 <= arg < 256**parameter.size:
-            raise ValueError(f"{arg} is outside its range")
-        arg = arg.to_bytes(parameter.size, "little", signed=arg < 0)
-    elif arg is None or isinstance(arg, Buffer) or (importing.is_array(arg) and not isinstance(arg, np.generic)):
-        if parameter.size != 8:
-            raise TypeError(f"got {_describe(arg)}, whose address takes 8")
-        arg = np.uint64(_any_address(arg, device, reads, writes))
-    return _struct_bytes(parameter, arg)
+    is_value = isinstance(arg, np.generic) or (isinstance(arg, np.ndarray) and (arg.dtype.names or not arg.ndim))
+    if arg is None or isinstance(arg, Buffer) or (importing.is_array(arg) and not is_value):
+        if parameter.size != _ADDRESS_BYTES:
+            raise TypeError(f"got {_describe(arg)}, whose address takes {_ADDRESS_BYTES}")
+        arg = _any_address(arg, device, reads, writes)
+    return _own_bytes(parameter, arg)
+
+
+def _own_bytes(parameter: Parameter, arg: Any) -> bytes:
+    size = parameter.size
+    if type(arg) in (int, bool) and size <= 8:
+        try:
+            return int.to_bytes(arg, size, "little", signed=arg < 0)
+        except OverflowError:
+            raise ValueError(f"{arg} is outside its range") from None
+    if type(arg) is float and size in (4, 8):
+        return bytes(ctypes.c_float(arg) if size == 4 else ctypes.c_double(arg))
+    return _struct_bytes(parameter, bytes(arg) if isinstance(arg, _CTYPES_SCALAR) else arg)
 
 
 def _any_address(arg: Any, device: Device, reads: list[Memory], writes: list[Memory]) -> int:

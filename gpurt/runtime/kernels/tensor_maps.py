@@ -63,7 +63,7 @@ def _check_array(view: View) -> None:
     if view.shape[-1] > 1 and view.strides[-1] != view.itemsize:
         raise ValueError(f"TMA needs a contiguous last axis, and the strides are {view.strides} bytes")
     outer = (stride for extent, stride in zip(view.shape[:-1], view.strides, strict=False) if extent > 1)
-    if any(stride % _ALIGNMENT or not 0 <= stride < _STRIDE_LIMIT for stride in outer):
+    if any(stride % _ALIGNMENT or not 0 < stride < _STRIDE_LIMIT for stride in outer):
         raise ValueError(f"TMA needs strides that are positive multiples of 16 bytes, not {view.strides}")
     if view.address % _ALIGNMENT:
         raise ValueError(f"TMA needs an address that is a multiple of 16, and the array starts at {view.address:#x}")

@@ -5,7 +5,8 @@
 namespace gpurt_signature {
 
 // The letters of the floats of 8 and 16 bits, which gpurt/dialect/ gives to the types in users' kernels.
-enum : unsigned { kFloat16 = 'e', kBfloat16 = 'E', kE4m3fn = '1', kE4m3fnuz, kE5m2, kE5m2fnuz, kE8m0fnu };
+enum : unsigned { gpurt_float16 = 'e', gpurt_bfloat16 = 'E' };
+enum : unsigned { gpurt_e4m3fn = '1', gpurt_e4m3fnuz, gpurt_e5m2, gpurt_e5m2fnuz, gpurt_e8m0fnu };
 
 // NumPy's letters: b, i, u, f, and V for anything else.
 template <class T> constexpr unsigned kind = 'V';

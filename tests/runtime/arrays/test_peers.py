@@ -58,3 +58,13 @@ def test_a_graph_cannot_copy_between_them(peers):
 def test_without_peer_access_it_goes_through_the_host(stand_in):
     assert not rt.device("hip:1").internal.driver.reaches(rt.device("hip:0").internal.driver)
     assert rt.asarray(rt.asarray([1, 2], "int32", "hip:0"), device="hip:1").numpy().tolist() == [1, 2]
+
+
+def test_if_the_driver_refuses_peer_access_it_warns_and_still_copies(stand_in, monkeypatch, caplog):
+    def refuse(peer):
+        raise rt.DeviceError("too many peers")
+
+    monkeypatch.setattr(rt.device("hip:4").internal.driver, "enable_peer", refuse)
+    monkeypatch.setattr(copies, "_has_peer_access", copies._has_peer_access.__wrapped__)
+    assert rt.asarray(rt.asarray([1, 2], "int32", "hip:3"), device="hip:4").numpy().tolist() == [1, 2]
+    assert "go through the host: too many peers" in caplog.text

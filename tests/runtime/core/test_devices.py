@@ -89,7 +89,12 @@ def test_a_number_is_an_index_among_the_default_devices_kind(device, monkeypatch
 
 @pytest.mark.parametrize(
     ("make", "advice"),
-    [(rt.Device, r"gpurt\.device"), (lambda: rt.Device(0), r"gpurt\.device"), (rt.Event, r"stream\.record")],
+    [
+        (rt.Device, r"gpurt\.device"),
+        (lambda: rt.Device(0), r"gpurt\.device"),
+        (rt.Event, r"stream\.record"),
+        (lambda: rt.Event(rt.Stream()), r"stream\.record"),
+    ],
 )
 def test_a_class_that_users_cannot_construct_says_what_to_type(make, advice):
     with pytest.raises(TypeError, match=advice):

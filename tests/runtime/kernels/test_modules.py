@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from support import stall
 import gpurt as rt
 from gpurt.backends import binaries, cuda, elf, hip
 from gpurt.backends.protocol import Program
+from gpurt.runtime.kernels import modules
 
 SOURCE = """
 namespace tables { __constant__ int steps[4] = {1, 2, 3, 4}; }
@@ -72,6 +75,15 @@ def test_launches_and_variables_are_ordered_across_streams(module, device):
     assert [each.numpy() for each in (*seen, total)] == [4, 12, 20]
 
 
+def test_threads_that_race_to_load_a_module_share_its_variables(module, monkeypatch):
+    both, real = threading.Barrier(2, timeout=30), modules.Code
+    monkeypatch.setattr(modules, "Code", lambda *given: (both.wait(), real(*given))[1])
+    with ThreadPoolExecutor() as pool:
+        launched, total = pool.submit(module["add"].launch, 1, 1, 1), pool.submit(module.symbol, "total")
+    launched.result()
+    assert total.result().view((), "int64").numpy() == 4
+
+
 def test_a_variable_keeps_its_module_loaded(device):
     steps = rt.compile(SOURCE, device=device).symbol("tables::steps")
     gc.collect()
@@ -100,14 +112,20 @@ def test_a_modules_binary_loads_with_its_types(module, device, tmp_path):
         assert (out.numpy()[0], loaded.symbol("total").view((), "int64").numpy()) == (5.5, 20)
 
 
-def test_in_a_foreign_binary_an_arguments_own_type_decides(gpu):
+def test_in_a_foreign_binary_an_arguments_own_type_decides(gpu, monkeypatch):
     foreign = rt.compile(SOURCE, device=gpu).binary.replace(b"gpurt_signature_", b"other_signature_")
     kernel, out = rt.load(foreign, device=gpu)["scale"], rt.asarray(np.float32([3]), device=gpu)
     kernel.launch(1, 1, out, 2.0, -1, 0.5)
     kernel.launch(1, 1, out.ptr, np.float32(2), ctypes.c_short(1), np.float64(0.25))
+    kernel.launch(1, 1, out, np.array([(1,)], [("by", "f4")]), True, np.array(-1.0))
     assert out.numpy()[0] == 12.25
+    with monkeypatch.context() as patch:
+        patch.setattr("gpurt.runtime.kernels.parameters.bind", lambda *_: pytest.fail("it took the slow path"))
+        kernel.launch(1, 1, out, 2.0, -4, np.float64(0.5))
+    assert out.numpy()[0] == 21
     for arguments, error, message in [
         ((out, np.float64(2), 1, 0.5), TypeError, "argument 1 is a parameter of 4 bytes, but got 8"),
+        ((out, 2.0, 1), TypeError, "takes 4 arguments"),
         ((out, out, 1, 0.5), TypeError, "address takes 8"),
         ((out, 2.0, 2**16, 0.5), ValueError, "outside its range"),
         ((out, 2.0, 1.0, 0.5), TypeError, "argument 2"),
@@ -164,6 +182,8 @@ def test_a_bundle_gives_the_devices_own_code_object(stand_in):
     assert [list(rt.load(both, device=name)) for name in ("hip:0", "hip:1")] == [["add", "scale"]] * 2
     with pytest.raises(ValueError, match="compiled for gfx1100, gfx942"):
         rt.load(both, device="hip:2")
+    with pytest.raises(ValueError, match="2 builds for gfx942"):
+        rt.load(bundle(*[rt.compile(SOURCE, arch="gfx942").binary] * 2), device="hip")
 
 
 @rocm_setup.needs_real

@@ -128,6 +128,8 @@ template <class T, class V> T atomicExch(T* at, V value) { return gpurt_cpu::rep
 template <class T, class U, class V>
 T atomicCAS(T* at, U expected, V value) { return gpurt_cpu::replace(at, *at == T(expected) ? T(value) : *at); }
 inline unsigned atomicInc(unsigned* at, unsigned last) { return gpurt_cpu::replace(at, *at >= last ? 0 : *at + 1); }
+template <class = void>
+unsigned atomicDec(unsigned* at, unsigned last) { return gpurt_cpu::replace(at, !*at || *at > last ? last : *at - 1); }
 
 template <class T> T __ldg(const T* at) { return *at; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

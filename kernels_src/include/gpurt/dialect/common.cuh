@@ -21,18 +21,22 @@
 
 namespace gpurt_signature {
 
-template <> constexpr unsigned kind<gpurt::f16> = kFloat16;
-template <> constexpr unsigned kind<gpurt::bf16> = kBfloat16;
-template <> constexpr unsigned kind<gpurt::e4m3fn> = kE4m3fn;
-template <> constexpr unsigned kind<gpurt::e4m3fnuz> = kE4m3fnuz;
-template <> constexpr unsigned kind<gpurt::e5m2> = kE5m2;
-template <> constexpr unsigned kind<gpurt::e5m2fnuz> = kE5m2fnuz;
+template <> constexpr unsigned kind<gpurt::f16> = gpurt_float16;
+template <> constexpr unsigned kind<gpurt::bf16> = gpurt_bfloat16;
+template <> constexpr unsigned kind<gpurt::e4m3fn> = gpurt_e4m3fn;
+template <> constexpr unsigned kind<gpurt::e4m3fnuz> = gpurt_e4m3fnuz;
+template <> constexpr unsigned kind<gpurt::e5m2> = gpurt_e5m2;
+template <> constexpr unsigned kind<gpurt::e5m2fnuz> = gpurt_e5m2fnuz;
 template <class T, int N>
 constexpr unsigned kind<gpurt::Vector<T, N>> = gpurt::is_small_float<T> ? kind<T> : 'V';
 
 // The address of a kernel as a type. Naming it instantiates a template, and two can be compared.
 template <auto kKernel>
 struct Instance {};
+
+// Its symbol holds the kernel's own, and so shows whether a name leads to a function with C linkage.
+template <auto kKernel>
+__device__ char gpurt_linkage;
 
 // Counts from 1, and gives 0 if `Wanted` is not among `All`.
 template <class Wanted, class... All>

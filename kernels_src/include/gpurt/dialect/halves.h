@@ -43,6 +43,7 @@
   GPURT_HALF_COMPARISON(Half, >, __hgt)                                                        \
   GPURT_HALF_COMPARISON(Half, >=, __hge)                                                       \
   GPURT_INLINE bool operator!=(Half a, Half b) { return !(a == b); }                           \
+  GPURT_INLINE bool operator==(Pair a, Pair b) { return a.x == b.x && a.y == b.y; }            \
   GPURT_INLINE bool __hne(Half a, Half b) { return a < b || a > b; }                           \
   GPURT_INLINE bool __hisnan(Half a) { return a != a; }                                        \
   GPURT_INLINE Half operator-(Half a) { return -float(a); }                                    \
@@ -64,6 +65,8 @@
   GPURT_INLINE float __##word##2float(Half a) { return a; }                                    \
   GPURT_INLINE unsigned short __##word##_as_ushort(Half a) { return a.gpurt_value.bits; }      \
   GPURT_INLINE Half __ushort_as_##word(unsigned short a) { return gpurt::bit_cast<Half>(a); }  \
+  GPURT_INLINE short __##word##_as_short(Half a) { return a.gpurt_value.bits; }                \
+  GPURT_INLINE Half __short_as_##word(short a) { return gpurt::bit_cast<Half>(a); }            \
   GPURT_INLINE Pair make_##word##2(Half a, Half b) { return {a, b}; }                          \
   GPURT_INLINE Pair __halves2##word##2(Half a, Half b) { return {a, b}; }                      \
   GPURT_INLINE Pair __##word##2##word##2(Half a) { return {a, a}; }                            \

@@ -12,7 +12,7 @@
 #define __any_sync gpurt_any_sync
 #define __all_sync gpurt_all_sync
 #define __syncwarp gpurt_syncwarp
-#define __trap __builtin_trap
+#define __trap gpurt_trap
 #define __grid_constant__
 
 namespace gpurt {
@@ -55,6 +55,9 @@ template <class = void>
 GPURT_INLINE bool __any_sync(gpurt::u64 mask, bool vote) { return __ballot_sync(mask, vote); }
 template <class = void>
 GPURT_INLINE bool __all_sync(gpurt::u64 mask, bool vote) { return !__ballot_sync(mask, !vote); }
+
+template <class = void>
+GPURT_INLINE void __trap() { __builtin_trap(); }
 
 template <class = void>
 GPURT_INLINE void __syncwarp(gpurt::u64 = ~0ull) {

@@ -19,7 +19,11 @@ using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32
 using ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::size_t;
 }  // namespace std
 
-#ifndef INT_MAX
+#ifndef NULL
+#define NULL __null
+#endif
+#define offsetof(Struct, member) size_t(GPURT_OFFSET(Struct, member))
+
 #define CHAR_BIT 8
 #define SCHAR_MIN (-128)
 #define SCHAR_MAX 127
@@ -30,12 +34,13 @@ using ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::size_t;
 #define INT_MIN (-INT_MAX - 1)
 #define INT_MAX 0x7fffffff
 #define UINT_MAX 0xffffffff
+#define LONG_MIN (-LONG_MAX - 1)
+#define LONG_MAX 0x7fffffffffffffffL
+#define ULONG_MAX 0xffffffffffffffffUL
 #define LLONG_MIN (-LLONG_MAX - 1)
 #define LLONG_MAX 0x7fffffffffffffffLL
-#define ULLONG_MAX 0xffffffffffffffffUL
-#endif
+#define ULLONG_MAX 0xffffffffffffffffULL
 
-#ifndef INT32_MAX
 #define INT8_MIN SCHAR_MIN
 #define INT8_MAX SCHAR_MAX
 #define UINT8_MAX UCHAR_MAX
@@ -49,14 +54,11 @@ using ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::size_t;
 #define INT64_MAX LLONG_MAX
 #define UINT64_MAX ULLONG_MAX
 #define SIZE_MAX UINT64_MAX
-#endif
 
-#ifndef INT64_C
 #define INT32_C(X) X
 #define UINT32_C(X) X##U
 #define INT64_C(X) X##LL
 #define UINT64_C(X) X##ULL
-#endif
 
 #else
 

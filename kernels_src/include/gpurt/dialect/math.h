@@ -11,9 +11,22 @@ using ::sin, ::cos, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh, ::ta
 using ::erf, ::erfc, ::lgamma, ::tgamma, ::ldexp, ::frexp, ::modf, ::scalbn;
 using ::isnan, ::isinf, ::isfinite, ::signbit;
 using ::fabsf, ::fmaxf, ::fminf, ::fmaf, ::floorf, ::ceilf, ::sqrtf, ::powf, ::expf, ::logf, ::sinf, ::cosf, ::tanhf;
+
+#ifdef __CUDACC_RTC__  // Its functions lack the overloads that take integers, or mixed types, as doubles.
+#define GPURT_PROMOTING(name)                                           \
+  template <class gpurt_integer, class = decltype(gpurt_integer() % 1)> \
+  __device__ double name(gpurt_integer a) { return ::name(double(a)); }
+GPURT_PROMOTING(sqrt)
+GPURT_PROMOTING(exp)
+GPURT_PROMOTING(exp2)
+GPURT_PROMOTING(log)
+GPURT_PROMOTING(log2)
+GPURT_PROMOTING(log10)
+template <class gpurt_base, class gpurt_power>
+__device__ double pow(gpurt_base a, gpurt_power b) { return ::pow(double(a), double(b)); }
+#endif
 }  // namespace std
 
-#ifndef M_PI
 #define M_E 2.718281828459045
 #define M_LOG2E 1.4426950408889634
 #define M_LN2 0.6931471805599453
@@ -26,21 +39,16 @@ using ::fabsf, ::fmaxf, ::fminf, ::fmaf, ::floorf, ::ceilf, ::sqrtf, ::powf, ::e
 #define M_2_SQRTPI 1.1283791670955126
 #define M_SQRT2 1.4142135623730951
 #define M_SQRT1_2 0.7071067811865476
-#endif
 
-#ifndef HUGE_VALF
 #define HUGE_VALF INFINITY
 #define HUGE_VAL double(INFINITY)
-#endif
 
-#ifndef FLT_MAX
 #define FLT_MIN 0x1p-126f
 #define FLT_MAX 0x1.fffffep127f
 #define FLT_EPSILON 0x1p-23f
 #define DBL_MIN 0x1p-1022
 #define DBL_MAX 0x1.fffffffffffffp1023
 #define DBL_EPSILON 0x1p-52
-#endif
 
 #else
 
