@@ -11,7 +11,7 @@
 
 #if defined(__CUDA_FP16_TYPES_EXIST__) || defined(__HIPCC_RTC__)
 GPURT_KIND(__half, gpurt_float16)
-GPURT_KIND(__half2, gpurt_float16)
+GPURT_STRUCT_KIND(__half2, gpurt_float16)
 #endif
 
 #if defined(__FLT16_MAX__) && !defined(__CUDACC_RTC__)
@@ -20,7 +20,7 @@ GPURT_KIND(_Float16, gpurt_float16)
 
 #ifdef __CUDA_BF16_TYPES_EXIST__
 GPURT_KIND(__nv_bfloat16, gpurt_bfloat16)
-GPURT_KIND(__nv_bfloat162, gpurt_bfloat16)
+GPURT_STRUCT_KIND(__nv_bfloat162, gpurt_bfloat16)
 #endif
 
 #ifdef __HIPCC_RTC__
