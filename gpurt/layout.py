@@ -15,6 +15,8 @@ from gpurt import symbols
 
 Ints: TypeAlias = tuple[int, ...]
 
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)  # They permute NCDHW to NDHWC, and back.
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

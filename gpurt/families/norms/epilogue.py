@@ -6,7 +6,7 @@ from gpurt.families.norms.axes import Axes
 from gpurt.families.norms.problem import NormOperands
 from gpurt.families.norms.structs import Parameter
 from gpurt.families.structs import Divisor
-from gpurt.layout import Ints
+from gpurt.layout import TO_CHANNELS_FIRST, Ints
 from gpurt.operands import staging
 from gpurt.runtime import Queue, View, copies, views
 
@@ -119,7 +119,7 @@ def _enlarged(small: View, shape: Ints, axes: Axes, stream: Queue) -> View:
 
 def _in_order(grid: View, extents: Ints, axes: Axes, name: str, stream: Queue) -> tuple[View, tuple[View, int]]:
     """The grid in x's memory order, and the array and axis along which an access would read it."""
-    axis, order = (4, None) if axes.channels_last else (3, (0, 4, 1, 2, 3))
+    axis, order = (4, None) if axes.channels_last else (3, TO_CHANNELS_FIRST)
     if grid.shape[axis] != extents[axis]:  # Its entries repeat along an access, so they are not adjacent.
         return grid, (grid.strided(grid.shape, (0,) * grid.ndim), axis)
     if grid.shape[axis] > 1 and grid.strides[axis] != grid.itemsize:

@@ -10,7 +10,7 @@ from gpurt.dispatch.calls import Arguments, CallPath
 from gpurt.dispatch.scripts import Call, Work
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
-from gpurt.layout import Ints, ceil_div, merge_axes, next_power_of_two
+from gpurt.layout import TO_CHANNELS_LAST, Ints, ceil_div, merge_axes, next_power_of_two
 from gpurt.operands import CHUNK_BYTES, FLOATS, ArrayOutput, Operand, Spec, check_type
 from gpurt.runtime import Queue, StreamLike, View, importing, launch, views
 
@@ -58,7 +58,7 @@ def _prepare(varying: Arguments, fixed: Arguments) -> Call:
         raise ValueError(f"conv3d: dy has shape {dy.shape}, but needs five axes")
     check_type("conv3d: dy", dy.dtype, FLOATS)
     output = ArrayOutput(dy.shape[1:2], check_type("conv3d: out", out.dtype, FLOATS))
-    work = Work(functools.partial(sum_pixels, dy.transpose((0, 2, 3, 4, 1))), is_traceable=True)
+    work = Work(functools.partial(sum_pixels, dy.transpose(TO_CHANNELS_LAST)), is_traceable=True)
     return Call("conv3d", dy.device, {"dy": dy}, output, varying[1], lambda stream: work)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from gpurt import dtypes, settings, symbols
 from gpurt.dtypes import DType
-from gpurt.layout import Ints, as_int
+from gpurt.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Ints, as_int
 from gpurt.operands import FLOATS, MAX_EXTENT, ArrayOutput, Operand, Spec, activations, check_type, checks, limits
 from gpurt.operands.activations import Activation
 from gpurt.ops.conv3d import geometry
@@ -14,7 +14,6 @@ from gpurt.ops.conv3d.geometry import Geometry, Modes, Phasing
 from gpurt.runtime import Device, View, importing
 
 _THIN_GROUP = 16  # channels times filters
-_CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)  # from the other order of the axes
 
 
 class ConvOperands(NamedTuple):
@@ -109,7 +108,7 @@ class ConvProblem(NamedTuple):
     @property
     def output(self) -> ArrayOutput:
         shape = (*self.pixels, self.filters)
-        named = _permuted(shape, _CHANNELS_FIRST) if self.settings.layout == "NCDHW" else shape
+        named = _permuted(shape, TO_CHANNELS_FIRST) if self.settings.layout == "NCDHW" else shape
         return ArrayOutput(named, self.out_type, self.order_like(self.x), "residual")
 
     def order_like(self, given: Spec) -> Ints | None:
@@ -118,16 +117,16 @@ class ConvProblem(NamedTuple):
         if x.shape[4] <= 1 or symbols.maximum(*x.shape[1:4]) <= 1:
             return None
         lies_first = any(abs(x.strides[4]) > abs(x.strides[axis]) and x.shape[axis] > 1 for axis in (3, 2, 1))
-        return None if lies_first == named_first else _CHANNELS_FIRST if lies_first else _CHANNELS_LAST
+        return None if lies_first == named_first else TO_CHANNELS_FIRST if lies_first else TO_CHANNELS_LAST
 
     def spec(self, given: Spec) -> Spec:
         """``given``, indexed with its channels last. ``view`` does the same for an array."""
         if self.settings.layout == "NDHWC":
             return given
-        return Spec(_permuted(given.shape, _CHANNELS_LAST), _permuted(given.strides, _CHANNELS_LAST), *given[2:])
+        return Spec(_permuted(given.shape, TO_CHANNELS_LAST), _permuted(given.strides, TO_CHANNELS_LAST), *given[2:])
 
     def view(self, given: View) -> View:
-        return given.transpose(_CHANNELS_LAST) if self.settings.layout == "NCDHW" else given
+        return given.transpose(TO_CHANNELS_LAST) if self.settings.layout == "NCDHW" else given
 
     def piece(
         self, axes: Geometry, x: Spec, w: Spec, residual: Spec | None = None, history: Spec | None = None
@@ -228,7 +227,7 @@ def checked(
 
 def _count_frames(history: Spec, follower: Ints, layout: str) -> int:
     """Check its other axes against ``follower``, the shape of what comes after it, with its channels last."""
-    shape, depth = (_permuted(follower, _CHANNELS_FIRST), 2) if layout == "NCDHW" else (follower, 1)
+    shape, depth = (_permuted(follower, TO_CHANNELS_FIRST), 2) if layout == "NCDHW" else (follower, 1)
     if len(history.shape) != 5 or any(history.shape[axis] != shape[axis] for axis in range(5) if axis != depth):
         wanted = ", ".join("frames" if axis == depth else str(extent) for axis, extent in enumerate(shape))
         raise ValueError(f"conv3d: history has shape {history.shape}, and must be ({wanted})")

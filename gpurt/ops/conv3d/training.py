@@ -10,12 +10,11 @@ from gpurt.dispatch.calls import Arguments, CallPath
 from gpurt.dispatch.reading import Constant
 from gpurt.dispatch.scripts import Call, Work
 from gpurt.dtypes import DType, resolve
+from gpurt.layout import TO_CHANNELS_LAST
 from gpurt.operands import CHUNK_BYTES, ArrayOutput, Spec, checks
 from gpurt.operands.outputs import TupleOutput
 from gpurt.ops.conv3d import CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT, bias_gradient, problem, slabs
 from gpurt.runtime import Queue, View, copies, importing, views
-
-_CHANNELS_LAST = (0, 2, 3, 4, 1)
 
 
 class Options(Constant):
@@ -35,7 +34,7 @@ class Wanted(NamedTuple):
 
 
 def _output(shape: tuple[int, ...], dtype: DType, is_last: bool) -> ArrayOutput:
-    return ArrayOutput(shape, dtype, _CHANNELS_LAST if is_last else None)
+    return ArrayOutput(shape, dtype, TO_CHANNELS_LAST if is_last else None)
 
 
 def _views(**given: Any) -> dict[str, View]:
@@ -102,7 +101,7 @@ def _prepare_backward(varying: Arguments, fixed: Arguments) -> Call:
             factors = (shared, x) if options.is_transposed else (x, shared)
             _run(CONV3D_BACKWARD_WEIGHT, dw, stream, *factors, w.shape, out_dtype=dw.dtype, **keywords)
         if (d_bias := parts.get("d_bias")) and d_bias.size:
-            bias_gradient.sum_pixels(shared.transpose(_CHANNELS_LAST), d_bias, stream)
+            bias_gradient.sum_pixels(shared.transpose(TO_CHANNELS_LAST), d_bias, stream)
 
     return _call(given, results, out, run)
 
@@ -112,7 +111,7 @@ def _with_channels_last(dy: View, stream: Queue) -> View:
     is_whole = dy.shape[1] * dy.itemsize % CHUNK_BYTES == 0
     if not is_whole or dy.strides[1] == dy.itemsize or dy.nbytes > slabs.SLAB_BYTES:
         return dy
-    copies.copy(copy := views.new(stream, dy.shape, dy.dtype, _CHANNELS_LAST), dy, stream)
+    copies.copy(copy := views.new(stream, dy.shape, dy.dtype, TO_CHANNELS_LAST), dy, stream)
     return copy
 
 

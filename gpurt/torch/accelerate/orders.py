@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from gpurt.layout import TO_CHANNELS_LAST
 from gpurt.torch import calls
 from gpurt.torch.accelerate import availability
 from gpurt.torch.calls import INTERNALS
@@ -14,7 +15,7 @@ from gpurt.torch.ops.relayout import relayout
 Order: TypeAlias = tuple[int, ...]  # the axes, outermost first
 
 FIRST: Order = ()  # It stands for the usual order, at any rank.
-LAST: dict[int, Order] = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+LAST: dict[int, Order] = {4: (0, 2, 3, 1), 5: TO_CHANNELS_LAST}
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _WORTH_A_KERNEL = 1 << 18  # elements

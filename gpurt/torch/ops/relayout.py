@@ -8,12 +8,13 @@ from torch import Tensor
 
 from gpurt.dispatch.calls import Arguments, CallPath
 from gpurt.dispatch.scripts import Call, NewTensors, Work
+from gpurt.layout import TO_CHANNELS_LAST
 from gpurt.operands import ArrayOutput
 from gpurt.runtime import copies, importing
 from gpurt.torch import calls
 from gpurt.torch.operations import operation
 
-CHANNELS_LAST = NewTensors((0, 2, 3, 4, 1))
+CHANNELS_LAST = NewTensors(TO_CHANNELS_LAST)
 
 
 def has_channels_last(tensor: Tensor) -> bool:

@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from gpurt.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
+
 
 def to_ndhwc(x: Tensor) -> Tensor:
     """A view that is contiguous if x is channels-last, so that PyTorch's copies of it are vectorised."""
-    return x.permute(0, 2, 3, 4, 1)
+    return x.permute(TO_CHANNELS_LAST)
 
 
 def from_ndhwc(x: Tensor) -> Tensor:
-    return x.permute(0, 4, 1, 2, 3)
+    return x.permute(TO_CHANNELS_FIRST)
 
 
 def join_frames(*parts: Tensor) -> Tensor:

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gpurt.layout import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from gpurt.torch import activations, calls
 from gpurt.torch.ops.conv3d.options import Convolution, Resolved, resolve
 from gpurt.torch.ops.relayout import has_channels_last
-
-_TO_LAST, _TO_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)
 
 
 def in_pytorch(
@@ -55,7 +54,7 @@ def assembled(x: Tensor, history: Tensor | None, factors: Sequence[int]) -> Tens
     if not history.shape[2]:
         return x
     if has_channels_last(x):  # cat keeps that order only if all its operands have it.
-        return torch.cat([history.permute(_TO_LAST), x.permute(_TO_LAST)], 1).permute(_TO_FIRST)
+        return torch.cat([history.permute(TO_CHANNELS_LAST), x.permute(TO_CHANNELS_LAST)], 1).permute(TO_CHANNELS_FIRST)
     return torch.cat([history, x], 2)
 
 
@@ -64,8 +63,8 @@ def _enlarged(x: Tensor, factors: Sequence[int]) -> Tensor:
     (samples, channels), sizes = x.shape[:2], [x.shape[2 + axis] * factors[axis] for axis in range(3)]
     repeats = -1, factors[0], -1, factors[1], -1, factors[2]
     if has_channels_last(x):
-        spread = x.permute(_TO_LAST)[:, :, None, :, None, :, None].expand(-1, *repeats, -1)
-        return spread.reshape(samples, *sizes, channels).permute(_TO_FIRST)
+        spread = x.permute(TO_CHANNELS_LAST)[:, :, None, :, None, :, None].expand(-1, *repeats, -1)
+        return spread.reshape(samples, *sizes, channels).permute(TO_CHANNELS_FIRST)
     return x[:, :, :, None, :, None, :, None].expand(-1, -1, *repeats).reshape(samples, channels, *sizes)
 
 
@@ -77,12 +76,12 @@ def padded(x: Tensor, pairs: Sequence[tuple[int, int]], mode: str) -> Tensor:
     if mode == "constant" or not has_channels_last(x):
         return functional.pad(x, (*width, *height, *depth), mode)
     # PyTorch pads the last three axes into a contiguous result, so it is shown them in their order in memory.
-    x = x.permute(_TO_LAST)
+    x = x.permute(TO_CHANNELS_LAST)
     if max(*height, *width):
         x = functional.pad(x, (0, 0, *width, *height), mode)
     if max(depth):
         x = functional.pad(x.flatten(3)[:, None], (0, 0, 0, 0, *depth), mode)[:, 0].unflatten(3, x.shape[3:])
-    return x.permute(_TO_FIRST)
+    return x.permute(TO_CHANNELS_FIRST)
 
 
 def finished(y: Tensor, residual: Tensor | None, plan: Resolved) -> Tensor:
