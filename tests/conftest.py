@@ -36,6 +36,10 @@ GPUS = [str(device) for device in rt.devices()[:-1] if device.index == 0]
 NO_GPU = pytest.param(None, marks=pytest.mark.skip(reason="needs a GPU"), id="gpu")
 
 
+def _is_simulated(name):
+    return rt.device(name).internal.is_small
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add every architecture, packaging and the frameworks")
 
@@ -54,6 +58,12 @@ def _no_scripts():
 
 @pytest.fixture(params=["cpu", *GPUS])
 def device(request):
+    return rt.device(request.param)
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(gpu, marks=[pytest.mark.full] * _is_simulated(gpu)) for gpu in GPUS)])
+def real_device(request):
+    """For a slow test, which runs on the stand-in only with --full."""
     return rt.device(request.param)
 
 

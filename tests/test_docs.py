@@ -28,15 +28,15 @@ PROGRAMS |= {f"README.md-{number}": block for number, block in enumerate(example
 
 
 @pytest.mark.parametrize("code", PROGRAMS.values(), ids=PROGRAMS)
-def test_examples(code, device, request):
+def test_examples(code, real_device, request):
     for module in FRAMEWORKS:
         if re.search(rf"^import .*\b{module}\b", code, re.MULTILINE):
-            if device.backend != "cpu":
+            if real_device.backend != "cpu":
                 pytest.skip("the framework chooses the device, so one run is enough")
             pytest.importorskip(module, reason=f"needs {module}, which --full installs")
     if ".autotune(" in code:  # a stored winner would change other tests' plans
         request.getfixturevalue("cache_dir")
-    check(code, device)
+    check(code, real_device)
 
 
 def test_the_raw_library_call(gpu):
@@ -49,6 +49,6 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
 
 
-def test_the_demo(device):
-    out, _ = finish(start_python(str(ROOT / "scripts" / "demo.py"), GPURT_DEVICE=device))
+def test_the_demo(real_device):
+    out, _ = finish(start_python(str(ROOT / "scripts" / "demo.py"), GPURT_DEVICE=real_device))
     assert "Both match float64" in out

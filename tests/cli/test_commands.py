@@ -44,7 +44,7 @@ def test_probe_reports_bad_settings_instead_of_raising(monkeypatch):
 
 
 def test_check_passes(device, capsys, pytestconfig):
-    if device.backend != "cpu" and device.internal.is_small and not pytestconfig.getoption("--full"):
+    if device.internal.is_small and not pytestconfig.getoption("--full"):
         pytest.skip("runs with --full")
     assert main(["check", "--device", str(device)]) == 0
     out = capsys.readouterr().out

@@ -136,6 +136,7 @@ def test_a_winner_does_not_split_the_scripts_of_untuned_buckets(gpu):
     assert scripts_for_a_sweep() == before < 5
 
 
+@pytest.mark.full
 def test_no_honest_candidate_is_rejected(gpu):
     a, b = pair(gpu)
     codes = scaled(gpu, (32, 256), "float8_e4m3fn", (1, 128))

@@ -46,6 +46,7 @@ def test_a_stream(device):
         "record": [stream.record],
         "wait": [lambda: stream.wait(event)],
         "synchronize": [stream.synchronize],
+        "query": [stream.query],
         "capture": [lambda: enter(stream.capture())],
         "as an argument": [
             lambda: enter(stream),
@@ -154,6 +155,7 @@ def test_a_buffer_and_its_arrays(device, pinned):
         "numpy": [array.numpy, array.T.numpy, lambda: np.asarray(array)],
         "astype": [lambda: array.astype("float32"), lambda: array.astype("float16")],
         "copy_from": [lambda: array.copy_from(1), lambda: array.copy_from(other), lambda: other.copy_from(array)],
+        "view": [lambda: array.view("uint8").ptr],
         "reshape": [lambda: array.T.reshape(4), lambda: array.reshape(4).ptr],
         "as an argument": [
             array.__dlpack__,

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import gpurt as rt
+from gpurt import backends
+from gpurt.backends.protocol import Program
 from gpurt.jit import programs
 from stand_in import annotations
 
@@ -234,5 +236,8 @@ def test_a_failed_kernel_is_reported_by_the_next_wait():
 
 
 def test_what_hiprtc_lacks_does_not_compile():
+    """Only users' sources get the dialect that adds it."""
     with pytest.raises(rt.CompileError, match=r"kernel\.hip:2:.*__shfl_sync"):
-        rt.compile("__global__ void k(int* x) {\n*x = __shfl_sync(~0u, *x, 0); }", arch="gfx942")
+        backends.hip.COMPILER.compile(
+            Program("__global__ void k(int* x) {\n*x = __shfl_sync(~0u, *x, 0); }", {}), "gfx942"
+        )

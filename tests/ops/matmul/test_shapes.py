@@ -55,6 +55,7 @@ def test_every_small_shape(engine):
         check(engine, a_shape, b_shape, np.float32)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [np.float32, np.float16], ids=["f32", "f16"])
 def test_every_small_shape_in_every_pair_of_layouts(library, dtype):
     outs = itertools.cycle(LAYOUTS[:-1])

@@ -97,7 +97,7 @@ def test_cached_blocks_go_back_after_the_work_that_uses_them(device, held, end):
         stall(device, stream)
         device.internal.driver.copy(total.ptr, source.ptr, total.nbytes, stream.handle)
     for kernel in kernels(device).values():
-        kernel._loaded[1].usage.readers.discard(stream.internal)  # Code remembers its streams, and keeps them alive.
+        kernel._loaded[1].keeper.usage.readers.discard(stream.internal)  # Code keeps its streams alive.
     ptr, alive, cycle = source.ptr, weakref.ref(stream.internal), [source] if end == "cycle" else []
     del source
     assert ptr in held

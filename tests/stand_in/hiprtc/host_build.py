@@ -20,6 +20,7 @@ import msgpack
 for package in ("gpurt", "gpurt.backends", "gpurt.backends.cpu"):
     sys.modules[package] = ModuleType(package)
     sys.modules[package].__path__ = [str(Path(__file__).parents[3].joinpath(*package.split(".")))]
+sys.modules["numpy"] = ModuleType("numpy")  # gpurt.layout imports it, for functions that no compiler calls.
 
 from gpurt.backends import elf  # noqa: E402
 from gpurt.backends.cpu import host_libraries  # noqa: E402
