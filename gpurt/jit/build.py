@@ -79,7 +79,7 @@ def build(
     identity = json.dumps([_FORMAT, compiler, target.arch, program], sort_keys=True)
     key = hashlib.sha256(identity.encode()).hexdigest()
 
-    is_allowed = may_compile()  # A bad value is an error even when the cache has the kernel.
+    is_allowed = _may_compile()  # A bad value is an error even when the cache has the kernel.
     cache = DiskCache.from_environment()
     if payload := cache.load(key):
         return _decode(payload)
@@ -97,7 +97,7 @@ def build(
     return built
 
 
-def may_compile() -> bool:
+def _may_compile() -> bool:
     return settings.one_of(settings.read("GPURT_COMPILE") or "auto", ("auto", "never"), "GPURT_COMPILE") == "auto"
 
 

@@ -75,7 +75,7 @@ def _mentions(symbol: str, text: str) -> Iterator[tuple[int, list[str]]]:
         elif token == "}":
             del blocks[-1:]
         elif token == symbol and all("namespace" in block or block[-1:] == ['"C"'] for block in blocks):
-            is_c = any('"C"' in tokens for tokens in (*blocks, statement))
+            has_c_linkage = any('"C"' in tokens for tokens in (*blocks, statement))
             named = (block[block.index("namespace") + 1 :] for block in blocks if "namespace" in block)
-            yield is_c + ("__global__" in statement), [name for path in named for name in path]
+            yield has_c_linkage + ("__global__" in statement), [name for path in named for name in path]
         statement = [] if token in ("{", "}", ";") else [*statement, token]
