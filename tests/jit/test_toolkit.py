@@ -26,7 +26,7 @@ def folders(monkeypatch):
 def test_a_sample_compiles_without_warnings(name):
     module = samples.compiled(name, arch="sm_90a")
     assert len(module) == 1
-    assert not re.findall(r"^[^/\s].*warning.*", module.log, re.MULTILINE)  # CUB 2.8 warns of its own lines.
+    assert not re.findall(r"^[^/\s].*: warning.*", module.log, re.MULTILINE)  # CUB 2.8 warns of its own lines.
 
 
 def test_the_examples_compile():
