@@ -89,6 +89,11 @@ def test_importing_or_using_the_cpu_loads_nothing_heavy(use):
     assert not heavy & set(loaded)
 
 
+def test_without_cuda_python_finding_the_device_reads_no_package_metadata():
+    code = "import sys; sys.modules['cuda'] = None; import gpurt; gpurt.device(); print(*sys.modules)"
+    assert "gpurt.backends.cuda.mixes" not in run_python(code, CUDA_VISIBLE_DEVICES="").split()
+
+
 def loaded_by(use):
     return set(run_python(f"import sys, gpurt as rt; {use}; print(*sys.modules)").split())
 

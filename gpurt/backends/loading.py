@@ -9,9 +9,18 @@ from gpurt.errors import DeviceError
 
 
 class UnavailableError(DeviceError):
-    def __init__(self, problem: str, install: str) -> None:
-        super().__init__(f"{problem}: {install}")
-        self.problem, self.install = problem, install
+    """``install`` may be a function that gives the remedy. Start-up meets these errors, and usually shows none."""
+
+    def __init__(self, problem: str, install: str | Callable[[], str]) -> None:
+        super().__init__(problem)
+        self.problem, self._install = problem, install
+
+    @property
+    def install(self) -> str:
+        return self._install() if callable(self._install) else self._install
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.install}"
 
 
 class BadImageError(DeviceError):

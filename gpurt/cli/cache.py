@@ -37,16 +37,16 @@ def _row(arch: str, variant: Variant, built: Build) -> list[str]:
 def run(action: str, as_json: bool) -> int:
     """Show or empty the kernel cache."""
     cache = DiskCache.from_environment()
-    summary = cache.summary()
     if action == "clear":
         removed = cache.clear()
         if as_json:
-            display.as_json({"folder": summary["folder"], "removed": removed})
+            display.as_json({"folder": str(cache.folder), "removed": removed})
         else:
             display.line(f"removed {removed} entries from {cache.folder}")
     elif as_json:
-        display.as_json(summary)
+        display.as_json(cache.summary())
     else:
+        summary = cache.summary()
         sizes = display.size(int(summary["bytes"])), display.size(cache.max_bytes)
         row = [str(cache.folder), str(summary["entries"]), *sizes]
         display.table("Kernel cache", ["folder", ">entries", ">size", ">limit"], [row])

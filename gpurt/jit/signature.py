@@ -43,7 +43,10 @@ class Parameter(NamedTuple):
 
     @property
     def is_struct(self) -> bool:
-        return self.kind == "V" or (self.kind in SMALL_FLOATS and self.size > 1 + self.kind.isalpha())
+        """A pair or a vector of small floats is one too."""
+        if name := SMALL_FLOATS.get(self.kind):
+            return self.size > (1 if name.startswith("float8") else 2)
+        return self.kind == "V"
 
 
 Parameters: TypeAlias = tuple[Parameter, ...]

@@ -45,7 +45,7 @@ def package(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.{name}")
     except ImportError as error:
-        raise UnavailableError(f"cuda-python is not installed ({error})", _install()) from None
+        raise UnavailableError(f"cuda-python is not installed ({error})", _install) from None
 
 
 @functools.cache
@@ -56,7 +56,7 @@ def library_path(name: str) -> str:
         with _loading:  # Otherwise another thread could use NVRTC before its companion library is loaded.
             return str(finder.load_nvidia_dynamic_lib(name).abs_path)
     except (RuntimeError, OSError):
-        raise UnavailableError(f"lib{name}.so was not found", _install()) from None
+        raise UnavailableError(f"lib{name}.so was not found", _install) from None
 
 
 def driver_api() -> Any:

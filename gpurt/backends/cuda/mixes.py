@@ -11,7 +11,7 @@ def problems() -> list[str]:
             "nvidia-cudnn-cu12 and nvidia-cudnn-cu13 are both installed, and one has overwritten the other's files; "
             "uninstall both, and install the one for your PyTorch's CUDA again"
         )
-    ours, theirs = _version("cuda-bindings").partition(".")[0], _pytorchs_cuda()
+    ours, theirs = _bindings_cuda(), _pytorchs_cuda()
     if ours and theirs and ours != theirs:
         found.append(
             f"PyTorch is built for CUDA {theirs}, but cuda-bindings is for CUDA {ours}; "
@@ -21,7 +21,7 @@ def problems() -> list[str]:
 
 
 def has_cuda_12() -> bool:
-    return (_pytorchs_cuda() or _version("cuda-bindings").partition(".")[0]) == "12"
+    return (_pytorchs_cuda() or _bindings_cuda()) == "12"
 
 
 def _version(distribution: str) -> str:
@@ -29,6 +29,10 @@ def _version(distribution: str) -> str:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
         return ""
+
+
+def _bindings_cuda() -> str:
+    return _version("cuda-bindings").partition(".")[0]
 
 
 def _pytorchs_cuda() -> str:

@@ -51,7 +51,7 @@ def copy(target: View, source: View, stream: Queue) -> None:
         _on_gpu(target, source.broadcast(target.shape), stream)
     elif stream.is_capturing():
         raise UnsupportedError("a graph cannot copy between GPUs, nor from or to host memory that is not pinned")
-    elif _has_peer_access(target.device, source.device) and not (target.memory.pinned or source.memory.pinned):
+    elif not (target.memory.pinned or source.memory.pinned) and _has_peer_access(target.device, source.device):
         _from_peer(target, source, stream)
     elif target.device.internal.is_host:
         _download(target, source, stream)

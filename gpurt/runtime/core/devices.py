@@ -135,9 +135,11 @@ def device(spec: DeviceLike = None) -> Device:
 def _numbered(index: int) -> Device:
     if index < 0:
         raise ValueError(f"device is {index}; an index starts from 0")
-    if (default := device()).internal.is_host and index:  # cpu:1 is a mode for tests, and not a second device.
+    if not (default := device()).internal.is_host:
+        return at(default.internal.backend, index)
+    if index:  # cpu:1 is a mode for tests, and not a second device.
         raise DeviceError(f"there is no device {index}, since the default device is {default}")
-    return at(default.internal.backend, index) if index or not default.internal.is_host else default
+    return default
 
 
 def _named(name: str, what: str) -> Device:
