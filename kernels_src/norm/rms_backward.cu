@@ -4,7 +4,7 @@
 #include "norm/channel_sums.cuh"
 #include "norm/parameters.cuh"
 #include "norm/pixel_sums.cuh"
-#include "norm/tensors.cuh"
+#include "norm/read_ahead.cuh"
 
 using namespace gpurt;
 using Y = GPURT_Y;
@@ -22,14 +22,11 @@ GPURT_TILED rms_backward(Tiling tiling, Tensor<X> dx, Tensor<const Y> dy, Tensor
     });
 
     GradientSums own[kHeld][kChannels] = {};
-    Reader<X> xs(x, thread);
-    Reader<Y> dys(dy, thread);
+    StepReader<X, 0, 2> xs(x, thread);
+    StepReader<Y, 1, 2> dys(dy, thread);
     Writer<X> dxs(dx, thread);
     Reader<float> all_rstds(kept, thread);
     for_each_step<kOrder>(thread, [&](const Step& step) GPURT_INLINED {
-      Fragment<X> values = xs.read(step);
-      Fragment<Y> gradients = dys.read(step);
-      if (!kShortRows) xs.prefetch_after(step), dys.prefetch_after(step);
       PerPixel rstds = {}, products = {};
       auto at = all_rstds.addresses(step);
 #pragma unroll
@@ -37,6 +34,9 @@ GPURT_TILED rms_backward(Tiling tiling, Tensor<X> dx, Tensor<const Y> dy, Tensor
         using Run = Vector<float, kPixels>;
         if (step.has(i)) reinterpret_cast<Run&>(rstds(i, 0)) = *reinterpret_cast<const Run*>(at.of[i][0]);
       }
+      Fragment<X> values = xs.read(step);
+      Fragment<Y> gradients = dys.read(step);
+      if (!kShortRows) xs.prefetch_after(step), dys.prefetch_after(step);
 
       float g[kDepth][kHeld][kRun];
       for_each_element(step, [&](int i, int held, int e) GPURT_INLINED {

@@ -1,6 +1,7 @@
 // rms_norm. A step's part of x waits in registers while its squares are added up, so x is read once.
 #include "norm/epilogue.cuh"
 #include "norm/pixel_sums.cuh"
+#include "norm/read_ahead.cuh"
 
 using namespace gpurt;
 
@@ -9,7 +10,7 @@ GPURT_TILED rms_forward(Tiling tiling, Tensor<Y> y, Tensor<float> kept, Tensor<c
   float share = 1.0f / tiling.channels;
   for_each_tile<kOrder>(tiling, [&](const Thread& thread) GPURT_INLINED {
     Finisher finisher(epilogue, thread);
-    Reader<X> xs(x, thread);
+    StepReader<X> xs(x, thread);
     Writer<Y> ys(y, thread);
     Writer<float> all_rstds(kept, thread);
     for_each_step<kOrder>(thread, [&](const Step& step) GPURT_INLINED {

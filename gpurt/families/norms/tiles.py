@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 from gpurt import symbols
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, round_up
+from gpurt.operands import CHUNK_BYTES
 from gpurt.runtime import Queue, View, elementwise, launch
 
 THREADS = 256
@@ -37,6 +38,7 @@ class Design(NamedTuple):
     threads: int  # the most in a block
     resident: int  # the blocks of that size that must fit on a multiprocessor
     short_rows: bool = False  # whether a block reads less than a cache line of each channel
+    reads_ahead: int = 0  # the inputs whose next step waits in shared memory
 
     @classmethod
     def fitted(
@@ -52,6 +54,10 @@ class Design(NamedTuple):
     def channels(self) -> int:
         """Those in one access."""
         return self.run if self.channels_last else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.reads_ahead * self.depth * self.held * self.threads * CHUNK_BYTES
 
     def of(self, kernel: Variant) -> Variant:
         return kernel.also(**self._asdict())
@@ -101,7 +107,8 @@ class Walk:
     def launch(self, stream: Queue, kernel: Variant, *arguments: Any) -> None:
         """The kernel takes the tiling, and then the arguments."""
         blocks = elementwise.grid(stream.device, self.tiling.tiles)
-        launch(stream, self.design.of(kernel), blocks, self._threads, kernel.arguments(self.tiling, *arguments))
+        given = kernel.arguments(self.tiling, *arguments)
+        launch(stream, self.design.of(kernel), blocks, self._threads, given, self.design.shared_bytes)
 
 
 def _splits(lines: int, steps: int, blocks: int) -> int:

@@ -50,12 +50,14 @@ _BACKWARD = Variant("norm/rms_backward.cu", "rms_backward", _BackwardArguments)
 
 def _forward_needs(channels_last: bool, run: int, itemsize: int, biased: bool, others: int = 0) -> Needs:
     """``others`` are the bytes that are read beside each element."""
-    return Needs(channels_last, run, itemsize, 1 + biased, 1, itemsize + others)
+    return Needs(channels_last, run, itemsize, 1 + biased, 1, itemsize + others, reads_ahead=0 if others else 1)
 
 
-def _backward_needs(channels_last: bool, run: int, itemsize: int, biased: bool) -> Needs:
+def _backward_needs(channels_last: bool, run: int, itemsize: int, biased: bool, dy_itemsize: int = 2) -> Needs:
     """An element's dy gives way to its gradient, in float32."""
-    return Needs(channels_last, run, itemsize, 2 + 2 * biased, 2, itemsize + 4)
+    is_busy = not channels_last and itemsize == 2  # Its instructions limit it, and reading ahead adds to them.
+    reads_ahead = 0 if is_busy or dy_itemsize != itemsize else 2
+    return Needs(channels_last, run, itemsize, 2 + 2 * biased, 2, itemsize + 4, reads_ahead)
 
 
 def _axes(problem: NormProblem, operands: NormOperands, result: View) -> Axes:
@@ -74,7 +76,7 @@ def _axes(problem: NormProblem, operands: NormOperands, result: View) -> Axes:
 
 def _plan(x: View, needs: Needs, setting: Setting, stream: Queue) -> tuple[Walk, _PixelSums, tuple[str, ...]]:
     """The last of these names each launch's pass; see pixel_sums.cuh."""
-    block = symbols.decide(blocks.choose, needs, x.shape[2], setting.depth, x.device.info.warp_size)
+    block = symbols.decide(blocks.choose, needs, x.shape[2], setting.depth, x.device.info)
     walk = Walk(x, block.design, block.across, block.down, setting.waves)
     sums = _PixelSums(None, block.lanes, block.across // block.lanes)
     if block.is_whole:
@@ -113,7 +115,8 @@ def _backward(
     with axes.writable(results["dx"], stream) as dx:
         run = longest_run(*((each, axes.contiguous) for each in (x, dy, dx)))
         run = run if axes.channels_last or Spec.of(kept).is_chunked(1) else 1  # A run of pixels has as many statistics.
-        walk, sums, passes = _plan(x, _backward_needs(axes.channels_last, run, x.itemsize, biased), setting, stream)
+        needs = _backward_needs(axes.channels_last, run, x.itemsize, biased, dy.itemsize)
+        walk, sums, passes = _plan(x, needs, setting, stream)
         shape = x.shape[0] * walk.tiling.splits, x.shape[2], 2
         by_channel = views.new(stream, shape, dtypes.FLOAT32) if operands.weight or biased else None
         defines: dict[str, Any] = {"x": x.dtype, "y": dy.dtype, **activations.defines(problem.activation)}
@@ -129,7 +132,7 @@ def _default_variants(target: Target) -> list[Variant]:
     folded = _FORWARD.also(x=wide, y=wide, **epilogue.FOLDED)
     for kernel, needs in ((folded, _forward_needs), (_BACKWARD.also(x=wide, y=wide), _backward_needs)):
         for channels_last in (True, False):
-            block = blocks.choose(needs(channels_last, 8, 2, False), 128, Setting().depth, target.warp_size)
+            block = blocks.choose(needs(channels_last, 8, 2, False), 128, Setting().depth, target)
             found.append(block.design.of(kernel.also(activation="silu", biased=False, pass_="only")))
     return found
 

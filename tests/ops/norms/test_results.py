@@ -66,6 +66,11 @@ def test_rms_norm(runner, shape, place):
     check_both_ways(runner, Norm(None), operands(shape, BF16), place)
 
 
+def test_the_gradient_reads_ahead_over_several_steps_and_samples(runner):
+    """Three channels to a thread leave room in shared memory for both inputs. The last step is partial."""
+    check_both_ways(runner, Norm(None), operands((4, 3, 6600), F32), first)
+
+
 @ORDERS
 @pytest.mark.parametrize("groups", [3, pytest.param(None, marks=FULL)], ids=["group", "rms"])
 def test_odd_sizes(runner, groups, place):
