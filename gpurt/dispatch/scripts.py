@@ -19,6 +19,7 @@ from gpurt.runtime.core.events import Event
 from gpurt.runtime.core.frameworks import TORCH
 from gpurt.runtime.core.memory import Memory, TensorOwner
 from gpurt.runtime.core.ordering import Ordered, Usage, is_settled, run_away
+from gpurt.runtime.core.stream_state import StreamState
 
 SCRATCH_ALIGNMENT = 512  # as the pools align a block
 
@@ -147,27 +148,30 @@ class Script:
                 writes.append(memory := obtain(stream, nbytes, "a result", capturing))
                 parts.append(Array(View(memory, memory.address, shape, strides, dtype)))
                 addresses.append(memory.address)
-        if pieces and self._new_bytes and stream is home and not stream.capture and allocation.is_pytorchs():
-            block = self._new_bytes(offsets[-1])  # PyTorch's allocator orders its reuse, so it needs no Memory.
-            addresses += map(block.data_ptr().__add__, offsets[:-1])
-        elif pieces and allocation.is_watched():
-            writes += (separate := [obtain(stream, nbytes) for nbytes in pieces])
-            addresses += [memory.address for memory in separate]
-        elif pieces:
-            writes.append(memory := obtain(stream, offsets[-1], "scratch", capturing))
-            addresses += map(memory.address.__add__, offsets[:-1])
         if self._has_counters:
             addresses.append((memory := scratch.counters(stream, capturing)).address)
             if stream.capture:
                 writes.append(memory)
 
-        # On their own stream tensors need no ordering, and so no Memory.
+        # On their own stream tensors need no ordering, and so no Memory. Neither does scratch.
         is_home = not home or home is stream
         is_simple = not (capturing or captures.PENDING_WRITES) and is_settled(stream, reads, writes)
+        borrowed = pieces and is_simple and is_home and allocation.borrow(stream, offsets[-1])
+        if borrowed:
+            addresses += map(borrowed[0].__add__, offsets[:-1])
+        elif pieces and self._new_bytes and stream is home and not stream.capture and allocation.is_pytorchs():
+            block = self._new_bytes(offsets[-1])  # PyTorch's allocator orders its reuse.
+            addresses += map(block.data_ptr().__add__, offsets[:-1])
+        elif pieces:
+            writes += (own := _obtain_scratch(stream, pieces, offsets, capturing, addresses))
+            is_simple = is_simple and is_settled(stream, (), own)
+
         if is_simple and is_home:
             try:
                 enqueue(stream, stream.handle, *addresses)
             finally:
+                if borrowed:
+                    stream.blocks.keep(stream, *borrowed)
                 if stream.transient:
                     stream.latest = Event(stream, timed=False)
         elif is_simple and home and home.is_plain():
@@ -192,3 +196,16 @@ class Script:
         """A tensor has no negative strides, so its memory starts at its address."""
         owner = TensorOwner(tensor, tensor.untyped_storage())
         return Memory(self._device, tensor.data_ptr(), nbytes, owner, Usage(), self._torch)
+
+
+def _obtain_scratch(
+    stream: StreamState, pieces: Ints, offsets: Ints, capturing: bool, addresses: list[int]
+) -> list[Memory]:
+    """Add each piece's address to the list. They share one block, unless the user sees each allocation."""
+    if allocation.is_watched():
+        separate = [obtain(stream, nbytes) for nbytes in pieces]
+        addresses += [memory.address for memory in separate]
+        return separate
+    block = obtain(stream, offsets[-1], "scratch", capturing)
+    addresses += map(block.address.__add__, offsets[:-1])
+    return [block]

@@ -179,8 +179,9 @@ def _compile(tracer: _Tracer, made: _StandIns, results: Sequence[Any], publish: 
     spans = tuple(itertools.starmap(layout.span, layouts))
     offsets = (0, *itertools.accumulate(layout.round_up(each, SCRATCH_ALIGNMENT) for each in tracer.slots))
     fields = ", ".join(map(trace.render, (spans, layouts, results, tuple(tracer.slots), offsets, publish)))
-    parameters = ["stream", "handle", *_names("a", made.views), *_names("r", results), *_names("s", tracer.slots)]
-    enqueue = [f"def enqueue({', '.join(parameters + ['counters'] * tracer.has_counters)}):"]
+    parameters = ["stream", "handle", *_names("a", made.views), *_names("r", results)]
+    parameters += ["counters"] * tracer.has_counters + [*_names("s", tracer.slots)]
+    enqueue = [f"def enqueue({', '.join(parameters)}):"]
     enqueue += [f"    {step}" for step in tracer.steps or ["pass"]]
     ending = [*enqueue, f"return enqueue, {fields}"]
     body = [f"({''.join(f'{each}, ' for each in made.targets)}) = sizes", *trace.finish("\n".join(ending)), *ending]

@@ -76,6 +76,17 @@ def obtain(stream: StreamState, nbytes: int, purpose: str = "scratch", capturing
     return redzones.guard(stream, memory, purpose) if redzones else memory
 
 
+def borrow(stream: StreamState, nbytes: int) -> tuple[int, int] | None:
+    """The address and size of a cached block, if one will do as scratch outside a capture. It costs no objects.
+
+    The caller uses it on this stream alone, and returns it with ``stream.blocks.keep``.
+    """
+    if PROVIDER.get() or REDZONES.get() or stream.transient:
+        return None
+    address = stream.blocks.take(stream, size := block_cache.size_class(nbytes))
+    return (address, size) if address else None
+
+
 def allocate(stream: StreamState, nbytes: int, capturing: bool, pinned: bool = False) -> Memory:
     """Memory of gpurt's own. ``capturing`` says whether the stream is."""
     device = stream.device
