@@ -255,5 +255,8 @@ class CudaDriver:
         return Entry(Resources(*(self.call(api.cuFuncGetAttribute, each, function) for each in attributes)), (*sizes,))
 
     def variable(self, module: int, symbol: str) -> tuple[int, int] | None:
-        found = self._unless(_NOT_FOUND, self.api.cuModuleGetGlobal, module, symbol.encode())
-        return (int(found[1]), int(found[2])) if found else None
+        found = self._beside_captures(self.api.cuModuleGetGlobal, module, symbol.encode())
+        if found[0] in (_NOT_FOUND, _INVALID_VALUE):  # The second is the answer for a kernel's name.
+            return None
+        check(found)
+        return int(found[1]), int(found[2])
