@@ -22,7 +22,7 @@ class DType:
 
     @property
     def needs_ml_dtypes(self) -> bool:
-        return self.name.startswith(("bfloat", "float8"))
+        return self.name.startswith(("bfloat", "float8", "float4"))
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -54,12 +54,15 @@ ALL = (
     E4M3FNUZ := DType("float8_e4m3fnuz", 1, "f", 11, "e4m3fnuz"),
     E5M2 := DType("float8_e5m2", 1, "f", 12, "e5m2"),
     E5M2FNUZ := DType("float8_e5m2fnuz", 1, "f", 13, "e5m2fnuz"),
+    E8M0 := DType("float8_e8m0fnu", 1, "f", 14, "e8m0fnu"),
 )
+FP4 = DType("float4_e2m1fn", 1, "f", 17, "e2m1x2")  # An element is two codes, so no Array has this type.
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BITS = {size: BY_NAME[f"uint{8 * size}"] for size in (1, 2, 4, 8)}  # for code that only moves elements
 BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.itemsize): dtype for dtype in ALL}
 
 FP8 = {E4M3FN: 448, E4M3FNUZ: 240, E5M2: 57344, E5M2FNUZ: 57344}  # with the largest finite values
+QUANTIZED = (*FP8, FP4)
 OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
 FNUZ_FP8 = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 

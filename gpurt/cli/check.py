@@ -14,6 +14,7 @@ from gpurt.dispatch import registry, tuning_data
 from gpurt.dispatch.examples import Example
 from gpurt.errors import CompileError, UnsupportedError
 from gpurt.operands import Scaled, outputs
+from gpurt.operands.scaled import Assembler
 from gpurt.runtime import Array, Device
 from gpurt.runtime.arrays.array import asarray
 from gpurt.runtime.core import current, devices
@@ -92,7 +93,7 @@ def _check(op: str, impl: str, example: Example, device: Device) -> tuple[float,
 
 def _move(operand: Any, device: Device) -> Any:
     if isinstance(operand, Scaled):
-        return Scaled(_move(operand.data, device), _move(operand.scale, device), operand.block)
+        return Assembler(operand.block)([_move(operand.data, device), _move(operand.scale, device)])
     return asarray(operand, device=device)
 
 

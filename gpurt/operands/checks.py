@@ -66,11 +66,11 @@ def permits_tf32(op: str, precision: str) -> bool:
 
 
 def product_type(op: str, factors: Mapping[str, DType], allowed: Collection[DType]) -> DType:
-    """The type that holds every value of two factors. An fp8 one goes with any real type of up to 32 bits."""
+    """The type that holds every value of two factors. A quantized one goes with any real type of up to 32 bits."""
     (first_name, first), (second_name, second) = factors.items()
     for name, dtype, other in ((first_name, first, second), (second_name, second, first)):
-        check_type(f"{op}: {name}", dtype, (*(FLOATS if other in dtypes.FP8 else allowed), *dtypes.FP8))
-    wide = {first, second} - dtypes.FP8.keys()
+        check_type(f"{op}: {name}", dtype, (*(FLOATS if other in dtypes.QUANTIZED else allowed), *dtypes.QUANTIZED))
+    wide = {first, second}.difference(dtypes.QUANTIZED)
     if len(wide) > 1:
         raise TypeError(f"{op}: {first_name} is {first} but {second_name} is {second}; convert one with astype")
     return wide.pop() if wide else dtypes.BFLOAT16

@@ -7,19 +7,27 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from gpurt import dtypes, layout
 from gpurt.layout import Ints
 from gpurt.operands.specs import Spec
-from gpurt.runtime import View
+from gpurt.runtime import Queue, View, copies
 
 BLOCK = 128  # the extent along k of the scales that matrix units can follow
 
 
 class Factor(NamedTuple):
-    """``scales`` has the axes of ``data``, and one entry for each block of ``extents`` elements."""
+    """``scales`` has the axes of ``data``, and one entry for each block of ``extents`` elements.
+
+    MXFP4's data is packed along the axis of its blocks, so only ``shape`` counts its values.
+    """
 
     data: View
     scales: View | None = None
     extents: Ints = ()
+
+    @property
+    def shape(self) -> Ints:
+        return _unpacked_shape(self)
 
     @property
     def mT(self) -> Factor:  # noqa: N802
@@ -37,6 +45,14 @@ class Factor(NamedTuple):
     def varies_along(self, axis: int) -> bool:
         return self.scales is not None and self.scales.shape[axis] > 1
 
+    def with_float32_scales(self, stream: Queue) -> Factor:
+        """Kernels and libraries read no other scales of fp8."""
+        if not self.scales or self.scales.dtype is dtypes.FLOAT32 or self.data.dtype is dtypes.FP4:
+            return self
+        stream.note(f"{self.scales.dtype} scales are converted to float32")
+        order = layout.memory_order(self.scales.strides)
+        return self._replace(scales=copies.clone(self.scales, dtypes.FLOAT32, stream, order))
+
     def spec(self) -> FactorSpec:
         return FactorSpec(Spec.of(self.data), None if self.scales is None else Spec.of(self.scales), self.extents)
 
@@ -50,6 +66,10 @@ class FactorSpec(NamedTuple):
     scales: Spec | None = None
     extents: Ints = ()
 
+    @property
+    def shape(self) -> Ints:
+        return _unpacked_shape(self)
+
     def make(self, array: Callable[[Spec], View]) -> Factor:
         return Factor(array(self.data), array(self.scales) if self.scales else None, self.extents)
 
@@ -61,7 +81,15 @@ class FactorSpec(NamedTuple):
 
     def __str__(self) -> str:
         scales = f" with {list(self.scales.shape)} scales" if self.scales else ""
-        return f"{self.data.dtype} {list(self.data.shape)}{scales}"
+        return f"{self.data.dtype} {list(self.shape)}{scales}"
+
+
+def _unpacked_shape(factor: Factor | FactorSpec) -> Ints:
+    if factor.data.dtype is not dtypes.FP4:
+        return factor.data.shape
+    return tuple(
+        [2 * size if extent > 1 else size for size, extent in zip(factor.data.shape, factor.extents, strict=True)]
+    )
 
 
 def pieces(extents: Ints, scales: View, *arrays: View) -> Iterator[tuple[View, ...]]:

@@ -65,11 +65,14 @@ class ScaledOutput(NamedTuple):
 
     @property
     def parts(self) -> tuple[ArrayOutput, ...]:
+        if self.data.dtype is dtypes.UINT8:  # MXFP4
+            return self.data, ArrayOutput(self.scale_shape, dtypes.UINT8)
         # Products read the scales of many rows at one k, so for blocks within a row those are adjacent.
         in_rows = self.block and len(self.block) == 2 and self.block[0] == 1 and self.scale_shape[1] > 1
         return self.data, ArrayOutput(self.scale_shape, dtypes.FLOAT32, (1, 0) if in_rows else None, may_be="scale")
 
     def split(self, op: str, out: Any) -> dict[str, Any]:
+        out = out.checked(f"{op}: out") if isinstance(out, scaled.ScaledParts) else out
         if not isinstance(out, scaled.Scaled | ScaledView):
             return {"out": out}
         if out.block != self.block:

@@ -1,16 +1,17 @@
-"""Multiplies an array by its scales, through kernels_src/fp8/rescale.cu."""
+"""Multiplies codes by their scales, on the host or through kernels_src/fp8/rescale.cu."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpurt import dtypes
+from gpurt import dtypes, layout
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
+from gpurt.operands import mxfp4
 from gpurt.operands.checks import Values
 from gpurt.operands.factors import Factor
-from gpurt.runtime import Queue, View, copies, elementwise, host_view
+from gpurt.runtime import Queue, View, copies, elementwise, host_view, views
 from gpurt.runtime.arrays.elementwise import Shape, Strided
 
 Part: TypeAlias = Literal["rounded", "finite", "remainder"]
@@ -34,7 +35,8 @@ def _variant(to: DType, source: DType, has_scale: bool, part: Part) -> Variant:
 
 
 def default_variants() -> list[Variant]:
-    return elementwise.specialisations(_variant(dtypes.BFLOAT16, dtypes.E4M3FN, True, "rounded"), 2)  # dequantize
+    fp8, fp4 = _variant(dtypes.BFLOAT16, dtypes.E4M3FN, True, "rounded"), mxfp4.dequantize_variant(dtypes.BFLOAT16)
+    return [*elementwise.specialisations(fp8, 2), elementwise.specialise(fp4, 4)]
 
 
 def launch(out: View, x: View, scales: View | None, stream: Queue, factor: float = 1, part: Part = "rounded") -> None:
@@ -55,15 +57,50 @@ def rescale(out: View, x: View, scales: View | None, stream: Queue, factor: floa
     copies.run_on_host(stream, compute, [x] if scales is None else [x, scales], [out])
 
 
+def dequantize(out: View, factor: Factor, stream: Queue) -> None:
+    """For MXFP4, ``out`` must be laid out as ``dequantized`` does it."""
+    if factor.data.dtype is not dtypes.FP4:
+        for scales, codes, target in factor.with_float32_scales(stream).pieces(out):
+            rescale(target, codes, scales, stream)
+    elif stream.runs_python:
+        assert factor.scales is not None
+        into, read = host_view(out), np.errstate(all="ignore")(host_reader(factor, _product_type(out.dtype).numpy))
+        copies.run_on_host(stream, lambda: copies.assign(into, read()), [factor.data, factor.scales], [out])
+    else:
+        mxfp4.launch_dequantize(out, factor, stream)
+
+
+def dequantized(factor: Factor, dtype: DType, stream: Queue, purpose: str = "scratch") -> View:
+    """The values in the codes' memory order, except that MXFP4's packed axis is always the fastest."""
+    order = layout.memory_order(factor.data.strides)
+    if factor.data.dtype is dtypes.FP4:
+        order = sorted(order, key=mxfp4.packed_axis(factor).__eq__)
+    dequantize(values := views.new(stream, factor.shape, dtype, order, purpose), factor, stream)
+    return values
+
+
+def without_mxfp4(name: str, factor: Factor, product_type: DType, stream: Queue) -> Factor:
+    """An MXFP4 factor's values, in a type that holds them, for a product that cannot read it. Any other as it is."""
+    if factor.data.dtype is not dtypes.FP4:
+        return factor
+    dtype = product_type if product_type is dtypes.BFLOAT16 else dtypes.FLOAT32
+    stream.note(f"{name} is dequantized to {dtype}")
+    return Factor(dequantized(factor, dtype, stream))
+
+
 def host_reader(factor: Factor, dtype: np.dtype[Any]) -> Callable[..., Values]:
     """A function that gives the factor's values as they are when it is called, or those at one index."""
-    data, scales = host_view(factor.data), None if factor.scales is None else host_view(factor.scales)
+    is_packed = factor.data.dtype is dtypes.FP4
+    data = host_view(factor.data.reinterpret(dtypes.UINT8) if is_packed else factor.data)
+    scales = None if factor.scales is None else host_view(factor.scales)
 
     def read(*index: int) -> Values:
-        values = np.asarray(data[index]).astype(dtype, copy=False)
+        codes = np.asarray(data[index])
+        codes = mxfp4.unpack(codes, mxfp4.packed_axis(factor) - len(index)) if is_packed else codes
+        values = codes.astype(dtype, copy=False)
         if scales is None or not values.size:
             return values
-        mine = np.asarray(scales[tuple(map(int.__floordiv__, index, factor.extents))])
+        mine = np.asarray(scales[tuple(map(int.__floordiv__, index, factor.extents))], np.float32)
         axes = zip(values.shape, mine.shape, factor.extents[len(index) :], strict=True)
         blocks = [np.arange(size if count > 1 else 1) // extent for size, count, extent in axes]
         return np.asarray(values * mine[np.ix_(*blocks)])

@@ -1,4 +1,4 @@
-"""Scaled: fp8 data together with the scales that give it its meaning."""
+"""Scaled: fp8 or MXFP4 codes, together with the scales that give it its meaning."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ import numpy as np
 from gpurt import dtypes, layout, symbols
 from gpurt.dtypes import DTypeLike
 from gpurt.layout import Ints, ceil_div
-from gpurt.operands import rescaling
+from gpurt.operands import mxfp4, rescaling
 from gpurt.operands.checks import FLOATS, Operand, check_type, common_device
 from gpurt.operands.factors import Factor
 from gpurt.operands.limits import MAX_EXTENT
+from gpurt.operands.specs import Spec
 from gpurt.runtime import Array, Device, Queue, StreamLike, View, copies, importing, views
 from gpurt.runtime.core import current
 
+_SCALE_TYPES = (*FLOATS, dtypes.E8M0)
 # The other vendor's type, and the factor that carries the values into it.
 _TWINS = {
     dtypes.E4M3FN: (dtypes.E4M3FNUZ, 0.5),
@@ -28,7 +30,7 @@ _TWINS = {
 
 
 class ScaledView(NamedTuple):
-    """A Scaled as gpurt's own code sees it."""
+    """A Scaled as gpurt's own code sees it. Data in uint8 is MXFP4."""
 
     data: View
     scale: View
@@ -37,6 +39,8 @@ class ScaledView(NamedTuple):
     @property
     def factor(self) -> Factor:
         data, scale, block = self
+        if block is not None and data.dtype is dtypes.UINT8:
+            return Factor(data.reinterpret(dtypes.FP4), scale.reinterpret(dtypes.E8M0), block)
         if block is not None:
             return Factor(data, scale, block)
         added = data.ndim - scale.ndim
@@ -45,8 +49,30 @@ class ScaledView(NamedTuple):
         return Factor(data, scales, tuple(extents))
 
 
+class ScaledParts(NamedTuple):
+    """What gpurt.torch passes in place of a Scaled. It costs a call nothing, since it is checked only when traced.
+
+    For MXFP4 as it is stored, [..., n, k], ``block`` is "mxfp4" to mean [..., k, n], or "mxfp4.mT" for [..., n, k].
+    """
+
+    data: Operand
+    scale: Operand
+    block: Sequence[int] | str | None
+
+    def checked(self, what: str) -> ScaledView:
+        data, scale = importing.view(self.data, what), importing.view(self.scale, f"{what}'s scale")
+        if self.block not in (mxfp4.NAME, "mxfp4.mT"):
+            return _checked_fp8(what, data, scale, self.block)  # type: ignore[arg-type]
+        packed, block = mxfp4.packed_bytes(what, data, scale), mxfp4.block(scale.ndim)
+        if self.block != mxfp4.NAME:
+            return ScaledView(packed, scale, block)
+        return ScaledView(packed.mT, scale.mT, (*block[:-2], mxfp4.BLOCK, 1))
+
+
 class Scaled:
-    """fp8 ``data`` and float32 ``scale``: each value is its code times the scale of its block.
+    """fp8 ``data`` and its ``scale``: each value is its code times the scale of its block. See also ``Scaled.mxfp4``.
+
+    ``scale`` is a number, or an array in float32, bfloat16, float16 or float8_e8m0fnu.
 
     With ``block=None`` the scale broadcasts against the data. Otherwise ``block`` has one extent for each
     axis, -1 meaning the whole of it, and ``scale`` has one entry for each block. Edge blocks may be partial.
@@ -55,19 +81,26 @@ class Scaled:
     __slots__ = ("_block", "_data", "_scale")
 
     def __init__(self, data: Operand, scale: Operand | float, block: Sequence[int] | None = None) -> None:
-        codes = importing.view(data, "Scaled: data")
-        check_type("Scaled: data", codes.dtype, dtypes.FP8)
-        scales = as_scale("Scaled: scale", scale)
+        codes, scales = importing.view(data, "Scaled: data"), as_scale("Scaled: scale", scale)
         scales = scales if isinstance(scales, View) else copies.upload_number(scales, codes)
-        common_device("Scaled", {"data": codes, "scale": scales})
-        self._block = as_block("Scaled", block, codes.shape)
-        check_scale_shape("Scaled", codes.shape, scales.shape, self._block)
+        self._block = _checked_fp8("Scaled", codes, scales, block).block
         self._data = data if isinstance(data, Array) else Array(codes)
         self._scale = scale if isinstance(scale, Array) else Array(scales)
 
+    @staticmethod
+    def mxfp4(blocks: Operand, scales: Operand) -> Scaled:
+        """MXFP4 as checkpoints store it, without a copy. Its shape is [..., n, k]; pass its ``mT`` as weights.
+
+        ``blocks`` is uint8 [..., n, k/2] or [..., n, k/32, 16], and holds e2m1 codes, the low nibble first. ``scales``
+        is uint8 or float8_e8m0fnu [..., n, k/32], where s means 2^(s - 127) and 255 means NaN. It raises TypeError
+        for other types, and ValueError if the shapes do not match.
+        """
+        data, scale, block = ScaledParts(blocks, scales, "mxfp4.mT").checked("Scaled.mxfp4")
+        return Assembler(block)([Array(data), Array(scale)])
+
     @property
     def data(self) -> Array:
-        """The fp8 codes."""
+        """The fp8 codes, or MXFP4's bytes, each of which holds two."""
         return self._data
 
     @property
@@ -83,12 +116,12 @@ class Scaled:
     @property
     def shape(self) -> Ints:
         """The shape of the values."""
-        return self.data.shape
+        return self._view.factor.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the codes."""
-        return self.data.dtype
+        return self._view.factor.data.dtype.numpy
 
     @property
     def device(self) -> Device:
@@ -109,10 +142,23 @@ class Scaled:
         """The values, each rounded to float32 and then to ``dtype``, or exact in float64."""
         wanted = check_type("dequantize: dtype", dtype, (*FLOATS, dtypes.FLOAT64))
         factor, chosen = as_factor(self, "dequantize"), self._stream(stream)
-        values = _like(factor.data, wanted, chosen)
-        for scales, codes, target in factor.pieces(values):
-            rescaling.rescale(target, codes, scales, chosen)
-        return Array(values)
+        return Array(rescaling.dequantized(factor, wanted, chosen, "an array"))
+
+    def prepack(self, *, stream: StreamLike = None) -> Scaled:
+        """The same values, laid out as this device reads them fastest. It is this object if they already are.
+
+        That is a checkpoint's own layout: MXFP4's bytes and scales contiguous along k, and fp8's scales in float32.
+        """
+        factor, chosen = as_factor(self, "prepack"), self._stream(stream)
+        if factor.data.dtype is not dtypes.FP4:
+            is_ready = self._scale.internal.dtype is dtypes.FLOAT32
+            return self if is_ready else Scaled(self._data, self._scale.astype("float32", stream=stream), self._block)
+        axis, (data, scale, _) = mxfp4.packed_axis(factor), self._view
+        if Spec.of(data).is_chunked(axis) and scale.strides[axis] == 1:
+            return self
+        order = sorted(range(data.ndim), key=axis.__eq__)
+        copied = [copies.clone(each, each.dtype, chosen, order, "an array") for each in (data, scale)]
+        return Assembler(self._block)([*map(Array, copied)])
 
     def to(self, dtype: DTypeLike, *, stream: StreamLike = None) -> Scaled:
         """The same tensor in the other vendor's type: e4m3fn and e4m3fnuz, or e5m2 and e5m2fnuz.
@@ -120,20 +166,25 @@ class Scaled:
         To fnuz is exact for finite values. From fnuz, the very smallest lose their last bit.
         """
         codes, scale = (importing.view(each, "Scaled.to") for each in (self._data, self._scale))
-        twin, factor = _TWINS[codes.dtype]
+        twin, factor = _TWINS[check_type("Scaled.to: data", self._view.factor.data.dtype, _TWINS)]
         if check_type("Scaled.to: dtype", dtype, (codes.dtype, twin)) is not twin:
             return self
         chosen = self._stream(stream)
         rescaling.rescale(data := _like(codes, twin, chosen), codes, None, chosen, factor)
         if factor == 1:
             return Scaled(data, self._scale, self._block)
-        rescaling.rescale(larger := _like(scale, scale.dtype, chosen), scale, None, chosen, 1 / factor)
+        rescaling.rescale(larger := _like(scale, dtypes.FLOAT32, chosen), scale, None, chosen, 1 / factor)
         return Scaled(data, larger, self._block)
 
+    @property
+    def _view(self) -> ScaledView:
+        return ScaledView(self._data.internal, self._scale.internal, self._block)
+
     def _permuted(self, data: Array, axes: Sequence[int]) -> Scaled:
-        scales = as_factor(self, "Scaled").scales
-        scale = scales.transpose(axes) if scales and self._scale.ndim else self._scale
-        return Scaled(data, scale, self._block and [self._block[axis] for axis in axes])
+        scales, scale = as_factor(self, "Scaled").scales, self._scale
+        if scales and scale.ndim:
+            scale = Array(scales.transpose(axes).reinterpret(scale.internal.dtype))
+        return Assembler(self._block and tuple([self._block[axis] for axis in axes]))([data, scale])
 
     def _stream(self, stream: StreamLike) -> Queue:
         return current.resolve(stream, self.device, [self._data.internal.memory, self._scale.internal.memory])
@@ -143,7 +194,7 @@ class Scaled:
 
 
 class Assembler(NamedTuple):
-    """Makes a Scaled of an op's results, which need no checks."""
+    """Makes a Scaled of data and scales that need no checks, such as an op's results."""
 
     block: Ints | None
 
@@ -157,7 +208,17 @@ def _like(array: View, dtype: dtypes.DType, stream: Queue) -> View:
     return views.new(stream, array.shape, dtype, layout.memory_order(array.strides), "an array")
 
 
-def as_factor(operand: Operand | Scaled | ScaledView, what: str) -> Factor:
+def _checked_fp8(op: str, codes: View, scales: View, block: Sequence[int] | None) -> ScaledView:
+    check_type(f"{op}: data", codes.dtype, dtypes.FP8)
+    check_type(f"{op}: scale", scales.dtype, _SCALE_TYPES)
+    common_device(op, {"data": codes, "scale": scales})
+    check_scale_shape(op, codes.shape, scales.shape, extents := as_block(op, block, codes.shape))
+    return ScaledView(codes, scales, extents)
+
+
+def as_factor(operand: Operand | Scaled | ScaledView | ScaledParts, what: str) -> Factor:
+    if isinstance(operand, ScaledParts):
+        return operand.checked(what).factor
     if not isinstance(operand, Scaled | ScaledView):
         return Factor(importing.view(operand, what))
     return ScaledView(importing.view(operand.data, what), importing.view(operand.scale, what), operand.block).factor
@@ -168,7 +229,7 @@ def as_scale(what: str, scale: Operand | float) -> View | float:
     if isinstance(symbols.example(scale), numbers.Real):
         return symbols.apply(layout.as_float, scale, what, 4)
     array = importing.view(scale, what)
-    check_type(what, array.dtype, [dtypes.FLOAT32])
+    check_type(what, array.dtype, _SCALE_TYPES)
     return array
 
 

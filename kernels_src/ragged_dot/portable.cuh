@@ -13,7 +13,8 @@ using Shape = Tiling<GPURT_TILING>;
 using Product =
     BlockProduct<GPURT_IN, Out, Shape, Major::GPURT_LHS_MAJOR, Major::GPURT_RHS_MAJOR, GPURT_TF32, GPURT_SCALED>;
 using LhsLoader = MatrixLoader<Product::TileA, Shape::kThreads, true, Lhs>;
-using RhsLoader = MatrixLoader<Product::TileB, Shape::kThreads, GPURT_RHS_CHUNKED, Rhs>;
+template <class Codes>
+using RhsLoader = MatrixLoader<Product::TileB, Shape::kThreads, GPURT_RHS_CHUNKED, Codes>;
 static_assert(sizeof(Product::Shared) == GPURT_SHARED_BYTES);
 
 constexpr int kBand = 16;

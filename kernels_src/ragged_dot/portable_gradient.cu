@@ -18,7 +18,7 @@ ragged_dot(Matrix<const Lhs> lhs, Batch<const Rhs> rhs, Scales lhs_scales, Scale
     Product product(shared_memory<Product::Shared>());
     product.multiply(ceil_div(tile.depth, Shape::kDepth), rows,
                      LhsLoader(lhs.from(row, tile.first_k), rows, tile.depth),
-                     RhsLoader(rhs.from(0, column, tile.first_k), columns, tile.depth),
+                     RhsLoader<Rhs>(rhs.from(0, column, tile.first_k), columns, tile.depth),
                      ScaleLoader<Shape>(lhs_scales, rhs_scales, 0, row, rows, column, columns));
     product.store(out.from(tile.group, row, column), rows, columns, [](float sum, int, int) { return sum; });
   }

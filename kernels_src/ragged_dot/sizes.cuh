@@ -7,14 +7,14 @@
 namespace gpurt {
 
 struct GroupSizes {
-  const void* data;
-  i64 stride;  // in elements
+  const void* data;  // If it is null there is one group, whose size is `stride`. That saves a launch.
+  i64 stride;        // in elements
   int count;
   IntegerType type;
 
   // There must be at least one group.
   GPURT_INLINE u32 at(u32 group, u32 limit) const {
-    u32 size = read_integer(data, type, smaller<u32>(group, count - 1) * stride, 0, limit);
+    u32 size = data ? read_integer(data, type, smaller<u32>(group, count - 1) * stride, 0, limit) : stride;
     return group < u32(count) ? size : 0;
   }
 };

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
 from gpurt.operands import Operand, Scaled
+from gpurt.ops.matmul import weights
 from gpurt.ops.matmul.examples import EXAMPLES
 from gpurt.ops.matmul.libraries import BLAS, BLASLT
 from gpurt.ops.matmul.portable import PORTABLE
@@ -15,7 +16,7 @@ from gpurt.runtime import Array, StreamLike
 MATMUL = Op(
     "matmul",
     describe,
-    [NUMPY, BLASLT, BLAS, PORTABLE],
+    [NUMPY, weights.HOPPER, BLASLT, BLAS, weights.added_to(PORTABLE)],
     EXAMPLES,
     varying="a b bias c out_scale out alpha beta",
     fixed="activation out_dtype precision impl",
@@ -78,10 +79,10 @@ def matmul(
     (its tanh form). The result is an Array, or with an fp8 ``out_dtype`` a Scaled, whose one scale is
     ``out_scale`` or else found as ``quantize`` finds it.
 
-    ``a`` [..., m, k] and ``b`` [..., k, n] have one floating or complex type, or either is fp8. The result [..., m, n]
-    has that type by default, or bfloat16 if both are fp8. Sums are kept in float32 or better, and ``precision="tf32"``
-    permits TF32 for float32. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl``
-    cannot serve them.
+    ``a`` [..., m, k] and ``b`` [..., k, n] have one floating or complex type, or either is fp8 or MXFP4. The result
+    [..., m, n] has that type by default, or bfloat16 if both are quantized. Sums are kept in float32 or better, and
+    ``precision="tf32"`` permits TF32 for float32. It raises TypeError or ValueError for bad operands, and
+    UnsupportedError if ``impl`` cannot serve them.
     """
     return MATMUL.call((a, b, bias, c, out_scale, out, alpha, beta), (activation, out_dtype, precision, impl), stream)
 

@@ -32,11 +32,15 @@ class Engine(abc.ABC):
     def multiply(self, method: str | None, gemm: Gemm, given: Arguments[View], stream: Queue) -> bool:
         """Enqueue the product by that method, or else by the best guess. False if it has no way to compute it."""
 
+    def reservation(self, problem: MatmulProblem) -> str | None:
+        """Why it should not serve unless it is asked for."""
+        return None
+
     def default_variants(self, target: Target) -> list[Variant]:
         return []
 
     def implementation(self) -> Implementation[MatmulProblem, MatmulOperands]:
-        return Implementation(self.NAME, self._runners, self._refusal, self.default_variants)
+        return Implementation(self.NAME, self._runners, self._refusal, self.default_variants, self.reservation)
 
     def _refusal(self, problem: MatmulProblem) -> str | None:
         if limitation := self.limitation(problem):

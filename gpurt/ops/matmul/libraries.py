@@ -7,6 +7,7 @@ from gpurt.libraries.blas import Blas
 from gpurt.libraries.blaslt import Algorithm, BlasLt
 from gpurt.libraries.gemm import MAX_WORKSPACE_BYTES, Arguments, Gemm
 from gpurt.libraries.handle import MissingLibraryError
+from gpurt.ops.matmul import weights
 from gpurt.ops.matmul.engine import Engine
 from gpurt.ops.matmul.problem import MatmulProblem
 from gpurt.runtime import Device, Queue, View
@@ -25,6 +26,9 @@ class _Library(Engine):
         except MissingLibraryError as error:
             return str(error)
         return library.refusal(problem.dtype) if isinstance(library, BlasLt) else None
+
+    def reservation(self, problem: MatmulProblem) -> str | None:
+        return "would dequantize all of b on each call" if weights.reads_mxfp4(problem) else None
 
     def _submit(self, how: object, nbytes: int, gemm: Gemm, given: Arguments[View], stream: Queue) -> None:
         stream.note_workspace(nbytes)

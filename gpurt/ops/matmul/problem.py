@@ -101,8 +101,8 @@ def describe(
     operands = MatmulOperands(left, right, bias, c if beta else None, scale, unread=bool(c and not beta))
     device = checks.common_device("matmul", operands.arrays())
 
-    shape = _result_shape(left.data.shape, right.data.shape)
-    limits.check_elements("matmul", a=left.data.shape, b=right.data.shape, result=shape)
+    shape = _result_shape(left.shape, right.shape)
+    limits.check_elements("matmul", a=left.shape, b=right.shape, result=shape)
     dtype = checks.product_type("matmul", {"a": left.data.dtype, "b": right.data.dtype}, (*FLOATS, *_WIDE_TYPES))
     related = FLOATS if dtype in FLOATS else (dtype,)
     out_types = (*FLOATS, *dtypes.FP8) if dtype in FLOATS else related

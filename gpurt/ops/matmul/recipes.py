@@ -14,7 +14,7 @@ from gpurt import dtypes, symbols
 from gpurt.dispatch.dry_runs import DryRun
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.gemm import Arguments, Gemm, Layout, accumulator_type
-from gpurt.operands import BLOCK, CHUNK_BYTES, Factor, ScaledView, staging
+from gpurt.operands import BLOCK, CHUNK_BYTES, Factor, ScaledView, rescaling, staging
 from gpurt.ops.matmul import batches, epilogue, scales
 from gpurt.ops.matmul.batches import Result
 from gpurt.ops.matmul.problem import MatmulOperands, MatmulProblem
@@ -42,12 +42,12 @@ class _Declined(Exception):  # noqa: N818
 
 
 def _recipes(problem: MatmulProblem) -> Iterator[Recipe]:
-    a, b, k, multiple = problem.a.data, problem.b.data, problem.a.data.shape[-1], 1
+    a, b, k, multiple = problem.a, problem.b, problem.a.shape[-1], 1
     if (problem.dtype.itemsize == 2 or problem.tf32) and math.prod(problem.shape) * k >= WORTH_ALIGNING_VOLUME:
         side = symbols.minimum(k, math.prod(a.shape[:-1]), math.prod(b.shape) // (k or 1))
         multiple = CHUNK_BYTES // problem.dtype.itemsize if side >= WORTH_ALIGNING_SIDE else 1
     fusions = (True, False) if problem.alpha else (False,)  # Given alpha = 0, a library would overlook a NaN.
-    if {a.dtype, b.dtype} <= dtypes.FP8.keys():
+    if {a.data.dtype, b.data.dtype} <= dtypes.FP8.keys():
         if problem.out_scale and problem.alpha and not (problem.activation or problem.bias or problem.c):
             yield Recipe(native=True, fused=True, aligned=True, multiple=CHUNK_BYTES, writes_fp8=True)
         yield from (Recipe(True, fused, True, CHUNK_BYTES) for fused in fusions)
@@ -73,9 +73,11 @@ class Execution:
             quantize_into(out, values, given, stream)
             stream.note("the result is quantized from float32")
         else:
-            self._divisor = given if isinstance(given, View) else out.scale
+            self._divisor = given if isinstance(given, View) and given.dtype is dtypes.FLOAT32 else out.scale
             if not isinstance(given, View):
                 copies.assign_number(out.scale, given, stream)
+            elif self._divisor is not given:
+                copies.copy(out.scale, given, stream)
             self._compute(operands, out.data)
             if self._divisor.address != out.scale.address:
                 copies.copy(out.scale, self._divisor, stream)
@@ -83,8 +85,8 @@ class Execution:
     def _compute(self, operands: MatmulOperands, out: View) -> None:
         if not out.size:
             return
-        a, b, result = operands.a, operands.b, Result(out, operands.c, operands.bias)
-        result = result.map(lambda array: array.broadcast(out.shape))
+        a, b = self._readable("a", operands.a), self._readable("b", operands.b)
+        result = Result(out, operands.c, operands.bias).map(lambda array: array.broadcast(out.shape))
         # From here on both factors are indexed [..., row, k].
         if b.data.ndim == 1:
             b, result = b.with_first_axis(), result.map(lambda array: array[..., None])
@@ -112,6 +114,10 @@ class Execution:
         for part in parts:
             self._product(*part)
 
+    def _readable(self, name: str, factor: Factor) -> Factor:
+        stream = self._stream
+        return rescaling.without_mxfp4(name, factor, self._problem.dtype, stream).with_float32_scales(stream)
+
     def _native(self, name: str, factor: Factor) -> Factor:
         native = self._problem.device.info.fp8_types
         if factor.data.dtype is dtypes.E4M3FN and dtypes.E4M3FNUZ.name in native and abs(self._alpha) < 1e38:
@@ -126,7 +132,7 @@ class Execution:
         *batch, m, n = result.out.shape
         k = a.data.shape[-1]
         blocked = a.varies_along(-1) or b.varies_along(-1)
-        dtype = max(self._problem.dtype, a.data.dtype, key=lambda each: each.itemsize)
+        dtype = max(self._problem.dtype, a.data.dtype, b.data.dtype, key=lambda each: each.itemsize)
         if blocked:
             m = round_up(m, scales.SCALE_CHUNK)
         elif recipe.multiple > 1 and not recipe.native and not batches.is_row_major(a.data):

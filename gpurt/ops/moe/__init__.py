@@ -43,8 +43,9 @@ def moe(
     "swiglu" and "geglu" take their gates from the first half of a row, and "gpt_oss" from its even columns.
     "gelu" and "relu" have no gate, so for them ``w_up`` is [e, h, i].
 
-    Operands are bfloat16, float16, float32 or fp8. The result [t, h] has their type, or bfloat16 if it is fp8.
-    It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve them.
+    Operands are bfloat16, float16, float32 or fp8, and the weights may be MXFP4. The result [t, h] has their type, or
+    bfloat16 if they are quantized. It raises TypeError or ValueError for bad operands, and UnsupportedError if
+    ``impl`` cannot serve them.
     """
     fixed = w_up, w_down, bias_up, bias_down, activation, precision, impl
     result: Array = MOE.call((x, expert_ids, weights, out), fixed, stream)

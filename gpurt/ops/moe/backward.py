@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpurt import dtypes, layout, settings
+from gpurt import layout, settings
 from gpurt.dispatch.calls import Arguments, CallPath
 from gpurt.dispatch.scripts import Call, Work
 from gpurt.operands import FLOATS, ArrayOutput, Operand, TupleOutput, checks
@@ -34,7 +34,7 @@ def moe_backward(
 ) -> dict[str, Array]:
     """The gradients of ``moe`` by its operands' names, each with its operand's shape, type and memory order.
 
-    They are those that ``out`` names, or else those of every operand that can have one, which fp8 weights cannot.
+    They are those that ``out`` names, or else those of every operand that can have one, which quantized weights cannot.
     """
     names, given = (None, None) if out is None else (tuple(out), tuple(out.values()))
     fixed = w_up, w_down, bias_up, bias_down, activation, precision, impl, names
@@ -59,7 +59,7 @@ def _prepare(varying: Arguments, fixed: Arguments) -> Call:
     checks.check_type("moe: d_out", d_out.dtype, [problem.dtype])
     if d_out.shape != problem.output.shape:
         raise ValueError(f"moe: d_out has shape {d_out.shape}, but the result has shape {problem.output.shape}")
-    possible = tuple([name for name in _DIFFERENTIABLE if name in inputs and inputs[name].dtype not in dtypes.FP8])
+    possible = tuple([name for name in _DIFFERENTIABLE if name in inputs and inputs[name].dtype in FLOATS])
     names = possible if names is None else names
     likes = [inputs[settings.one_of(name, possible, "moe: a wanted gradient")] for name in names]
     parts = tuple([ArrayOutput(each.shape, each.dtype, tuple(layout.memory_order(each.strides))) for each in likes])

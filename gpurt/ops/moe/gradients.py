@@ -58,7 +58,7 @@ def compute(
 
     # All of these come before the products, so that the products can share one piece of scratch for their copies.
     tokens, incoming = (rows.gather(each, route, stream).data for each in (x, Factor(d_out)))
-    d_inputs = staging.padded(stream, (problem.pairs, w_up.data.shape[2]), problem.dtype)
+    d_inputs = staging.padded(stream, (problem.pairs, w_up.shape[2]), problem.dtype)
     d_hidden = staging.padded(stream, (problem.pairs, problem.width), problem.unweighted_type)
     hidden = d_hidden if d_hidden.dtype is problem.dtype else staging.padded(stream, d_hidden.shape, problem.dtype)
     slot_weights = staging.padded(stream, (problem.pairs, 1), problem.dtype)

@@ -58,7 +58,7 @@ class Layer:
     def first_half(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
         """From x to the hidden activations, a row for each slot."""
         problem = self.problem
-        inputs = staging.padded(stream, (problem.pairs, problem.w_up.data.shape[2]), problem.dtype)
+        inputs = staging.padded(stream, (problem.pairs, problem.w_up.shape[2]), problem.dtype)
         if inputs.size:
             tokens = rows.gather(operands.x, route, stream)
             self._first(RaggedOperands(tokens, operands.w_up, route.sizes, operands.bias_up), inputs, stream)

@@ -48,7 +48,7 @@ class MoeProblem(NamedTuple):
 
     @property
     def experts(self) -> int:
-        return self.w_up.data.shape[0]
+        return self.w_up.shape[0]
 
     @property
     def pairs(self) -> int:
@@ -58,7 +58,7 @@ class MoeProblem(NamedTuple):
     @property
     def width(self) -> int:
         """The size of an expert's hidden layer."""
-        return self.w_down.data.shape[1]
+        return self.w_down.shape[1]
 
     @property
     def unweighted_type(self) -> DType:
@@ -74,7 +74,7 @@ class MoeProblem(NamedTuple):
 
     def fixed(self) -> dict[str, Any]:
         biases = {"bias_up": self.bias_up and self.bias_up.dtype, "bias_down": self.bias_down and self.bias_down.dtype}
-        return {"the device": self.device, "w_up's shape": self.w_up.data.shape, "the dtype": self.dtype, **biases}
+        return {"the device": self.device, "w_up's shape": self.w_up.shape, "the dtype": self.dtype, **biases}
 
     def bucket(self) -> object:
         return [each and each.bucket() for each in self[1:8]], self[8:]
@@ -115,14 +115,15 @@ def describe(
     bias_down = None if bias_down is None else importing.view(bias_down, "moe: bias_down")
     operands = MoeOperands(*factors, *routing, bias_up, bias_down)
     device = checks.common_device("moe", operands.arrays())
-    x, w_up, w_down = (factor.data for factor in factors)
+    x, w_up, w_down = factors
     activation = settings.one_of(activation, _ACTIVATIONS, "moe: activation")
     _check_experts(x.shape, w_up.shape, w_down.shape, activation)
     _check_routing(x.shape[0], *routing)
     hidden = (*operands.expert_ids.shape, max(w_up.shape[1:]))  # what lies between the products
     limits.check_elements("moe", x=x.shape, w_up=w_up.shape, **{"the layer's scratch": hidden})
-    dtype = checks.product_type("moe", {"x": x.dtype, "w_up": w_up.dtype}, checks.FLOATS)
-    checks.check_type("moe: w_down", w_down.dtype, (dtype, *dtypes.FP8))
+    dtype = checks.product_type("moe", {"x": x.data.dtype, "w_up": w_up.data.dtype}, checks.FLOATS)
+    checks.check_type("moe: x", x.data.dtype, (dtype, *dtypes.FP8))
+    checks.check_type("moe: w_down", w_down.data.dtype, (dtype, *dtypes.QUANTIZED))
     for name, bias, matrices in (("bias_up", bias_up, w_up), ("bias_down", bias_down, w_down)):
         if bias and bias.shape != matrices.shape[::2]:
             raise ValueError(f"moe: {name} has shape {bias.shape}, and must be {matrices.shape[::2]}")

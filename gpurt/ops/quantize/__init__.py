@@ -1,4 +1,4 @@
-"""Quantization to fp8."""
+"""Quantization to fp8 and MXFP4."""
 
 from collections.abc import Sequence
 
@@ -28,6 +28,8 @@ def quantize(
 
     ``block`` has one extent for each axis, -1 meaning the whole of it; None gives one scale. ``scale``
     defaults to each block's largest magnitude over the type's maximum, and to 1 where that is 0.
+
+    ``dtype="mxfp4"`` quantizes the last axis, a multiple of 32, by the OCP MX rule. It takes no block or scale.
 
     The result is a Scaled of ``x``'s shape. It raises TypeError or ValueError for bad arguments.
     """

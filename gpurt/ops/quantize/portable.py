@@ -1,4 +1,4 @@
-"""Quantization on any device, through the kernels in kernels_src/fp8/."""
+"""Quantization on any device, through the kernels in kernels_src/fp8/ and kernels_src/mxfp4/."""
 
 import math
 from typing import NamedTuple, Self
@@ -9,7 +9,7 @@ from gpurt.dispatch import Implementation
 from gpurt.dtypes import DType
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div, next_power_of_two
-from gpurt.operands import CHUNK_BYTES, ScaledView
+from gpurt.operands import CHUNK_BYTES, ScaledView, mxfp4
 from gpurt.ops.quantize.problem import QuantizeOperands, QuantizeProblem
 from gpurt.runtime import Queue, View, copies, elementwise, launch, views
 from gpurt.runtime.arrays.elementwise import THREADS, Shape, Strided
@@ -45,6 +45,16 @@ class _BlocksArguments(NamedTuple):
     block: _Block
 
 
+class _Mxfp4Arguments(NamedTuple):
+    shape: Shape
+    scales: Strided
+    out: Strided
+    x: Strided
+    out_step: int
+    x_step: int
+
+
+_TO_MXFP4 = Variant("mxfp4/quantize.cu", "quantize", _Mxfp4Arguments)
 _FIND_AMAX = Variant("fp8/find_amax.cu", "find_amax", _AmaxArguments)
 _TO_SCALES = Variant("fp8/to_scales.cu", "to_scales", _AmaxArguments)
 _DIVIDE = Variant("fp8/divide.cu", "divide", _DivideArguments)
@@ -79,6 +89,7 @@ def _default_variants(target: Target) -> list[Variant]:
         *elementwise.specialisations(_FIND_AMAX.also(wide=wide), 2),
         *elementwise.specialisations(_DIVIDE.also(wide=wide, fp8=fp8), 2),
         elementwise.specialise(_TO_SCALES.also(fp8=fp8), 1),
+        elementwise.specialisations(_TO_MXFP4.also(wide=wide), 2)[-1],
     ]
 
 
@@ -130,7 +141,12 @@ class _Runner:
     name, description = "", "one pass over x, where the scales are given or a block fits in registers"
 
     def __call__(self, operands: QuantizeOperands, out: ScaledView, stream: Queue) -> None:
-        quantize_into(out, *operands, stream)
+        if out.data.dtype is not dtypes.UINT8:
+            quantize_into(out, *operands, stream)
+            return
+        x = operands.x
+        arrays = [out.scale, out.data[..., :: mxfp4.BLOCK_BYTES], x[..., :: mxfp4.BLOCK]]
+        elementwise.launch(stream, _TO_MXFP4.also(wide=x.dtype), arrays, out.data.steps[-1], x.steps[-1])
 
 
 PORTABLE: Implementation[QuantizeProblem, QuantizeOperands] = Implementation(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gpurt import dtypes, layout
 from gpurt.dtypes import DType, DTypeLike
 from gpurt.layout import Ints
-from gpurt.operands import FLOATS, ArrayOutput, Operand, ScaledOutput, Spec, checks, limits
+from gpurt.operands import FLOATS, ArrayOutput, Operand, ScaledOutput, Spec, checks, limits, mxfp4
 from gpurt.operands.scaled import as_block, as_scale, check_scale_shape
 from gpurt.runtime import Device, View, importing
 
@@ -29,13 +29,18 @@ class QuantizeProblem(NamedTuple):
 
     @property
     def output(self) -> ScaledOutput:
+        if self.dtype is dtypes.FP4:
+            *outer, k = self.x.shape
+            data = ArrayOutput((*outer, k // 2), dtypes.UINT8)
+            return ScaledOutput(data, (*outer, k // mxfp4.BLOCK), mxfp4.block(len(self.x.shape)))
         block = as_block("quantize", self.block, self.x.shape)
         scale_shape = self.scale.shape if self.scale else tuple(map(layout.ceil_div, self.x.shape, block or ()))
         order = tuple(layout.memory_order(self.x.strides))
         return ScaledOutput(ArrayOutput(self.x.shape, self.dtype, order), scale_shape, block)
 
     def options(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "block": self.block, "planned_scale": self.planned_scale}
+        dtype = mxfp4.NAME if self.dtype is dtypes.FP4 else self.dtype
+        return {"dtype": dtype, "block": self.block, "planned_scale": self.planned_scale}
 
     def fixed(self) -> dict[str, Any]:
         return {"the device": self.device, "x's dtype": self.x.dtype, "scale": self.scale and self.scale.dtype}
@@ -64,6 +69,12 @@ def describe(
     device = checks.common_device("quantize", operands.arrays())
     checks.check_type("quantize: x", x.dtype, (*FLOATS, dtypes.FLOAT64))
     limits.check_elements("quantize", x=x.shape)
+    if isinstance(dtype, str) and dtype == mxfp4.NAME:
+        if block is not None or given is not None:
+            raise ValueError("quantize: mxfp4 has its own blocks and scales, so it takes neither block nor scale")
+        if not x.ndim or x.shape[-1] % mxfp4.BLOCK:
+            raise ValueError(f"quantize: x has shape {x.shape}, but mxfp4 needs a last axis that is a multiple of 32")
+        return QuantizeProblem(device, Spec.of(x), dtypes.FP4, None, None), operands
     wanted = checks.check_type("quantize: dtype", dtype, dtypes.FP8)
     block = None if block is None else layout.as_ints(block, "quantize: block")
     extents = as_block("quantize", block, x.shape)

@@ -45,8 +45,9 @@ def ragged_dot(
 
     Sums are kept in float32. ``precision="tf32"`` permits TF32 for float32 operands.
 
-    The operands are bfloat16, float16, float32 or fp8, and the result [m, n] has their type unless ``out_dtype`` is
-    given. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve them.
+    The operands are bfloat16, float16, float32, fp8 or MXFP4, and the result [m, n] has their type unless
+    ``out_dtype`` is given. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot
+    serve them.
     """
     result: Array = RAGGED_DOT.call((lhs, rhs, group_sizes, bias, out), (out_dtype, precision, impl), stream)
     return result

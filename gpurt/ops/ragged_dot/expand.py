@@ -7,6 +7,7 @@ from gpurt import lazy
 from gpurt.dispatch import Implementation
 from gpurt.errors import UnsupportedError
 from gpurt.operands import Factor, ScaledView
+from gpurt.ops.ragged_dot import conversions
 from gpurt.ops.ragged_dot.layouts import shares_scales, with_row_scales
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
 from gpurt.ops.ragged_dot.sizes import clipped_groups
@@ -63,6 +64,6 @@ def _as_operand(factor: Factor) -> View | ScaledView:
     return ScaledView(factor.data, factor.scales, factor.extents) if factor.scales and factor.data.size else factor.data
 
 
-EXPAND: Implementation[RaggedProblem, RaggedOperands] = Implementation(
-    "expand", lambda problem: [_Runner(problem)], only_on_request=True, is_traceable=False
+EXPAND = conversions.added_to(
+    Implementation("expand", lambda problem: [_Runner(problem)], only_on_request=True, is_traceable=False)
 )

@@ -14,7 +14,7 @@ from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.layout import round_up
 from gpurt.operands import BLOCK
-from gpurt.ops.ragged_dot import hopper_gradient, layouts
+from gpurt.ops.ragged_dot import conversions, hopper_gradient, layouts
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.ragged_dot.sizes import GroupSizes
 from gpurt.runtime import Queue, Tma, View, launch
@@ -196,4 +196,4 @@ def _runners(problem: RaggedProblem) -> Iterator[Runner[RaggedOperands]]:
     return (TiledRunner(problem, kernel) for kernel in _candidates(problem))
 
 
-HOPPER = Implementation("hopper", _runners, _refusal, _default_variants)
+HOPPER = conversions.added_to(Implementation("hopper", _runners, _refusal, _default_variants))

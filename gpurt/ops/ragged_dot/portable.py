@@ -13,7 +13,7 @@ from gpurt.families.structs import Batch, Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.operands import FLOATS
-from gpurt.ops.ragged_dot import layouts
+from gpurt.ops.ragged_dot import conversions, layouts
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.ragged_dot.sizes import GroupSizes
 from gpurt.runtime import Queue, View, launch, resident_blocks
@@ -67,6 +67,8 @@ class _Inputs(NamedTuple):
         """The type that is multiplied. An operand of another type is widened to it as it is loaded."""
         if self.lhs is self.rhs and self.lhs.name in target.matrix_types and self.rhs_major == "k":
             return self.lhs
+        if self.rhs is dtypes.FP4 and self.lhs is dtypes.FLOAT16:  # Its scales are multiplied in, and need the range.
+            return dtypes.FLOAT32
         return next((each for each in FLOATS[::-1] if each in (self.lhs, self.rhs)), dtypes.BFLOAT16)
 
     def tilings(self, target: Target, few_rows: bool) -> list[Tiling]:
@@ -91,7 +93,7 @@ def _default_variants(target: Target) -> list[Variant]:
 
     fp8 = dtypes.resolve(next(iter(target.fp8_types), dtypes.E4M3FN))
     forward = [_Inputs(dtype, dtype, major) for dtype in FLOATS for major in ("k", "mn")]
-    forward += [_Inputs(fp8, fp8), _Inputs(dtypes.BFLOAT16, dtypes.E4M3FN)]
+    forward += [_Inputs(fp8, fp8), *(_Inputs(dtypes.BFLOAT16, weights) for weights in (dtypes.E4M3FN, dtypes.FP4))]
     gradients = [variant(_Inputs(dtype, dtype, "mn", splits_k=True), False) for dtype in FLOATS]
     return [variant(inputs, few_rows) for inputs in forward for few_rows in (False, True)] + gradients
 
@@ -130,8 +132,10 @@ class _Runner:
 def _runners(problem: RaggedProblem) -> Iterator[_Runner]:
     lhs, rhs = (route.spec.data for route in layouts.routes(problem))
     major, chunked = ("mn", True) if problem.splits_k else weight_order(rhs)
+    if rhs.dtype is dtypes.FP4:
+        major, chunked = "k", rhs.is_chunked(1)
     inputs = _Inputs(lhs.dtype, rhs.dtype, major, problem.splits_k, chunked, problem.tf32)
     return (_Runner(problem, inputs, shape) for shape in inputs.tilings(problem.device.info, problem.has_few_rows))
 
 
-PORTABLE = Implementation("portable", _runners, default_variants=_default_variants)
+PORTABLE = conversions.added_to(Implementation("portable", _runners, default_variants=_default_variants))

@@ -40,15 +40,15 @@ class RaggedProblem(NamedTuple):
 
     @property
     def m(self) -> int:
-        return self.lhs.data.shape[0]
+        return self.lhs.shape[0]
 
     @property
     def k(self) -> int:
-        return self.lhs.data.shape[1]
+        return self.lhs.shape[1]
 
     @property
     def n(self) -> int:
-        return self.rhs.data.shape[-1]
+        return self.rhs.shape[-1]
 
     @property
     def splits_k(self) -> bool:
@@ -71,7 +71,7 @@ class RaggedProblem(NamedTuple):
         return ceil_div(self.m, rows) + symbols.minimum(self.groups or 1, self.m or 1) - 1
 
     def fixed(self) -> dict[str, Any]:
-        shape = {"the result's shape": self.output.shape} if self.splits_k else {"rhs's shape": self.rhs.data.shape}
+        shape = {"the result's shape": self.output.shape} if self.splits_k else {"rhs's shape": self.rhs.shape}
         types = {"lhs's dtype": self.lhs.data.dtype, "rhs's dtype": self.rhs.data.dtype}
         axis, bias = "k" if self.splits_k else "m", self.bias and self.bias.dtype
         return {"the device": self.device, "the ragged axis": axis, **shape, **types, "bias": bias}
@@ -120,7 +120,7 @@ def describe(
     operands = RaggedOperands(lhs, rhs, given := sizes.read(group_sizes), bias)
     device = checks.common_device("ragged_dot", operands.arrays())
     groups = given.shape[0] if isinstance(given, View) else len(given)
-    check_shapes(lhs.data.shape, rhs.data.shape, bias.shape if bias else None, groups)
+    check_shapes(lhs.shape, rhs.shape, bias.shape if bias else None, groups)
     dtype = checks.product_type("ragged_dot", {"lhs": lhs.data.dtype, "rhs": rhs.data.dtype}, FLOATS)
     out_type = dtype if out_dtype is None else checks.check_type("ragged_dot: out_dtype", out_dtype, FLOATS)
     if bias:

@@ -17,13 +17,15 @@ _WHAT = "ragged_dot: group_sizes"
 class GroupSizes(NamedTuple):
     """See ragged_dot/sizes.cuh."""
 
-    data: View
+    data: View | None
     stride: int
     count: int  # type: ignore[assignment]
     type: int
 
     @classmethod
     def of(cls, sizes: View | Ints, stream: Queue) -> Self:
+        if not isinstance(sizes, View) and len(sizes) == 1:
+            return cls(None, sizes[0], 1, 0)
         array = staging.kernel_integers(stream, sizes)
         return cls(array, array.steps[0], array.shape[0], staging.INTEGER_TYPES.index(array.dtype))
 

@@ -11,7 +11,7 @@ from gpurt.layout import as_int, next_power_of_two
 from gpurt.operands import ArrayOutput, Operand, Spec, TupleOutput, check_type, limits
 from gpurt.runtime import Device, View, importing
 
-_ORDERED = tuple(dtype for dtype in dtypes.ALL if dtype.kind in "iuf")
+_ORDERED = tuple(dtype for dtype in dtypes.ALL if dtype.kind in "iuf" and dtype is not dtypes.E8M0)
 
 
 class TopKOperands(NamedTuple):

@@ -1,4 +1,4 @@
-// Floats of 8 and 16 bits, and conversions that agree bit for bit with NumPy and ml_dtypes.
+// Floats of 4, 8 and 16 bits, and conversions that agree bit for bit with NumPy and ml_dtypes.
 #pragma once
 
 #include "gpurt/basics.cuh"
@@ -9,6 +9,7 @@ enum class Specials {
   ieee,  // the top exponent holds infinity and the NaNs
   fn,    // no infinity; only the top code is NaN
   fnuz,  // no infinity; the code of -0 is the only NaN
+  none,  // neither infinity nor NaN
 };
 
 template <class Bits, int kExponent, int kMantissa, Specials kSpecials>
@@ -24,7 +25,8 @@ struct SmallFloat {
                                                               : kSign - 1;
   static constexpr u32 kNan = kSpecials == Specials::ieee ? kInfinity | 1u << (kMantissa - 1)
                               : kSpecials == Specials::fn ? kSign - 1
-                                                          : kSign;
+                              : kSpecials == Specials::fnuz ? kSign
+                                                            : ~0u;
 
   GPURT_INLINE float widen() const {
     if (kBias == 127) return bit_cast<float>(u32(bits) << 16);
@@ -68,9 +70,30 @@ using e4m3fn = SmallFloat<u8, 4, 3, Specials::fn>;
 using e5m2 = SmallFloat<u8, 5, 2, Specials::ieee>;
 using e4m3fnuz = SmallFloat<u8, 4, 3, Specials::fnuz>;
 using e5m2fnuz = SmallFloat<u8, 5, 2, Specials::fnuz>;
+using e2m1 = SmallFloat<u8, 2, 1, Specials::none>;
+
+// A byte of MXFP4. The low nibble comes first.
+struct e2m1x2 {
+  u8 bits;
+
+  GPURT_INLINE float widen(int which) const { return e2m1{u8(bits >> 4 * which & 15)}.widen(); }
+};
+
+// A power of two. It has no zero and no sign, and its top code is NaN.
+struct e8m0fnu {
+  u8 bits;
+
+  GPURT_INLINE float widen() const { return bit_cast<float>(bits << 23 | (bits == 0 || bits == 255) << 22); }
+
+  // Rounds to nearest, ties upwards.
+  static GPURT_INLINE e8m0fnu round(float value) {
+    u32 word = bit_cast<u32>(value);
+    return {u8(word - 1 >= 0x7f800000u ? 255 : word < 0x600000 ? 0 : (word + 0x400000) >> 23)};
+  }
+};
 
 template <class T>
-constexpr bool is_small_float = false;
+constexpr bool is_small_float = is_same<T, e8m0fnu>;
 template <class Bits, int kExponent, int kMantissa, Specials kSpecials>
 constexpr bool is_small_float<SmallFloat<Bits, kExponent, kMantissa, kSpecials>> = true;
 

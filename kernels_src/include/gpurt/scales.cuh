@@ -1,24 +1,31 @@
-// The scales of a batch of fp8 matrices, each indexed (row of A or column of B, k). gpurt/families/structs.py packs
-// them.
+// The scales of a batch of quantized matrices, each indexed (row of A or column of B, k). gpurt/families/structs.py
+// packs them.
 #pragma once
 
 #include "gpurt/matrix.cuh"
+#include "gpurt/numbers.cuh"
 
 namespace gpurt {
 
-struct Scales {
-  Batch<const float> grid;  // null if there are none
+template <class T>
+struct ScalesIn {
+  Batch<const T> grid;  // null if there are none
   u32 matrices, lines, depth;  // how many matrices, rows or columns, and elements of k share one scale
   u32 unused;
 
   // Returns the first of one row's or column's scales, which run along k.
-  GPURT_INLINE const float* line(u32 matrix, u32 index) const {
+  GPURT_INLINE const T* line(u32 matrix, u32 index) const {
     return grid.from(matrix / matrices, index / lines, 0).data;
   }
-  GPURT_INLINE float at(const float* line, u32 k) const {
-    return line ? line[k / depth * grid.first.column_stride] : 1;
+  GPURT_INLINE float at(const T* line, u32 k) const {
+    return line ? convert<float>(line[k / depth * grid.first.column_stride]) : 1;
   }
 };
+
+using Scales = ScalesIn<float>;
+
+template <class Codes>
+using ScalesOf = ScalesIn<Select<is_same<Codes, e2m1x2>, e8m0fnu, float>>;
 
 // Steps through one row's or column's scales from stage to stage, without dividing.
 template <int kDepth>

@@ -27,6 +27,7 @@ template <> constexpr unsigned kind<gpurt::e4m3fn> = gpurt_e4m3fn;
 template <> constexpr unsigned kind<gpurt::e4m3fnuz> = gpurt_e4m3fnuz;
 template <> constexpr unsigned kind<gpurt::e5m2> = gpurt_e5m2;
 template <> constexpr unsigned kind<gpurt::e5m2fnuz> = gpurt_e5m2fnuz;
+template <> constexpr unsigned kind<gpurt::e8m0fnu> = gpurt_e8m0fnu;
 template <class T, int N>
 constexpr unsigned kind<gpurt::Vector<T, N>> = gpurt::is_small_float<T> ? kind<T> : 'V';
 
