@@ -14,7 +14,7 @@ from gpurt.runtime.core.memory import Memory
 
 @functools.cache
 def install():
-    runtime, allocate, free = loading.library("amdhip64"), Pool.allocate, Pool.free
+    runtime, allocate, free, borrow = loading.library("amdhip64"), Pool.allocate, Pool.free, allocation.borrow
 
     def mark_used(address, nbytes):
         status = runtime.standInMarkUsed(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
@@ -29,9 +29,15 @@ def install():
             mark_used(address, nbytes or 1)
         return Memory(device, address, nbytes, owner, usage)
 
+    def annotated_borrow(stream, nbytes):
+        if (found := borrow(stream, nbytes)) and stream.device.backend == "hip":
+            mark_used(found[0], nbytes or 1)
+        return found
+
     def annotated_free(pool, address, stream):
         status = pool._driver.on_device(runtime.standInMarkIdle, ctypes.c_void_p(address), ctypes.c_void_p(stream))
         assert not status, f"the stand-in refused to mark {address:#x} as idle, with error {status}"
         free(pool, address, stream)
 
-    Pool.allocate, Pool.free, allocation.Memory = annotated_allocate, annotated_free, annotated_memory
+    Pool.allocate, Pool.free = annotated_allocate, annotated_free
+    allocation.Memory, allocation.borrow = annotated_memory, annotated_borrow
