@@ -15,6 +15,7 @@ with lazy.importing:
     from gpurt.torch.ops.group_norm import group_norm
     from gpurt.torch.ops.matmul import matmul
     from gpurt.torch.ops.moe import moe
+    from gpurt.torch.ops.quantize import quantize
     from gpurt.torch.ops.ragged_dot import ragged_dot
     from gpurt.torch.ops.rms_norm import rms_norm
     from gpurt.torch.ops.top_k import top_k
@@ -28,6 +29,7 @@ __all__ = [
     "group_norm",
     "matmul",
     "moe",
+    "quantize",
     "ragged_dot",
     "register_transformers",
     "rms_norm",

@@ -7,15 +7,19 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from gpurt.operands import Scaled
+from gpurt.operands import Scaled, mxfp4
+from gpurt.operands.scaled import ScaledParts
 from gpurt.runtime import Array
 from gpurt.runtime.core.memory import TensorOwner
 from gpurt.torch import calls
+from gpurt.torch.operations import is_direct
 
-FactorLike: TypeAlias = Tensor | Scaled | tuple[Any, ...]  # (data, scale) or (data, scale, block)
+FactorLike: TypeAlias = Tensor | Scaled | tuple[Any, ...]  # (data, scale[, block]) or (blocks, scales, "mxfp4")
 
 
 class Factor(NamedTuple):
+    """MXFP4 is held as a Scaled holds it: the data is bytes, packed along the axis on which the block is 32."""
+
     data: Tensor
     scale: Tensor | None = None
     block: Sequence[int] | None = None
@@ -25,8 +29,16 @@ class Factor(NamedTuple):
         scale = self.scale if self.scale is None or not self.scale.ndim else torch.atleast_2d(self.scale).mT
         return Factor(self.data.mT, scale, self.block and [*self.block[:-2], self.block[-1], self.block[-2]])
 
+    @property
+    def shape(self) -> list[int]:
+        """The shape of the values, of which MXFP4 has two in each byte."""
+        shape = [*self.data.shape]
+        if axis := _packed_axis(self.data, self.block):
+            shape[axis] *= 2
+        return shape
+
     def check_gradient(self, what: str) -> None:
-        if is_fp8(self.data):
+        if is_quantized(self.data):
             calls.refuse_gradient(self.data, f"{what}, in fp8,")
             calls.refuse_gradient(self.scale, f"{what}'s scale")
 
@@ -38,12 +50,41 @@ def as_factor(given: FactorLike, what: str) -> Factor:
         return Factor(calls.autocast(given, what))
     if len(given) not in (2, 3):
         raise TypeError(f"{what} has {len(given)} parts; pass (data, scale) or (data, scale, block)")
-    return Factor(calls.tensor(given[0], f"{what}'s data"), calls.tensor(given[1], f"{what}'s scale"), *given[2:])
+    data, scale = calls.tensor(given[0], f"{what}'s data"), calls.tensor(given[1], f"{what}'s scale")
+    block = given[2] if len(given) == 3 else None
+    return _mxfp4_weights(data, scale, block, what) if isinstance(block, str) else Factor(data, scale, block)
 
 
-def operand(data: Tensor, scale: Tensor | None, block: Sequence[int] | None) -> Tensor | Scaled:
+def direct_operands(given: tuple[FactorLike, ...], *others: Tensor | None) -> Sequence[Any] | None:
+    """The operands as gpurt's ops take them, or None if they or the ``others`` need a dispatch, cast or gradient."""
+    if tuple not in map(type, given):
+        return given if is_direct(given, *others) else None
+    operands: list[Any] = []
+    tensors: tuple[Any, ...] = ()
+    for each in given:
+        if type(each) is tuple and len(each) in (2, 3):
+            data, scale, block = (*each, None)[:3]
+            if type(block) is str and block != mxfp4.NAME:
+                return None  # The longer path reports it.
+            operands.append(ScaledParts(data, scale, tuple(block) if type(block) is list else block))
+            tensors += data, scale
+        else:
+            operands.append(each)
+            tensors += (each,)
+    return operands if is_direct(tensors, *others) else None
+
+
+def operand(data: Tensor, scale: Tensor | None, block: Sequence[int] | None) -> Any:
     """A Factor's parts, as gpurt's ops take them."""
-    return data if scale is None else Scaled(data, scale, block)
+    if scale is None:
+        return data
+    if axis := _packed_axis(data, block):
+        return ScaledParts(data, scale, "mxfp4.mT") if axis == -1 else ScaledParts(data.mT, scale.mT, mxfp4.NAME)
+    return ScaledParts(data, scale, None if block is None else tuple(block))
+
+
+def is_quantized(data: Tensor) -> bool:
+    return data.itemsize == 1
 
 
 def is_fp8(data: Tensor) -> bool:
@@ -51,7 +92,7 @@ def is_fp8(data: Tensor) -> bool:
 
 
 def product_type(first: Any, second: Any) -> torch.dtype:
-    return first.dtype if not is_fp8(first) else torch.bfloat16 if is_fp8(second) else second.dtype
+    return first.dtype if not is_quantized(first) else torch.bfloat16 if is_quantized(second) else second.dtype
 
 
 def mixed_product(product: Callable[..., Tensor], left: Factor, right: Factor) -> Tensor:
@@ -69,11 +110,31 @@ def mixed_product(product: Callable[..., Tensor], left: Factor, right: Factor) -
 
 def _bfloat16_terms(factor: Factor) -> list[Factor]:
     """The factor rounded to bfloat16, and what that rounding leaves out."""
-    if factor.data.dtype is torch.bfloat16 or is_fp8(factor.data):
+    if factor.data.dtype is torch.bfloat16 or is_quantized(factor.data):
         return [factor]
     rounded = factor.data.bfloat16()
     remainder = (factor.data.float() - rounded).nan_to_num(0, 0, 0)
     return [Factor(rounded), Factor(remainder.bfloat16())]
+
+
+def _mxfp4_weights(blocks: Tensor, scales: Tensor, name: str, what: str) -> Factor:
+    """The [..., k, n] weights that a checkpoint's two tensors stand for."""
+    if name != mxfp4.NAME:
+        raise ValueError(f'{what} has the format {name!r}; pass "mxfp4", or the extents of a block')
+    if blocks.dtype is not torch.uint8:
+        raise TypeError(f"{what}'s blocks are {blocks.dtype}, but mxfp4's are uint8")
+    if min(blocks.ndim, scales.ndim) < 2:
+        raise ValueError(f"{what} has blocks {tuple(blocks.shape)} and scales {tuple(scales.shape)}; each needs rows")
+    if blocks.ndim > scales.ndim and blocks.shape[-1] == mxfp4.BLOCK_BYTES:
+        blocks = blocks.flatten(-2)
+    return Factor(blocks, scales, mxfp4.block(scales.ndim)).mT
+
+
+def _packed_axis(data: Tensor, block: Sequence[int] | None) -> int | None:
+    """The axis along which MXFP4 is packed, -1 or -2, or None for any other type."""
+    if data.dtype is not torch.uint8 or not block or mxfp4.BLOCK not in block[-2:]:
+        return None
+    return -1 if block[-1] == mxfp4.BLOCK else -2
 
 
 def _as_tensor(array: Array) -> Tensor:

@@ -54,6 +54,7 @@ def test_the_cases_reach_every_registered_op():
         for name, (function, _) in CASES.items():
             both_passes(function, operands(name, "cpu"))
         ops.conv3d(*(each.detach() for each in operands("conv3d", "cpu")), activation="relu")  # It has no derivative.
+        ops.quantize(torch.ones(2, 32), "mxfp4")  # Nor has this.
     everything = torch._C._dispatch_get_all_op_names()
     assert names(calls) == {name.removeprefix("gpurt::") for name in everything if name.startswith("gpurt::")}
 

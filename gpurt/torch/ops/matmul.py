@@ -8,10 +8,9 @@ from torch import Tensor
 
 import gpurt
 from gpurt.dtypes import DTypeLike
-from gpurt.operands import Scaled
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
-from gpurt.torch.operations import is_direct, operation
+from gpurt.torch.operations import operation
 
 
 class _Options(TypedDict, total=False):
@@ -47,12 +46,13 @@ def matmul(
 ) -> Any:
     """``gpurt.matmul``, with the shapes of ``torch.matmul`` and gradients for ``a``, ``b``, ``bias`` and ``c``.
 
+    A quantized operand is a Scaled, (data, scale[, block]) in fp8, or (blocks, scales, "mxfp4") for [..., k, n].
     With an fp8 ``out_dtype`` the result is (data, scale), and an operand that requires a gradient is a ValueError.
     """
     is_unscaled = out_scale is None and (out_dtype is None or calls.as_dtype(out_dtype) in calls.FLOATS)
-    if is_unscaled and is_direct((a, b), bias, c):
+    if is_unscaled and (direct := factors.direct_operands((a, b), bias, c)):
         others = bias, c, None, activation, alpha, beta, out_dtype, precision, impl
-        return calls.run(_multiply, calls.CONTIGUOUS, a, b, others)
+        return calls.run(_multiply, calls.CONTIGUOUS, *direct, others)
     left, right = factors.as_factor(a, "matmul: a"), factors.as_factor(b, "matmul: b")
     dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
     if out_scale is not None and not isinstance(out_scale, Tensor):
@@ -69,12 +69,12 @@ def matmul(
 )
 def _op(*inputs: Any) -> tuple[Tensor, Tensor]:
     data, scale = _results(*inputs)
-    out = Scaled(data, scale) if factors.is_fp8(data) else data
+    out = factors.operand(data, scale, None) if factors.is_fp8(data) else data
     _multiply(out, factors.operand(*inputs[:3]), factors.operand(*inputs[3:6]), inputs[6:])
     return data, scale
 
 
-def _multiply(out: Any, a: Tensor | Scaled, b: Tensor | Scaled, others: Sequence[Any]) -> Any:
+def _multiply(out: Any, a: Any, b: Any, others: Sequence[Any]) -> Any:
     bias, c, out_scale, activation, alpha, beta, out_dtype, precision, impl = others
     options = {"activation": activation, "alpha": alpha, "beta": beta, "out_dtype": out_dtype, "precision": precision}
     return gpurt.matmul(a, b, bias=bias, c=c, out_scale=out_scale, out=out, impl=impl, **options)
@@ -83,10 +83,10 @@ def _multiply(out: Any, a: Tensor | Scaled, b: Tensor | Scaled, others: Sequence
 @_op.fake
 def _results(*inputs: Any) -> tuple[Tensor, Tensor]:
     """The result, and its scale, which is empty unless the result is fp8."""
-    a, b = inputs[0], inputs[3]
-    batches = ((1,) * (max(a.ndim, b.ndim) - max(each.ndim, 2)) + each.shape[:-2] for each in (a, b))
+    a, b = Factor(*inputs[:3]).shape, Factor(*inputs[3:6]).shape
+    batches = ([1] * (max(len(a), len(b)) - max(len(each), 2)) + each[:-2] for each in (a, b))
     batch = [second if first == 1 else first for first, second in zip(*batches, strict=True)]
-    data = a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=inputs[12])
+    data = inputs[0].new_empty((*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ())), dtype=inputs[12])
     return data, data.new_empty(() if factors.is_fp8(data) else 0, dtype=torch.float32)
 
 

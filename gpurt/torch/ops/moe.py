@@ -10,7 +10,7 @@ import gpurt
 from gpurt.ops.moe.backward import moe_backward
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
-from gpurt.torch.operations import is_direct, operation
+from gpurt.torch.operations import operation
 
 _OPERANDS = (
     "Tensor x, Tensor? x_scale, int[]? x_block, Tensor w_up, Tensor? w_up_scale, int[]? w_up_block, "
@@ -35,11 +35,12 @@ def moe(
 ) -> Tensor:
     """``gpurt.moe`` of the tokens ``x`` [t, h], with gradients for every real operand. It saves only the operands.
 
-    An fp8 operand is a Scaled or (data, scale[, block]). It raises ValueError if one of those requires a gradient.
+    A quantized operand is a Scaled, (data, scale[, block]) in fp8, or (blocks, scales, "mxfp4") for [..., k, n].
+    It raises ValueError if one of those requires a gradient.
     """
     others = expert_ids, weights, bias_up, bias_down, activation, precision, impl
-    if is_direct((x, w_up, w_down, expert_ids, weights), bias_up, bias_down):
-        return calls.run(_layer, x, w_up, w_down, others)
+    if direct := factors.direct_operands((x, w_up, w_down), expert_ids, weights, bias_up, bias_down):
+        return calls.run(_layer, *direct, others)
     tokens = factors.as_factor(x, "moe: x")
     return _op(*tokens, *factors.as_factor(w_up, "moe: w_up"), *factors.as_factor(w_down, "moe: w_down"), *others)
 
@@ -61,7 +62,7 @@ def _layer(x: Any, w_up: Any, w_down: Any, others: tuple[Any, ...]) -> Any:
 
 @_op.fake
 def _result(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=factors.product_type(x, others[2]))
+    return x.new_empty(Factor(x, *others[:2]).shape, dtype=factors.product_type(x, others[2]))
 
 
 @operation("moe_backward", f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]")
@@ -78,7 +79,7 @@ def _gradients(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    if factors.is_fp8(inputs[0]):
+    if factors.is_quantized(inputs[0]):
         raise ValueError("moe: an operand requires a gradient, which gpurt does not compute when x is fp8; detach it")
     for name in ("w_up", "w_down"):
         Factor(*inputs[_PLACES[name] :][:3]).check_gradient(f"moe: {name}")

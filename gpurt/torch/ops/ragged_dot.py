@@ -11,7 +11,7 @@ import gpurt
 from gpurt.dtypes import DTypeLike
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
-from gpurt.torch.operations import is_direct, operation
+from gpurt.torch.operations import operation
 
 
 def ragged_dot(
@@ -26,11 +26,12 @@ def ragged_dot(
 ) -> Tensor:
     """``gpurt.ragged_dot`` of ``lhs`` [m, k] and ``rhs`` [g, k, n], with gradients for both and ``bias`` [g, n].
 
-    An fp8 operand is a Scaled or (data, scale[, block]). It raises ValueError if one of those requires a gradient.
+    A quantized operand is a Scaled, (data, scale[, block]) in fp8, or (blocks, scales, "mxfp4") for [..., k, n].
+    It raises ValueError if one of those requires a gradient.
     """
     sizes = (group_sizes, None) if isinstance(group_sizes, Tensor) else (None, list(map(operator.index, group_sizes)))
-    if is_direct((lhs, rhs), sizes[0], bias):
-        return calls.run(_multiply, lhs, rhs, *sizes, bias, out_dtype, precision, impl)
+    if direct := factors.direct_operands((lhs, rhs), sizes[0], bias):
+        return calls.run(_multiply, *direct, *sizes, bias, out_dtype, precision, impl)
     left, right = factors.as_factor(lhs, "ragged_dot: lhs"), factors.as_factor(rhs, "ragged_dot: rhs")
     dtype = calls.as_dtype(out_dtype) or factors.product_type(left.data, right.data)
     return _op(*left, *right, *sizes, bias, dtype, precision, impl)
@@ -52,9 +53,9 @@ def _multiply(lhs: Any, rhs: Any, sizes: Any, listed: Any, bias: Any, dtype: Any
 
 @_op.fake
 def _result(*inputs: Any) -> Tensor:
-    lhs, rhs, (sizes, listed_sizes, _, out_dtype) = inputs[0], inputs[3], inputs[6:10]
+    lhs, rhs, (sizes, listed_sizes, _, out_dtype) = Factor(*inputs[:3]).shape, Factor(*inputs[3:6]).shape, inputs[6:10]
     groups = (len(listed_sizes or ()),) if sizes is None else sizes.shape[:1]
-    return lhs.new_empty((*(groups if rhs.ndim == 2 else ()), *lhs.shape[:1], *rhs.shape[-1:]), dtype=out_dtype)
+    return inputs[0].new_empty((*(groups if len(rhs) == 2 else ()), *lhs[:1], *rhs[-1:]), dtype=out_dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
