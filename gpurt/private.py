@@ -1,6 +1,7 @@
 """The private names of CPython, PyTorch, transformers and diffusers that gpurt uses. Each has a public fallback."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import os
@@ -84,6 +85,24 @@ class TorchInternals:
         if (level := getattr(self._forward_ad, "_current_level", None)) is not None:
             return bool(level >= 0)
         return any(self._forward_ad.unpack_dual(each).tangent is not None for each in tensors)
+
+
+class ConversionHook:
+    """A base for a module that has a say in what ``to``, ``cuda``, ``bfloat16`` and the like do to its tensors.
+
+    Without the private method ``convert_tensor`` is never called, and gpurt's ops refuse any codes that were cast.
+    """
+
+    def convert_tensor(self, convert: Callable[[Any], Any], tensor: Any) -> Any:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
+        return super()._apply(functools.partial(self.convert_tensor, fn), recurse)  # type: ignore[misc]
+
+
+def experts_implementation(config: Any) -> str | None:
+    """What a transformers configuration asks for. The fallback is None, and transformers then loads as it would."""
+    return getattr(config, "_experts_implementation", None)
 
 
 def supports_sdpa(model: Any) -> bool:

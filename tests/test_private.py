@@ -129,3 +129,5 @@ def test_transformers_models_are_judged_by_their_public_names(torch):
         hidden = types.SimpleNamespace(__module__=kind.__module__)
         assert private.uses_attention_interface(kind) is private.uses_attention_interface(hidden) is expected
         assert (private.supports_sdpa(kind), private.supports_sdpa(hidden)) == (expected, False)
+    config = transformers.Qwen3MoeConfig(experts_implementation="eager")
+    assert [private.experts_implementation(each) for each in (config, Public(config))] == ["eager", None]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpurt.torch.ops.moe import moe
 from gpurt.torch.ops.ragged_dot import ragged_dot
+from gpurt.torch.transformers.quantized import QuantizedExperts
 
 # These are full names, because a model may give its own class or function the same short name.
 _SILU = "torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation"
@@ -37,15 +38,17 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         )
     has_norm = getattr(self, "has_post_expert_norm", False)
     names = "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
-    w_up, w_down = (getattr(self, name) if self.is_transposed else getattr(self, name).mT for name in names)
+    w_up, w_down = (_weights(self, name) for name in names)
     bias_up, bias_down = (getattr(self, f"{name}_bias") if self.has_bias else None for name in names)
     if not has_norm and (activation := _fused_activation(self)):
+        is_quantized = isinstance(self, QuantizedExperts)
+        x = self.tokens(hidden_states, top_k_weights, bias_up, bias_down) if is_quantized else hidden_states
         routing = top_k_index, top_k_weights
-        out = moe(hidden_states, w_up, w_down, *routing, activation=activation, bias_up=bias_up, bias_down=bias_down)
+        out = moe(x, w_up, w_down, *routing, activation=activation, bias_up=bias_up, bias_down=bias_down)
         return out.to(hidden_states.dtype)
 
     # The module's own activation, between two ragged dots. Skipped ids sort last, and their rows are zero.
-    experts, choices = w_up.shape[0], top_k_index.shape[1]
+    experts, choices = self.down_proj.shape[0], top_k_index.shape[1]
     ids, pairs = top_k_index.flatten().where(top_k_index.flatten() >= 0, experts).clamp(max=experts).sort()
     sizes = ids.new_zeros(experts + 1).index_add(0, ids, torch.ones_like(ids))[:-1]
     inputs = ragged_dot(hidden_states[pairs // choices], w_up, sizes, bias=bias_up)
@@ -59,6 +62,13 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         results = self._apply_post_expert_norm(results, ids.clamp(max=experts - 1)).where(ids[:, None] < experts, 0)
     weighted = results.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
     return weighted.sum(1).to(hidden_states.dtype)
+
+
+def _weights(module: Any, name: str) -> Any:
+    """One of the module's weights as [e, k, n]."""
+    if isinstance(module, QuantizedExperts) and name in module.formats:
+        return module.operand(name, module.is_transposed)
+    return getattr(module, name) if module.is_transposed else getattr(module, name).mT
 
 
 def _unknown_attributes(module: Any) -> str:

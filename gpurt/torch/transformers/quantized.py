@@ -1,0 +1,116 @@
+"""Layers whose weights stay in fp8 or MXFP4, under the names that their checkpoint gives them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gpurt import private
+from gpurt.operands import mxfp4
+from gpurt.torch.factors import FactorLike
+from gpurt.torch.ops.matmul import matmul
+from gpurt.torch.ops.quantize import quantize
+
+# Up to this many tokens, as in decoding, reading the weights takes the time, and quantizing would only add a launch.
+MOST_UNQUANTIZED_TOKENS = 256
+_TOKEN_BLOCK = 1, 128
+
+
+class Format(NamedTuple):
+    """How one weight is stored."""
+
+    codes: str  # the names of its two parameters
+    scales: str
+    block: tuple[int, int] | None  # The extents along n and k that share an fp8 scale, or None for MXFP4.
+    scale_type: torch.dtype  # in the checkpoint
+
+
+class Quantized(private.ConversionHook, nn.Module):
+    """What a layer gains when some of its weights are quantized. ``formats`` has an entry for each of those."""
+
+    formats: dict[str, Format]
+
+    def operand(self, name: str, is_transposed: bool = False) -> FactorLike:
+        """A weight as [..., k, n]. An fp8 weight is stored that way if ``is_transposed``, and MXFP4 never is."""
+        stored = self.formats[name]
+        codes, scales = getattr(self, stored.codes), getattr(self, stored.scales)
+        if stored.block is None:
+            return codes, scales, mxfp4.NAME
+        block = (1,) * (codes.ndim - 2) + stored.block[::-1]
+        return (codes, scales, block) if is_transposed else (codes.mT, scales.mT, block)
+
+    def tokens(self, x: Tensor, *others: Tensor | None) -> FactorLike:
+        """``x`` [t, k], in fp8 if this is a prefill with fp8 weights and neither it nor ``others`` need a gradient."""
+        # A checkpointed layer in training runs first without gradients, and must give the same result again.
+        if x.shape[0] <= MOST_UNQUANTIZED_TOKENS or x.dtype is not torch.bfloat16 or self.training:
+            return x
+        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *others)):
+            return x
+        stored = next(iter(self.formats.values()))
+        if stored.block is None or stored.block[1] % _TOKEN_BLOCK[1]:  # No matrix unit takes such a product in fp8.
+            return x
+        return *quantize(x, getattr(self, stored.codes).dtype, block=_TOKEN_BLOCK), _TOKEN_BLOCK
+
+    def convert_tensor(self, convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Let codes and scales move between devices, but keep their types."""
+        if any(tensor is getattr(self, name) for each in self.formats.values() for name in (each.codes, each.scales)):
+            probe = convert(tensor.new_empty(0))
+            if probe.dtype is not tensor.dtype:
+                return tensor.to(probe.device)
+        return convert(tensor)
+
+
+class QuantizedLinear(Quantized, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        x = self.tokens(input.reshape(-1, self.in_features), self.bias)
+        return matmul(x, self.operand("weight"), bias=self.bias).view(*input.shape[:-1], self.out_features)
+
+
+class QuantizedExperts(Quantized):
+    """A base to put before a model's own class of experts, which keeps its gate and its other parameters."""
+
+    config: Any
+    is_transposed: bool
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (chosen := private.experts_implementation(self.config)) != "gpurt":
+            raise NotImplementedError(f"{chosen!r} cannot run experts that gpurt keeps quantized; load the model again")
+        return super().forward(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickle cannot find a derived class by its name, so it is given the model's own."""
+        return _new_experts, type(self).__bases__[1:], vars(self)
+
+
+def make_room(module: nn.Module, name: str, stored: Format, codes: Tensor, scales: Tensor) -> None:
+    """Give a linear layer or a module of experts these parameters in place of its weight ``name``."""
+    if not isinstance(module, Quantized):
+        base: type = type(module)
+        module.__class__ = QuantizedLinear if base is nn.Linear else _experts_class(base)
+        assert isinstance(module, Quantized)
+        module.formats = {}
+    module.formats[name] = stored
+    placeholder = getattr(module, name).detach()
+    delattr(module, name)
+    if stored.codes != name:  # The model's initializer still looks for the weight. This one is on the meta device.
+        setattr(module, name, placeholder)
+    module.register_parameter(stored.codes, nn.Parameter(codes, requires_grad=False))
+    module.register_parameter(stored.scales, nn.Parameter(scales, requires_grad=False))
+
+
+def quantized_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, Format]]:
+    """The format of each quantized weight, after the name of its module and that module."""
+    for path, module in model.named_modules():
+        if isinstance(module, Quantized):
+            yield from ((path, module, stored) for stored in module.formats.values())
+
+
+@functools.cache
+def _experts_class(base: type) -> type[Any]:
+    return type(f"Quantized{base.__name__}", (QuantizedExperts, base), {})
+
+
+def _new_experts(base: type) -> Any:
+    return object.__new__(_experts_class(base))

@@ -1,0 +1,327 @@
+"""fp8 and MXFP4 checkpoints, loaded by transformers as a user would."""
+
+import copy
+import gc
+import json
+import pickle
+import re
+import runpy
+import shutil
+import sys
+
+import pytest
+from pytorch import checkpoint_files as files
+from pytorch.checkpoint_files import transformers
+from support import ROOT
+from tensors import assert_near, names, recorded_ops, torch
+
+import gpurt as rt
+import gpurt.torch as ops
+from gpurt.torch.transformers import quantizer
+
+ops.register_transformers()
+
+every_model = pytest.mark.parametrize("kind", files.OPTIONS)
+both_formats = pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+SHORT, LONG = (2, 6), (6, 50)  # The tokens of a long batch are quantized.
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    """Each kind's folder, and its dequantized model. Qwen's scales are bfloat16, as in some of its releases."""
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in files.OPTIONS}
+    types = {"qwen3_moe": torch.bfloat16}
+    return {kind: (path, files.write(path, kind, types.get(kind, torch.float32))) for kind, path in folders.items()}
+
+
+@pytest.fixture
+def qwen_copy(checkpoints, tmp_path):
+    return shutil.copytree(checkpoints["qwen3_moe"][0], tmp_path / "copy")
+
+
+def load(folder, device_map=None, experts="gpurt", **options):
+    options["use_kernels"] = False  # transformers 5.27 would download kernels for its norms.
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation=experts, device_map=device_map, output_loading_info=True, **options
+    )
+    assert not any(report.values())
+    return model
+
+
+@torch.no_grad()
+def assert_same_logits(model, reference, device="cpu", shape=SHORT, tolerance=0.02):
+    tokens = torch.randint(64, shape)
+    assert_near(model(tokens.to(device), use_cache=False).logits, reference(tokens).logits, tolerance)
+
+
+def assert_same_files(folder, original, was_fnuz=False):
+    got, expected = files.read_tensors(folder), files.read_tensors(original)
+    assert got.keys() == expected.keys()
+    for key, tensor in expected.items():
+        if key.endswith("mlp.gate.weight"):  # transformers 5.27 widens DeepSeek's router.
+            tensor = tensor.to(got[key].dtype)
+        assert (got[key].dtype, got[key].shape) == (tensor.dtype, tensor.shape), key
+        if was_fnuz and tensor.dtype is torch.float8_e4m3fn:
+            tensor = (tensor.float() + 0.0).to(tensor.dtype)  # fnuz has no negative zero.
+        assert torch.equal(got[key].view(torch.uint8), tensor.view(torch.uint8)), key
+
+
+def has_fnuz(device):
+    return "float8_e4m3fnuz" in rt.asarray(torch.ones(1, device=device)).device.info.fp8_types
+
+
+def nbytes(tensors):
+    return sum(each.nbytes for each in tensors)
+
+
+@every_model
+def test_the_logits_are_those_of_the_dequantized_model(checkpoints, torch_device, kind):
+    folder, reference = checkpoints[kind]
+    model = load(folder, torch_device)
+    assert nbytes(model.parameters()) < 1.01 * nbytes(files.read_tensors(folder).values())
+    assert_same_logits(model, reference, torch_device)
+    assert_same_logits(model, reference, torch_device, LONG, 0.02 if kind == "gpt_oss" else 0.08)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mode", "is_quantized"),
+    [(LONG, "inference", True), ((64, 1), "inference", False), (LONG, "gradients", False), (LONG, "training", False)],
+)
+def test_only_a_prefill_without_gradients_quantizes_its_tokens(checkpoints, shape, mode, is_quantized):
+    model = load(checkpoints["qwen3_moe"][0]).train(mode == "training")
+    with torch.set_grad_enabled(mode == "gradients"), recorded_ops() as calls:
+        model(torch.randint(64, shape))
+    assert names(calls) - {"quantize"} == {"moe", "matmul"}
+    products = calls[torch.ops.gpurt.moe.default] + calls[torch.ops.gpurt.matmul.default]
+    assert {x.dtype for x, *_ in products} == {torch.float8_e4m3fn if is_quantized else torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden_act": "tanh"},  # moe lacks it, so the experts are two ragged dots.
+        {"scale_type": torch.float8_e8m0fnu},
+        {"scale_type": torch.float16},
+    ],
+)
+def test_other_activations_and_scales(tmp_path, torch_device, options):
+    reference = files.write(tmp_path / "original", "qwen3_moe", **options)
+    model = load(tmp_path / "original", torch_device)
+    assert_same_logits(model, reference, torch_device)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_files(tmp_path / "saved", tmp_path / "original", has_fnuz(torch_device))
+
+
+@both_formats
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation(checkpoints, torch_device, kind, cache):
+    folder, reference = checkpoints[kind]
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
+    prompt = torch.randint(3, 64, SHORT, device=torch_device)
+    out = load(folder, torch_device).generate(prompt, output_logits=True, return_dict_in_generate=True, **options)
+    assert_near(torch.stack(out.logits, 1), reference(out.sequences.cpu()).logits[:, -5:-1], 0.02)
+
+
+@both_formats
+def test_a_model_compiles_whole(checkpoints, torch_device, kind):
+    folder, reference = checkpoints[kind]
+    compiled = torch.compile(load(folder, torch_device), fullgraph=True, backend="aot_eager")
+    assert_same_logits(compiled, reference, torch_device, LONG, 0.02 if kind == "gpt_oss" else 0.08)
+
+
+@both_formats
+@pytest.mark.parametrize("shape", [(2, 1), LONG])
+@torch.no_grad()
+def test_a_cuda_graph_replays_on_new_tokens(checkpoints, torch_gpu, kind, shape):
+    folder, reference = checkpoints[kind]
+    model, tokens = load(folder, torch_gpu), torch.randint(64, shape, device=torch_gpu)
+    # Given the masks, transformers has no reason to look at a tensor from the host.
+    future = torch.full((shape[1], shape[1]), -1e4, dtype=torch.bfloat16, device=torch_gpu).triu(1)[None, None]
+    window = future + future.mT.tril(-files.OPTIONS["gpt_oss"]["sliding_window"])
+    mask = {"full_attention": future, "sliding_attention": window} if kind == "gpt_oss" else future
+    with torch.cuda.device(torch_gpu):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            model(tokens, attention_mask=mask, use_cache=False)
+        with torch.cuda.graph(graph, stream=stream):
+            logits = model(tokens, attention_mask=mask, use_cache=False).logits
+        tokens.copy_(torch.randint(64, shape))
+        graph.replay()
+    assert_near(logits, reference(tokens.cpu()).logits, 0.08 if (kind, shape) == ("qwen3_moe", LONG) else 0.02)
+
+
+@both_formats
+def test_loading_never_holds_a_layer_of_experts_in_16_bits(tmp_path, torch_gpu, kind):
+    experts = {"num_experts" if kind == "qwen3_moe" else "num_local_experts": 16}
+    reference = files.write(tmp_path, kind, num_hidden_layers=3, **experts)
+    one_layer = 2 * sum(each.numel() for each in reference.model.layers[0].mlp.experts.parameters())
+    gc.collect()
+    torch.cuda.synchronize(torch_gpu)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(torch_gpu)
+    # These count the bytes that were asked for, which the allocator's rounding would swamp in so small a model.
+    before = torch.cuda.memory_stats(torch_gpu).get("requested_bytes.all.current", 0)
+    model = load(tmp_path, torch_gpu)
+    peak = torch.cuda.memory_stats(torch_gpu)["requested_bytes.all.peak"] - before
+    assert {each.device for each in model.parameters()} == {torch_gpu}
+    assert peak < nbytes(files.read_tensors(tmp_path).values()) + one_layer
+
+
+@every_model
+def test_gradients_reach_the_layers_that_are_not_quantized(checkpoints, torch_device, kind):
+    (folder, reference), tokens = checkpoints[kind], torch.randint(64, SHORT)
+    model = load(folder, torch_device).train()
+    model(tokens.to(torch_device), labels=tokens.to(torch_device)).loss.backward()
+    (expected,) = torch.autograd.grad(reference(tokens, labels=tokens).loss, reference.model.embed_tokens.weight)
+    assert_near(model.model.embed_tokens.weight.grad, expected, 0.04)
+    assert model.hf_quantizer.is_trainable  # Trainer asks.
+
+
+@every_model
+def test_saving_writes_the_original_bytes(checkpoints, torch_device, tmp_path, kind):
+    folder, reference = checkpoints[kind]
+    load(folder, torch_device).save_pretrained(tmp_path, max_shard_size="300KB")
+    assert_same_files(tmp_path, folder, has_fnuz(torch_device))
+    assert_same_logits(load(tmp_path), reference)
+
+
+def test_where_fnuz_is_native_the_weights_convert_once(checkpoints, torch_device, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantizer, "_prefers_fnuz", lambda device: True)
+    folder, reference = checkpoints["qwen3_moe"]
+    model = load(folder, torch_device)
+    assert {each.dtype for each in model.parameters() if each.itemsize == 1} == {torch.float8_e4m3fnuz}
+    assert_same_logits(model, reference, torch_device)
+    assert_same_logits(model, reference, torch_device, LONG, 0.08)
+    model.save_pretrained(tmp_path)
+    assert_same_files(tmp_path, folder, was_fnuz=True)
+
+
+@both_formats
+def test_a_cast_moves_codes_and_scales_but_keeps_their_types(checkpoints, torch_device, kind):
+    folder, reference = checkpoints[kind]
+    model = load(folder)
+    before = {key: each.clone() for key, each in model.named_parameters() if not each.requires_grad}
+    model.to(torch_device, torch.float16)
+    assert before
+    for key, tensor in before.items():
+        assert torch.equal(model.get_parameter(key).cpu().view(torch.uint8), tensor.view(torch.uint8)), key
+    assert model.dtype is torch.float16
+    assert_same_logits(model, reference, torch_device)
+
+
+@both_formats
+def test_copies_and_pickles_stay_quantized(checkpoints, kind):
+    folder, reference = checkpoints[kind]
+    assert_same_logits(copy.deepcopy(model := load(folder)), reference)
+    mlp = model.model.layers[0].mlp
+    assert type(pickle.loads(pickle.dumps(mlp.to("meta"))).experts) is type(mlp.experts)
+
+
+@both_formats
+def test_a_layer_may_be_offloaded(checkpoints, torch_device, tmp_path, kind):
+    folder, reference = checkpoints[kind]
+    kept = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+    places = dict.fromkeys(kept, torch_device.index if torch_device.type == "cuda" else "cpu")
+    model = load(folder, places | {"model.layers.1": "disk"}, offload_folder=tmp_path)
+    assert_same_logits(model, reference, torch_device)
+
+
+@both_formats
+def test_dequantize_is_honoured(checkpoints, kind):
+    folder, reference = checkpoints[kind]
+    config = transformers.Mxfp4Config if kind == "gpt_oss" else transformers.FineGrainedFP8Config
+    model = load(folder, quantization_config=config(dequantize=True))
+    assert all(each.itemsize > 1 for each in model.parameters())
+    with recorded_ops() as calls:
+        assert_same_logits(model, reference)
+    assert names(calls) == {"moe"}
+
+
+@pytest.mark.parametrize("experts", [None, "eager"])
+def test_other_experts_are_left_to_transformers(checkpoints, monkeypatch, experts):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Without a GPU, transformers dequantizes fp8.
+    assert all(each.itemsize > 1 for each in load(checkpoints["qwen3_moe"][0], experts=experts).parameters())
+
+
+def test_quantized_experts_cannot_be_switched(checkpoints):
+    model = load(checkpoints["qwen3_moe"][0])
+    model.set_experts_implementation("eager")
+    with pytest.raises(NotImplementedError, match="'eager' cannot run experts that gpurt keeps quantized"):
+        model(torch.randint(64, SHORT))
+
+
+def test_the_fp8_experts_of_transformers_cannot_be_switched_to_gpurt(checkpoints):
+    model = copy.deepcopy(checkpoints["qwen3_moe"][1])
+    transformers.integrations.replace_with_fp8_linear(model, quantization_config=transformers.FineGrainedFP8Config())
+    model.set_experts_implementation("gpurt")
+    with pytest.raises(NotImplementedError, match="pass it to from_pretrained"):
+        model.model.layers[0].mlp.experts(torch.ones(1, 256), torch.zeros(1, 4, dtype=torch.int64), torch.ones(1, 4))
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
+        ({"quantization_config": {"quant_method": "unheard-of"}}, "unheard-of"),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization_config": files.FP8 | {"activation_scheme": "static"}}, 'activation_scheme="static"'),
+        ({"quantization_config": files.FP8 | {"weight_block_size": None}}, "weight_block_size=None"),
+        ({"expert_dtype": "fp4"}, 'expert_dtype="fp4"'),
+    ],
+)
+def test_other_quantizations_are_refused_by_name(qwen_copy, changes, name):
+    files.change_config(qwen_copy, **changes)
+    with pytest.raises(NotImplementedError, match=name):
+        load(qwen_copy)
+
+
+def test_scales_that_do_not_fit_the_block_size_are_named(qwen_copy):
+    files.change_config(qwen_copy, quantization_config=files.FP8 | {"weight_block_size": [64, 64]})
+    with pytest.raises(ValueError, match=r"q_proj.weight is \[64, 256\], .* its scales cannot be \[1, 2\]"):
+        load(qwen_copy)
+
+
+def test_a_block_that_would_span_the_gate_and_the_up_projection_is_refused(tmp_path):
+    files.write(tmp_path, "qwen3_moe", moe_intermediate_size=224)  # Joined, the scales would have the right shape.
+    with pytest.raises(NotImplementedError, match="224 rows are not whole blocks of 128"):
+        load(tmp_path)
+
+
+def test_quantizing_while_loading_is_refused(qwen_copy):
+    config = json.loads((qwen_copy / "config.json").read_text())
+    del config["quantization_config"]
+    (qwen_copy / "config.json").write_text(json.dumps(config))
+    with pytest.raises(NotImplementedError, match="quantizing to fp8 while loading"):
+        load(qwen_copy, quantization_config=transformers.FineGrainedFP8Config())
+
+
+@pytest.mark.parametrize(
+    ("key", "dtype", "message"),
+    [
+        ("model.layers.1.mlp.experts.2.up_proj.weight_scale_inv", None, "lacks its scales, .*2.up_proj"),
+        ("model.layers.1.self_attn.o_proj.weight", torch.float8_e5m2, "fp8 in F8_E5M2"),
+        ("model.embed_tokens.weight", torch.float8_e4m3fn, "a quantized Embedding"),
+    ],
+)
+def test_a_tensor_that_would_be_misread_is_named(qwen_copy, key, dtype, message):
+    tensors = files.read_tensors(qwen_copy)
+    tensor = tensors.pop(key)
+    files.write_tensors(qwen_copy, tensors | ({key: tensor.to(dtype)} if dtype else {}))
+    with pytest.raises((NotImplementedError, ValueError), match=message):
+        load(qwen_copy)
+
+
+def test_the_example_prints_tokens_a_second(qwen_copy, monkeypatch, capsys):
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(64)}, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(qwen_copy)
+    monkeypatch.setattr(sys, "argv", ["generate.py", str(qwen_copy), "--prompt", "w5 w6", "--tokens", "3"])
+    runpy.run_path(str(ROOT / "examples" / "generate.py"), run_name="__main__")
+    out = capsys.readouterr().out
+    assert re.match(r"w5 w6( w\d+){3}\n", out)
+    assert re.search(r"3 tokens in [\d.]+ s: [\d.]+ tokens a second", out)
