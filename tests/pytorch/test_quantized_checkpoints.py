@@ -298,6 +298,13 @@ def test_quantizing_while_loading_is_refused(qwen_copy):
         load(qwen_copy, quantization_config=transformers.FineGrainedFP8Config())
 
 
+def test_quantizing_only_the_linear_layers_while_loading_is_left_to_transformers():
+    from gpurt.torch.transformers import quantizer
+
+    config, requested = transformers.Qwen3MoeConfig(experts_implementation="gpurt"), {"load_in_4bit": True}
+    assert quantizer.taking_over(lambda *given: given)(config, requested, None) == (config, requested, None)
+
+
 @pytest.mark.parametrize(
     ("key", "dtype", "message"),
     [

@@ -16,6 +16,8 @@ from gpurt.torch.transformers import checkpoints, stacking
 from gpurt.torch.transformers.checkpoints import unsupported
 from gpurt.torch.transformers.quantized import quantized_weights
 
+_METHODS = "fp8", "mxfp4"
+
 
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     """Loads codes and scales as they are stored. transformers calls the first three methods in this order."""
@@ -68,7 +70,9 @@ def taking_over(choose: Callable[..., Any]) -> Callable[..., Any]:
         configs = config, config.get_text_config(decoder=True)
         stored = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
         is_ours = "gpurt" in map(private.experts_implementation, configs)
-        if not is_ours or not (stored or requested) or _setting(requested or stored, "dequantize"):
+        # bitsandbytes and its like quantize only linear layers as they load, and leave the experts to gpurt.
+        is_on_load = requested and not stored and _method(requested) not in _METHODS
+        if not is_ours or not (stored or requested) or is_on_load or _setting(requested or stored, "dequantize"):
             return choose(config, requested, device_map, *args, **kwargs)
         _check(config, stored, requested)
         config.quantization_config = AutoHfQuantizer.merge_quantization_configs(stored, requested)
@@ -82,12 +86,14 @@ def refuse_late_switch(*args: Any, **kwargs: Any) -> None:
     raise unsupported("fp8 experts that transformers loaded for its own kernels; pass it to from_pretrained")
 
 
+def _method(quantization: Any) -> Any:
+    if _setting(quantization, "load_in_4bit") or _setting(quantization, "load_in_8bit"):  # Old ones name no method.
+        return "bitsandbytes"
+    return getattr(method := _setting(quantization, "quant_method"), "value", method)
+
+
 def _check(config: Any, stored: Any, requested: Any) -> None:
-    given = stored or requested
-    is_bitsandbytes = _setting(given, "load_in_4bit") or _setting(given, "load_in_8bit")  # Old ones name no method.
-    method = "bitsandbytes" if is_bitsandbytes else _setting(given, "quant_method")
-    method = getattr(method, "value", method)
-    if method not in ("fp8", "mxfp4"):
+    if (method := _method(stored or requested)) not in _METHODS:
         raise unsupported(f"{method} quantization; it loads fp8 and mxfp4")
     if not stored:
         raise unsupported(f"quantizing to {method} while loading; it loads checkpoints that are already quantized")
