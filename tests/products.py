@@ -1,4 +1,4 @@
-"""Float64 references for fp8 values and for matmul, which share nothing with gpurt's."""
+"""Float64 references for quantized values and for matmul, which share nothing with gpurt's."""
 
 import ml_dtypes
 import numpy as np
@@ -11,10 +11,29 @@ def exact(operand):
     if not isinstance(operand, rt.Scaled):
         values = np.asarray(operand)
         return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+    if operand.dtype == ml_dtypes.float4_e2m1fn:
+        return _mxfp4_values(operand)
     scale = exact(operand.scale)
     for axis, extent in enumerate(operand.block or ()):
         scale = scale.repeat(extent, axis).take(range(operand.shape[axis]), axis)
     return exact(operand.data) * scale
+
+
+def _mxfp4_values(operand):
+    axis = operand.block.index(32)
+    packed, scales = (np.moveaxis(np.asarray(each).view(np.uint8), axis, -1) for each in (operand.data, operand.scale))
+    codes = np.stack([packed % 16, packed // 16], -1).reshape(*packed.shape[:-1], 2 * packed.shape[-1])
+    exponent, half = codes // 2 % 4, codes % 2 / 2
+    magnitudes = np.where(exponent, (1 + half) * 2.0 ** (exponent - 1.0), half)
+    factors = np.where(scales == 255, np.nan, 2.0 ** (scales - 127.0)).repeat(32, -1)
+    return np.moveaxis(np.where(codes < 8, magnitudes, -magnitudes) * factors, -1, axis)
+
+
+def mxfp4(device, shape, seed=0, scales=(123, 127)):
+    """Random codes as a checkpoint stores them, [..., n, k], with scales in that range."""
+    rng, grid = np.random.default_rng(seed), (*shape[:-1], shape[-1] // 32)
+    parts = rng.integers(0, 256, (*grid, 16), np.uint8), rng.integers(*scales, grid, np.uint8)
+    return rt.Scaled.mxfp4(*(rt.asarray(each, device=device) for each in parts))
 
 
 def scaled(device, shape, dtype, block, seed=0):

@@ -14,8 +14,8 @@ from gpurt.runtime import Device, Queue, Tma, View
 ARCH = "sm_90a"
 WIDE_TYPES = (dtypes.BFLOAT16, dtypes.FLOAT16)
 THREADS = 384
-COLUMNS = 128  # of a block's tile
-BOX_BYTES = 128  # the width of every box
+COLUMNS = 128  # of a block's usual tile
+BOX_BYTES = 128  # the width of a box, unless it holds quantized weights
 
 
 class Tiling(NamedTuple):
@@ -27,20 +27,23 @@ class Tiling(NamedTuple):
     band: int = 12
     subtile_bytes: int = 8 << 10  # of the epilogue
     row_unit: int = 16  # the unit in which a group is divided among its tiles
+    columns: int = COLUMNS
+    depth: int = 64  # the k of a stage
 
-    def defines(self, out_type: DType, more_stage_bytes: int = 0) -> dict[str, int]:
-        stage = (COLUMNS + self.rows) * BOX_BYTES + more_stage_bytes
+    def defines(self, out_type: DType, stage_bytes: int | None = None) -> dict[str, int]:
+        """By default a stage holds 16-bit operands, and nothing else."""
+        stage = stage_bytes or 2 * (self.columns + self.rows) * self.depth
         barriers = 2048  # Little of it is used, but boxes are aligned to 1024.
         held = self.held if out_type in WIDE_TYPES else 0  # float32 would take twice the registers.
         return self._asdict() | {"held": held, "shared_bytes": self.stages * stage + 4 * self.subtile_bytes + barriers}
 
     def blocks(self, device: Device, row_tiles: int, columns: int) -> int:
-        tiles = row_tiles * ceil_div(columns, COLUMNS * self.cluster)
+        tiles = row_tiles * ceil_div(columns, self.columns * self.cluster)
         return self.cluster * symbols.minimum(device.info.multiprocessors // self.cluster, tiles)
 
     def describe(self, blocks: int) -> str:
         return (
-            f"wgmma and TMA, tiles of up to {self.rows} x {COLUMNS} in {self.stages} stages, "
+            f"wgmma and TMA, tiles of up to {self.rows} x {self.columns} in {self.stages} stages, "
             f"{blocks} persistent blocks in clusters of {self.cluster}"
         )
 

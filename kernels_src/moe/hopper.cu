@@ -1,19 +1,22 @@
-// A layer's first product on Hopper: a ragged dot that gathers its tokens and applies the activation.
-// TMA cannot gather, so the helper warps copy the tokens, and each block copies its own.
-#include "moe/activation.cuh"
-#include "ragged_dot/hopper.cuh"
+// A layer's first product on Hopper, of 16-bit tokens: a ragged dot that gathers them and applies the activation.
+#include "moe/gather.cuh"
 
-using Activation = ExpertActivation<Expert::GPURT_ACTIVATION>;
-using GatherPipeline = Pipeline<Stage, kStages, kCluster, kHelperThreads>;
+#if GPURT_SCALE_WORDS
+#include "ragged_dot/hopper_widening.cuh"
+using GatherStage = WideningStage;
+#else
+#include "gpurt/scales.cuh"
+using GatherStage = Stage;
+using WeightScales = Scales;  // There are none.
+struct WeightScaleCopier {
+  GPURT_INLINE WeightScaleCopier(const Problem&, const WeightScales&, int, WeightColumns) {}
+  GPURT_INLINE void copy(Stage&, int) {}
+};
+#endif
+
 using PlainSink = OutputSink<ResultSubtile, View::windows>;
-using Shared = Block<GatherPipeline, Tile, PlainSink::Subtiles>;
+using Shared = Block<Pipeline<GatherStage, kStages, kCluster, kHelperThreads>, Tile, PlainSink::Subtiles>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
-
-constexpr bool kInHalves = Activation::kGated && !Activation::kInterleaved;
-
-// With kInHalves, one warpgroup computes a tile's gate columns, and the other its up columns.
-GPURT_INLINE int first_input(Tile tile) { return first_column(tile) / (kInHalves ? 2 : 1); }
-GPURT_INLINE int input_gap(const Problem& problem) { return kInHalves ? problem.n / 2 : kWgmmaM; }
 
 // The sink of a gated activation. Both warpgroups write their subtiles, and then share the work of gating them.
 struct GateSink {
@@ -49,58 +52,21 @@ struct GateSink {
   GPURT_INLINE void drain() {}
 };
 
-struct Tokens {
-  const Chunk<Lhs>* x;
-  const int* of_slot;
-  u64 row_chunks;  // from one row of x to the next
-};
-
-// Eight threads copy a row of a stage. Rows past the tile's end repeat its last.
-GPURT_INLINE void gather_tokens(Shared& block, const Problem& problem, const Tokens& tokens) {
-  constexpr int kRowStep = kHelperThreads / 8, kEach = ceil_div(kRows, kRowStep);
-  GatherPipeline::Producer producer{block.pipeline};
-  u32 first_row = helper_thread() / 8, chunk = threadIdx.x % 8;
-  u32 offsets[2];  // into a box; the swizzle repeats after every two row steps
-  for (int i = 0; i < 2; ++i) offsets[i] = opaque(Box<kRows>::offset(first_row + i * kRowStep, chunk));
-
-  block.for_each_tile([&](Tile tile) GPURT_INLINED {
-    u32 starts[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      starts[i] = opaque(tokens.of_slot[tile.row + smaller<u32>(first_row + i * kRowStep, tile.rows - 1)] *
-                         u32(tokens.row_chunks));
-    }
-#pragma unroll 1
-    for (int step = 0; step < problem.steps(); ++step) {
-      u64 x = opaque(u64(tokens.x + step * 8 + chunk));
-      u32 bytes = opaque((step * 8 + chunk) * kPerChunk<Lhs> < problem.k ? kChunkBytes : 0u);
-      producer.fill([&](auto& stage, Barrier& full) {
-        u32 box = shared_address(&stage.b);
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          if (i % 6 == 2 && i * kRowStep >= tile.rows) break;
-          if ((i + 1) * kRowStep > kRows && first_row + i * kRowStep >= kRows) break;
-          u32 to = box + offsets[i % 2] + i / 2 * 2 * kRowStep * kSwizzleBytes;
-          asm volatile("{ .reg .b64 from; .reg .pred absent; mad.wide.u32 from, %2, 16, %1;"
-                       " setp.eq.u32 absent, %3, 0;\n"
-                       "cp.async.cg.shared.global.L2::256B [%0], [from], 16, absent; }"
-                       :: "r"(to), "l"(x), "r"(starts[i]), "r"(bytes) : "memory");
-        }
-        full.arrive_after_copies();
-      });
-    }
-  });
-}
-
 GPURT_PERSISTENT(kCluster)
 ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ TensorMap rhs,
-           const __grid_constant__ TensorMap windows, const __grid_constant__ Problem problem) {
+           const __grid_constant__ TensorMap windows, const __grid_constant__ Problem problem,
+           const __grid_constant__ WeightScales scales) {
   Shared& block = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(rhs);
 
   auto produce = [&] {
-    block.produce(problem.schedule(), *problem.tile_counter, [&](Tile tile) {
-      return WeightLoader{problem, rhs, tile.group, first_input(tile), input_gap(problem)};
+    block.produce(problem.schedule(), *problem.tile_counter,
+                  [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, input_columns(problem, tile)}; });
+  };
+  auto help = [&] {
+    block.help(problem.steps(), [&](Tile tile) {
+      WeightScaleCopier of_scales(problem, scales, tile.group, input_columns(problem, tile));
+      return TokenCopier(problem, tokens, tile, of_scales);
     });
   };
   auto consume = [&](auto consumer) GPURT_INLINED {
@@ -108,9 +74,14 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
     Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, windows, consumer.warpgroup});
     Accumulator acc = {};
     block.for_each_tile([&](Tile tile) GPURT_INLINED {
-      int input = first_input(tile) + consumer.warpgroup * input_gap(problem);
+      WeightColumns columns = input_columns(problem, tile);
+      int input = columns.first + consumer.warpgroup * columns.gap;
       Biases biases(problem, tile.group, input);
+#if GPURT_SCALE_WORDS
+      multiply_widening(consumer, acc, problem, scales, tile, columns, [&] { epilogue.advance(); });
+#else
       multiply<Lhs, kRhsMajor, Major::k>(consumer, acc, {problem.steps(), tile.rows}, [&] { epilogue.advance(); });
+#endif
       OutputTile out_tile{0, tile.row, tile.rows, Activation::kGated ? first_column(tile) / 2 : input};
       epilogue.store(out_tile, acc, [&](float sum, int i) {
         return Activation::kGated ? biases(sum, i) : Activation::of(biases(sum, i), 1).value;
@@ -118,5 +89,5 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
     });
     epilogue.drain();
   };
-  block.run<216>(produce, [&] { gather_tokens(block, problem, tokens); }, consume);
+  block.run<216>(produce, help, consume);
 }

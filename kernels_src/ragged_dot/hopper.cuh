@@ -20,11 +20,17 @@ using Bias = GPURT_BIAS;
 using ResultSubtile = Subtile<Out, GPURT_SUBTILE_BYTES>;
 constexpr Major kRhsMajor = Major::GPURT_RHS_MAJOR;
 constexpr int kRows = GPURT_ROWS, kStages = GPURT_STAGES, kCluster = GPURT_CLUSTER;
+#ifdef GPURT_ACTIVATION
+constexpr bool kGathers = true;  // Threads then write the tokens, so wgmma needs a proxy fence to see them.
+#else
+constexpr bool kGathers = false;
+#endif
 constexpr int kLoadRows = GPURT_LOAD_ROWS;  // tokens per TMA box
-constexpr int kColumns = kConsumers * kWgmmaM, kDepth = kStageDepth<Rhs>;
+constexpr int kColumns = GPURT_COLUMNS, kDepth = GPURT_DEPTH;  // of a tile, and the k of a stage
+constexpr int kWeightBoxes = kColumns / kWgmmaM, kWeightBytes = GPURT_PACKED ? kDepth / 2 : kDepth * sizeof(Rhs);
 constexpr int kTokenBoxes = kDepth / kStageDepth<Lhs>;  // along k, where the tokens are wider than the weights
 
-using Stage = Operands<kTokenBoxes * kRows>;
+using Stage = Operands<kTokenBoxes * kRows, kWeightBoxes, kWeightBytes>;
 
 struct Problem {
   GroupSizes sizes;
@@ -49,18 +55,28 @@ struct Problem {
 
 GPURT_INLINE int first_column(Tile tile) { return (tile.column_block * kCluster + blockIdx.x % kCluster) * kColumns; }
 
-// Loads the weights. The second warpgroup's columns start `gap` columns after the first's.
+// The columns of the weights that a tile takes. Its later boxes start `gap` columns after its first.
+struct WeightColumns {
+  static constexpr int kEarly = ceil_div(kWeightBoxes, 2) * kWgmmaM;
+
+  int first, gap;
+
+  static GPURT_INLINE WeightColumns of(Tile tile) { return {first_column(tile), kEarly}; }
+  GPURT_INLINE int at(int index) const { return first + (index < kEarly ? index : gap + index - kEarly); }
+};
+
 struct WeightLoader {
   const Problem& problem;
   const TensorMap& rhs;
-  int group, column, gap;
+  int group;
+  WeightColumns columns;
 
   GPURT_INLINE int steps() const { return problem.steps(); }
-  GPURT_INLINE int bytes() const { return kColumns * kSwizzleBytes; }
+  GPURT_INLINE int bytes() const { return kColumns * kWeightBytes; }
   GPURT_INLINE void load(Stage& stage, int step, Barrier& full) const {
 #pragma unroll
-    for (int i = 0; i < kConsumers; ++i) {
-      int k = step * kDepth, n = column + i * gap;
+    for (int i = 0; i < kWeightBoxes; ++i) {
+      int k = step * (kWeightBytes / sizeof(Rhs)), n = columns.at(i * kWgmmaM);
       tma_load(&stage.a[i], rhs, kRhsMajor == Major::k ? TmaCoord{k, n, group} : TmaCoord{n, k, group}, full);
     }
   }
@@ -72,7 +88,7 @@ struct TileLoader : WeightLoader {
   Tile tile;
 
   GPURT_INLINE TileLoader(const Problem& problem, const TensorMap& lhs, const TensorMap& rhs, Tile tile)
-      : WeightLoader{problem, rhs, tile.group, first_column(tile), kWgmmaM}, lhs(lhs), tile(tile) {}
+      : WeightLoader{problem, rhs, tile.group, WeightColumns::of(tile)}, lhs(lhs), tile(tile) {}
 
   GPURT_INLINE int bytes() const {
     return WeightLoader::bytes() + ceil_div(tile.rows, kLoadRows) * kLoadRows * kDepth * sizeof(Lhs);

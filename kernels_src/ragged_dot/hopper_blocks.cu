@@ -1,44 +1,5 @@
 // Ragged dot on Hopper, for fp8 whose scales vary along k, in tall groups.
-//
-// With the tokens on wgmma's N side, each thread would read a scale for every second accumulator value of every stage,
-// and shared memory would be the bottleneck. So here they are on the M side, where a thread needs two scales. That
-// rounds a group up to bands of 64 rows. The warpgroups take a tile's bands alternately, across all its columns.
-#include "ragged_dot/hopper_scales.cuh"
-
-constexpr int kBands = kRows / kWgmmaM / kConsumers, kBandAccs = kColumns / 2;  // per warpgroup, and per thread
-
-using WarpSubtile = Box<16>;
-using Shared = Block<ScalePipeline, Tile, WarpSubtile[kConsumers * 4]>;
-static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
-
-GPURT_INLINE int first_row(int warpgroup, int band) { return (band * kConsumers + warpgroup) * kWgmmaM; }
-
-template <int kUsedBands>
-GPURT_INLINE void multiply_bands(ScalePipeline::Consumer& consumer, Accumulator& total, int steps) {
-  Accumulator part = {};
-  consumer.wait();
-#pragma unroll 1
-  for (int left = steps - 1; left >= 0; --left) {
-    auto& stage = consumer.stage();
-    int slot = consumer.advance();
-    if (kUsedBands == 0) __syncwarp(), consumer.release(slot);
-    if (kUsedBands == 0 && left > 0) consumer.wait();
-#pragma unroll
-    for (int band = 0; band < kUsedBands; ++band) {
-      int row = first_row(consumer.warpgroup, band);
-      multiply_stage<Lhs, Rhs, kColumns>(part, Descriptor<Major::k>(stage.b.rows[row]), Descriptor<Major::k>(stage.a),
-                                         false);
-      auto scales = reinterpret_cast<Vector<float, 2>*>(stage.b_scales[row / 16])[threadIdx.x % kWarpgroupThreads / 4];
-      float factors[2] = {scales.items[0] * stage.a_scale, scales.items[1] * stage.a_scale};
-      if (band == kUsedBands - 1 && left > 0) consumer.wait();  // overlaps with the wgmmas in flight
-      wgmma_wait<0>();
-      fence_operands(part);
-      if (band == kUsedBands - 1) __syncwarp(), consumer.release(slot);
-#pragma unroll
-      for (int i = 0; i < kBandAccs; ++i) total.values[band * kBandAccs + i] += part.values[i] * factors[i / 2 % 2];
-    }
-  }
-}
+#include "ragged_dot/hopper_blocks.cuh"
 
 // Stores a warp's 16 rows of a band. 16-bit results are staged in its subtile, so that they leave as whole chunks.
 template <class Value>
@@ -61,20 +22,13 @@ GPURT_INLINE void store_band(WarpSubtile& subtile, Matrix<Out> out, bool in_chun
         stmatrix<false>(shared_address(subtile.chunk(lane % 16, chunk + lane / 16)), words);
       }
       __syncwarp();
-      int column = first + lane % 8 * kPerChunk<Out>;
-      auto chunk_in = [&](int row) { return *static_cast<Chunk<u32>*>(subtile.chunk(row, lane % 8)); };
       if (in_chunks) {
-        Chunk<u32> chunks[4] = {chunk_in(lane / 8), chunk_in(lane / 8 + 4), chunk_in(lane / 8 + 8),
-                                chunk_in(lane / 8 + 12)};
-        Out* to = out.data + lane / 8 * out.row_stride + column;
-#pragma unroll
-        for (int i = 0; i < 4; ++i, to += 4 * out.row_stride) {
-          if (lane / 8 + 4 * i < rows && column < columns) *reinterpret_cast<Chunk<u32>*>(to) = chunks[i];
-        }
+        store_chunks(subtile, out.from(0, first), rows, columns - first);
       } else {
+        int column = first + lane % 8 * kPerChunk<Out>;
 #pragma unroll 1
         for (int row = lane / 8; row < smaller(rows, 16); row += 4) {
-          store_chunk(out, row, column, bit_cast<Chunk<Out>>(chunk_in(row)), columns - column);
+          store_chunk(out, row, column, *static_cast<Chunk<Out>*>(subtile.chunk(row, lane % 8)), columns - column);
         }
       }
       __syncwarp();
@@ -94,20 +48,13 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
                   [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
   };
   auto help = [&] {
-    supply_scales(block, problem, scaling);
+    block.help(problem.steps(), [&](Tile tile) { return ScaleCopier(problem, scaling, tile, WeightColumns::of(tile)); });
     problem.clear_uncovered_rows();
   };
   auto consume = [&](auto consumer) GPURT_INLINED {
     block.for_each_tile([&](Tile tile) GPURT_INLINED {
-      static_assert(kBands == 2);
       Accumulator acc = {};
-      if (tile.rows > first_row(consumer.warpgroup, 1)) {
-        multiply_bands<2>(consumer, acc, problem.steps());
-      } else if (tile.rows > first_row(consumer.warpgroup, 0)) {
-        multiply_bands<1>(consumer, acc, problem.steps());
-      } else {
-        multiply_bands<0>(consumer, acc, problem.steps());
-      }
+      multiply_blocks(consumer, acc, {problem.steps(), tile.rows});
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         int row = first_row(consumer.warpgroup, band) + shuffle(warp_in_warpgroup(), 0) * 16;
@@ -125,5 +72,5 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
       __syncwarp();
     });
   };
-  block.run<224>(produce, help, consume);
+  block.run<232>(produce, help, consume);
 }

@@ -1,9 +1,10 @@
-"""Whole mixture-of-experts layers, against transformers' own experts."""
+"""Whole mixture-of-experts layers, against transformers' own experts, and quantized against bfloat16."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,26 @@ from method import Contestant, Suite, Track, distance, exact, lattice, torch
 
 import gpurt as rt
 
+E4M3 = "float8_e4m3fn"
 
-def error(x: Any, w_up: Any, w_down: Any, ids: Any, weights: Any, result: Any) -> float:
+
+def _swiglu(inputs: Any) -> Any:
+    gate, up = np.split(inputs, 2)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def _gpt_oss(inputs: Any) -> Any:
+    gate, up = np.minimum(inputs[::2], 7), np.clip(inputs[1::2], -7, 7)
+    return gate / (1 + np.exp(-1.702 * gate)) * (up + 1)
+
+
+def error(x: Any, w_up: Any, w_down: Any, ids: Any, weights: Any, result: Any, activate: Any = _swiglu) -> float:
     errors, columns = [], lattice(x.shape[1])
     for token in (0, len(x) - 1):
         expected = 0
         for expert, weight in zip(ids[token].numpy().tolist(), exact(weights, token), strict=True):
-            gate, up = np.split(exact(x, token) @ exact(w_up, expert), 2)
-            expected += weight * (gate / (1 + np.exp(-gate)) * up) @ exact(w_down, expert, slice(None), columns)
+            hidden = activate(exact(x, token) @ exact(w_up, expert))
+            expected += weight * hidden @ exact(w_down, expert, slice(None), columns)
         errors.append(distance(exact(rt.asarray(result), token, columns), expected))
     return max(errors)
 
@@ -60,4 +73,30 @@ def _forward(track: Track, **shape: Any) -> dict[str, Contestant]:
     return {name: Contestant(run, functools.partial(error, *operands)) for name, run in runs.items()}
 
 
-SUITES = {"moe": Suite("moe in bf16", "moe", _forward, [("gpurt", "transformers")], worst_error=1e-2)}
+def _in_a_graph(track: Track, call: Callable[[], Any]) -> Callable[[], Any]:
+    call()
+    with track.stream.capture() as graph:
+        result = call()
+    return lambda: graph.launch() or result
+
+
+def _quantized(track: Track, dtype: str, activation: str, **shape: Any) -> dict[str, Contestant]:
+    """The bfloat16 layer has the same values, as far as it can hold them."""
+    x, *weights, ids, shares = layer(track, **shape)
+    narrow = [rt.quantize(each.mT, dtype, block=(1, 128, 128) if dtype == E4M3 else None).mT for each in weights]
+    wide = [each.dequantize("bfloat16") for each in narrow]
+    moe = functools.partial(rt.moe, expert_ids=ids, weights=shares, activation=activation)
+    calls = {"quantized": lambda: moe(x, *narrow), "bf16": lambda: moe(x, *wide)}
+    if dtype == E4M3:
+        calls["x too"] = lambda: moe(rt.quantize(x, E4M3, block=(1, 128)), *narrow)
+    wrong = functools.partial(error, x, *wide, ids, shares, activate=_gpt_oss if activation == "gpt_oss" else _swiglu)
+    return {name: Contestant(_in_a_graph(track, call), lambda y: {"error": wrong(y)}) for name, call in calls.items()}
+
+
+_AGAINST_BF16 = [("quantized", "bf16"), ("x too", "bf16")]
+
+SUITES = {
+    "moe": Suite("moe in bf16", "moe", _forward, [("gpurt", "transformers")], worst_error=1e-2),
+    # Rounding x and the hidden layer to e4m3 gives an error near 0.05. The table shows each.
+    "moe-quantized": Suite("quantized moe in a graph", "quantized_moe", _quantized, _AGAINST_BF16, worst_error=0.08),
+}

@@ -20,7 +20,7 @@ class MoeImplementation(Implementation[MoeProblem, MoeOperands]):
     backward: Callable[[MoeProblem, MoeOperands, View, Mapping[str, View], Queue], None]  # from d_out to the gradients
 
 
-def _quantized_hidden(problem: MoeProblem) -> ScaledOutput | None:
+def quantized_hidden(problem: MoeProblem) -> ScaledOutput | None:
     """The hidden layer in fp8. Nothing is quantized unless the caller has quantized x."""
     if problem.x.data.dtype not in dtypes.FP8 or problem.w_down.data.dtype not in dtypes.FP8:
         return None
@@ -33,9 +33,10 @@ def products(problem: MoeProblem) -> tuple[RaggedProblem, RaggedProblem]:
     x, pairs = problem.x, problem.pairs
     tokens = FactorSpec(Spec.padded((pairs, x.data.shape[1]), x.data.dtype))
     if x.scales:
-        tokens = FactorSpec(tokens.data, Spec.padded((pairs, x.scales.shape[1]), x.scales.dtype), (1, x.extents[1]))
+        scales = Spec.dense((pairs, x.scales.shape[1]), x.scales.dtype, (1, 0))
+        tokens = FactorSpec(tokens.data, scales, (1, x.extents[1]))
     hidden = FactorSpec(Spec.padded((pairs, problem.width), problem.dtype))
-    if quantized := _quantized_hidden(problem):
+    if quantized := quantized_hidden(problem):
         hidden = FactorSpec(quantized.data.spec, quantized.parts[1].spec, (1, BLOCK))
     common = problem.experts, problem.dtype, problem.dtype, problem.tf32
     up = RaggedProblem(problem.device, tokens, problem.w_up, problem.bias_up, *common, clears=False)
@@ -45,17 +46,17 @@ def products(problem: MoeProblem) -> tuple[RaggedProblem, RaggedProblem]:
 class Layer:
     """The runner of a layer, given those of its two ragged dots."""
 
-    FIRST_HALF = "a gather, {}, and the activation"
+    FIRST_HALF = "a gather, {}, and passes for activating{}"
 
     def __init__(self, problem: MoeProblem, first: Runner[RaggedOperands], second: Runner[RaggedOperands]) -> None:
         self.problem, self._first, self._second, self.name = problem, first, second, f"{first.name} {second.name}"
 
     @property
     def description(self) -> str:
-        between = "quantization, and " if _quantized_hidden(self.problem) else ""
-        return f"{self.FIRST_HALF.format(self._first.description)}; then {between}{self._second.description}"
+        quantized = " and quantizing" if quantized_hidden(self.problem) else ""
+        return f"{self.FIRST_HALF.format(self._first.description, quantized)}; then {self._second.description}"
 
-    def first_half(self, operands: MoeOperands, route: Routing, stream: Queue) -> View:
+    def first_half(self, operands: MoeOperands, route: Routing, stream: Queue) -> Factor:
         """From x to the hidden activations, a row for each slot."""
         problem = self.problem
         inputs = staging.padded(stream, (problem.pairs, problem.w_up.shape[2]), problem.dtype)
@@ -64,7 +65,11 @@ class Layer:
             self._first(RaggedOperands(tokens, operands.w_up, route.sizes, operands.bias_up), inputs, stream)
         hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
         rows.activate(hidden, inputs, problem.activation, route, stream)
-        return hidden
+        if not (quantized := quantized_hidden(problem)):
+            return Factor(hidden)
+        scaled = quantized.join(outputs.allocated(quantized, stream, purpose="scratch"))
+        quantize_into(scaled, hidden, None, stream)
+        return scaled.factor
 
     def __call__(self, operands: MoeOperands, out: View, stream: Queue) -> None:
         problem = self.problem
@@ -72,11 +77,7 @@ class Layer:
             copies.assign_number(out, 0, stream)
             return
         route = routing.sort(operands.expert_ids, problem.experts, stream)
-        hidden = Factor(self.first_half(operands, route, stream))
-        if quantized := _quantized_hidden(problem):
-            scaled = quantized.join(outputs.allocated(quantized, stream, purpose="scratch"))
-            quantize_into(scaled, hidden.data, None, stream)
-            hidden = scaled.factor
+        hidden = self.first_half(operands, route, stream)
         results = staging.padded(stream, (problem.pairs, out.shape[1]), problem.unweighted_type)
         self._second(RaggedOperands(hidden, operands.w_down, route.sizes, operands.bias_down), results, stream)
         rows.combine(out, results, operands.weights, route, stream)

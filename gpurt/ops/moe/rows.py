@@ -8,7 +8,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.operands import CHUNK_BYTES, Factor, staging
 from gpurt.ops.moe.routing import Routing
-from gpurt.runtime import Queue, View, elementwise, launch
+from gpurt.runtime import Queue, View, elementwise, launch, views
 
 _THREADS = 256
 
@@ -63,15 +63,24 @@ def _chunks(matrix: View) -> int:
 
 def gather(x: Factor, route: Routing, stream: Queue) -> Factor:
     """A padded row for each slot, and a row of scales for each if x has any."""
+    data = staging.padded(stream, (route.choices.pairs, x.shape[1]), x.data.dtype)
+    _gather(data, x.data, 1, route, stream)
+    return gather_scales(x, route, stream)._replace(data=data)
 
-    def gathered(source: View, tokens_per_row: int) -> View:
-        out = staging.padded(stream, shape := (route.choices.pairs, source.shape[1]), source.dtype)
-        arguments = _GatherArguments(Matrix.of(out), Matrix.of(source), route.tokens, *shape, tokens_per_row)
-        launch_threads(stream, _GATHER.also(type=source.dtype), _chunks(out), arguments)
-        return out
 
-    data = gathered(x.data, 1)
-    return Factor(data, gathered(x.scales, x.extents[0]), (1, x.extents[1])) if x.scales else Factor(data)
+def gather_scales(x: Factor, route: Routing, stream: Queue) -> Factor:
+    """x with a row of scales for each slot. They are in column order, as the products read them."""
+    if not x.scales:
+        return x
+    scales = views.new(stream, (route.choices.pairs, x.scales.shape[1]), x.scales.dtype, (1, 0))
+    _gather(scales, x.scales, x.extents[0], route, stream)
+    return Factor(x.data, scales, (1, x.extents[1]))
+
+
+def _gather(out: View, source: View, tokens_per_row: int, route: Routing, stream: Queue) -> None:
+    shape = out.shape[0], out.shape[1]
+    arguments = _GatherArguments(Matrix.of(out), Matrix.of(source), route.tokens, *shape, tokens_per_row)
+    launch_threads(stream, _GATHER.also(type=source.dtype), _chunks(out), arguments)
 
 
 def activate(hidden: View, inputs: View, activation: str, route: Routing, stream: Queue) -> None:

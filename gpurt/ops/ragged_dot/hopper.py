@@ -12,8 +12,8 @@ from gpurt.families import hopper
 from gpurt.families.hopper import BOX_BYTES, COLUMNS, WIDE_TYPES, Output, Tiling, checked_stride
 from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
-from gpurt.layout import round_up
-from gpurt.operands import BLOCK
+from gpurt.layout import ceil_div, round_up
+from gpurt.operands import BLOCK, mxfp4
 from gpurt.ops.ragged_dot import conversions, hopper_gradient, layouts
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.ragged_dot.sizes import GroupSizes
@@ -21,6 +21,7 @@ from gpurt.runtime import Queue, Tma, View, launch
 
 _NATIVE_FP8 = (dtypes.E4M3FN, dtypes.E5M2)
 _MOST_IN_SHORT_TILES = 1024  # rows
+_MEDIUM_GROUP = 96  # rows, on average
 
 
 class _KernelProblem(NamedTuple):
@@ -34,7 +35,7 @@ class _KernelProblem(NamedTuple):
     clears: bool
 
 
-class _Scaling(NamedTuple):
+class Scaling(NamedTuple):
     lhs: Scales
     rhs: Scales
 
@@ -53,31 +54,39 @@ class TiledKernel(NamedTuple):
     def changed(self, **tiling: int) -> Self:
         return self._replace(shape=self.shape._replace(**tiling))
 
+    def weight_bytes(self, rhs: DType) -> int:
+        """Those of one column in a stage."""
+        return self.shape.depth // 2 if rhs is dtypes.FP4 else self.shape.depth * rhs.itemsize
+
     def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:
         """``along_k`` says whether any scale varies that way."""
-        if lhs in dtypes.FP8:
-            more = round_up(4 * (self.shape.rows + 1), 1024)  # a stage's scales
-        elif rhs in dtypes.FP8:
-            more = self.shape.rows * BOX_BYTES  # a second box of tokens
-        else:
-            more = 0
+        shape, words = self.shape, 0  # of scales, for each column of weights that are widened
+        if lhs in WIDE_TYPES and rhs in dtypes.QUANTIZED:
+            words = 1 + ceil_div(shape.depth, 4 * mxfp4.BLOCK) if rhs is dtypes.FP4 else 1
+        scales = shape.rows + 4 if lhs in dtypes.FP8 else words * shape.columns
+        stage = shape.rows * shape.depth * lhs.itemsize + shape.columns * self.weight_bytes(rhs)
         variant = Variant(self.path, "ragged_dot", self.arguments).also(lhs=lhs, rhs=rhs, out=out, bias=bias or out)
-        variant = variant.also(has_bias=bool(bias), rhs_major=major, along_k=along_k and lhs in dtypes.FP8)
-        return variant.also(**self.shape.defines(out, more))
+        variant = variant.also(has_bias=bool(bias), rhs_major=major, along_k=along_k and rhs in dtypes.FP8)
+        variant = variant.also(packed=rhs is dtypes.FP4, scale_words=words)
+        return variant.also(**shape.defines(out, stage + round_up(4 * scales, 1024)))
 
 
 _WIDE = partial(TiledKernel, "ragged_dot/hopper.cu", kernel_arguments(Tma))
-_FP8 = partial(TiledKernel, "ragged_dot/hopper_fp8.cu", kernel_arguments(Tma, scaling=_Scaling))
-_FP8_BLOCKS = partial(TiledKernel, "ragged_dot/hopper_blocks.cu", kernel_arguments(Tma, scaling=_Scaling))
+_FP8 = partial(TiledKernel, "ragged_dot/hopper_fp8.cu", kernel_arguments(Tma, scaling=Scaling))
+_FP8_BLOCKS = partial(TiledKernel, "ragged_dot/hopper_blocks.cu", kernel_arguments(Tma, scaling=Scaling))
 _WIDENING = partial(TiledKernel, "ragged_dot/hopper_widening.cu", kernel_arguments(Tma, scales=Scales))
+
+_SMALL_SUBTILES = partial(Tiling, subtile_bytes=4 << 10)
 
 TALL = _WIDE(Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128))
 SHORT = _WIDE(Tiling(rows=64, stages=8, cluster=1, load_rows=16))
-_TALL_FP8 = _FP8(Tiling(rows=192, stages=4, cluster=2, load_rows=64))
-_SHORT_FP8 = _FP8(SHORT.shape._replace(subtile_bytes=4 << 10))
-_BLOCKS = _FP8_BLOCKS(Tiling(rows=256, stages=4, cluster=2, load_rows=64, subtile_bytes=4 << 10, row_unit=128))
-_TALL_WIDENING = _WIDENING(Tiling(rows=128, stages=4, cluster=2, load_rows=64))
-_SHORT_WIDENING = _WIDENING(Tiling(rows=32, stages=8, cluster=1, load_rows=16, subtile_bytes=4 << 10))
+_TALL_FP8 = _FP8(Tiling(rows=192, stages=4, cluster=2, load_rows=64, depth=128))
+_SHORT_FP8 = _FP8(_SMALL_SUBTILES(rows=64, stages=8, cluster=1, load_rows=16, depth=128))
+BLOCKS = _FP8_BLOCKS(_SMALL_SUBTILES(rows=256, stages=4, cluster=2, load_rows=64, row_unit=128, depth=128))
+_TALL_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=256, stages=5, cluster=2, load_rows=32))
+_MEDIUM_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=128, stages=4, cluster=1, load_rows=16, depth=128))
+_SHORT_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=32, stages=8, cluster=1, load_rows=16, depth=128))
+_SHORT_MXFP4 = _SHORT_WIDENING.changed(stages=6, depth=256)
 
 
 def _default_variants(target: Target) -> list[Variant]:
@@ -85,11 +94,12 @@ def _default_variants(target: Target) -> list[Variant]:
         return []
     bf16, fp8 = dtypes.BFLOAT16, dtypes.E4M3FN
     wide = [(kernel, dtype, major) for kernel in (TALL, SHORT) for dtype in WIDE_TYPES for major in ("k", "mn")]
-    narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (_BLOCKS, True), (_SHORT_FP8, True)]
+    narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (BLOCKS, True), (_SHORT_FP8, True)]
+    widening = [(_TALL_WIDENING, fp8), (_SHORT_WIDENING, fp8), (_TALL_WIDENING, dtypes.FP4), (_SHORT_MXFP4, dtypes.FP4)]
     return [
         *(kernel.variant(dtype, dtype, dtype, None, major, False) for kernel, dtype, major in wide),
         *(kernel.variant(fp8, fp8, bf16, None, "k", along_k) for kernel, along_k in narrow),
-        *(kernel.variant(bf16, fp8, bf16, None, "k", False) for kernel in (_TALL_WIDENING, _SHORT_WIDENING)),
+        *(kernel.variant(bf16, weights, bf16, None, "k", True) for kernel, weights in widening),
         *hopper_gradient.default_variants(),
     ]
 
@@ -98,7 +108,7 @@ def _along_k(problem: RaggedProblem) -> bool:
     return problem.lhs.varies_along(1) or problem.rhs.varies_along(1)
 
 
-def _differs_by_column(problem: RaggedProblem) -> bool:
+def differs_by_column(problem: RaggedProblem) -> bool:
     """Whether the weights' scales change within a tile."""
     return problem.rhs.varies_along(2) and problem.rhs.extents[2] % COLUMNS != 0
 
@@ -115,14 +125,19 @@ def _refusal(problem: RaggedProblem) -> str | None:
         return (
             f"needs lhs in bfloat16 or float16, or both operands in float8_e4m3fn or float8_e5m2, not {lhs} and {rhs}"
         )
+    if rhs is dtypes.FLOAT32:
+        return "needs rhs in 16 bits or fewer, and MXFP4 beside float16 packed along k"
     major, chunked = weight_order(problem.rhs.data)
     if not chunked or problem.rhs.data.is_broadcast():
         return "needs rhs contiguous along k or n, with its address and other strides positive multiples of 16 bytes"
-    if rhs in dtypes.FP8 and major != "k":
-        return "needs an fp8 rhs to be contiguous along k"
+    if rhs in dtypes.QUANTIZED and major != "k":
+        return "needs a quantized rhs to be contiguous along k"
+    if rhs is dtypes.FP4 and problem.rhs.scales:
+        is_contiguous = problem.rhs.scales.strides[1] == 1 or not problem.rhs.varies_along(1)
+        return None if is_contiguous else "needs MXFP4's scales to be contiguous along k; see Scaled.prepack"
     if any(factor.varies_along(1) and factor.extents[1] % BLOCK for factor in (problem.lhs, problem.rhs)):
         return f"needs scales that vary along k to do so in multiples of {BLOCK}"
-    if lhs in dtypes.FP8 and problem.rhs.varies_along(1) and _differs_by_column(problem):
+    if lhs in dtypes.FP8 and problem.rhs.varies_along(1) and differs_by_column(problem):
         return f"needs scales of rhs that vary along k to cover multiples of {COLUMNS} columns"
     return None
 
@@ -132,14 +147,16 @@ def is_short(problem: RaggedProblem) -> bool:
     return problem.has_few_rows and problem.m <= _MOST_IN_SHORT_TILES
 
 
-def _candidates(problem: RaggedProblem) -> list[TiledKernel]:
+def candidates(problem: RaggedProblem) -> list[TiledKernel]:
     """The best guess first."""
     if problem.rhs.data.dtype in WIDE_TYPES:
         tall, short = [TALL, TALL.changed(held=0), TALL.changed(cluster=1)], SHORT
     elif problem.lhs.data.dtype in WIDE_TYPES:
-        tall, short = [_TALL_WIDENING], _SHORT_WIDENING
-    elif _along_k(problem) and not _differs_by_column(problem):
-        tall, short = [_BLOCKS, _TALL_FP8], _SHORT_FP8
+        tall, short = [_MEDIUM_WIDENING], _SHORT_MXFP4 if problem.rhs.data.dtype is dtypes.FP4 else _SHORT_WIDENING
+        if problem.lhs.data.dtype is dtypes.BFLOAT16:  # float16 needs two accumulators.
+            tall.insert(problem.m <= _MEDIUM_GROUP * problem.groups, _TALL_WIDENING)
+    elif _along_k(problem) and not differs_by_column(problem):
+        tall, short = [BLOCKS, _TALL_FP8], _SHORT_FP8
     else:
         tall, short = [_TALL_FP8], _SHORT_FP8
     return [short, *tall] if is_short(problem) else [*tall, short]
@@ -151,11 +168,11 @@ def _tokens_map(lhs: View, box_rows: int) -> Tma:
     return Tma(TensorMap(size, (k, m, 1), strides, (BOX_BYTES // size, box_rows)), lhs)
 
 
-def _weights_map(rhs: View, major: str) -> Tma:
+def _weights_map(rhs: View, major: str, box_bytes: int) -> Tma:
     groups, k, n = zip(rhs.shape, rhs.strides, strict=True)
     inner, outer = (k, n) if major == "k" else (n, k)
     extents, strides = (inner[0], outer[0], groups[0]), (checked_stride(*outer), checked_stride(*groups))
-    return Tma(TensorMap(rhs.itemsize, extents, strides, (BOX_BYTES // rhs.itemsize, COLUMNS // 2)), rhs)
+    return Tma(TensorMap(rhs.itemsize, extents, strides, (box_bytes // rhs.itemsize, COLUMNS // 2)), rhs)
 
 
 class TiledRunner:
@@ -165,7 +182,7 @@ class TiledRunner:
         self._problem, self._shape, self.name = problem, kernel.shape, str(kernel.shape)
         lhs, rhs, bias = problem.lhs.data, problem.rhs.data, problem.bias and problem.bias.dtype
         variant = kernel.variant(lhs.dtype, rhs.dtype, problem.out_type, bias, weight_order(rhs)[0], _along_k(problem))
-        self._variant = variant.also(**defines)
+        self._variant, self._weight_bytes = variant.also(**defines), kernel.weight_bytes(rhs.dtype)
         self._blocks = kernel.shape.blocks(problem.device, problem.most_row_tiles(kernel.shape.rows), problem.n)
 
     @property
@@ -176,8 +193,8 @@ class TiledRunner:
         lhs = layouts.routes(self._problem)[0].take(operands.lhs, stream)
         if layouts.needs_row_scales(self._problem):
             lhs = layouts.with_row_scales(lhs, stream)
-        scales = [Scales.of(factor) for factor in (lhs, operands.rhs.mT) if factor.data.dtype in dtypes.FP8]
-        scaling = [_Scaling(*scales)] if len(scales) == 2 else scales
+        scales = [Scales.of(factor) for factor in (lhs, operands.rhs.mT) if factor.data.dtype in dtypes.QUANTIZED]
+        scaling = [Scaling(*scales)] if len(scales) == 2 else scales
         self.launch(_tokens_map(lhs.data, self._shape.load_rows), operands, out, stream, *scaling)
 
     def launch(self, tokens: Any, operands: RaggedOperands, out: View, stream: Queue, *scaling: Any) -> None:
@@ -185,7 +202,7 @@ class TiledRunner:
         windows, output = hopper.output(out, self._shape)
         extents = problem.m, problem.n, problem.k, problem.clears
         described = _KernelProblem(sizes, Matrix.of(operands.bias), output, hopper.tile_counter(stream), *extents)
-        weights = _weights_map(operands.rhs.data, weight_order(problem.rhs.data)[0])
+        weights = _weights_map(operands.rhs.data, weight_order(problem.rhs.data)[0], self._weight_bytes)
         arguments = variant.arguments(tokens, weights, windows, described, *scaling)
         launch(stream, variant, self._blocks, hopper.THREADS, arguments, hopper.shared_bytes(variant))
 
@@ -193,7 +210,7 @@ class TiledRunner:
 def _runners(problem: RaggedProblem) -> Iterator[Runner[RaggedOperands]]:
     if problem.splits_k:
         return hopper_gradient.runners(problem)
-    return (TiledRunner(problem, kernel) for kernel in _candidates(problem))
+    return (TiledRunner(problem, kernel) for kernel in candidates(problem))
 
 
 HOPPER = conversions.added_to(Implementation("hopper", _runners, _refusal, _default_variants))

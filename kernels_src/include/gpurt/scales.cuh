@@ -27,6 +27,8 @@ using Scales = ScalesIn<float>;
 template <class Codes>
 using ScalesOf = ScalesIn<Select<is_same<Codes, e2m1x2>, e8m0fnu, float>>;
 
+__device__ const float kUnscaled = 1;  // for a kernel that must have a scale to copy
+
 // Steps through one row's or column's scales from stage to stage, without dividing.
 template <int kDepth>
 struct ScaleCursor {

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from products import assert_close, exact, fp8_sum_error, scaled, sum_error
@@ -5,6 +7,8 @@ from ragged import gradient_reference, reference, unless_hopper
 from support import BF16, FP8, normal, poisoned
 
 import gpurt as rt
+from gpurt.dispatch import calls
+from gpurt.ops.ragged_dot import hopper
 
 FN, FNUZ, E5M2, E5M2_FNUZ = FP8
 
@@ -101,6 +105,52 @@ def test_wide_tokens_with_fp8_weights_lose_nothing(runner, wide, sizes):
         out = poisoned((len(lhs), 136), np.float32, device)
         rt.ragged_dot(rt.asarray(lhs, device=device), rhs, sizes, out_dtype="float32", out=out, impl=impl)
         assert_close(out, reference(lhs, exact(rhs), sizes), 2 * sum_error(304))
+
+
+def test_weights_scales_may_be_zero_negative_or_far_apart(runner):
+    """hopper keeps its sums in units of each block's scale, which must survive any change from block to block."""
+    device, impl = runner
+    lhs, codes = normal((130, 512), BF16), rt.asarray(normal((1, 8, 512), FN, 1), device=device)
+    scales = np.tile(np.float32([1.7, 0.3, 1.1, 0.9]), (1, 8, 1))
+    for column, scale in enumerate([0, -1.3, 1.5e30, 1.5e-30, 1e-41, np.nan, np.inf]):
+        scales[0, column, 1] = scale
+    rhs = rt.Scaled(codes, rt.asarray(scales, device=device), (1, 1, 128)).mT
+    got = rt.ragged_dot(rt.asarray(lhs, device=device), rhs, [130], out_dtype="float32", impl=impl).numpy()
+    with np.errstate(invalid="ignore"):
+        expected = reference(lhs, exact(rhs), [130])
+    assert not np.isfinite(got[:, 5:7]).any()
+    for column in (0, 1, 2, 3, 4, 7):
+        assert_close(got[:, column], expected[:, column], 2e-6 * np.abs(expected[:, column]).max())
+
+
+@pytest.mark.parametrize("dtype", [BF16, "float16", "float8_e8m0fnu"], ids=str)
+@pytest.mark.parametrize("wide_tokens", [False, True])
+def test_narrow_scales_give_what_their_values_give_in_float32(runner, dtype, wide_tokens):
+    def product(*types):
+        factors = [
+            rt.Scaled(each.data, functools.reduce(rt.Array.astype, types, each.scale), each.block) for each in given
+        ]
+        tokens = given[0].dequantize(BF16) if wide_tokens else factors[0]
+        return rt.ragged_dot(tokens, factors[1], sizes, impl=runner[1]).numpy()
+
+    *given, sizes = operands(runner[0], [70, 0, 140], 304, 136, SCALES["blocks"])
+    np.testing.assert_array_equal(product(dtype), product(dtype, "float32"))
+
+
+@pytest.mark.parametrize("tokens", ["fp8", "bfloat16", "float16"])
+@pytest.mark.parametrize("out_dtype", [np.float32, BF16], ids=str)
+def test_each_of_hoppers_tilings(gpu, tokens, out_dtype, monkeypatch):
+    if gpu.info.arch != "sm_90a":
+        pytest.skip("needs a Hopper GPU")
+    sizes = [*range(1, 270, 19), 0, 700]
+    lhs, rhs, _ = operands(gpu, sizes, 1168, 840, SCALES["blocks"])
+    lhs = lhs if tokens == "fp8" else lhs.dequantize(tokens)
+    kernels = hopper.candidates(rt.plan(rt.ragged_dot, lhs, rhs, sizes).internal.problem)
+    for spare, kernel in enumerate(kernels, 1):
+        monkeypatch.setattr(hopper, "candidates", lambda problem, kernel=kernel: [kernel])
+        narrower = rt.Scaled(rhs.data[..., : -8 * spare], rhs.scale, rhs.block)  # A Plan is cached with its runner.
+        calls.forget_scripts()
+        check((gpu, "hopper"), lhs, narrower, sizes, out_dtype=out_dtype)
 
 
 @pytest.mark.parametrize("dtype", FP8)

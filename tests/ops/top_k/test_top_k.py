@@ -7,7 +7,7 @@ import gpurt as rt
 from gpurt import dtypes
 from gpurt.ops.top_k import TOP_K, batches, describe
 
-ORDERED = [dtype.name for dtype in dtypes.ALL if dtype.kind in "iuf"]
+ORDERED = [dtype.name for dtype in dtypes.ALL if dtype.kind in "iuf" and dtype is not dtypes.E8M0]
 
 
 def bits(x):

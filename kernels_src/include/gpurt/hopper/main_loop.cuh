@@ -55,21 +55,20 @@ GPURT_INLINE void multiply(Consumer& consumer, Accumulator& acc, Extent extent, 
   fence_operands(acc);
 }
 
-// A stage whose product is multiplied by a scale for each column of B, and one for all of A.
-template <int kWidth>
-struct ScaledOperands : Operands<kWidth> {
+// A stage whose product is multiplied by a scale for each column of B, and one for each box of A.
+template <int kWidth, int kBoxes>
+struct ScaledOperands : Operands<kWidth, kBoxes> {
   // Each 16 scales are stored in the order 0, 8, 1, 9 and so on, so that a thread reads its four in one load.
   Vector<float, 4> b_scales[kWidth / 16][4];
-  float a_scale;
+  float a_scales[kBoxes];
 
-  GPURT_INLINE float& b_scale(u32 column) {
-    return reinterpret_cast<float*>(b_scales)[column / 16 * 16 + column % 8 * 2 + column / 8 % 2];
-  }
+  static GPURT_INLINE u32 place_of(u32 column) { return column / 16 * 16 + column % 8 * 2 + column / 8 % 2; }
 
-  // Calls use(i, scale) for each of this thread's accumulator values in the first kUsed columns.
+  // Calls use(i, scale) for each of this thread's accumulator values in the first kUsed columns. The boxes of A
+  // must share their scale.
   template <int kUsed, class Use>
   GPURT_INLINE void for_each_scale(Use use) {
-    float shared = a_scale;
+    float shared = a_scales[0];
 #pragma unroll
     for (int first = 0; first < kUsed / 2; first += 8) {
       Vector<float, 4> factors = b_scales[first / 8][lane_index() % 4];

@@ -1,5 +1,5 @@
-// The multi-stage pipeline in shared memory between the producers, which load, and the consumers, which multiply. Each
-// stage holds 128 bytes of k.
+// The multi-stage pipeline in shared memory between the producers, which load, and the consumers, which multiply. A
+// stage usually holds 128 bytes of k.
 #pragma once
 
 #include "gpurt/hopper/wgmma.cuh"
@@ -11,11 +11,11 @@ constexpr int kStageDepth = kSwizzleBytes / sizeof(T);
 
 // Each warpgroup has its own 64 rows of A, and all share B. B's width is chosen tile by tile, so
 // the ragged axis of a problem (tokens, pixels) belongs there.
-template <int kWidth_>
+template <int kWidth_, int kBoxes = kConsumers, int kBoxBytes = kSwizzleBytes>
 struct Operands {
   static constexpr int kWidth = kWidth_;
 
-  Box<kWgmmaM> a[kConsumers];
+  Box<kWgmmaM, kBoxBytes> a[kBoxes];
   Box<kWidth> b;
 };
 

@@ -99,6 +99,23 @@ struct Block {
     for (Tile tile; (tile = tiles.receive(position)).exists();) visit(tile);
   }
 
+  // The helper warps' loop. copier_of(tile) returns an object whose copy(stage, step) starts this thread's copies. It
+  // must neither divide nor wait for a load, or it would be the kernel's bottleneck.
+  template <class CopierOf>
+  GPURT_INLINE void help(int steps, CopierOf copier_of) {
+    typename Pipeline::Producer producer{pipeline};
+    for_each_tile([&](Tile tile) GPURT_INLINED {
+      auto copier = copier_of(tile);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        producer.fill([&](auto& stage, Barrier& full) GPURT_INLINED {
+          copier.copy(stage, step);
+          full.arrive_after_copies();
+        });
+      }
+    });
+  }
+
  private:
   template <class Loader>
   static GPURT_INLINE void load_steps(typename Pipeline::Producer& producer, const Loader& loader, int step, int end) {

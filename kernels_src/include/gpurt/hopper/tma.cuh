@@ -16,14 +16,17 @@ struct TmaCoord {
   int x, y, z;
 };
 
-constexpr int kSwizzleBytes = 128;  // the width of every box
+constexpr int kSwizzleBytes = 128;  // the width of nearly every box
 
-// A box in shared memory, with the 128-byte swizzle: chunk c of row r lies at position c ^ (r % 8).
-template <int kRows>
+// A box in shared memory, with the 128-byte swizzle: chunk c of row r lies at position c ^ (r % 8). A narrower box
+// has the swizzle of its own width, in which the rows that share 128 bytes count as one.
+template <int kRows, int kBytes = kSwizzleBytes>
 struct alignas(8 * kSwizzleBytes) Box {
-  u8 rows[kRows][kSwizzleBytes];
+  u8 rows[kRows][kBytes];
 
-  static GPURT_INLINE u32 offset(u32 row, u32 index) { return row * kSwizzleBytes + (index ^ row % 8) * kChunkBytes; }
+  static GPURT_INLINE u32 offset(u32 row, u32 index) {
+    return row * kBytes + (index ^ row % 8 / (kSwizzleBytes / kBytes)) * kChunkBytes;
+  }
   GPURT_INLINE void* chunk(u32 row, u32 index) { return rows[0] + offset(row, index); }
 };
 
@@ -65,6 +68,11 @@ GPURT_INLINE void tma_load_multicast(void* to, const TensorMap& map, TmaCoord at
                     "h"(u16((1 << kCluster) - 1))
                  : "memory");
   }
+}
+
+// Copies four bytes that TMA cannot address. Barrier::arrive_after_copies waits for them.
+GPURT_INLINE void copy_word_async(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(to), "l"(from) : "memory");
 }
 
 // Lets TMA and wgmma see what threads have written to shared memory.

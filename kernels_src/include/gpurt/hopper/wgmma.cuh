@@ -25,6 +25,12 @@ struct Descriptor {
 
   GPURT_INLINE explicit Descriptor(const void* box) : low(shared_address(box) % (1 << 18) / kChunkBytes) {}
 
+  GPURT_INLINE Descriptor after(int bytes) const {
+    Descriptor moved = *this;
+    moved.low += bytes / kChunkBytes;
+    return moved;
+  }
+
   GPURT_INLINE u64 at(int slice) const {
     constexpr u32 kSliceBytes = (kMajor == Major::k ? kSwizzleBytes : sizeof(Box<64>)) / kSlices;
     constexpr u32 kNextBox = kMajor == Major::k ? 0 : sizeof(Box<64>) / kChunkBytes;
@@ -162,23 +168,29 @@ GPURT_INLINE void wgmma(float* acc, OperandView<kMajorA, kLayoutA...> a, Operand
   issue_wgmma<T, T, kWidth, kMajorA, kMajorB>(acc, a.descriptor(), b.descriptor(), true);
 }
 
-#define GPURT_WGMMA_FROM_REGISTERS(n)                                                                  \
-  if constexpr (kWidth == n)                                                                           \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0;\n"                                        \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.%70.%70"                              \
-                 " " GPURT_NAME_ACCS(n) ", {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                 \
-                 : GPURT_BIND_ACCS(128)                                                                \
+// This form binds the whole accumulator, so that the other operands have fixed numbers. Few kernels use it.
+#define GPURT_WGMMA_FROM_REGISTERS(n)                                                                    \
+  if constexpr (kWidth == n)                                                                             \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %133, 0;\n"                                         \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k%135.f32.%134.%134"                               \
+                 " " GPURT_NAME_ACCS(n) ", {%128, %129, %130, %131}, %132, add, 1, 1 %136; }"              \
+                 : GPURT_BIND_ACCS(256)                                                                  \
                  : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "l"(b.at(slice)), \
-                   "r"(int(add)), "C"(kTypeName<T>));
+                   "r"(int(add)), "C"(kTypeName<T>), "n"(32 / sizeof(T)), "C"(kFlag<sizeof(T)>));
+template <int kB> constexpr char kFlag[] = ",0";
+template <> constexpr char kFlag<1>[] = " ";
 
 // A wgmma whose A is in registers, as pairs that are laid out like an Accumulator of width 16.
 template <class T, int kWidth>
 GPURT_INLINE void wgmma(Accumulator& acc, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
-  static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= 128);
+  static_assert(kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
   float* d = acc.values;
   GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48)
   GPURT_WGMMA_FROM_REGISTERS(64) GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96)
-  GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128)
+  GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128) GPURT_WGMMA_FROM_REGISTERS(144)
+  GPURT_WGMMA_FROM_REGISTERS(160) GPURT_WGMMA_FROM_REGISTERS(176) GPURT_WGMMA_FROM_REGISTERS(192)
+  GPURT_WGMMA_FROM_REGISTERS(208) GPURT_WGMMA_FROM_REGISTERS(224) GPURT_WGMMA_FROM_REGISTERS(240)
+  GPURT_WGMMA_FROM_REGISTERS(256)
 }
 
 template <int kValue_>
