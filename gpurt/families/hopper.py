@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     row_unit: int = 16  # the unit in which a group is divided among its tiles
     columns: int = COLUMNS
     depth: int = 64  # the k of a stage
+    resident: int = 1  # blocks on a multiprocessor
 
     def defines(self, out_type: DType, stage_bytes: int | None = None) -> dict[str, int]:
         """By default a stage holds 16-bit operands, and nothing else."""
@@ -39,7 +40,7 @@ class Tiling(NamedTuple):
 
     def blocks(self, device: Device, row_tiles: int, columns: int) -> int:
         tiles = row_tiles * ceil_div(columns, self.columns * self.cluster)
-        return self.cluster * symbols.minimum(device.info.multiprocessors // self.cluster, tiles)
+        return self.cluster * symbols.minimum(self.resident * device.info.multiprocessors // self.cluster, tiles)
 
     def describe(self, blocks: int) -> str:
         return (

@@ -8,6 +8,11 @@ namespace gpurt::hopper {
 
 constexpr int kHelperWarps = 3, kHelperThreads = kHelperWarps * kWarpSize;
 constexpr int kBlockThreads = (1 + kConsumers) * kWarpgroupThreads;
+#ifdef GPURT_RESIDENT
+constexpr int kResident = GPURT_RESIDENT;  // blocks on a multiprocessor
+#else
+constexpr int kResident = 1;
+#endif
 
 GPURT_INLINE int helper_thread() { return threadIdx.x - kWarpSize; }
 
@@ -16,14 +21,15 @@ GPURT_INLINE int helper_thread() { return threadIdx.x - kWarpSize; }
 template <class T>
 GPURT_INLINE T opaque(T value) { return shuffle(value, lane_index()); }
 
-// Runs each role on its own warps. The consumers get kRegisters each, and the others what is left.
+// Runs each role on its own warps. The consumers get kRegisters each, and the others what is left. Blocks that
+// share a multiprocessor have too few to be worth moving.
 template <int kRegisters, class Produce, class Help, class Consume>
 GPURT_INLINE void dispatch_roles(Produce produce, Help help, Consume consume) {
   if (int warpgroup = warpgroup_index(); warpgroup > 0) {
-    grow_registers<kRegisters>();
+    if constexpr (kResident == 1) grow_registers<kRegisters>();
     consume(warpgroup - 1);
   } else {
-    shrink_registers<504 - kConsumers * kRegisters>();
+    if constexpr (kResident == 1) shrink_registers<504 - kConsumers * kRegisters>();
     if (shuffle(warp_index(), 0) == 0) {
       produce();
     } else {
@@ -132,4 +138,5 @@ struct Block {
 }  // namespace gpurt::hopper
 
 #define GPURT_PERSISTENT(cluster) \
-  extern "C" __global__ void __cluster_dims__(cluster) __launch_bounds__(gpurt::hopper::kBlockThreads, 1)
+  extern "C" __global__ void __cluster_dims__(cluster) \
+      __launch_bounds__(gpurt::hopper::kBlockThreads, gpurt::hopper::kResident)
