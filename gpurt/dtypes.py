@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ class DType:
     kind: str  # NumPy's letter: b, i, u, f or c
     dlpack_code: int
     in_kernels: str
+    is_prepacked: bool = False
 
     @property
     def needs_ml_dtypes(self) -> bool:
@@ -31,12 +32,12 @@ class DType:
         return np.dtype(self.name)
 
     def __repr__(self) -> str:
-        return self.name
+        return f"prepacked {self.name}" if self.is_prepacked else self.name
 
 
 ALL = (
     BOOL := DType("bool", 1, "b", 6, "bool"),
-    DType("int8", 1, "i", 0, "i8"),
+    INT8 := DType("int8", 1, "i", 0, "i8"),
     DType("int16", 2, "i", 0, "i16"),
     INT32 := DType("int32", 4, "i", 0, "i32"),
     INT64 := DType("int64", 8, "i", 0, "i64"),
@@ -57,12 +58,14 @@ ALL = (
     E8M0 := DType("float8_e8m0fnu", 1, "f", 14, "e8m0fnu"),
 )
 FP4 = DType("float4_e2m1fn", 1, "f", 17, "e2m1x2")  # An element is two codes, so no Array has this type.
+FP4_PREPACKED = replace(FP4, is_prepacked=True)  # The same codes, in the order of kernels_src/mxfp4/reorder.cu.
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BITS = {size: BY_NAME[f"uint{8 * size}"] for size in (1, 2, 4, 8)}  # for code that only moves elements
 BY_DLPACK = {(dtype.dlpack_code, 8 * dtype.itemsize): dtype for dtype in ALL}
 
 FP8 = {E4M3FN: 448, E4M3FNUZ: 240, E5M2: 57344, E5M2FNUZ: 57344}  # with the largest finite values
-QUANTIZED = (*FP8, FP4)
+MXFP4 = (FP4, FP4_PREPACKED)
+QUANTIZED = (*FP8, *MXFP4)
 OCP_FP8 = ("float8_e4m3fn", "float8_e5m2")
 FNUZ_FP8 = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 

@@ -17,6 +17,7 @@ from support import in_torch
 
 import gpurt as rt
 from gpurt.dispatch import calls
+from gpurt.operands import mxfp4
 
 # Workers inherit the environment, and so share the stand-in and their kernels.
 for name in [name for name in os.environ if name.startswith("GPURT_") and name != "GPURT_CACHE_DIR"]:
@@ -114,6 +115,31 @@ def _give_memory_back(gpu):
     gpu.internal.driver.trim()
     if "torch" in sys.modules:
         sys.modules["torch"].cuda.empty_cache()
+
+
+@pytest.fixture
+def prepack(monkeypatch):
+    """A function that puts MXFP4 in Hopper's order, on whichever device it is."""
+
+    def prepacked(weights):
+        with monkeypatch.context() as patch:
+            patch.setattr(mxfp4, "PREPACKING_ARCH", weights.device.info.arch)
+            packed = weights.prepack()
+        assert packed.data.dtype == "int8"
+        return packed
+
+    return prepacked
+
+
+@pytest.fixture(params=["stored", "prepacked"])
+def order(request, prepack):
+    """A function that gives an MXFP4 operand in one of its two orders, and any other operand as it is."""
+
+    def in_order(operand):
+        is_mxfp4 = isinstance(operand, rt.Scaled) and operand.dtype.name == "float4_e2m1fn"
+        return prepack(operand) if is_mxfp4 and request.param == "prepacked" else operand
+
+    return in_order
 
 
 @pytest.fixture

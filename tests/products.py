@@ -20,6 +20,7 @@ def exact(operand):
 
 
 def _mxfp4_values(operand):
+    assert operand.data.dtype == np.uint8, "take the reference before prepacking"
     axis = operand.block.index(32)
     packed, scales = (np.moveaxis(np.asarray(each).view(np.uint8), axis, -1) for each in (operand.data, operand.scale))
     codes = np.stack([packed % 16, packed // 16], -1).reshape(*packed.shape[:-1], 2 * packed.shape[-1])

@@ -15,7 +15,7 @@ from gpurt.runtime.core.stream_state import StreamState
 
 # As a share of the largest value. It admits TF32, fp8's short accumulator and one rounding of the result.
 _TOLERANCE = {1: 2**-2, 2: 2**-6, 4: 2**-8, 8: 2**-8}
-_RANGES = {dtypes.FP4: (0.0, 255.0), dtypes.E8M0: (1 / 32, 1 / 8)}  # of MXFP4's bytes, and of scales for them
+_RANGES = {**dict.fromkeys(dtypes.MXFP4, (0.0, 255.0)), dtypes.E8M0: (1 / 32, 1 / 8)}  # MXFP4's bytes, and its scales
 
 
 class NoiseArguments(NamedTuple):
@@ -57,7 +57,7 @@ def random_array(spec: Spec, stream: Queue) -> View:
     low, high = layout.span(spec.shape, spec.strides, itemsize)
     start = layout.round_up(-low, ALIGNMENT) + spec.misalignment
     memory = views.new(stream, (layout.round_up(start + high, ALIGNMENT) // itemsize,), spec.dtype)
-    reals = memory.reinterpret(dtypes.UINT8) if spec.dtype is dtypes.FP4 else _as_reals(memory)
+    reals = memory.reinterpret(dtypes.UINT8) if spec.dtype in dtypes.MXFP4 else _as_reals(memory)
     elementwise.launch(stream, _noise(reals.dtype), [reals], *_RANGES.get(spec.dtype, (-1.0, 1.0)))
     return memory.strided(spec.shape, spec.strides, start)
 

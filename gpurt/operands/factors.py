@@ -47,7 +47,7 @@ class Factor(NamedTuple):
 
     def with_float32_scales(self, stream: Queue) -> Factor:
         """Kernels and libraries read no other scales of fp8."""
-        if not self.scales or self.scales.dtype is dtypes.FLOAT32 or self.data.dtype is dtypes.FP4:
+        if not self.scales or self.scales.dtype is dtypes.FLOAT32 or self.data.dtype in dtypes.MXFP4:
             return self
         stream.note(f"{self.scales.dtype} scales are converted to float32")
         order = layout.memory_order(self.scales.strides)
@@ -85,7 +85,7 @@ class FactorSpec(NamedTuple):
 
 
 def _unpacked_shape(factor: Factor | FactorSpec) -> Ints:
-    if factor.data.dtype is not dtypes.FP4:
+    if factor.data.dtype not in dtypes.MXFP4:
         return factor.data.shape
     return tuple(
         [2 * size if extent > 1 else size for size, extent in zip(factor.data.shape, factor.extents, strict=True)]

@@ -77,6 +77,8 @@ class ScaledOutput(NamedTuple):
             return {"out": out}
         if out.block != self.block:
             raise ValueError(f"{op}: out has blocks of {out.block}, but the result has blocks of {self.block}")
+        if scaled.as_factor(out, f"{op}: out").data.dtype is dtypes.FP4_PREPACKED:
+            raise TypeError(f"{op}: out is prepacked, and cannot be written; prepack the result afterwards")
         return {"out": out.data, "out's scale": out.scale}
 
     def join(self, parts: Sequence[View]) -> ScaledView:

@@ -36,7 +36,8 @@ def _variant(to: DType, source: DType, has_scale: bool, part: Part) -> Variant:
 
 def default_variants() -> list[Variant]:
     fp8, fp4 = _variant(dtypes.BFLOAT16, dtypes.E4M3FN, True, "rounded"), mxfp4.dequantize_variant(dtypes.BFLOAT16)
-    return [*elementwise.specialisations(fp8, 2), elementwise.specialise(fp4, 4)]
+    prepack = elementwise.specialisations(mxfp4.reorder_variant(prepacks=True), 1)[-1]
+    return [*elementwise.specialisations(fp8, 2), elementwise.specialise(fp4, 4), prepack]
 
 
 def launch(out: View, x: View, scales: View | None, stream: Queue, factor: float = 1, part: Part = "rounded") -> None:
@@ -59,7 +60,7 @@ def rescale(out: View, x: View, scales: View | None, stream: Queue, factor: floa
 
 def dequantize(out: View, factor: Factor, stream: Queue) -> None:
     """For MXFP4, ``out`` must be laid out as ``dequantized`` does it."""
-    if factor.data.dtype is not dtypes.FP4:
+    if factor.data.dtype not in dtypes.MXFP4:
         for scales, codes, target in factor.with_float32_scales(stream).pieces(out):
             rescale(target, codes, scales, stream)
     elif stream.runs_python:
@@ -73,7 +74,7 @@ def dequantize(out: View, factor: Factor, stream: Queue) -> None:
 def dequantized(factor: Factor, dtype: DType, stream: Queue, purpose: str = "scratch") -> View:
     """The values in the codes' memory order, except that MXFP4's packed axis is always the fastest."""
     order = layout.memory_order(factor.data.strides)
-    if factor.data.dtype is dtypes.FP4:
+    if factor.data.dtype in dtypes.MXFP4:
         order = sorted(order, key=mxfp4.packed_axis(factor).__eq__)
     dequantize(values := views.new(stream, factor.shape, dtype, order, purpose), factor, stream)
     return values
@@ -81,7 +82,7 @@ def dequantized(factor: Factor, dtype: DType, stream: Queue, purpose: str = "scr
 
 def without_mxfp4(name: str, factor: Factor, product_type: DType, stream: Queue) -> Factor:
     """An MXFP4 factor's values, in a type that holds them, for a product that cannot read it. Any other as it is."""
-    if factor.data.dtype is not dtypes.FP4:
+    if factor.data.dtype not in dtypes.MXFP4:
         return factor
     dtype = product_type if product_type is dtypes.BFLOAT16 else dtypes.FLOAT32
     stream.note(f"{name} is dequantized to {dtype}")
@@ -90,13 +91,13 @@ def without_mxfp4(name: str, factor: Factor, product_type: DType, stream: Queue)
 
 def host_reader(factor: Factor, dtype: np.dtype[Any]) -> Callable[..., Values]:
     """A function that gives the factor's values as they are when it is called, or those at one index."""
-    is_packed = factor.data.dtype is dtypes.FP4
+    is_packed = factor.data.dtype in dtypes.MXFP4
     data = host_view(factor.data.reinterpret(dtypes.UINT8) if is_packed else factor.data)
     scales = None if factor.scales is None else host_view(factor.scales)
 
     def read(*index: int) -> Values:
         codes = np.asarray(data[index])
-        codes = mxfp4.unpack(codes, mxfp4.packed_axis(factor) - len(index)) if is_packed else codes
+        codes = mxfp4.unpack(codes, factor.data.dtype, mxfp4.packed_axis(factor) - len(index)) if is_packed else codes
         values = codes.astype(dtype, copy=False)
         if scales is None or not values.size:
             return values

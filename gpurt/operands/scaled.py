@@ -30,7 +30,7 @@ _TWINS = {
 
 
 class ScaledView(NamedTuple):
-    """A Scaled as gpurt's own code sees it. Data in uint8 is MXFP4."""
+    """A Scaled as gpurt's own code sees it. Data in uint8 or int8 is MXFP4."""
 
     data: View
     scale: View
@@ -39,8 +39,8 @@ class ScaledView(NamedTuple):
     @property
     def factor(self) -> Factor:
         data, scale, block = self
-        if block is not None and data.dtype is dtypes.UINT8:
-            return Factor(data.reinterpret(dtypes.FP4), scale.reinterpret(dtypes.E8M0), block)
+        if block is not None and data.dtype in mxfp4.CODES:
+            return Factor(data.reinterpret(mxfp4.CODES[data.dtype]), scale.reinterpret(dtypes.E8M0), block)
         if block is not None:
             return Factor(data, scale, block)
         added = data.ndim - scale.ndim
@@ -53,6 +53,7 @@ class ScaledParts(NamedTuple):
     """What gpurt.torch passes in place of a Scaled. It costs a call nothing, since it is checked only when traced.
 
     For MXFP4 as it is stored, [..., n, k], ``block`` is "mxfp4" to mean [..., k, n], or "mxfp4.mT" for [..., n, k].
+    Prepacked data has ``mxfp4.PREPACKED_NAME`` in place of "mxfp4".
     """
 
     data: Operand
@@ -61,10 +62,11 @@ class ScaledParts(NamedTuple):
 
     def checked(self, what: str) -> ScaledView:
         data, scale = importing.view(self.data, what), importing.view(self.scale, f"{what}'s scale")
-        if self.block not in (mxfp4.NAME, "mxfp4.mT"):
+        name = self.block.removesuffix(".mT") if isinstance(self.block, str) else ""
+        if name not in mxfp4.BYTE_TYPES:
             return _checked_fp8(what, data, scale, self.block)  # type: ignore[arg-type]
-        packed, block = mxfp4.packed_bytes(what, data, scale), mxfp4.block(scale.ndim)
-        if self.block != mxfp4.NAME:
+        packed, block = mxfp4.packed_bytes(what, data, scale, mxfp4.BYTE_TYPES[name]), mxfp4.block(scale.ndim)
+        if self.block != name:
             return ScaledView(packed, scale, block)
         return ScaledView(packed.mT, scale.mT, (*block[:-2], mxfp4.BLOCK, 1))
 
@@ -100,7 +102,7 @@ class Scaled:
 
     @property
     def data(self) -> Array:
-        """The fp8 codes, or MXFP4's bytes, each of which holds two."""
+        """The fp8 codes, or MXFP4's bytes, each of which holds two. Those are int8 once they are prepacked."""
         return self._data
 
     @property
@@ -147,18 +149,20 @@ class Scaled:
     def prepack(self, *, stream: StreamLike = None) -> Scaled:
         """The same values, laid out as this device reads them fastest. It is this object if they already are.
 
-        That is a checkpoint's own layout: MXFP4's bytes and scales contiguous along k, and fp8's scales in float32.
+        MXFP4 becomes contiguous along k, and on Hopper its bits change their order, so never store its ``data``. fp8
+        gets its scales in float32. Once this object is dropped, MXFP4 takes no more memory than it did.
         """
         factor, chosen = as_factor(self, "prepack"), self._stream(stream)
-        if factor.data.dtype is not dtypes.FP4:
+        if factor.data.dtype not in dtypes.MXFP4:
             is_ready = self._scale.internal.dtype is dtypes.FLOAT32
             return self if is_ready else Scaled(self._data, self._scale.astype("float32", stream=stream), self._block)
         axis, (data, scale, _) = mxfp4.packed_axis(factor), self._view
-        if Spec.of(data).is_chunked(axis) and scale.strides[axis] == 1:
-            return self
-        order = sorted(range(data.ndim), key=axis.__eq__)
-        copied = [copies.clone(each, each.dtype, chosen, order, "an array") for each in (data, scale)]
-        return Assembler(self._block)([*map(Array, copied)])
+        wanted = dtypes.INT8 if mxfp4.prepacks_on(self.device) else data.dtype
+        if wanted is not data.dtype or not Spec.of(data).is_chunked(axis):
+            data = mxfp4.dense_copy(data, axis, wanted, chosen, "an array")
+        if scale.strides[axis] != 1 and factor.varies_along(axis):
+            scale = mxfp4.dense_copy(scale, axis, scale.dtype, chosen, "an array")
+        return self if (data, scale) == self._view[:2] else Assembler(self._block)([Array(data), Array(scale)])
 
     def to(self, dtype: DTypeLike, *, stream: StreamLike = None) -> Scaled:
         """The same tensor in the other vendor's type: e4m3fn and e4m3fnuz, or e5m2 and e5m2fnuz.

@@ -16,6 +16,8 @@ from gpurt.torch.operations import is_direct
 
 FactorLike: TypeAlias = Tensor | Scaled | tuple[Any, ...]  # (data, scale[, block]) or (blocks, scales, "mxfp4")
 
+MXFP4_NAMES = {torch.uint8: mxfp4.NAME, torch.int8: mxfp4.PREPACKED_NAME}  # by the type of the bytes
+
 
 class Factor(NamedTuple):
     """MXFP4 is held as a Scaled holds it: the data is bytes, packed along the axis on which the block is 32."""
@@ -52,7 +54,11 @@ def as_factor(given: FactorLike, what: str) -> Factor:
         raise TypeError(f"{what} has {len(given)} parts; pass (data, scale) or (data, scale, block)")
     data, scale = calls.tensor(given[0], f"{what}'s data"), calls.tensor(given[1], f"{what}'s scale")
     block = given[2] if len(given) == 3 else None
-    return _mxfp4_weights(data, scale, block, what) if isinstance(block, str) else Factor(data, scale, block)
+    if isinstance(block, str):
+        return _mxfp4_weights(data, scale, block, what)
+    if data.dtype in MXFP4_NAMES:  # A Factor of these bytes would be read as MXFP4.
+        raise TypeError(f'{what}: data is {data.dtype}; pass fp8, or (blocks, scales, "mxfp4") in uint8')
+    return Factor(data, scale, block)
 
 
 def direct_operands(given: tuple[FactorLike, ...], *others: Tensor | None) -> Sequence[Any] | None:
@@ -64,7 +70,7 @@ def direct_operands(given: tuple[FactorLike, ...], *others: Tensor | None) -> Se
     for each in given:
         if type(each) is tuple and len(each) in (2, 3):
             data, scale, block = (*each, None)[:3]
-            if type(block) is str and block != mxfp4.NAME:
+            if type(block) is str and block not in mxfp4.BYTE_TYPES:
                 return None  # The longer path reports it.
             operands.append(ScaledParts(data, scale, tuple(block) if type(block) is list else block))
             tensors += data, scale
@@ -79,7 +85,8 @@ def operand(data: Tensor, scale: Tensor | None, block: Sequence[int] | None) -> 
     if scale is None:
         return data
     if axis := _packed_axis(data, block):
-        return ScaledParts(data, scale, "mxfp4.mT") if axis == -1 else ScaledParts(data.mT, scale.mT, mxfp4.NAME)
+        name = MXFP4_NAMES[data.dtype]
+        return ScaledParts(data, scale, f"{name}.mT") if axis == -1 else ScaledParts(data.mT, scale.mT, name)
     return ScaledParts(data, scale, None if block is None else tuple(block))
 
 
@@ -119,10 +126,10 @@ def _bfloat16_terms(factor: Factor) -> list[Factor]:
 
 def _mxfp4_weights(blocks: Tensor, scales: Tensor, name: str, what: str) -> Factor:
     """The [..., k, n] weights that a checkpoint's two tensors stand for."""
-    if name != mxfp4.NAME:
+    if name not in mxfp4.BYTE_TYPES:
         raise ValueError(f'{what} has the format {name!r}; pass "mxfp4", or the extents of a block')
-    if blocks.dtype is not torch.uint8:
-        raise TypeError(f"{what}'s blocks are {blocks.dtype}, but mxfp4's are uint8")
+    if MXFP4_NAMES.get(blocks.dtype) != name:
+        raise TypeError(f"{what}'s blocks are {blocks.dtype}, but {name}'s are {mxfp4.BYTE_TYPES[name]}")
     if min(blocks.ndim, scales.ndim) < 2:
         raise ValueError(f"{what} has blocks {tuple(blocks.shape)} and scales {tuple(scales.shape)}; each needs rows")
     if blocks.ndim > scales.ndim and blocks.shape[-1] == mxfp4.BLOCK_BYTES:
@@ -132,7 +139,7 @@ def _mxfp4_weights(blocks: Tensor, scales: Tensor, name: str, what: str) -> Fact
 
 def _packed_axis(data: Tensor, block: Sequence[int] | None) -> int | None:
     """The axis along which MXFP4 is packed, -1 or -2, or None for any other type."""
-    if data.dtype is not torch.uint8 or not block or mxfp4.BLOCK not in block[-2:]:
+    if data.dtype not in MXFP4_NAMES or not block or mxfp4.BLOCK not in block[-2:]:
         return None
     return -1 if block[-1] == mxfp4.BLOCK else -2
 

@@ -2,6 +2,9 @@ import math
 
 import pytest
 
+import gpurt as rt
+from gpurt.operands import mxfp4
+
 
 @pytest.fixture(autouse=True)
 def _repeatable(torch):
@@ -12,6 +15,12 @@ def _repeatable(torch):
     torch.backends.cudnn.allow_tf32 = False  # torch.export fails if only the convolutions' own flag is set.
     yield
     torch.backends.cudnn.allow_tf32 = True
+
+
+@pytest.fixture
+def prepacks_here(monkeypatch, torch, torch_device):
+    """The test's device prepacks MXFP4, as Hopper does. Where that is a GPU, the host still does not."""
+    monkeypatch.setattr(mxfp4, "PREPACKING_ARCH", rt.asarray(torch.ones(1, device=torch_device)).device.info.arch)
 
 
 @pytest.fixture

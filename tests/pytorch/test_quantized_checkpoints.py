@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import json
 import pickle
 import re
@@ -17,6 +18,7 @@ from tensors import assert_near, names, recorded_ops, torch
 
 import gpurt as rt
 import gpurt.torch as ops
+from gpurt.operands import mxfp4
 from gpurt.torch.transformers import quantizer
 
 ops.register_transformers()
@@ -205,7 +207,7 @@ def test_a_cast_moves_codes_and_scales_but_keeps_their_types(checkpoints, torch_
     model.to(torch_device, torch.float16)
     assert before
     for key, tensor in before.items():
-        assert torch.equal(model.get_parameter(key).cpu().view(torch.uint8), tensor.view(torch.uint8)), key
+        assert torch.equal(model.state_dict()[key].cpu().view(torch.uint8), tensor.view(torch.uint8)), key
     assert model.dtype is torch.float16
     assert_same_logits(model, reference, torch_device)
 
@@ -225,6 +227,111 @@ def test_a_layer_may_be_offloaded(checkpoints, torch_device, tmp_path, kind):
     places = dict.fromkeys(kept, torch_device.index if torch_device.type == "cuda" else "cpu")
     model = load(folder, places | {"model.layers.1": "disk"}, offload_folder=tmp_path)
     assert_same_logits(model, reference, torch_device)
+
+
+def code_types(model):
+    return {each.dtype for key, each in model.named_parameters() if key.endswith("_blocks")}
+
+
+@pytest.fixture
+def prepacked(checkpoints, torch_device, prepacks_here):
+    model = load(checkpoints["gpt_oss"][0], torch_device)
+    assert code_types(model) == {torch.int8}
+    return model
+
+
+def test_prepacked_experts_run_compile_and_pass_gradients_on(checkpoints, torch_device, prepacked):
+    (folder, reference), tokens = checkpoints["gpt_oss"], torch.randint(64, SHORT)
+    assert sum(each.untyped_storage().nbytes() for each in prepacked.parameters()) == nbytes(load(folder).parameters())
+    assert_same_logits(prepacked, reference, torch_device)
+    assert_same_logits(torch.compile(prepacked, fullgraph=True, backend="aot_eager"), reference, torch_device)
+    prepacked(tokens.to(torch_device), labels=tokens.to(torch_device)).loss.backward()
+    (expected,) = torch.autograd.grad(reference(tokens, labels=tokens).loss, reference.model.embed_tokens.weight)
+    assert_near(prepacked.model.embed_tokens.weight.grad, expected, 0.04)
+
+
+def test_prepacked_experts_are_saved_as_they_were_stored(checkpoints, torch_device, prepacked, tmp_path):
+    (folder, reference), state = checkpoints["gpt_oss"], prepacked.state_dict()
+    for key, stored in files.read_tensors(folder).items():
+        if key.endswith("_blocks"):
+            torch.testing.assert_close(state[key], stored)  # in type and device too
+    prepacked.save_pretrained(tmp_path, max_shard_size="300KB")
+    assert_same_files(tmp_path, folder)
+    assert code_types(prepacked) == {torch.int8}
+    assert_same_logits(prepacked, reference, torch_device)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_prepacked_model_loads_a_checkpoints_bytes(checkpoints, torch_device, prepacked, assign):
+    folder, reference = checkpoints["gpt_oss"]
+    state = {key: each for key, each in files.read_tensors(folder).items() if key.endswith("_blocks")}
+    for key in state:
+        prepacked.get_parameter(key).zero_()
+    prepacked.load_state_dict(state, strict=False, assign=assign)
+    assert (code_types(prepacked), {each.dtype for each in state.values()}) == ({torch.int8}, {torch.uint8})
+    assert_same_logits(prepacked, reference, torch_device)
+
+
+def test_bytes_in_another_order_or_shape_do_not_load(prepacked):
+    key = "model.layers.0.mlp.experts.down_proj_blocks"
+    with pytest.raises(TypeError, match=r"down_proj_blocks is torch\.int8"):
+        prepacked.load_state_dict({key: prepacked.get_parameter(key)}, strict=False)
+    with pytest.raises(ValueError, match=r"\(4, 256, 48\), but .* \(4, 256, 3, 16\)"):
+        prepacked.load_state_dict({key: prepacked.state_dict()[key].flatten(-2)}, strict=False)
+
+
+def test_accelerate_cannot_cast_stored_bytes_into_prepacked_ones(torch_device, prepacked):
+    utils, key = pytest.importorskip("accelerate.utils"), "model.layers.0.mlp.experts.down_proj_blocks"
+    with pytest.raises(ValueError, match="shape"):
+        utils.set_module_tensor_to_device(prepacked, key, torch_device, prepacked.state_dict()[key])
+
+
+def test_codes_take_the_order_of_the_device_that_they_move_to(checkpoints, torch_device, prepacked, monkeypatch):
+    reference = checkpoints["gpt_oss"][1]
+    with monkeypatch.context() as patch:
+        if torch_device.type == "cpu":
+            patch.setattr(mxfp4, "PREPACKING_ARCH", "another")
+        assert code_types(prepacked.cpu()) == {torch.uint8}
+        assert_same_logits(prepacked, reference)
+    assert code_types(prepacked.to(torch_device, torch.float16)) == {torch.int8}
+    assert_same_logits(prepacked, reference, torch_device)
+    assert code_types(prepacked.to("meta")) == {torch.uint8}
+
+
+def test_a_copy_stays_prepacked_and_a_pickle_does_not(checkpoints, torch_device, prepacked):
+    folder, reference = checkpoints["gpt_oss"]
+    twin, layer, key = copy.deepcopy(prepacked), prepacked.model.layers[0], "mlp.experts.down_proj_blocks"
+    torch.save(layer.mlp, file := io.BytesIO())
+    assert code_types(twin) == code_types(prepacked) == {torch.int8}
+    layer.get_parameter(key).zero_()
+    assert_same_logits(twin, reference, torch_device)
+    layer.mlp = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    torch.testing.assert_close(layer.get_parameter(key).cpu(), files.read_tensors(folder)[f"model.layers.0.{key}"])
+    assert_same_logits(prepacked, reference, torch_device)
+    prepacked.to(torch_device).load_state_dict(twin.state_dict())  # The hooks of both have survived.
+    assert code_types(prepacked) == {torch.int8}
+    assert_same_logits(prepacked, reference, torch_device)
+
+
+def test_offloaded_experts_are_not_prepacked(checkpoints, torch_device, prepacks_here, tmp_path):
+    folder, reference = checkpoints["gpt_oss"]
+    kept = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+    places = dict.fromkeys(kept, torch_device.index if torch_device.type == "cuda" else "cpu")
+    model = load(folder, places | {"model.layers.1": "disk"}, offload_folder=tmp_path)
+    assert [code_types(layer) for layer in model.model.layers] == [{torch.int8}, {torch.uint8}]
+    assert_same_logits(model, reference, torch_device)
+
+
+def test_prepacking_and_a_state_dict_keep_no_second_copy_on_the_gpu(checkpoints, torch_gpu, monkeypatch):
+    monkeypatch.setattr(mxfp4, "PREPACKING_ARCH", rt.asarray(torch.ones(1, device=torch_gpu)).device.info.arch)
+    gc.collect()
+    before = torch.cuda.memory_stats(torch_gpu).get("requested_bytes.all.current", 0)
+    model = load(checkpoints["gpt_oss"][0], torch_gpu)
+    state = model.state_dict()
+    gc.collect()
+    held = torch.cuda.memory_stats(torch_gpu)["requested_bytes.all.current"] - before
+    smallest = state["model.layers.0.mlp.experts.down_proj_blocks"].nbytes
+    assert held < nbytes([*model.parameters(), *model.buffers()]) + smallest
 
 
 @both_formats

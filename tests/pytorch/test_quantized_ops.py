@@ -5,6 +5,7 @@ from tensors import assert_alike, assert_near, leaf, recorded_ops, torch, wide
 
 import gpurt as rt
 import gpurt.torch as ops
+from gpurt.operands import mxfp4
 from gpurt.torch import factors
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -24,7 +25,10 @@ def weights(device, form, *shape):
     scales = torch.randint(121, 125, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8, device=device)
     blocks = torch.randint(256, (*scales.shape, 16), dtype=torch.uint8, device=device)
     given = blocks.flatten(-2) if form == "flat" else blocks
-    operand = rt.Scaled.mxfp4(given, scales).mT if form == "Scaled" else (given, scales, "mxfp4")
+    operand = rt.Scaled.mxfp4(given, scales).mT if form in ("Scaled", "prepacked") else (given, scales, "mxfp4")
+    if form == "prepacked":
+        operand = operand.prepack()
+        assert operand.data.dtype == "int8"
     return operand, decoded(blocks, scales).mT
 
 
@@ -54,8 +58,20 @@ def test_mxfp4_weights_pass_a_gradient_on(torch_device, name, form):
     assert_near(ours(x.detach()), reference(wide(x)), 2e-2)
 
 
-def test_mxfp4_may_be_the_left_operand(torch_device):
-    w, values = weights(torch_device, "Scaled", 48, 64)
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("name", ["matmul", "ragged_dot", "moe"])
+def test_prepacked_weights_pass_a_gradient_on(torch_device, prepacks_here, name, compiles):
+    """A Scaled breaks the graph. The same code is compiled for other weights each time, and in either order."""
+    for form in ("prepacked", "Scaled", "prepacked"):
+        (ours, reference), x = products(name, torch_device, form), leaf(torch_device, 12, 64, dtype=BF16)
+        ours = torch.compile(ours, backend="aot_eager") if compiles else ours
+        assert_alike(ours, reference, x)
+        assert_near(ours(x.detach()), reference(wide(x)), 2e-2)
+
+
+@pytest.mark.parametrize("form", ["Scaled", "prepacked"])
+def test_mxfp4_may_be_the_left_operand(torch_device, prepacks_here, form):
+    w, values = weights(torch_device, form, 48, 64)
     assert_alike(lambda x: ops.matmul(w.mT, x), lambda x: values.mT @ x, leaf(torch_device, 64, 8, dtype=BF16))
     assert_alike(lambda x: ops.matmul(w, x), lambda x: values @ x, leaf(torch_device, 48, 8, dtype=BF16))
 
@@ -122,6 +138,21 @@ def zeros(*shape):
 )
 def test_bad_mxfp4_is_explained(b, message, needs_gradient):
     with pytest.raises((TypeError, ValueError), match=message):
+        ops.matmul(torch.ones(4, 64, dtype=BF16, requires_grad=needs_gradient), b)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize(
+    ("b", "message"),
+    [
+        ((zeros(8, 32).char(), zeros(8, 2), "mxfp4"), r"blocks .*\bint8.* uint8"),
+        ((zeros(32, 8).char(), zeros(2, 8), (32, 1)), r"data is (torch.)?int8"),
+        ((zeros(32, 8), zeros(2, 8), [32, 1]), r"data is (torch.)?uint8"),
+        ((zeros(8, 32), zeros(8, 2), mxfp4.PREPACKED_NAME), r"blocks .*uint8.* int8"),
+    ],
+)
+def test_bytes_are_never_taken_for_another_order(b, message, needs_gradient):
+    with pytest.raises(TypeError, match=message):
         ops.matmul(torch.ones(4, 64, dtype=BF16, requires_grad=needs_gradient), b)
 
 

@@ -30,7 +30,7 @@ def _is_by_weights(problem: MatmulProblem) -> bool:
 
 def reads_mxfp4(problem: MatmulProblem) -> bool:
     """Whether b is MXFP4 that the kernels read as it is."""
-    return problem.b.data.dtype is dtypes.FP4 and _is_by_weights(problem) and mxfp4.packed_axis(problem.b) == 0
+    return problem.b.data.dtype in dtypes.MXFP4 and _is_by_weights(problem) and mxfp4.packed_axis(problem.b) == 0
 
 
 def _needs_epilogue(problem: MatmulProblem) -> bool:
@@ -85,7 +85,7 @@ def _hopper_runners(problem: MatmulProblem) -> Iterator[_Runner]:
 
 
 def _hopper_refusal(problem: MatmulProblem) -> str | None:
-    if not _is_by_weights(problem) or (problem.b.data.dtype is dtypes.FP4 and not reads_mxfp4(problem)):
+    if not _is_by_weights(problem) or (problem.b.data.dtype in dtypes.MXFP4 and not reads_mxfp4(problem)):
         return "serves only a 16-bit a times one matrix b of fp8, or of MXFP4 that is packed along k"
     return hopper.HOPPER.refusal(_product(problem))
 

@@ -42,7 +42,7 @@ def routes(problem: RaggedProblem) -> tuple[Route, Route]:
 
 def _route(name: str, factor: FactorSpec, k_axis: int, splits_k: bool, row_major: bool, chunked: bool) -> Route:
     given = factor.data if row_major else factor.data.mT
-    if factor.data.dtype is dtypes.FP4:
+    if factor.data.dtype in dtypes.MXFP4:
         return Route(factor)
     if factor.varies_along(k_axis) and (splits_k or factor.extents[k_axis] % BLOCK):  # A group of k starts anywhere.
         why = "vary along the ragged k" if splits_k else f"change within {BLOCK} of k"

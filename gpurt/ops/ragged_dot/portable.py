@@ -12,7 +12,7 @@ from gpurt.families.portable import Tiling
 from gpurt.families.structs import Batch, Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
-from gpurt.operands import FLOATS
+from gpurt.operands import FLOATS, mxfp4
 from gpurt.ops.ragged_dot import conversions, layouts
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, weight_order
 from gpurt.ops.ragged_dot.sizes import GroupSizes
@@ -67,7 +67,7 @@ class _Inputs(NamedTuple):
         """The type that is multiplied. An operand of another type is widened to it as it is loaded."""
         if self.lhs is self.rhs and self.lhs.name in target.matrix_types and self.rhs_major == "k":
             return self.lhs
-        if self.rhs is dtypes.FP4 and self.lhs is dtypes.FLOAT16:  # Its scales are multiplied in, and need the range.
+        if self.rhs in dtypes.MXFP4 and self.lhs is dtypes.FLOAT16:  # Its scales are multiplied in, and need the range.
             return dtypes.FLOAT32
         return next((each for each in FLOATS[::-1] if each in (self.lhs, self.rhs)), dtypes.BFLOAT16)
 
@@ -114,7 +114,8 @@ class _Runner:
     def __call__(self, operands: RaggedOperands, out: View, stream: Queue) -> None:
         problem, inputs, shape, info = self._problem, self._inputs, self._shape, stream.device.info
         lhs_route, rhs_route = layouts.routes(problem)
-        lhs, rhs = lhs_route.take(operands.lhs, stream), rhs_route.take(operands.rhs, stream).mT
+        lhs = lhs_route.take(operands.lhs, stream)
+        rhs = rhs_route.take(mxfp4.in_checkpoint_order(operands.rhs, stream), stream).mT
         factors = Matrix.of(lhs.data), Batch.of(rhs.data), Scales.of(lhs), Scales.of(rhs)
         sizes, extents, bias = GroupSizes.of(operands.sizes, stream), (problem.m, problem.n, problem.k), operands.bias
         arguments: _Arguments | _GradientArguments
@@ -132,8 +133,8 @@ class _Runner:
 def _runners(problem: RaggedProblem) -> Iterator[_Runner]:
     lhs, rhs = (route.spec.data for route in layouts.routes(problem))
     major, chunked = ("mn", True) if problem.splits_k else weight_order(rhs)
-    if rhs.dtype is dtypes.FP4:
-        major, chunked = "k", rhs.is_chunked(1)
+    if rhs.dtype in dtypes.MXFP4:
+        major, chunked = "k", rhs.is_chunked(1) or rhs.dtype is dtypes.FP4_PREPACKED
     inputs = _Inputs(lhs.dtype, rhs.dtype, major, problem.splits_k, chunked, problem.tf32)
     return (_Runner(problem, inputs, shape) for shape in inputs.tilings(problem.device.info, problem.has_few_rows))
 

@@ -1,8 +1,9 @@
 """Layers whose weights stay in fp8 or MXFP4, under the names that their checkpoint gives them."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from gpurt.operands import mxfp4
 from gpurt.torch.factors import FactorLike
 from gpurt.torch.ops.matmul import matmul
 from gpurt.torch.ops.quantize import quantize
+from gpurt.torch.transformers import prepacking
 
 # Up to this many tokens, as in decoding, reading the weights takes the time, and quantizing would only add a launch.
 MOST_UNQUANTIZED_TOKENS = 256
@@ -37,7 +39,7 @@ class Quantized(private.ConversionHook, nn.Module):
         stored = self.formats[name]
         codes, scales = getattr(self, stored.codes), getattr(self, stored.scales)
         if stored.block is None:
-            return codes, scales, mxfp4.NAME
+            return codes, scales, mxfp4.PREPACKED_NAME if prepacking.is_prepacked(codes) else mxfp4.NAME
         block = (1,) * (codes.ndim - 2) + stored.block[::-1]
         return (codes, scales, block) if is_transposed else (codes.mT, scales.mT, block)
 
@@ -73,15 +75,41 @@ class QuantizedExperts(Quantized):
 
     config: Any
     is_transposed: bool
+    prepackable: tuple[str, ...] = ()  # The MXFP4 parameters, which are prepacked while their device gains from it.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (chosen := private.experts_implementation(self.config)) != "gpurt":
             raise NotImplementedError(f"{chosen!r} cannot run experts that gpurt keeps quantized; load the model again")
         return super().forward(*args, **kwargs)
 
+    def prepack(self) -> None:
+        """Reorder the codes one tensor at a time. Each parameter lets go of its old memory, whoever refers to it."""
+        for codes in map(self.get_parameter, self.prepackable):
+            if prepacking.suits(codes):
+                codes.data = prepacking.prepacked(codes.data)
+
+    def convert_tensor(self, convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Give MXFP4's codes the order that suits the device that they move to."""
+        if not any(tensor is getattr(self, name) for name in self.prepackable):
+            return super().convert_tensor(convert, tensor)
+        probe = convert(tensor.new_empty(0))
+        move = convert if probe.dtype is tensor.dtype else functools.partial(Tensor.to, device=probe.device)
+        return prepacking.prepacked(move(tensor)) if prepacking.suits(probe) else move(prepacking.restored(tensor))
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Pickle cannot find a derived class by its name, so it is given the model's own."""
-        return _new_experts, type(self).__bases__[1:], vars(self)
+        """Pickle cannot find a derived class by its name, so it is given the model's own. Nothing stays prepacked."""
+        twin = object.__new__(type(self))  # It has its own tables of parameters, so that this module's do not change.
+        vars(twin).update({key: each.copy() if isinstance(each, dict) else each for key, each in vars(self).items()})
+        for name in self.prepackable:
+            if prepacking.is_prepacked(codes := getattr(self, name)):
+                twin.register_parameter(name, nn.Parameter(prepacking.restored(codes), requires_grad=False))
+        return _new_experts, type(self).__bases__[1:], vars(twin)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a copy keeps the order of its codes."""
+        made = memo[id(self)] = object.__new__(type(self))
+        vars(made).update(copy.deepcopy(vars(self), memo))
+        return made
 
 
 def make_room(module: nn.Module, name: str, stored: Format, codes: Tensor, scales: Tensor) -> None:
@@ -98,6 +126,11 @@ def make_room(module: nn.Module, name: str, stored: Format, codes: Tensor, scale
         setattr(module, name, placeholder)
     module.register_parameter(stored.codes, nn.Parameter(codes, requires_grad=False))
     module.register_parameter(stored.scales, nn.Parameter(scales, requires_grad=False))
+    if isinstance(module, QuantizedExperts) and codes.shape == (*scales.shape, mxfp4.BLOCK_BYTES):
+        if not module.prepackable:
+            module.register_state_dict_post_hook(_restore_saved_codes)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_prepack_loaded_codes)  # type: ignore[no-untyped-call]
+        module.prepackable += (stored.codes,)
 
 
 def quantized_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, Format]]:
@@ -105,6 +138,29 @@ def quantized_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, Format
     for path, module in model.named_modules():
         if isinstance(module, Quantized):
             yield from ((path, module, stored) for stored in module.formats.values())
+
+
+def _restore_saved_codes(module: QuantizedExperts, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """The restored bytes go to the host, because the GPU may have no room for a second copy of every layer."""
+    for name in module.prepackable:
+        if prefix + name in state and prepacking.is_prepacked(codes := state[prefix + name]):
+            blocks = prepacking.restored(codes)
+            state[prefix + name] = blocks if blocks.is_meta else blocks.cpu()
+
+
+def _prepack_loaded_codes(module: QuantizedExperts, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    """``state`` is this module's own dictionary, so what is put there is freed before the next layer loads."""
+    for name in module.prepackable:
+        codes, given = getattr(module, name), state.get(key := prefix + name)
+        if not isinstance(given, Tensor):
+            continue
+        if given.dtype is not torch.uint8:
+            raise TypeError(f"{key} is {given.dtype}, but mxfp4's blocks are uint8, as state_dict() gives them")
+        if prepacking.is_prepacked(codes):
+            shape = (*codes.shape[:-1], codes.shape[-1] // mxfp4.BLOCK_BYTES, mxfp4.BLOCK_BYTES)
+            if given.shape != shape:
+                raise ValueError(f"{key} has shape {tuple(given.shape)}, but the model's blocks have shape {shape}")
+            state[key] = prepacking.prepacked(given.to(codes.device))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import gpurt
 from gpurt import private
 from gpurt.torch.transformers import checkpoints, stacking
 from gpurt.torch.transformers.checkpoints import unsupported
-from gpurt.torch.transformers.quantized import quantized_weights
+from gpurt.torch.transformers.quantized import QuantizedExperts, quantized_weights
 
 _METHODS = "fp8", "mxfp4"
 
@@ -46,6 +46,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 codes, scales = _for_device(codes.detach(), scales.detach())
             module.register_parameter(stored.codes, nn.Parameter(codes, requires_grad=False))
             module.register_parameter(stored.scales, nn.Parameter(scales, requires_grad=False))
+        for module in model.modules():
+            if isinstance(module, QuantizedExperts):
+                module.prepack()
         return super().postprocess_model(model, **options)
 
     def is_serializable(self) -> bool:

@@ -16,10 +16,14 @@ def quantized(arguments, kind):
     return arguments | {name: rt.quantize(arguments[name].mT, **FORMATS[kind]).mT for name in ("w_up", "w_down")}
 
 
-def check(runner, arguments, tolerance):
-    x = arguments["x"]
+def in_order(order, arguments):
+    return {name: order(each) for name, each in arguments.items()}
+
+
+def check(runner, arguments, tolerance, order=lambda operand: operand):
+    x, given = arguments["x"], in_order(order, arguments)
     out = poisoned(x.shape, BF16 if isinstance(x, rt.Scaled) else x.dtype, runner[0])
-    assert_near(rt.moe(**arguments, out=out, impl=runner[1]), reference(**values(arguments)), tolerance)
+    assert_near(rt.moe(**given, out=out, impl=runner[1]), reference(**values(arguments)), tolerance)
 
 
 def is_fused(runner, arguments):
@@ -28,16 +32,24 @@ def is_fused(runner, arguments):
 
 @pytest.mark.parametrize("tokens", [5, 80, 500])
 @pytest.mark.parametrize(
-    ("kind", "activation", "dtype"),
-    [("mxfp4", "gpt_oss", BF16), ("mxfp4", "swiglu", np.float16), ("mxfp4", "relu", BF16), ("fp8", "swiglu", BF16)],
+    ("kind", "order", "activation", "dtype"),
+    [
+        *(
+            ("mxfp4", order, *case)
+            for order in ("stored", "prepacked")
+            for case in [("gpt_oss", BF16), ("swiglu", np.float16), ("relu", BF16)]
+        ),
+        ("fp8", "stored", "swiglu", BF16),
+    ],
+    indirect=["order"],
     ids=str,
 )
-def test_16_bit_tokens(runner, tokens, kind, activation, dtype):
+def test_16_bit_tokens(runner, tokens, kind, order, activation, dtype):
     if runner[0].internal.is_small and tokens > 5:
         pytest.skip("only hopper has other kernels for more tokens")
     arguments = quantized(layer(runner[0], tokens, 2, 3, 352, 160, activation, dtype, biases=True), kind)
-    check(runner, arguments, TOLERANCE[np.dtype(dtype).name])
-    assert is_fused(runner, arguments) == (runner[1] == "hopper")
+    check(runner, arguments, TOLERANCE[np.dtype(dtype).name], order)
+    assert is_fused(runner, in_order(order, arguments)) == (runner[1] == "hopper")
 
 
 @pytest.mark.parametrize(("block", "biases"), [((1, 128), False), (None, True), ((7, -1), True)], ids=str)
@@ -62,9 +74,9 @@ def test_scales_in_bfloat16(runner, quantizes_tokens):
     np.testing.assert_array_equal(got, expected)
 
 
-def test_gradients_pass_through_mxfp4_as_through_its_values(runner):
+def test_gradients_pass_through_mxfp4_as_through_its_values(runner, order):
     arguments = quantized(layer(runner[0], 20, 2, 3, 64, 32, "gpt_oss", biases=True), "mxfp4")
-    got = moe_backward(arguments["x"], **arguments, impl=runner[1])
+    got = moe_backward(arguments["x"], **in_order(order, arguments), impl=runner[1])
     wide = {
         name: each if name in ("activation", "expert_ids") else each.astype("f4")
         for name, each in values(arguments).items()

@@ -61,17 +61,17 @@ def test_its_parts_and_views(device):
     assert (made.mT.shape, made.mT.block, made.T.shape) == ((2, 64, 3), (1, 32, 1), (64, 3, 2))
     same = rt.Scaled.mxfp4(made.data, made.scale.view("float8_e8m0fnu"))
     np.testing.assert_array_equal(same.mT.dequantize().numpy(), exact(made).mT)
-    assert made.prepack() is made
+    np.testing.assert_array_equal(made.prepack().dequantize().numpy(), exact(made))
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32, np.float64], ids=str)
-def test_dequantize_with_every_scale(device, dtype):
+def test_dequantize_with_every_scale(device, order, dtype):
     every = mxfp4(device, (128, 64))
     every.scale.copy_from(np.arange(256, dtype=np.uint8).reshape(128, 2))
     with np.errstate(over="ignore"):
         expected = exact(exact(every).astype(dtype))
-    np.testing.assert_array_equal(exact(every.dequantize(dtype)), expected)
-    np.testing.assert_array_equal(exact(every.T.dequantize(dtype)), expected.T)
+    np.testing.assert_array_equal(exact(order(every).dequantize(dtype)), expected)
+    np.testing.assert_array_equal(exact(order(every).T.dequantize(dtype)), expected.T)
 
 
 def bytes_of(*shape):
