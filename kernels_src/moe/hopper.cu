@@ -1,17 +1,14 @@
 // A layer's first product on Hopper, of 16-bit tokens: a ragged dot that gathers them and applies the activation.
 #include "moe/gather.cuh"
 
-#if GPURT_SCALE_WORDS
+#if GPURT_WIDENS
 #include "ragged_dot/hopper_widening.cuh"
 using GatherStage = WideningStage;
 #else
 #include "gpurt/scales.cuh"
 using GatherStage = Stage;
 using WeightScales = Scales;  // There are none.
-struct WeightScaleCopier {
-  GPURT_INLINE WeightScaleCopier(const Problem&, const WeightScales&, int, WeightColumns) {}
-  GPURT_INLINE void copy(Stage&, int) {}
-};
+using WeightScaleCopier = NoCopier;
 #endif
 
 using PlainSink = OutputSink<ResultSubtile, View::windows>;
@@ -77,8 +74,8 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
       WeightColumns columns = input_columns(problem, tile);
       int input = columns.first + consumer.warpgroup * columns.gap;
       Biases biases(problem, tile.group, input);
-#if GPURT_SCALE_WORDS
-      multiply_widening(consumer, acc, problem, scales, tile, columns, [&] { epilogue.advance(); });
+#if GPURT_WIDENS
+      multiply_widening(consumer, acc, problem, scales, tile, columns);
 #else
       multiply<Lhs, kRhsMajor, Major::k>(consumer, acc, {problem.steps(), tile.rows}, [&] { epilogue.advance(); });
 #endif

@@ -66,7 +66,8 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
         }
       }
       __syncwarp();
-      store_chunks(subtile, problem.out.matrices.first.from(tile.row + first, columns.first), tile.rows - first, kResults);
+      Matrix<Out> out = problem.out.matrices.first.from(tile.row + first, columns.first);
+      store_chunks(subtile, out, tile.rows - first, kResults);
       __syncwarp();
     });
   };

@@ -1,4 +1,4 @@
-// Quantizes to MXFP4 by the OCP MX rule, which gpurt/ops/quantize/reference.py repeats in NumPy. A thread takes a block.
+// Quantizes to MXFP4 by the OCP MX rule, which gpurt/ops/quantize/reference.py repeats. A thread takes a block.
 #include "gpurt/elementwise.cuh"
 #include "gpurt/matrix.cuh"
 

@@ -106,6 +106,14 @@ struct TileLoader : WeightLoader {
   }
 };
 
+// Stands for a copier of Block::help, in a kernel that has nothing of that kind to copy.
+struct NoCopier {
+  template <class... Arguments>
+  GPURT_INLINE explicit NoCopier(const Arguments&...) {}
+
+  GPURT_INLINE void copy(Stage&, int) {}
+};
+
 // A value for each of the two columns in which a thread's accumulator lies. It is read early, to hide the latency.
 template <class T>
 struct PerColumn {

@@ -8,8 +8,7 @@
 #include "ragged_dot/hopper_scales.cuh"
 
 constexpr int kBands = kRows / kWgmmaM / kConsumers, kBandAccs = kColumns / 2;  // per warpgroup, and per thread
-constexpr int kParts = kColumns > 192 ? 2 : 1, kPartColumns = kColumns / kParts;  // A band's wgmmas must fit in registers.
-
+constexpr int kParts = kColumns > 192 ? 2 : 1, kPartColumns = kColumns / kParts;  // of a band, to fit in registers
 constexpr int kScaleRuns = kPartColumns == 128 ? 1 : kPartColumns / kWgmmaM;  // of columns in a part that share a scale
 
 using WarpSubtile = Box<16>;
@@ -29,27 +28,16 @@ GPURT_INLINE void multiply_bands(ScalePipeline::Consumer& consumer, Accumulator&
     if (kGathers) fence_proxy_async();
     if (kUsedBands == 0) __syncwarp(), consumer.release(slot);
     if (kUsedBands == 0 && left > 0) consumer.wait();
-#if GPURT_HELD
-    Chunk<u32> held[kSlices];
-    if (kUsedBands) {
-      for (int i = 0; i < kSlices; ++i) held[i] = ldmatrix(shared_address(stage.b.chunk(first_row(consumer.warpgroup, 0) + warp_in_warpgroup() * 16 + lane_index() % 16, 2 * i + lane_index() / 16)));
-    }
-#endif
 #pragma unroll
     for (int unit = 0; unit < kUsedBands * kParts; ++unit) {
       int row = first_row(consumer.warpgroup, unit / kParts), box = unit % kParts * kPartColumns / kWgmmaM;
-#if GPURT_HELD
-      wgmma_fence();
-      for (int i = 0; i < kSlices; ++i) wgmma<Lhs, kPartColumns>(sums, held[i], Descriptor<Major::k>(&stage.a[box]), i, i > 0);
-      wgmma_commit();
-#else
+      // The scales are read first, since a load would not be issued until the last wgmma had been.
+      auto scales = reinterpret_cast<Vector<float, 2>*>(stage.b_scales[row / 16])[threadIdx.x % kWarpgroupThreads / 4];
+      float of_weights[kScaleRuns], factors[kScaleRuns][2];
+      for (int i = 0; i < kScaleRuns; ++i) of_weights[i] = stage.a_scales[box + i];
       multiply_stage<Lhs, Rhs, kPartColumns>(sums, Descriptor<Major::k>(stage.b.rows[row]),
                                              Descriptor<Major::k>(&stage.a[box]), false);
-#endif
-      auto scales = reinterpret_cast<Vector<float, 2>*>(stage.b_scales[row / 16])[threadIdx.x % kWarpgroupThreads / 4];
-      float factors[kScaleRuns][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kScaleRuns; ++i) factors[i / 2][i % 2] = scales.items[i % 2] * stage.a_scales[box + i / 2];
+      for (int i = 0; i < 2 * kScaleRuns; ++i) factors[i / 2][i % 2] = scales.items[i % 2] * of_weights[i / 2];
       bool is_last = unit == kUsedBands * kParts - 1;
       if (is_last && left > 0) consumer.wait();  // overlaps with the wgmmas in flight
       wgmma_wait<0>();
@@ -57,7 +45,8 @@ GPURT_INLINE void multiply_bands(ScalePipeline::Consumer& consumer, Accumulator&
       if (is_last) __syncwarp(), consumer.release(slot);
 #pragma unroll
       for (int i = 0; i < kPartColumns / 2; ++i) {
-        total.values[unit * kPartColumns / 2 + i] += sums.values[i] * factors[2 * i * kScaleRuns / kPartColumns][i / 2 % 2];
+        float factor = factors[2 * i * kScaleRuns / kPartColumns][i / 2 % 2];
+        total.values[unit * kPartColumns / 2 + i] += sums.values[i] * factor;
       }
     }
   }

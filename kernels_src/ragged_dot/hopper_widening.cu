@@ -2,7 +2,8 @@
 #include "ragged_dot/hopper_widening.cuh"
 
 using Sink = OutputSink<ResultSubtile, View::windows>;
-using Shared = Block<Pipeline<WideningStage, kStages, kCluster, kHelperThreads>, Tile, Sink::Subtiles>;
+constexpr int kHelpers = is_same<WeightScaleCopier, NoCopier> ? 0 : kHelperThreads;
+using Shared = Block<Pipeline<WideningStage, kStages, kCluster, kHelpers>, Tile, Sink::Subtiles>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
 GPURT_PERSISTENT(kCluster)
@@ -17,18 +18,17 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
                   [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
   };
   auto help = [&] {
-    block.help(problem.steps(), [&](Tile tile) {
-      return WeightScaleCopier(problem, scales, tile.group, WeightColumns::of(tile));
-    });
+    auto copier_of = [&](Tile tile) { return WeightScaleCopier(problem, scales, tile.group, WeightColumns::of(tile)); };
+    if (kHelpers) block.help(problem.steps(), copier_of);
     problem.clear_uncovered_rows();
   };
   auto consume = [&](auto consumer) GPURT_INLINED {
-    Epilogue<Sink, kRows, GPURT_HELD> epilogue({block.results, problem.out, windows, consumer.warpgroup});
+    Epilogue<Sink, kRows, 0> epilogue({block.results, problem.out, windows, consumer.warpgroup});
     Accumulator acc = {};
     block.for_each_tile([&](Tile tile) GPURT_INLINED {
       OutputTile out_tile{0, tile.row, tile.rows, first_column(tile) + consumer.warpgroup * kWgmmaM};
       Biases biases(problem, tile.group, out_tile.column);
-      multiply_widening(consumer, acc, problem, scales, tile, WeightColumns::of(tile), [&] { epilogue.advance(); });
+      multiply_widening(consumer, acc, problem, scales, tile, WeightColumns::of(tile));
       epilogue.store(out_tile, acc, biases);
     });
     epilogue.drain();

@@ -1,6 +1,6 @@
 // The main loops for 16-bit tokens and quantized weights, which are widened exactly on their way to wgmma's registers.
 //
-// Each format provides a ScaleCopier, with which the helpers put a stage's scales beside its weights, and a Widener.
+// Each format provides its WideningStage, a Widener, and a WeightScaleCopier for any scales that the helpers copy.
 #pragma once
 
 #if GPURT_PACKED
@@ -10,6 +10,16 @@
 #endif
 
 constexpr int kStageSlices = kDepth / 16;
+constexpr int kFewRows = 8;  // For so few, mma.sync is a little faster than the narrowest wgmma.
+
+// Waits for the consumer's stage, and moves on from it. Returns its slot.
+template <int kWidth, class Consumer>
+GPURT_INLINE int take_stage(Consumer& consumer, Widener& widener) {
+  consumer.wait();
+  if (kGathers && kWidth > kFewRows) fence_proxy_async();
+  widener.start_stage(consumer.stage());
+  return consumer.advance();
+}
 
 // Starts the wgmmas of the stage's slices from `first` on.
 template <int kWidth, int kCount>
@@ -25,64 +35,76 @@ GPURT_INLINE void multiply_slices(Accumulator& acc, const Chunk<u32> (&weights)[
   wgmma_commit();
 }
 
+// Adds those slices' product for kFewRows tokens. mma.sync lays out A and the sums as wgmma does.
+template <int kCount>
+GPURT_INLINE void multiply_few_rows(Accumulator& acc, const Chunk<u32> (&weights)[kCount], WideningStage& stage,
+                                    int first) {
+  float odd[4] = {};  // Two chains of sums hide each other's latency.
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    int slice = first + i, lane = lane_index();
+    u32 row = shared_address(stage.b.chunk(lane % 8, 2 * (slice % kSlices) + lane / 8));
+    Chunk<u32> tokens = ldmatrix(row + slice / kSlices * sizeof(Box<kRows>));
+    mma<Lhs>(acc.values, weights[i], tokens.items), mma<Lhs>(odd, weights[i + 1], tokens.items + 2);
+  }
+  for (int i = 0; i < 4; ++i) acc.values[i] += odd[i];
+}
+
 // bfloat16 has the range to take a power of two exactly. That is all of an MXFP4 scale. What is left of an fp8 scale
 // lies between 1 and 2, so the sums can safely be kept in units of it, and one accumulator serves the widest tile.
 //
-// Each half of a stage is widened while the half before it is being multiplied.
-template <class Consumer, class Overlapped>
-GPURT_INLINE void multiply_scaled(Consumer& consumer, Accumulator& acc, Widener& widener, Extent extent,
-                                  Overlapped overlapped) {
-  constexpr int kHalf = kStageSlices / 2;
+// The consumers' own instructions limit this loop, so it is compiled for each width. Each half of a stage is widened
+// while the half before it is being multiplied. ptxas serializes the wgmmas unless every round waits for its own.
+template <int kWidth, class Consumer>
+GPURT_INLINE void multiply_scaled(Consumer& consumer, Accumulator& acc, Widener& widener, int k) {
+  constexpr int kHalf = kStageSlices / 2, kHalves = 2 * kRoundDepth / kDepth;
+  constexpr bool kOverlaps = kResident == 1 || !GPURT_PACKED;  // Otherwise there are too few registers for two halves.
   auto rescale = [&](const float (&factors)[2]) {
-    fence_operands<kRows / 2>(acc.values);
 #pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) acc.values[i] *= factors[i / 2 % 2];
+    for (int i = 0; i < kWidth / 2; ++i) acc.values[i] *= factors[i / 2 % 2];
+    fence_operands<kWidth / 2>(acc.values);
   };
-  auto multiply_half = [&](const Chunk<u32> (&weights)[kHalf], WideningStage& stage, int first, bool add) GPURT_INLINED {
-    dispatch_width<kRows>(extent.width, [&](auto width) GPURT_INLINED {
-      multiply_slices<decltype(width)::kValue>(acc, weights, stage, first, add);
-    });
-    wgmma_wait<1>();
-  };
-  int previous = 0, step = 0;
+  if (kWidth == kFewRows) acc.values[0] = acc.values[1] = acc.values[2] = acc.values[3] = 0;
+  int left = k;
 #pragma unroll 1
   do {
-    WideningStage& stage = consumer.stage();
-    consumer.wait();
-    int slot = consumer.advance();
-    if (kGathers) fence_proxy_async();
-    bool changes_units = widener.read_scales(stage, step);
-
-    Chunk<u32> first[kHalf], second[kHalf];
-    widener.widen(first, stage, 0);
-    if (changes_units) wgmma_wait<0>(), rescale(widener.to_new_units);
-    multiply_half(first, stage, 0, step > 0);
-    if (step > 0) consumer.release(previous);
-    previous = slot;
-
-    widener.widen(second, stage, kHalf);
-    multiply_half(second, stage, kHalf, true);
-    overlapped();
-  } while (++step < extent.steps);
-  wgmma_wait<0>();
-  consumer.release(previous);
+    widener.start_round(left <= kRoundDepth);
+    if (Widener::kHasUnits && GPURT_ALONG_K) rescale(widener.to_new_units);
+    WideningStage* stage;
+    int slot = 0, previous;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      if (half == kHalves / 2 && left <= kRoundDepth / 2) break;
+      if (half % 2 == 0) previous = slot, stage = &consumer.stage(), slot = take_stage<kWidth>(consumer, widener);
+      Chunk<u32> weights[kHalf];
+      widener.widen(weights, *stage, half % 2 * kHalf);
+      if constexpr (kWidth == kFewRows) {
+        multiply_few_rows(acc, weights, *stage, half % 2 * kHalf);
+      } else {
+        multiply_slices<kWidth>(acc, weights, *stage, half % 2 * kHalf, half > 0 || left < k);
+        if (half + 1 < kHalves) wgmma_wait<kOverlaps>();
+      }
+      if (half == 2) consumer.release(previous);
+    }
+    if (kWidth > kFewRows) wgmma_wait<0>();
+    consumer.release(slot);
+    fence_operands<kWidth / 2>(acc.values);
+  } while ((left -= kRoundDepth) > 0);
   if (Widener::kHasUnits) rescale(widener.units);
-  fence_operands<kRows / 2>(acc.values);
 }
 
 // float16 lacks that range. Each run of k that shares a scale is summed apart, and added to the total times its scale.
 template <int kWidth, class Consumer>
-GPURT_INLINE void multiply_promoting(Consumer& consumer, Accumulator& total, Widener& widener, int steps) {
-  constexpr int kRun = smaller(Widener::kScaleDepth, kDepth) / 16;
+GPURT_INLINE void multiply_promoting(Consumer& consumer, Accumulator& total, Widener& widener, int k) {
+  static_assert(kWidth <= 128 && Widener::kScaleDepth <= kDepth);
+  constexpr int kRun = Widener::kScaleDepth / 16;
   Accumulator part = {};
   total = {};
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int left = k; left > 0; left -= kDepth) {
+    widener.start_round(left <= kDepth);
     WideningStage& stage = consumer.stage();
-    consumer.wait();
-    int slot = consumer.advance();
-    if (kGathers) fence_proxy_async();
-    widener.read_scales(stage, step);
+    int slot = take_stage<kWidth>(consumer, widener);
 #pragma unroll
     for (int first = 0; first < kStageSlices; first += kRun) {
       Chunk<u32> weights[kRun];
@@ -98,17 +120,19 @@ GPURT_INLINE void multiply_promoting(Consumer& consumer, Accumulator& total, Wid
   }
 }
 
-// Sets the accumulator to a tile's product. overlapped() is as in gpurt/hopper/main_loop.cuh.
-template <class Consumer, class Overlapped>
+// Sets the accumulator to a tile's product.
+template <class Consumer>
 GPURT_INLINE void multiply_widening(Consumer& consumer, Accumulator& acc, const Problem& problem,
-                                    const WeightScales& scales, Tile tile, WeightColumns columns,
-                                    Overlapped overlapped) {
+                                    const WeightScales& scales, Tile tile, WeightColumns columns) {
   Widener widener(problem, scales, tile.group, columns, consumer.warpgroup);
-  if constexpr (kFoldsScales) {
-    multiply_scaled(consumer, acc, widener, {problem.steps(), tile.rows}, overlapped);
-  } else {
-    dispatch_width<kRows>(tile.rows, [&](auto width) GPURT_INLINED {
-      multiply_promoting<decltype(width)::kValue>(consumer, acc, widener, problem.steps());
-    });
+  if constexpr (kFoldsScales && kRows <= 64) {
+    if (tile.rows <= kFewRows) return multiply_scaled<kFewRows>(consumer, acc, widener, problem.k);
   }
+  dispatch_width<kRows, GPURT_ROW_UNIT>(tile.rows, [&](auto width) GPURT_INLINED {
+    if constexpr (kFoldsScales) {
+      multiply_scaled<decltype(width)::kValue>(consumer, acc, widener, problem.k);
+    } else {
+      multiply_promoting<decltype(width)::kValue>(consumer, acc, widener, problem.k);
+    }
+  });
 }

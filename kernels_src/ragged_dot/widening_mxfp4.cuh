@@ -1,4 +1,4 @@
-// MXFP4 weights for hopper_widening.cuh, in a checkpoint's own byte order.
+// MXFP4 weights for hopper_widening.cuh, in a checkpoint's byte order, or in that of mxfp4/reorder.cu.
 //
 // A column's scales start at any byte, which TMA cannot address. So the helpers copy the aligned words that cover a
 // stage's, and the consumers shift them into place.
@@ -7,6 +7,11 @@
 #include "ragged_dot/widening_stage.cuh"
 
 constexpr int kBlock = 32, kStageBlocks = kDepth / kBlock;
+constexpr int kScaleWords = GPURT_SCALE_WORDS, kColumnsPerHelper = ceil_div(kColumns, kHelperThreads);
+
+struct WideningStage : Stage {
+  u32 scales[kScaleWords][kColumns];
+};
 
 GPURT_INLINE u64 scales_address(const Problem& problem, const WeightScales& scales, int group, int column) {
   return u64(scales.grid.from(group, smaller(column, problem.n - 1), 0).data);
@@ -42,9 +47,11 @@ class WeightScaleCopier {
   int blocks_left_;
 };
 
+// A code's sign and its other three bits are put on a bfloat16's sign and on the bits round its exponent's end. That
+// gives 2^-126 times its value, with 0.5 as a subnormal. A product then corrects the bias and applies the scale.
 class Widener {
   static constexpr int kWords = kScaleWords - 1;  // of scales, once they are in place
-  static constexpr u32 kTwoToThe126 = 0x7e807e80;
+  static constexpr u32 kFields = 0x81c081c0, kTwoToThe126 = 0x7e80, kAdd126 = 126 * 0x00800080;
 
  public:
   static constexpr int kScaleDepth = kBlock;
@@ -53,26 +60,29 @@ class Widener {
 
   GPURT_INLINE Widener(const Problem& problem, const WeightScales& scales, int group, WeightColumns columns,
                        int warpgroup)
-      : warpgroup_(warpgroup), blocks_(problem.k / kBlock), selector_(opaque(0x4400 + 0x1111 * (lane_index() % 4))) {
+      : warpgroup_(warpgroup), blocks_left_(problem.k / kBlock + kStageBlocks),
+        selector_(opaque(0x4400 + 0x1111 * (lane_index() % 4))) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       skew_bits_[which] = 8 * scales_address(problem, scales, group, columns.at(own_column(warpgroup, which)));
     }
   }
 
-  GPURT_INLINE bool read_scales(WideningStage& stage, int step) {
+  GPURT_INLINE void start_round(bool) {}
+
+  GPURT_INLINE void start_stage(WideningStage& stage) {
     u32 high_bits = 0;
+    blocks_left_ -= kStageBlocks;
 #pragma unroll
     for (int i = 0; i < 2 * kWords; ++i) {
-      int which = i / kWords, word = i % kWords, column = own_column(warpgroup_, which);
-      u32 found = __funnelshift_r(stage.scales[word][column], stage.scales[word + 1][column],
-                                  skew_bits_[which] + 8 * kStageBlocks * step);
+      int which = i / kWords, word = i % kWords;
+      const u32* first = &stage.scales[word][own_column(warpgroup_, which)];
       // The codes past k are zeros, but the bytes past their scales could be NaN.
-      int present = clamp(blocks_ - step * kStageBlocks - 4 * word, 0, smaller(kStageBlocks, 4));
-      high_bits |= scales_[which][word] = found & __funnelshift_lc(~0u, 0, 8 * present);
+      u32 present = __funnelshift_lc(~0u, 0, 8 * larger(smaller(blocks_left_, kStageBlocks) - 4 * word, 0));
+      high_bits |= scales_[which][word] = __funnelshift_r(first[0], first[kColumns], skew_bits_[which]) & present;
     }
     has_large_scale_ = high_bits & 0x80808080;
-    return false;
+    if (kStageBlocks % 4) skew_bits_[0] += 8 * kStageBlocks, skew_bits_[1] += 8 * kStageBlocks;
   }
 
   GPURT_INLINE float scale(int which, int slice) const {
@@ -89,40 +99,64 @@ class Widener {
         int which = n % 2, at = n / 2 * 2;
         u32* pairs[4] = {&slices[at].items[which], &slices[at].items[which + 2], &slices[at + 1].items[which],
                          &slices[at + 1].items[which + 2]};
-        visit(which, first + at, pairs);
+        visit(which, (first + at) / 2, pairs);
       }
     };
-    for_each_block([&](int which, int slice, auto& pairs) {
-      auto row = static_cast<Chunk<u32>*>(stage.a[warpgroup_].chunk(Accumulator::m(0), slice / 2));
-      Chunk<u32> codes = row[which * 8 * kWeightBytes / kChunkBytes];
-      for (int i = 0; i < 4; ++i) *pairs[i] = spread(codes.items[i]);
+    for_each_block([&](int which, int block, auto& pairs) {
+      auto row = static_cast<Chunk<u32>*>(stage.a[warpgroup_].chunk(Accumulator::m(0), block));
+      Chunk<u32> spread = spread_codes(row[which * 8 * kWeightBytes / kChunkBytes]);
+      for (int i = 0; i < 4; ++i) *pairs[i] = spread.items[i];
     });
-    if (kFoldsScales && !has_large_scale_) {  // Then 2^126 times the scale is a bfloat16, and one product will do.
-      for_each_block([&](int which, int slice, auto& pairs) {
-        u32 twice = __byte_perm(scales_[which][slice / 8], 0, 0x4040 + 0x0101 * (slice / 2 % 4));
-        for (u32* pair : pairs) *pair = multiply_pairs<bf16>(*pair, twice * 128 + 0x3f003f00);
-      });
-    } else {
-      for_each_block([&](int which, int slice, auto& pairs) {
-        for (u32* pair : pairs) *pair = finish(multiply_pairs<bf16>(*pair, kTwoToThe126), scale(which, slice));
+    // If 2^126 times each scale is a bfloat16, one product will do.
+    u32 factors[2][ceil_div(kCount, 4)];
+    auto factor = [&](int which, int block) -> u32& { return factors[which][block / 2 - first / 4]; };
+    for_each_block([&](int which, int block, auto&) { factor(which, block) = two_exponents(which, block) + kAdd126; });
+    if (!kFoldsScales || has_large_scale_) {
+      for_each_block([&](int which, int block, auto& pairs) {
+        factor(which, block) = with_extremes(two_exponents(which, block));
+        for (u32* pair : pairs) *pair = multiply_pair<bf16>(*pair, kTwoToThe126);
       });
     }
+    for_each_block([&](int which, int block, auto& pairs) {
+      for (u32* pair : pairs) {
+        *pair = kFoldsScales ? multiply_pair<bf16>(*pair, factor(which, block), block % 2) : to_float16(*pair);
+      }
+    });
   }
 
  private:
-  // Puts the two codes in this thread's byte of `word` on the fields of two bfloat16, as 2^-126 times their values.
-  GPURT_INLINE u32 spread(u32 word) const {
-    // Each half gets its code as the high nibble of both its bytes. The upper copy supplies the sign.
-    u32 signs_and_magnitudes = __byte_perm(word << 4, word, selector_) & 0x80708070;
-    return multiply_pairs<f16>(signs_and_magnitudes, 0x44004400);  // As a subnormal float16, times 4 is a shift.
+  // The scales of an even block and the next one, as the exponents of two bfloat16.
+  GPURT_INLINE u32 two_exponents(int which, int block) const {
+    return __byte_perm(scales_[which][block / 4], 0, block % 4 < 2 ? 0x4140 : 0x4342) * 128;
   }
 
-  static GPURT_INLINE u32 finish(u32 values, float scale) {
-    if (kFoldsScales) return multiply_pairs<bf16>(values, __byte_perm(bit_cast<u32>(scale), 0, 0x3232));
+  // Turns their zero into 2^-127, and their infinity into NaN.
+  static GPURT_INLINE u32 with_extremes(u32 pair) {
+    asm("max.bf16x2 %0, %0, %1; fma.rn.bf16x2 %0, %0, %2, %0;" : "+r"(pair) : "r"(0x00400040), "r"(0));
+    return pair;
+  }
+
+  // Returns this thread's four pairs of a block.
+  GPURT_INLINE Chunk<u32> spread_codes(const Chunk<u32>& block) const {
+    if (GPURT_PREPACKED) {
+      u32 word = block.items[lane_index() % 4];
+      return {word & kFields, __funnelshift_r(word, word, 3) & kFields, __funnelshift_r(word, word, 6) & kFields,
+              (word & 0x001b001b) * 0x4108 & kFields};
+    }
+    // This thread has one byte of each word. Each half gets its code as the high nibble of both its bytes, and the
+    // upper copy supplies the sign. For a subnormal float16, times 4 is a shift that leaves the sign alone.
+    Chunk<u32> words = block;
+    for (u32& word : words.items) {
+      word = multiply_pair<f16>(__byte_perm(word << 4, word, selector_) & 0x80708070, 0x4400);
+    }
+    return words;
+  }
+
+  static GPURT_INLINE u32 to_float16(u32 values) {
     return bit_cast<u32>(round_pair<f16>(bit_cast<float>(values << 16), bit_cast<float>(values & 0xffff0000)));
   }
 
-  int warpgroup_, blocks_;
+  int warpgroup_, blocks_left_;
   u32 selector_, skew_bits_[2], scales_[2][kWords];
   bool has_large_scale_;
 };

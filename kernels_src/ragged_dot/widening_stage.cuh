@@ -7,19 +7,15 @@
 using WeightScales = ScalesOf<Rhs>;
 
 constexpr bool kFoldsScales = is_same<Lhs, bf16>;  // whether a scale's power of two is multiplied into the weights
-constexpr int kScaleWords = GPURT_SCALE_WORDS;     // for each of a stage's columns
-constexpr int kColumnsPerHelper = ceil_div(kColumns, kHelperThreads);
-
-struct WideningStage : Stage {
-  u32 scales[kScaleWords][kColumns];
-};
+constexpr int kRoundDepth = larger(kDepth, 128);   // The main loops take this much of k at a time.
 
 // The two columns of the tile for which this thread widens weights.
 GPURT_INLINE int own_column(int warpgroup, int which) { return warpgroup * kWgmmaM + Accumulator::m(2 * which); }
 
-// Multiplies two pairs of 16-bit floats, subnormals included.
+// Multiplies a pair of 16-bit floats by one half of `factors`, subnormals included.
 template <class T>
-GPURT_INLINE u32 multiply_pairs(u32 a, u32 b) {
-  asm("mul.rn.%2x2 %0, %0, %1;" : "+r"(a) : "r"(b), "C"(kTypeName<T>));
-  return a;
+GPURT_INLINE u32 multiply_pair(u32 pair, u32 factors, int half = 0) {
+  asm("{ .reg .b32 twice; mov.b32 twice, {%1, %1}; mul.rn.%2x2 %0, %0, twice; }"
+      : "+r"(pair) : "h"(bit_cast<Vector<u16, 2>>(factors).items[half]), "C"(kTypeName<T>));
+  return pair;
 }

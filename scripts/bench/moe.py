@@ -84,7 +84,7 @@ def _quantized(track: Track, dtype: str, activation: str, **shape: Any) -> dict[
     """The bfloat16 layer has the same values, as far as it can hold them."""
     x, *weights, ids, shares = layer(track, **shape)
     narrow = [rt.quantize(each.mT, dtype, block=(1, 128, 128) if dtype == E4M3 else None).mT for each in weights]
-    wide = [each.dequantize("bfloat16") for each in narrow]
+    wide, narrow = [each.dequantize("bfloat16") for each in narrow], [each.prepack() for each in narrow]
     moe = functools.partial(rt.moe, expert_ids=ids, weights=shares, activation=activation)
     calls = {"quantized": lambda: moe(x, *narrow), "bf16": lambda: moe(x, *wide)}
     if dtype == E4M3:

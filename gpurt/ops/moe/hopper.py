@@ -31,7 +31,7 @@ _FUSED = functools.partial(ragged.TiledKernel, "moe/hopper.cu", ragged.kernel_ar
 _FUSED_BLOCKS = ragged.TiledKernel(
     "moe/hopper_blocks.cu",
     ragged.kernel_arguments(_Tokens, scaling=ragged.Scaling, out_scales=Matrix),
-    ragged.BLOCKS.shape._replace(rows=128, columns=256, cluster=1, row_unit=64),
+    ragged.BLOCKS.shape._replace(columns=256, stages=4),
 )
 
 

@@ -21,7 +21,7 @@ from gpurt.runtime import Queue, Tma, View, launch
 
 _NATIVE_FP8 = (dtypes.E4M3FN, dtypes.E5M2)
 _MOST_IN_SHORT_TILES = 1024  # rows
-_MEDIUM_GROUP = 96  # rows, on average
+_MEDIUM_GROUP = 48  # rows, on average
 
 
 class _KernelProblem(NamedTuple):
@@ -56,18 +56,18 @@ class TiledKernel(NamedTuple):
 
     def weight_bytes(self, rhs: DType) -> int:
         """Those of one column in a stage."""
-        return self.shape.depth // 2 if rhs is dtypes.FP4 else self.shape.depth * rhs.itemsize
+        return self.shape.depth // 2 if rhs in dtypes.MXFP4 else self.shape.depth * rhs.itemsize
 
     def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:
         """``along_k`` says whether any scale varies that way."""
-        shape, words = self.shape, 0  # of scales, for each column of weights that are widened
-        if lhs in WIDE_TYPES and rhs in dtypes.QUANTIZED:
-            words = 1 + ceil_div(shape.depth, 4 * mxfp4.BLOCK) if rhs is dtypes.FP4 else 1
+        shape, is_packed = self.shape, rhs in dtypes.MXFP4
+        words = 1 + ceil_div(shape.depth, 4 * mxfp4.BLOCK) if is_packed else 0  # of scales, for each column of a stage
         scales = shape.rows + 4 if lhs in dtypes.FP8 else words * shape.columns
         stage = shape.rows * shape.depth * lhs.itemsize + shape.columns * self.weight_bytes(rhs)
         variant = Variant(self.path, "ragged_dot", self.arguments).also(lhs=lhs, rhs=rhs, out=out, bias=bias or out)
         variant = variant.also(has_bias=bool(bias), rhs_major=major, along_k=along_k and rhs in dtypes.FP8)
-        variant = variant.also(packed=rhs is dtypes.FP4, scale_words=words)
+        variant = variant.also(widens=lhs.itemsize > rhs.itemsize, packed=is_packed, scale_words=words)
+        variant = variant.also(prepacked=rhs is dtypes.FP4_PREPACKED)
         return variant.also(**shape.defines(out, stage + round_up(4 * scales, 1024)))
 
 
@@ -82,11 +82,16 @@ TALL = _WIDE(Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128))
 SHORT = _WIDE(Tiling(rows=64, stages=8, cluster=1, load_rows=16))
 _TALL_FP8 = _FP8(Tiling(rows=192, stages=4, cluster=2, load_rows=64, depth=128))
 _SHORT_FP8 = _FP8(_SMALL_SUBTILES(rows=64, stages=8, cluster=1, load_rows=16, depth=128))
-BLOCKS = _FP8_BLOCKS(_SMALL_SUBTILES(rows=256, stages=4, cluster=2, load_rows=64, row_unit=128, depth=128))
-_TALL_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=256, stages=5, cluster=2, load_rows=32))
-_MEDIUM_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=128, stages=4, cluster=1, load_rows=16, depth=128))
-_SHORT_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=32, stages=8, cluster=1, load_rows=16, depth=128))
-_SHORT_MXFP4 = _SHORT_WIDENING.changed(stages=6, depth=256)
+BLOCKS = _FP8_BLOCKS(_SMALL_SUBTILES(rows=128, columns=192, stages=5, cluster=1, load_rows=64, row_unit=64, depth=128))
+_NARROW_BLOCKS = BLOCKS.changed(rows=256, columns=128, stages=4, cluster=2, row_unit=128)
+_TALL_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=256, stages=5, cluster=2, load_rows=32, row_unit=32))
+_TALL_FLOAT16 = _TALL_WIDENING.changed(rows=128, stages=4, cluster=1, depth=128)  # It needs two accumulators.
+
+# In short tiles the widening itself is the limit, and a second block on the multiprocessor hides its latency.
+_SHORT_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=32, stages=3, cluster=1, load_rows=16, depth=128, resident=2))
+_SHORT_MXFP4 = _SHORT_WIDENING.changed(stages=2, depth=256)
+_MEDIUM_WIDENING = _SHORT_WIDENING.changed(rows=64, stages=5, depth=64)
+_MEDIUM_MXFP4 = _SHORT_WIDENING.changed(rows=64)
 
 
 def _default_variants(target: Target) -> list[Variant]:
@@ -95,7 +100,8 @@ def _default_variants(target: Target) -> list[Variant]:
     bf16, fp8 = dtypes.BFLOAT16, dtypes.E4M3FN
     wide = [(kernel, dtype, major) for kernel in (TALL, SHORT) for dtype in WIDE_TYPES for major in ("k", "mn")]
     narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (BLOCKS, True), (_SHORT_FP8, True)]
-    widening = [(_TALL_WIDENING, fp8), (_SHORT_WIDENING, fp8), (_TALL_WIDENING, dtypes.FP4), (_SHORT_MXFP4, dtypes.FP4)]
+    widening = [(kernel, fp8) for kernel in (_TALL_WIDENING, _SHORT_WIDENING)]
+    widening += [(kernel, dtypes.FP4_PREPACKED) for kernel in (_TALL_WIDENING, _SHORT_MXFP4)]
     return [
         *(kernel.variant(dtype, dtype, dtype, None, major, False) for kernel, dtype, major in wide),
         *(kernel.variant(fp8, fp8, bf16, None, "k", along_k) for kernel, along_k in narrow),
@@ -132,7 +138,7 @@ def _refusal(problem: RaggedProblem) -> str | None:
         return "needs rhs contiguous along k or n, with its address and other strides positive multiples of 16 bytes"
     if rhs in dtypes.QUANTIZED and major != "k":
         return "needs a quantized rhs to be contiguous along k"
-    if rhs is dtypes.FP4 and problem.rhs.scales:
+    if rhs in dtypes.MXFP4 and problem.rhs.scales:
         is_contiguous = problem.rhs.scales.strides[1] == 1 or not problem.rhs.varies_along(1)
         return None if is_contiguous else "needs MXFP4's scales to be contiguous along k; see Scaled.prepack"
     if any(factor.varies_along(1) and factor.extents[1] % BLOCK for factor in (problem.lhs, problem.rhs)):
@@ -152,11 +158,14 @@ def candidates(problem: RaggedProblem) -> list[TiledKernel]:
     if problem.rhs.data.dtype in WIDE_TYPES:
         tall, short = [TALL, TALL.changed(held=0), TALL.changed(cluster=1)], SHORT
     elif problem.lhs.data.dtype in WIDE_TYPES:
-        tall, short = [_MEDIUM_WIDENING], _SHORT_MXFP4 if problem.rhs.data.dtype is dtypes.FP4 else _SHORT_WIDENING
-        if problem.lhs.data.dtype is dtypes.BFLOAT16:  # float16 needs two accumulators.
-            tall.insert(problem.m <= _MEDIUM_GROUP * problem.groups, _TALL_WIDENING)
+        is_packed = problem.rhs.data.dtype in dtypes.MXFP4
+        tall, short = [_TALL_FLOAT16], _SHORT_MXFP4 if is_packed else _SHORT_WIDENING
+        if problem.lhs.data.dtype is dtypes.BFLOAT16:
+            tall = [_MEDIUM_MXFP4 if is_packed else _MEDIUM_WIDENING]
+            tall.insert(bool(problem.m <= _MEDIUM_GROUP * problem.groups), _TALL_WIDENING)
     elif _along_k(problem) and not differs_by_column(problem):
         tall, short = [BLOCKS, _TALL_FP8], _SHORT_FP8
+        tall.insert(bool(round_up(problem.n, BLOCKS.shape.columns) <= problem.n + problem.n // 16), _NARROW_BLOCKS)
     else:
         tall, short = [_TALL_FP8], _SHORT_FP8
     return [short, *tall] if is_short(problem) else [*tall, short]

@@ -30,7 +30,7 @@ def is_fused(runner, arguments):
     return "gathering in its loader" in rt.plan(rt.moe, **arguments, impl=runner[1]).explain()
 
 
-@pytest.mark.parametrize("tokens", [5, 80, 500])
+@pytest.mark.parametrize("tokens", [5, 60, 500])
 @pytest.mark.parametrize(
     ("kind", "order", "activation", "dtype"),
     [

@@ -8,7 +8,7 @@ import gpurt as rt
 
 WIDE = pytest.mark.parametrize("wide", [BF16, np.float16], ids=["bf16", "f16"])
 # Their averages lead hopper to each of its tiles.
-SIZES = {"tall": [*range(1, 300, 37), 0, 520], "medium": [*range(1, 140, 16), 0, 200], "short": [2, 0, 35, 17]}
+SIZES = {"tall": [*range(1, 300, 37), 0, 520], "medium": [*range(1, 70, 7), 0, 140], "short": [2, 0, 35, 8, 9, 17]}
 
 
 def tokens(device, rows, k, dtype=BF16):
@@ -48,11 +48,11 @@ def test_random_problems(runner, order):
 
 
 @WIDE
-@pytest.mark.parametrize("rows", [16, 80, 320])
+@pytest.mark.parametrize("rows", [8, 16, 40, 320])
 def test_all_16_codes_with_every_scale(runner, order, wide, rows):
     """Each sum has one term, so it is exact. A column has one code and one scale, at a place in k of its own."""
     device, impl = runner
-    if device.internal.is_small and rows > 16:
+    if device.internal.is_small and rows > 8:
         pytest.skip("only hopper has other kernels for more rows")
     scales = [0, 1, 2, 126, 127, 128, 129, 252, 253, 254, 255] if device.internal.is_small else range(256)
     columns = np.arange(16 * len(scales))

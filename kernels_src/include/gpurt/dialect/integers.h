@@ -1,4 +1,4 @@
-// <stdint.h>, <stddef.h> and <limits.h>, which the run-time compilers lack. The types agree with libcu++'s and hiprtc's.
+// <stdint.h>, <stddef.h> and <limits.h>, which the run-time compilers lack. They agree with libcu++'s and hiprtc's.
 #pragma once
 
 #if defined(__CUDACC_RTC__) || defined(__HIPCC_RTC__)

@@ -21,15 +21,15 @@ GPURT_INLINE int helper_thread() { return threadIdx.x - kWarpSize; }
 template <class T>
 GPURT_INLINE T opaque(T value) { return shuffle(value, lane_index()); }
 
-// Runs each role on its own warps. The consumers get kRegisters each, and the others what is left. Blocks that
-// share a multiprocessor have too few to be worth moving.
+// Runs each role on its own warps. The consumers get kRegisters each, and the others what is left. Two blocks
+// that share a multiprocessor have only one useful way to divide theirs.
 template <int kRegisters, class Produce, class Help, class Consume>
 GPURT_INLINE void dispatch_roles(Produce produce, Help help, Consume consume) {
   if (int warpgroup = warpgroup_index(); warpgroup > 0) {
-    if constexpr (kResident == 1) grow_registers<kRegisters>();
+    grow_registers<kResident == 1 ? kRegisters : 96>();
     consume(warpgroup - 1);
   } else {
-    if constexpr (kResident == 1) shrink_registers<504 - kConsumers * kRegisters>();
+    shrink_registers<kResident == 1 ? 504 - kConsumers * kRegisters : 48>();
     if (shuffle(warp_index(), 0) == 0) {
       produce();
     } else {

@@ -172,18 +172,16 @@ GPURT_INLINE void wgmma(float* acc, OperandView<kMajorA, kLayoutA...> a, Operand
 #define GPURT_WGMMA_FROM_REGISTERS(n)                                                                    \
   if constexpr (kWidth == n)                                                                             \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %133, 0;\n"                                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k%135.f32.%134.%134"                               \
-                 " " GPURT_NAME_ACCS(n) ", {%128, %129, %130, %131}, %132, add, 1, 1 %136; }"              \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.%134.%134"                              \
+                 " " GPURT_NAME_ACCS(n) ", {%128, %129, %130, %131}, %132, add, 1, 1, 0; }"                \
                  : GPURT_BIND_ACCS(256)                                                                  \
                  : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "l"(b.at(slice)), \
-                   "r"(int(add)), "C"(kTypeName<T>), "n"(32 / sizeof(T)), "C"(kFlag<sizeof(T)>));
-template <int kB> constexpr char kFlag[] = ",0";
-template <> constexpr char kFlag<1>[] = " ";
+                   "r"(int(add)), "C"(kTypeName<T>));
 
 // A wgmma whose A is in registers, as pairs that are laid out like an Accumulator of width 16.
 template <class T, int kWidth>
 GPURT_INLINE void wgmma(Accumulator& acc, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
-  static_assert(kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
+  static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
   float* d = acc.values;
   GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48)
   GPURT_WGMMA_FROM_REGISTERS(64) GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96)
@@ -193,21 +191,30 @@ GPURT_INLINE void wgmma(Accumulator& acc, Chunk<u32> a, Descriptor<Major::k> b, 
   GPURT_WGMMA_FROM_REGISTERS(256)
 }
 
+// A warp's share of such a wgmma of width 8, with B in registers too. It adds to four sums, and is not asynchronous.
+template <class T>
+GPURT_INLINE void mma(float* sums, Chunk<u32> a, const u32* b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "r"(b[0]), "r"(b[1]), "C"(kTypeName<T>));
+}
+
 template <int kValue_>
 struct Width {
   static constexpr int kValue = kValue_;
 };
 
-// Calls use(Width<N>()) for the narrowest N that covers `width`, found by bisection.
-template <int kHigh, int kLow = kWidthStep, class Use>
+// Calls use(Width<N>()) for the least multiple N of kStep that covers `width`, found by bisection.
+template <int kHigh, int kStep = kWidthStep, int kLow = kStep, class Use>
 GPURT_INLINE void dispatch_width(int width, Use use) {
-  constexpr int kMiddle = (kLow + kHigh) / 2 / kWidthStep * kWidthStep;
+  constexpr int kMiddle = (kLow + kHigh) / 2 / kStep * kStep;
   if constexpr (kLow == kHigh) {
     use(Width<kLow>());
   } else if (width <= kMiddle) {
-    dispatch_width<kMiddle, kLow>(width, use);
+    dispatch_width<kMiddle, kStep, kLow>(width, use);
   } else {
-    dispatch_width<kHigh, kMiddle + kWidthStep>(width, use);
+    dispatch_width<kHigh, kStep, kMiddle + kStep>(width, use);
   }
 }
 
