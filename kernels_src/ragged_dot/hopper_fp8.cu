@@ -17,8 +17,9 @@ ragged_dot(const __grid_constant__ TensorMap lhs, const __grid_constant__ Tensor
                   [&](Tile tile) { return TileLoader(problem, lhs, rhs, tile); });
   };
   auto help = [&] {
-    block.help(problem.steps(),
-               [&](Tile tile) { return ScaleCopier(problem, scaling, tile, WeightColumns::of(tile)); });
+    block.help(problem.steps(), [&](Tile tile) {
+      return ScaleCopier<GPURT_ALONG_K>(problem, scaling, tile, WeightColumns::of(tile));
+    });
     problem.clear_uncovered_rows();
   };
   auto consume = [&](auto consumer) GPURT_INLINED {

@@ -14,7 +14,9 @@ struct Scaling {
   GPURT_INLINE bool differs_by_column() const { return rhs.grid.first.row_stride != 0 && rhs.lines % 128 != 0; }
 };
 
-// Either each token has its own scale, or all tokens share one.
+// Either each token has its own scale, or all tokens share one. A main loop that reads them only once gets them in the
+// last stage alone.
+template <bool kInEveryStage = true>
 class ScaleCopier {
  public:
   GPURT_INLINE ScaleCopier(const Problem& problem, const Scaling& scaling, Tile tile, WeightColumns columns)
@@ -27,7 +29,7 @@ class ScaleCopier {
         last_step_(problem.steps() - 1) {}
 
   GPURT_INLINE void copy(ScalePipeline::Stage& stage, int step) {
-    if (!GPURT_ALONG_K && step < last_step_) return;
+    if (!kInEveryStage && step < last_step_) return;
     const float* scale = tokens_.at;
 #pragma unroll
     for (int row = 0; row < kRows; row += kHelperThreads, scale += next_token_) {

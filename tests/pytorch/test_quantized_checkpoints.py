@@ -199,6 +199,18 @@ def test_where_fnuz_is_native_the_weights_convert_once(checkpoints, torch_device
     assert_same_files(tmp_path, folder, was_fnuz=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fnuz], ids=str)
+@pytest.mark.parametrize("ending", ["q_proj.weight", "experts.down_proj"])
+def test_fp8_codes_of_another_type_are_not_loaded(checkpoints, dtype, ending):
+    folder, reference = checkpoints["qwen3_moe"]
+    state = (model := load(folder)).state_dict()
+    model.load_state_dict(state)
+    key = next(each for each in state if each.endswith(ending))
+    with pytest.raises(TypeError, match=f"{key} is {dtype}, but this model keeps it in torch.float8_e4m3fn"):
+        model.load_state_dict({key: torch.ones(state[key].shape).to(dtype)}, strict=False)
+    assert_same_logits(model, reference, "cpu")
+
+
 @both_formats
 def test_a_cast_moves_codes_and_scales_but_keeps_their_types(checkpoints, torch_device, kind):
     folder, reference = checkpoints[kind]

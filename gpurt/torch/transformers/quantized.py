@@ -119,6 +119,7 @@ def make_room(module: nn.Module, name: str, stored: Format, codes: Tensor, scale
         module.__class__ = QuantizedLinear if base is nn.Linear else _experts_class(base)
         assert isinstance(module, Quantized)
         module.formats = {}
+        module.register_load_state_dict_pre_hook(_check_loaded_fp8)  # type: ignore[no-untyped-call]
     module.formats[name] = stored
     placeholder = getattr(module, name).detach()
     delattr(module, name)
@@ -138,6 +139,14 @@ def quantized_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, Format
     for path, module in model.named_modules():
         if isinstance(module, Quantized):
             yield from ((path, module, stored) for stored in module.formats.values())
+
+
+def _check_loaded_fp8(module: Quantized, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    """PyTorch would cast any other type to codes, which the scales would then not fit."""
+    for name in (each.codes for each in module.formats.values() if each.block):
+        given, wanted = state.get(key := prefix + name), getattr(module, name).dtype
+        if isinstance(given, Tensor) and given.dtype is not wanted:
+            raise TypeError(f"{key} is {given.dtype}, but this model keeps it in {wanted}; use from_pretrained")
 
 
 def _restore_saved_codes(module: QuantizedExperts, state: dict[str, Any], prefix: str, metadata: Any) -> None:
