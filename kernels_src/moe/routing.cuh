@@ -1,9 +1,8 @@
-// A stable sort of the (token, choice) pairs by expert, without atomics.
-// rank.cu sorts each batch of pairs on its own, and place.cu merges the batches. It ranks a lone batch itself.
+// A stable sort of the (token, choice) pairs by expert. sort.cu sorts a single batch. For more, each block takes
+// a run of batches: count.cu counts its pairs by expert, and place.cu turns all the counts into slots.
 #pragma once
 
 #include "gpurt/integers.cuh"
-#include "gpurt/prelude.cuh"
 
 namespace gpurt {
 
@@ -23,35 +22,40 @@ struct Choices {
   }
 };
 
-// Prefix counts: for each batch, and each e up to the number of experts, how many of its pairs have an expert below e.
-struct ExpertCounts {
-  int* counts;
-  i64 batch_stride;
-
-  GPURT_INLINE int& below(u32 batch, u32 expert) const { return counts[batch * batch_stride + expert]; }
+// Where the sort's results go. A skipped pair's slot, and an unused slot's token, are -1.
+struct Routing {
+  int *slots, *tokens, *sizes;  // of each pair, of each slot, and of each expert
 };
 
-// Counts a batch's pairs by expert, and writes to `slots` each pair's rank within the sorted batch.
-GPURT_INLINE void rank_batch(Choices choices, ExpertCounts counts, int* slots) {
-  __shared__ Chunk<u32> keys[kBatch / 4];
-  u32 first = blockIdx.x * kBatch, pair = first + threadIdx.x, key = choices.expert(pair) * kBatch + threadIdx.x;
-  keys[threadIdx.x / 4].items[threadIdx.x % 4] = key;
-  __syncthreads();
+// The pairs of this block, in whole batches.
+struct Run {
+  u32 begin, end;
 
-  u32 chunks = ceil_div(smaller<u32>(choices.pairs - first, kBatch), 4);
-  auto keys_below = [&](u32 limit) {
-    int count = 0;
-#pragma unroll 8
-    for (u32 i = 0; i < chunks; ++i) {
-      Chunk<u32> four = keys[i];
-      for (u32 other : four.items) count += other < limit;
-    }
-    return count;
-  };
-  if (pair < choices.pairs) slots[pair] = keys_below(key);
-  for (u32 expert = threadIdx.x; expert <= choices.experts; expert += kBatch) {
-    counts.below(blockIdx.x, expert) = keys_below(expert * kBatch);
+  GPURT_INLINE explicit Run(u32 pairs) {
+    u32 each = ceil_div(ceil_div(pairs, kBatch), gridDim.x) * kBatch;
+    begin = smaller<u64>(u64(blockIdx.x) * each, pairs), end = begin + smaller(each, pairs - begin);
   }
-}
+};
+
+// A value from each thread of a block, in shared memory.
+struct Values {
+  Chunk<u32> chunks[kBatch / 4];
+
+  GPURT_INLINE void share(u32 mine) {
+    __syncthreads();
+    chunks[threadIdx.x / 4].items[threadIdx.x % 4] = mine;
+    __syncthreads();
+  }
+
+  // Calls visit(thread, value) for at least the first `count` threads.
+  template <class Visit>
+  GPURT_INLINE void for_first(u32 count, Visit visit) const {
+#pragma unroll 4
+    for (u32 i = 0; i < ceil_div(count, 4); ++i) {
+      Chunk<u32> four = chunks[i];
+      for (u32 j = 0; j < 4; ++j) visit(4 * i + j, four.items[j]);
+    }
+  }
+};
 
 }  // namespace gpurt

@@ -12,7 +12,7 @@ from gpurt.ops.ragged_dot import portable
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    return [routing.RANK, routing.PLACE, *rows.default_variants(), gradients.DEFAULT_VARIANT]
+    return [*routing.VARIANTS, *rows.default_variants(), gradients.DEFAULT_VARIANT]
 
 
 def _runners(problem: MoeProblem) -> Iterator[Layer]:

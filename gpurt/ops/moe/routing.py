@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.operands import staging
 from gpurt.runtime import Queue, View, launch, views
 
-BATCH = 512  # the pairs that one block sorts
+BATCH = 256  # the pairs that a block sorts at a time
+_MOST_BLOCKS, _MOST_COUNTS = 128, 2**22  # Every block reads every count, so neither may grow with the pairs.
 
 
 class Choices(NamedTuple):
@@ -21,27 +22,33 @@ class Choices(NamedTuple):
     experts: int
 
 
-class _ExpertCounts(NamedTuple):
-    counts: View
-    batch_stride: int
-
-
-class _RankArguments(NamedTuple):
-    choices: Choices
-    counts: _ExpertCounts
-    slots: View
-
-
-class _PlaceArguments(NamedTuple):
-    choices: Choices
-    counts: _ExpertCounts
+class _Results(NamedTuple):
     slots: View
     tokens: View
     sizes: View
 
 
-RANK = Variant("moe/rank.cu", "rank", _RankArguments).also(batch=BATCH)
-PLACE = Variant("moe/place.cu", "place", _PlaceArguments).also(batch=BATCH)
+class _SortArguments(NamedTuple):
+    choices: Choices
+    routing: _Results
+
+
+class _CountArguments(NamedTuple):
+    choices: Choices
+    counts: View
+
+
+class _PlaceArguments(NamedTuple):
+    choices: Choices
+    counts: View
+    cursors: View
+    routing: _Results
+
+
+VARIANTS = _SORT, _COUNT, _PLACE = [
+    Variant(f"moe/{name}.cu", name, arguments).also(batch=BATCH)
+    for name, arguments in {"sort": _SortArguments, "count": _CountArguments, "place": _PlaceArguments}.items()
+]
 
 
 class Routing(NamedTuple):
@@ -54,14 +61,17 @@ class Routing(NamedTuple):
 
 
 def sort(ids: View, experts: int, stream: Queue) -> Routing:
-    """There must be at least one id."""
-    ids, pairs, blocks = staging.kernel_integers(stream, ids), ids.size, ceil_div(ids.size, BATCH)
-    lengths = pairs, pairs, experts, blocks * (experts + 1)
+    """There must be at least one id, and one expert."""
+    ids, pairs = staging.kernel_integers(stream, ids), ids.size
+    blocks = symbols.minimum(ceil_div(pairs, BATCH), symbols.minimum(_MOST_BLOCKS, _MOST_COUNTS // experts))
+    lengths = pairs, pairs, experts, blocks * experts, blocks * experts
     whole = views.new(stream, (sum(lengths),), dtypes.INT32)
-    slots, tokens, sizes, below = (whole.strided((each,), (4,), 4 * sum(lengths[:i])) for i, each in enumerate(lengths))
-    kind, counts = staging.INTEGER_TYPES.index(ids.dtype), _ExpertCounts(below, experts + 1)
+    *results, counts, cursors = (whole.strided((each,), (4,), 4 * sum(lengths[:i])) for i, each in enumerate(lengths))
+    kind = staging.INTEGER_TYPES.index(ids.dtype)
     choices = Choices(ids, ids.steps[0], ids.steps[1], kind, ids.shape[1], pairs, experts)
-    if blocks > 1:
-        launch(stream, RANK, blocks, BATCH, _RankArguments(choices, counts, slots))
-    launch(stream, PLACE, blocks, BATCH, _PlaceArguments(choices, counts, slots, tokens, sizes))
-    return Routing(choices, slots, tokens, sizes)
+    if pairs <= BATCH:
+        launch(stream, _SORT, 1, BATCH, _SortArguments(choices, _Results(*results)))
+    else:
+        launch(stream, _COUNT, blocks, BATCH, _CountArguments(choices, counts))
+        launch(stream, _PLACE, blocks, BATCH, _PlaceArguments(choices, counts, cursors, _Results(*results)))
+    return Routing(choices, *results)
