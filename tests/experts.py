@@ -20,18 +20,29 @@ def gated(function):
     return lambda x: function(x[:, : x.shape[1] // 2]) * x[:, x.shape[1] // 2 :]
 
 
+def clamped_swiglu(limit):
+    def function(x):
+        gate, up = np.split(x, 2, axis=1)
+        return np.minimum(gate, limit) * sigmoid(np.minimum(gate, limit)) * np.clip(up, -limit, limit)
+
+    return function
+
+
+CLAMPED = ("swiglu", 2.5)
 ACTIVATIONS = {
     "swiglu": gated(lambda x: x * sigmoid(x)),
+    CLAMPED: clamped_swiglu(2.5),
     "geglu": gated(gelu),
     "gpt_oss": gpt_oss,
     "gelu": gelu,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
 }
 
 
 def layer(device, t, choices, e, h, i, activation="swiglu", dtype=BF16, biases=False, k_major=True, seed=0):
     """The arguments of moe. Pre-activations are wide enough for gpt-oss's clamps to matter."""
-    rng, columns = np.random.default_rng(seed), i if activation in ("gelu", "relu") else 2 * i
+    rng, columns = np.random.default_rng(seed), i if activation in ("gelu", "relu", "relu2") else 2 * i
 
     def weights(inputs, outputs, spread):
         values = (

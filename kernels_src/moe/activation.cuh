@@ -6,7 +6,13 @@
 
 namespace gpurt {
 
-enum class Expert { swiglu, geglu, gpt_oss, gelu, relu };
+enum class Expert { swiglu, clamped_swiglu, geglu, gpt_oss, gelu, relu, relu2 };
+
+#ifdef GPURT_LIMIT
+constexpr float kGateLimit = GPURT_LIMIT;  // clamped_swiglu's
+#else
+constexpr float kGateLimit = 7;  // gpt_oss's
+#endif
 
 struct Activated {
   float value, by_gate, by_up;  // the activation, and its derivatives by the gate and by the up projection
@@ -16,17 +22,20 @@ GPURT_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1 + __expf(-x)); }
 
 template <Expert kKind>
 struct ExpertActivation {
-  static constexpr bool kGated = kKind != Expert::gelu && kKind != Expert::relu;
+  static constexpr bool kGated = kKind != Expert::gelu && kKind != Expert::relu && kKind != Expert::relu2;
   static constexpr bool kInterleaved = kKind == Expert::gpt_oss;  // or else the gates are the first half of a row
 
-  // NaN propagates.
+  // NaN propagates. A value that is exactly at a clamp keeps its gradient, as in torch.clamp.
   static GPURT_INLINE Activated of(float gate, float up) {
     if constexpr (kKind == Expert::relu) {
       return {gate < 0 ? 0 : gate, float(gate > 0), 0};
-    } else if constexpr (kKind == Expert::gpt_oss) {
-      constexpr float kLimit = 7, kSlope = 1.702f;
-      float low = gate > kLimit ? kLimit : gate, factor = (up > kLimit ? kLimit : up < -kLimit ? -kLimit : up) + 1;
-      Activated inner = times_sigmoid(low, kSlope * low, kSlope, factor);
+    } else if constexpr (kKind == Expert::relu2) {
+      float positive = gate < 0 ? 0 : gate;
+      return {positive * positive, 2 * positive, 0};
+    } else if constexpr (kKind == Expert::gpt_oss || kKind == Expert::clamped_swiglu) {
+      constexpr float kLimit = kGateLimit, kSlope = kKind == Expert::gpt_oss ? 1.702f : 1;
+      float low = gate > kLimit ? kLimit : gate, clipped = up > kLimit ? kLimit : up < -kLimit ? -kLimit : up;
+      Activated inner = times_sigmoid(low, kSlope * low, kSlope, kKind == Expert::gpt_oss ? clipped + 1 : clipped);
       return {inner.value, gate > kLimit ? 0 : inner.by_gate, fabsf(up) > kLimit ? 0 : inner.by_up};
     } else if constexpr (kKind == Expert::swiglu) {
       return times_sigmoid(gate, gate, 1, up);

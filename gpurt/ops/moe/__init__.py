@@ -27,7 +27,7 @@ def moe(
     expert_ids: Operand,
     weights: Operand,
     *,
-    activation: str = "swiglu",
+    activation: str | tuple[str, float] = "swiglu",
     bias_up: Operand | None = None,
     bias_down: Operand | None = None,
     precision: str = "highest",
@@ -41,7 +41,8 @@ def moe(
     ``w_down`` [e, i, h]. ``expert_ids`` and ``weights`` are [t, choices], and an id outside 0 to e - 1 is skipped.
 
     "swiglu" and "geglu" take their gates from the first half of a row, and "gpt_oss" from its even columns.
-    "gelu" and "relu" have no gate, so for them ``w_up`` is [e, h, i].
+    ("swiglu", limit) is ``silu(min(gate, limit)) * clip(up, -limit, limit)``, for a positive limit.
+    "gelu", "relu" and "relu2", which is relu squared, have no gate, so for them ``w_up`` is [e, h, i].
 
     Operands are bfloat16, float16, float32 or fp8, and the weights may be MXFP4. The result [t, h] has their type, or
     bfloat16 if they are quantized. It raises TypeError or ValueError for bad operands, and UnsupportedError if

@@ -9,6 +9,7 @@ from gpurt.dispatch.calls import Arguments, CallPath
 from gpurt.dispatch.scripts import Call, Work
 from gpurt.operands import FLOATS, ArrayOutput, Operand, TupleOutput, checks
 from gpurt.ops.moe import MOE
+from gpurt.ops.moe.activations import Activation
 from gpurt.ops.moe.layer import MoeImplementation
 from gpurt.ops.moe.problem import describe
 from gpurt.runtime import Array, Queue, StreamLike, importing
@@ -26,7 +27,7 @@ def moe_backward(
     bias_up: Operand | None = None,
     bias_down: Operand | None = None,
     *,
-    activation: str = "swiglu",
+    activation: Activation = "swiglu",
     precision: str = "highest",
     out: Mapping[str, Operand] | None = None,
     stream: StreamLike = None,

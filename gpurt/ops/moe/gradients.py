@@ -7,7 +7,7 @@ from gpurt import dtypes
 from gpurt.families.structs import Matrix
 from gpurt.jit.build import Variant
 from gpurt.operands import Factor, Spec, staging
-from gpurt.ops.moe import routing, rows
+from gpurt.ops.moe import activations, routing, rows
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.ops.ragged_dot import RAGGED_DOT
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
@@ -70,7 +70,7 @@ def compute(
     by_slot = _Rows._make(map(Matrix.of, (d_inputs, d_hidden, hidden, slot_weights)))
     given = Matrix.of(weights), Matrix.of(d_out), Matrix.of(bias_down), problem.width, d_out.shape[1]
     arguments = _Arguments(Matrix.of(d_weights), by_slot, route.choices, route.slots, *given)
-    variant = _DIFFERENTIATE.also(**types, activation=problem.activation)
+    variant = _DIFFERENTIATE.also(**types, **activations.defines(problem.activation))
     rows.launch_threads(stream, variant, problem.pairs * stream.device.info.warp_size, arguments)
 
     for name, left, right in (("w_down", hidden, incoming), ("w_up", tokens, d_inputs)):

@@ -12,7 +12,7 @@ from gpurt.families import hopper
 from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.operands import BLOCK, CHUNK_BYTES, Factor, outputs, staging
-from gpurt.ops.moe import gradients, layer, rows
+from gpurt.ops.moe import activations, gradients, layer, rows
 from gpurt.ops.moe.layer import Layer, MoeImplementation
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.ops.moe.routing import Routing
@@ -67,7 +67,7 @@ def _can_gather(problem: MoeProblem) -> bool:
 
 def _can_quantize(problem: MoeProblem, up: RaggedProblem) -> bool:
     """A tile must hold the gates and the ups of one block of activations."""
-    is_in_halves = problem.activation in ("swiglu", "geglu") and problem.width % BLOCK == 0
+    is_in_halves = activations.name(problem.activation) in ("swiglu", "geglu") and problem.width % BLOCK == 0
     is_native = problem.w_up.data.dtype in dtypes.FP8 and not ragged.differs_by_column(up)
     return is_in_halves and is_native and layer.quantized_hidden(problem) is not None
 
@@ -82,7 +82,7 @@ class _FusedLayer(Layer):
     def __init__(
         self, problem: MoeProblem, up: RaggedProblem, kernel: ragged.TiledKernel, second: Runner[RaggedOperands]
     ) -> None:
-        self._fused = ragged.TiledRunner(up, kernel, activation=problem.activation)
+        self._fused = ragged.TiledRunner(up, kernel, **activations.defines(problem.activation))
         super().__init__(problem, self._fused, second)
         self.name = f"fused {self.name}"
 

@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpurt import dtypes, settings
+from gpurt import dtypes
 from gpurt.dispatch.dry_runs import Address
 from gpurt.dtypes import DType
 from gpurt.layout import Ints
 from gpurt.operands import ArrayOutput, Factor, FactorSpec, Operand, Scaled, Spec, as_factor, checks, limits, rescaling
+from gpurt.ops.moe import activations
+from gpurt.ops.moe.activations import Activation
 from gpurt.ops.ragged_dot.sizes import uneven_shares
 from gpurt.runtime import Device, View, importing
 from gpurt.runtime.arrays.array import asarray
-
-GATED = ("swiglu", "geglu", "gpt_oss")
-_ACTIVATIONS = (*GATED, "gelu", "relu")
 
 
 class MoeOperands(NamedTuple):
@@ -42,7 +41,7 @@ class MoeProblem(NamedTuple):
     weights: Spec
     bias_up: Spec | None
     bias_down: Spec | None
-    activation: str
+    activation: Activation
     dtype: DType  # of the result, and of what passes between the products
     tf32: bool = False
 
@@ -106,7 +105,7 @@ def describe(
     bias_up: Operand | None = None,
     bias_down: Operand | None = None,
     *,
-    activation: str = "swiglu",
+    activation: Activation = "swiglu",
     precision: str = "highest",
 ) -> tuple[MoeProblem, MoeOperands]:
     factors = as_factor(x, "moe: x"), as_factor(w_up, "moe: w_up"), as_factor(w_down, "moe: w_down")
@@ -116,7 +115,7 @@ def describe(
     operands = MoeOperands(*factors, *routing, bias_up, bias_down)
     device = checks.common_device("moe", operands.arrays())
     x, w_up, w_down = factors
-    activation = settings.one_of(activation, _ACTIVATIONS, "moe: activation")
+    activation = activations.checked(activation)
     _check_experts(x.shape, w_up.shape, w_down.shape, activation)
     _check_routing(x.shape[0], *routing)
     hidden = (*operands.expert_ids.shape, max(w_up.shape[1:]))  # what lies between the products
@@ -134,8 +133,8 @@ def describe(
     return MoeProblem._make((device, *specs, activation, dtype, tf32)), operands
 
 
-def _check_experts(x: Ints, w_up: Ints, w_down: Ints, activation: str) -> None:
-    gates = 2 if activation in GATED else 1
+def _check_experts(x: Ints, w_up: Ints, w_down: Ints, activation: Activation) -> None:
+    gates = 2 if activations.is_gated(activation) else 1
     has_ranks = (len(x), len(w_up), len(w_down)) == (2, 3, 3)
     if not has_ranks or w_down[2] != x[1] or w_up != (w_down[0], x[1], gates * w_down[1]):
         layouts = f"x [t, h], w_up [e, h, {'2i' if gates == 2 else 'i'}] and w_down [e, i, h]"

@@ -9,8 +9,10 @@ import numpy as np
 
 from gpurt.families import host
 from gpurt.operands import Values, rescaling
+from gpurt.ops.moe import activations
+from gpurt.ops.moe.activations import Activation
 from gpurt.ops.moe.layer import MoeImplementation
-from gpurt.ops.moe.problem import GATED, MoeOperands, MoeProblem
+from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.runtime import Queue, View, copies, host_view
 
 _LIMIT, _SLOPE = 7, 1.702  # gpt-oss's
@@ -18,26 +20,35 @@ _LINEAR, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # gelu's
 _Activated: TypeAlias = tuple[Values, Values, Values]  # the value, and its derivatives by the gate and by the up
 
 
-def _halves(activation: str, inputs: Values) -> tuple[Values, Values]:
+def _halves(activation: Activation, inputs: Values) -> tuple[Values, Values]:
     """Views of the gates and the ups. Without a gate, the ups are ones."""
-    if activation not in GATED:
+    if not activations.is_gated(activation):
         return inputs, np.ones_like(inputs)
     width = inputs.shape[1] // 2
     return (inputs[:, ::2], inputs[:, 1::2]) if activation == "gpt_oss" else (inputs[:, :width], inputs[:, width:])
 
 
-def _activate(activation: str, inputs: Values) -> _Activated:
+def _activate(activation: Activation, inputs: Values) -> _Activated:
     """See kernels_src/moe/activation.cuh."""
     gate, up = _halves(activation, inputs)
     if activation == "relu":
         return np.where(gate < 0, 0, gate), (gate > 0) * up, up
+    if activation == "relu2":
+        positive = np.maximum(gate, 0)
+        return positive**2, 2 * positive, up
     if activation == "swiglu":
         return _times_sigmoid(gate, gate, 1, up)
     if activation == "gpt_oss":
-        low = np.minimum(gate, _LIMIT)
-        value, by_gate, by_up = _times_sigmoid(low, _SLOPE * low, _SLOPE, np.clip(up, -_LIMIT, _LIMIT) + 1)
-        return value, np.where(gate > _LIMIT, 0, by_gate), np.where(abs(up) > _LIMIT, 0, by_up)
+        return _clamped(gate, up, _LIMIT, _SLOPE, 1)
+    if isinstance(activation, tuple):
+        return _clamped(gate, up, activation[1], 1, 0)
     return _times_sigmoid(gate, _LINEAR * gate * (1 + _CUBIC * gate**2), _LINEAR * (1 + 3 * _CUBIC * gate**2), up)
+
+
+def _clamped(gate: Values, up: Values, limit: float, slope: float, shift: float) -> _Activated:
+    low = np.minimum(gate, limit)
+    value, by_gate, by_up = _times_sigmoid(low, slope * low, slope, np.clip(up, -limit, limit) + shift)
+    return value, np.where(gate > limit, 0, by_gate), np.where(abs(up) > limit, 0, by_up)
 
 
 def _times_sigmoid(x: Values, inner: Values, slope: Values | float, factor: Values) -> _Activated:
@@ -48,7 +59,7 @@ def _times_sigmoid(x: Values, inner: Values, slope: Values | float, factor: Valu
 class HostLayer:
     """It reads its operands when it computes, and rounds nothing on the way."""
 
-    def __init__(self, operands: MoeOperands, activation: str, acc: type = np.float32) -> None:
+    def __init__(self, operands: MoeOperands, activation: Activation, acc: type = np.float32) -> None:
         self._x, self._w_up, self._w_down = (rescaling.host_reader(factor, np.dtype(acc)) for factor in operands[:3])
         self._ids, self._weights = host_view(operands.expert_ids), host_view(operands.weights)
         up, down = (None if bias is None else host_view(bias) for bias in operands[5:])

@@ -7,6 +7,8 @@ from gpurt.families.structs import Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.operands import CHUNK_BYTES, Factor, staging
+from gpurt.ops.moe import activations
+from gpurt.ops.moe.activations import Activation
 from gpurt.ops.moe.routing import Routing
 from gpurt.runtime import Queue, View, elementwise, launch, views
 
@@ -83,9 +85,10 @@ def _gather(out: View, source: View, tokens_per_row: int, route: Routing, stream
     launch_threads(stream, _GATHER.also(type=source.dtype), _chunks(out), arguments)
 
 
-def activate(hidden: View, inputs: View, activation: str, route: Routing, stream: Queue) -> None:
+def activate(hidden: View, inputs: View, activation: Activation, route: Routing, stream: Queue) -> None:
     arguments = _ActivateArguments(Matrix.of(hidden), Matrix.of(inputs), route.tokens, *hidden.shape)
-    launch_threads(stream, _ACTIVATE.also(type=inputs.dtype, activation=activation), _chunks(hidden), arguments)
+    variant = _ACTIVATE.also(type=inputs.dtype, **activations.defines(activation))
+    launch_threads(stream, variant, _chunks(hidden), arguments)
 
 
 def combine(out: View, results: View, weights: View | None, route: Routing, stream: Queue) -> None:

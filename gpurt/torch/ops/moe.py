@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 import gpurt
+from gpurt.ops.moe import activations
+from gpurt.ops.moe.activations import Activation
 from gpurt.ops.moe.backward import moe_backward
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
@@ -27,7 +29,7 @@ def moe(
     expert_ids: Tensor,
     weights: Tensor,
     *,
-    activation: str = "swiglu",
+    activation: str | tuple[str, float] = "swiglu",
     bias_up: Tensor | None = None,
     bias_down: Tensor | None = None,
     precision: str = "highest",
@@ -41,13 +43,33 @@ def moe(
     others = expert_ids, weights, bias_up, bias_down, activation, precision, impl
     if direct := factors.direct_operands((x, w_up, w_down), expert_ids, weights, bias_up, bias_down):
         return calls.run(_layer, *direct, others)
-    tokens = factors.as_factor(x, "moe: x")
+    tokens, others = factors.as_factor(x, "moe: x"), (*others[:4], _as_text(activation), precision, impl)
     return _op(*tokens, *factors.as_factor(w_up, "moe: w_up"), *factors.as_factor(w_down, "moe: w_down"), *others)
+
+
+def specialized(value: Any) -> Any:
+    """Make torch.compile treat a number as a constant, and compile again if it changes."""
+    if torch.compiler.is_compiling() and isinstance(value, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
+
+
+def _as_text(activation: Any) -> str:
+    """The custom ops take the activation as a string, in which ("swiglu", 7) is "swiglu:7.0"."""
+    if isinstance(activation, (tuple, list)):
+        activation = tuple([specialized(each) for each in activation])
+    found = activations.checked(activation)
+    return found if isinstance(found, str) else f"{found[0]}:{found[1]}"
+
+
+def _from_text(text: str) -> Activation:
+    name, _, limit = text.partition(":")
+    return (name, float(limit)) if limit else text
 
 
 @operation("moe", f"({_OPERANDS}) -> Tensor")
 def _op(*inputs: Any) -> Tensor:
-    return _layer(*_operands(inputs), inputs[9:])
+    return _layer(*_operands(inputs), (*inputs[9:13], _from_text(inputs[13]), *inputs[14:]))
 
 
 def _operands(inputs: tuple[Any, ...]) -> tuple[Any, Any, Any]:
@@ -68,7 +90,7 @@ def _result(x: Tensor, *others: Any) -> Tensor:
 @operation("moe_backward", f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]")
 def _backward_op(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
     out = dict(zip(itertools.compress(_PLACES, wanted), _gradients(d_out, wanted, *inputs), strict=True))
-    *others, activation, precision, impl = inputs[9:]
+    others, activation, (precision, impl) = inputs[9:13], _from_text(inputs[13]), inputs[14:]
     moe_backward(d_out, *_operands(inputs), *others, activation=activation, precision=precision, out=out, impl=impl)
     return list(out.values())
 

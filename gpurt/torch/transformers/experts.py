@@ -9,16 +9,10 @@ from torch import Tensor
 
 from gpurt.torch.ops.moe import moe
 from gpurt.torch.ops.ragged_dot import ragged_dot
+from gpurt.torch.transformers import gates
 from gpurt.torch.transformers.quantized import QuantizedExperts
 
-# These are full names, because a model may give its own class or function the same short name.
-_SILU = "torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation"
-_GELU = "transformers.activations.GELUTanh", "transformers.activations.NewGELUActivation"
-_GATED = dict.fromkeys(_SILU, "swiglu") | dict.fromkeys(_GELU, "geglu")
-_PLAIN = dict.fromkeys(_GELU, "gelu") | {"torch.nn.modules.activation.ReLU": "relu"}
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
-_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
-_GPT_OSS = {"alpha": 1.702, "limit": 7}
 
 # The attributes of an experts module that we honour, or that have no bearing on its result.
 _EXPERTS_ATTRIBUTES = frozenset(
@@ -40,7 +34,7 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     names = "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
     w_up, w_down = (_weights(self, name) for name in names)
     bias_up, bias_down = (getattr(self, f"{name}_bias") if self.has_bias else None for name in names)
-    if not has_norm and (activation := _fused_activation(self)):
+    if not has_norm and (activation := gates.fused_activation(self)):
         is_quantized = isinstance(self, QuantizedExperts)
         x = self.tokens(hidden_states, top_k_weights, bias_up, bias_down) if is_quantized else hidden_states
         routing = top_k_index, top_k_weights
@@ -77,7 +71,7 @@ def _unknown_attributes(module: Any) -> str:
     names = _names_to_check(type(module), () if torch.compiler.is_compiling() else tuple(vars(module)))
     values = {name: getattr(module, name, None) for name in names}
     unknown = [name for name, value in values.items() if value is not None and value is not False]
-    if module.has_gate and not module.is_concatenated and _full_name(module._apply_gate) == _DEFAULT_GATE:
+    if module.has_gate and not module.is_concatenated and gates.full_name(module._apply_gate) == _DEFAULT_GATE:
         unknown.append("is_concatenated=False")  # The default gate splits its input in halves.
     return ", ".join(sorted(unknown))
 
@@ -106,18 +100,3 @@ def _suspect_names(kind: type) -> frozenset[str]:
     assigned = [name for each in makers for name in (*names_in(each), *names_in(each, unwraps=False))]
     names.update(name for name in (*dir(kind), *assigned) if name.startswith(_FLAG_PREFIXES))
     return frozenset(names.difference(dir(torch.nn.Module)))  # A call such as x.to() leaves its name too.
-
-
-def _fused_activation(module: Any) -> str | None:
-    """The name of the module's activation, if it is one that ``moe`` has."""
-    function = _full_name(type(getattr(module, "act_fn", None)))
-    if not module.has_gate:
-        return _PLAIN.get(function)
-    gate = _full_name(module._apply_gate)
-    if gate == _GPT_OSS_GATE and all(getattr(module, name) == value for name, value in _GPT_OSS.items()):
-        return "gpt_oss"
-    return _GATED.get(function) if gate == _DEFAULT_GATE else None
-
-
-def _full_name(thing: Any) -> str:
-    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"

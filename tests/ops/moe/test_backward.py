@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from experts import ACTIVATIONS, TOLERANCE, assert_near, layer, reference, values
+from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, reference, values
 from products import exact
 from ragged import unless_hopper
 from support import BF16, FP8, normal, poisoned
@@ -24,7 +24,7 @@ def with_skips(arguments):
     return arguments
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 def test_gradients_match_finite_differences(runner, activation):
     """Each along a random direction, in float64."""
     arguments = with_skips(layer(runner[0], 20, 3, 4, 21, 13, activation, np.float32, biases=True))
@@ -52,6 +52,19 @@ def test_16_bit_gradients_match_float32_ones_and_repeat_exactly(runner, dtype, k
         assert (again.dtype, again.strides) == (arguments[name].dtype, arguments[name].strides)
         assert again.numpy().tobytes() == gradients[name].numpy().tobytes()
         assert_near(again, exact(expected[name]), TOLERANCE[np.dtype(dtype).name])
+
+
+def test_gradients_at_the_clamps_are_those_of_torch_clamp(runner):
+    """A value at a clamp keeps its gradient, and one beyond it has none. The biases are the pre-activations."""
+    gate, up = np.array([2.5, 3, -3, 1, 1, 1, 1, 1]), np.array([1, 1, 1, 2.5, -2.5, 3, -3, 0])
+    given = np.zeros((1, 8)), np.zeros((1, 8, 16)), np.eye(8)[None], np.ones((1, 1)), np.r_[gate, up][None]
+    x, w_up, w_down, weights, bias, d_out = (rt.asarray(each, BF16, runner[0]) for each in (*given, np.ones((1, 8))))
+    ids = rt.asarray([[0]], device=runner[0])
+    got = moe_backward(d_out, x, w_up, w_down, ids, weights, bias, activation=CLAMPED, impl=runner[1])["bias_up"]
+    low = np.minimum(gate, 2.5)
+    sig = 1 / (1 + np.exp(-low))
+    expected = np.r_[sig * (1 + low * (1 - sig)) * up.clip(-2.5, 2.5) * (gate <= 2.5), low * sig * (abs(up) <= 2.5)]
+    np.testing.assert_allclose(exact(got)[0], expected, rtol=2**-7)
 
 
 def test_fp8_weights_pass_gradients_on_but_have_none(device):

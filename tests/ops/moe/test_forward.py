@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from experts import ACTIVATIONS, TOLERANCE, assert_near, layer, reference, values
+from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, reference, values
 from ragged import unless_hopper
 from support import BF16, FP8, poisoned, stall
 
@@ -24,7 +24,7 @@ def check(runner, arguments, tolerance=None):
     return out
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("tokens", [300, 7], ids=["prefill", "decode"])
 def test_activations_with_biases(runner, activation, tokens):
     check(runner, layer(runner[0], tokens, 2, 2, 72, 136, activation, biases=True))
@@ -91,8 +91,26 @@ def test_strided_operands_and_out(runner):
     assert np.isnan(whole.numpy()[:, ::2]).all()
 
 
-def test_a_nan_stays_with_its_token(runner):
-    arguments = layer(runner[0], 40, 2, 3, 24, 16)
+@pytest.mark.parametrize("half", [0, 1], ids=["gate", "up"])
+def test_a_nan_passes_through_either_clamp(runner, half):
+    arguments = layer(runner[0], 7, 2, 2, 72, 136, CLAMPED, biases=True)
+    arguments["bias_up"][:, 136 * half].copy_from(np.nan)
+    assert np.isnan(rt.moe(**arguments, impl=runner[1]).numpy()).all()
+
+
+def test_each_limit_gets_its_own_kernel(runner):
+    arguments = layer(runner[0], 7, 2, 2, 72, 136, biases=True)
+    plain, limited, again = (
+        rt.moe(**arguments | {"activation": each}, impl=runner[1]).numpy()
+        for each in (("swiglu", 10**30), CLAMPED, ["SwiGLU", np.float32(2.5)])
+    )
+    assert_near(plain, reference(**values(arguments)), TOLERANCE["bfloat16"])
+    assert limited.tobytes() == again.tobytes() != plain.tobytes()
+
+
+@pytest.mark.parametrize("activation", ["swiglu", CLAMPED, "relu2"], ids=str)
+def test_a_nan_stays_with_its_token(runner, activation):
+    arguments = layer(runner[0], 40, 2, 3, 24, 16, activation)
     arguments["x"][11, :1].copy_from(np.nan)
     assert np.isnan(rt.moe(**arguments, impl=runner[1]).numpy()).any(axis=1).nonzero()[0].tolist() == [11]
 
@@ -167,6 +185,16 @@ def test_autotuning_rejects_no_candidate(gpu, cache_dir):
     ("changes", "error", "message"),
     [
         ({"activation": "tanh"}, ValueError, "use one of swiglu, geglu, gpt_oss, gelu, relu"),
+        ({"activation": ("geglu", 7)}, ValueError, "the only pair is"),
+        ({"activation": ("swiglu",)}, ValueError, "the only pair is"),
+        *(
+            ({"activation": ("swiglu", bad)}, TypeError, "limit of swiglu must be a number")
+            for bad in (None, "7", True)
+        ),
+        *(
+            ({"activation": ("swiglu", bad)}, ValueError, "must be positive and finite in float32")
+            for bad in (0, -1.0, np.nan, np.inf, 1e39, 1e-50, 10**400)
+        ),
         ({"activation": "relu"}, ValueError, r"relu needs x \[t, h\], w_up \[e, h, i\]"),
         ({"x": np.ones(8, BF16)}, ValueError, r"x is \(8,\)"),
         ({"w_up": np.ones((3, 32, 8), BF16)}, ValueError, "pass w_up.mT"),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from experts import TOLERANCE, assert_near, layer, reference, values
+from experts import CLAMPED, TOLERANCE, assert_near, layer, reference, values
 from support import BF16, poisoned
 
 import gpurt as rt
@@ -39,7 +39,8 @@ def is_fused(runner, arguments):
             for order in ("stored", "prepacked")
             for case in [("gpt_oss", BF16), ("swiglu", np.float16), ("relu", BF16)]
         ),
-        ("fp8", "stored", "swiglu", BF16),
+        ("mxfp4", "prepacked", CLAMPED, BF16),
+        *(("fp8", "stored", activation, BF16) for activation in ("swiglu", CLAMPED, "relu2")),
     ],
     indirect=["order"],
     ids=str,
@@ -52,14 +53,29 @@ def test_16_bit_tokens(runner, tokens, kind, order, activation, dtype):
     assert is_fused(runner, in_order(order, arguments)) == (runner[1] == "hopper")
 
 
-@pytest.mark.parametrize(("block", "biases"), [((1, 128), False), (None, True), ((7, -1), True)], ids=str)
-def test_fp8_tokens(runner, block, biases):
+@pytest.mark.parametrize(
+    ("block", "biases", "activation"),
+    [((1, 128), False, "swiglu"), (None, True, "swiglu"), ((7, -1), True, "swiglu"), ((1, 128), False, CLAMPED)],
+    ids=str,
+)
+def test_fp8_tokens(runner, block, biases, activation):
     tokens = 20 if runner[0].internal.is_small else 700
-    arguments = quantized(layer(runner[0], tokens, 2, 5, 304, 256, biases=biases), "fp8")
+    arguments = quantized(layer(runner[0], tokens, 2, 5, 304, 256, activation, biases=biases), "fp8")
     arguments["expert_ids"][::9].copy_from(-1)
     arguments["x"] = rt.quantize(arguments["x"], FN, block=block)
     check(runner, arguments, 0.035)  # e4m3's own rounding gives 0.027.
     assert is_fused(runner, arguments) == (runner[1] == "hopper")
+
+
+@pytest.mark.parametrize("of_weights", [None, (1, -1, -1), (1, 128, -1), (1, 1, -1), "bare"], ids=str)
+@pytest.mark.parametrize("of_tokens", [None, (1, -1), (1, 128)], ids=str)
+def test_fp8_scales_that_are_constant_along_k(runner, of_tokens, of_weights):
+    arguments = layer(runner[0], 6 if runner[0].internal.is_small else 700, 2, 3, 384, 128)
+    arguments["x"] = rt.quantize(arguments["x"], FN, block=of_tokens)
+    for name in ("w_up", "w_down"):
+        stored = arguments[name].mT
+        arguments[name] = (stored.astype(FN) if of_weights == "bare" else rt.quantize(stored, FN, block=of_weights)).mT
+    check(runner, arguments, 0.035)
 
 
 @pytest.mark.parametrize("quantizes_tokens", [False, True])
