@@ -11,22 +11,19 @@ using Activation = ExpertActivation<Expert::GPURT_ACTIVATION>;
 
 // Each of these matrices has a row for each slot.
 struct Rows {
-  Matrix<T> inputs;             // the pre-activations, and then their gradient
+  Matrix<const T> inputs;       // the pre-activations
+  Matrix<T> d_inputs;           // receives their gradient, and may be the same memory
   Matrix<const Wide> d_hidden;  // the gradient of the activations before weighting
   Matrix<T> hidden;             // receives the weighted activations, and may be the same memory
   Matrix<T> weights;            // receives the slot's routing weight
 };
-
-GPURT_INLINE Matrix<const T> readable(Matrix<T> matrix) {
-  return {matrix.data, matrix.row_stride, matrix.column_stride};
-}
 
 // Returns this lane's part of the routing weight's gradient.
 GPURT_INLINE float differentiate_row(const Rows& rows, int slot, int width, float weight) {
   float sum = 0;
   for (int column = lane_index() * kPerChunk<T>; column < width; column += kWarpSize * kPerChunk<T>) {
     Activation::Columns<T> where(column, width);
-    auto inputs = where.load(readable(rows.inputs), slot);
+    auto inputs = where.load(rows.inputs, slot);
     constexpr int kParts = sizeof(Wide) / sizeof(T), kPart = kPerChunk<Wide>;
     Chunk<Wide> incoming[kParts];
 #pragma unroll
@@ -43,8 +40,8 @@ GPURT_INLINE float differentiate_row(const Rows& rows, int slot, int width, floa
       slopes[inputs.gate(i)] = weight * gradient * at.by_gate, slopes[inputs.up(i)] = weight * gradient * at.by_up;
     }
     store_chunk(rows.hidden, slot, column, make_chunk<T>([&](int i) { return weighted[i]; }), width - column);
-    store_chunk(rows.inputs, slot, where.first, make_chunk<T>([&](int i) { return slopes[i]; }), where.first_count);
-    store_chunk(rows.inputs, slot, where.second, make_chunk<T>([&](int i) { return slopes[kPerChunk<T> + i]; }),
+    store_chunk(rows.d_inputs, slot, where.first, make_chunk<T>([&](int i) { return slopes[i]; }), where.first_count);
+    store_chunk(rows.d_inputs, slot, where.second, make_chunk<T>([&](int i) { return slopes[kPerChunk<T> + i]; }),
                 where.second_count);
   }
   return sum;

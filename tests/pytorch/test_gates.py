@@ -9,6 +9,7 @@ from tensors import assert_near, leaf, names, recorded_ops, torch
 
 import gpurt.torch as ops
 from gpurt.torch.transformers.gates import fused_activation
+from gpurt.torch.transformers.quantized import Format, make_room
 
 transformers = pytest.importorskip("transformers", reason="needs transformers, which --full installs")
 ops.register_transformers()
@@ -72,8 +73,8 @@ def experts(device, implementation, gate=None, has_gate=True, **attributes):
     return module.to(device)
 
 
-def inputs(device, size=8):
-    return leaf(device, 9, size), torch.randint(0, 4, (9, 2), device=device), leaf(device, 9, 2)
+def inputs(device, tokens=9):
+    return leaf(device, tokens, 8), torch.randint(0, 4, (tokens, 2), device=device), leaf(device, tokens, 2)
 
 
 def assert_like_eager(ours, stock, given, is_fused):
@@ -116,6 +117,22 @@ def test_a_gate_is_fused_only_if_moe_has_its_formula(torch_device, options, acti
     ours, stock = (experts(torch_device, each, **options) for each in ("gpurt", "eager"))
     assert fused_activation(ours) == activation
     assert_like_eager(ours, stock, inputs(torch_device), activation is not None)
+
+
+@pytest.mark.parametrize("tokens", [9, 300], ids=["decode", "prefill"])
+@pytest.mark.parametrize(("gate", "op"), [(clamped_before, "moe"), (clamped_after, "ragged_dot")])
+@torch.no_grad()
+def test_quantized_experts_keep_their_gate(torch_device, gate, op, tokens):
+    ours, stock = (experts(torch_device, each, gate, limit=2.5).eval() for each in ("gpurt", "eager"))
+    for name, weight in stock.named_parameters():
+        codes, stored = weight.to(torch.float8_e4m3fn), Format(name, f"{name}_scale", (128, 128), torch.float32)
+        make_room(ours, name, stored, codes, weight.new_ones(4, 1, 1))
+        weight.copy_(codes)
+    x, ids, weights = inputs(torch_device, tokens)
+    with recorded_ops() as calls:
+        got = ours(x.bfloat16(), ids, weights)
+    assert names(calls) - {"quantize"} == {op}
+    assert_near(got, stock(x, ids, weights), 0.08 if "quantize" in names(calls) else 0.02)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

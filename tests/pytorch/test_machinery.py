@@ -23,6 +23,10 @@ CASES = {
     "ragged_dot": (lambda x, w, b: ops.ragged_dot(x, w, ids(x)[0] + 5, bias=b), [(24, 16), (2, 16, 8), (2, 8)]),
     "matmul": (lambda x, w, b: ops.matmul(x, w, bias=b, activation="gelu"), [(24, 16), (16, 8), (8,)]),
     "moe": (lambda x, up, down: ops.moe(x, up, down, ids(x), x[:, :2]), [(24, 16), (3, 16, 16), (3, 8, 16)]),
+    "moe_kept": (
+        lambda x, up, down: ops.moe(x, up, down, ids(x), x[:, :2], activation=("swiglu", 0.5), recompute=False),
+        [(24, 16), (3, 16, 16), (3, 8, 16)],
+    ),
     "attention": (lambda q, k: ops.attention(q, k[:1].expand_as(q), q, causal=True), [(2, 2, 24, 16), (2, 2, 24, 16)]),
     "top_k": (lambda x: ops.top_k(x, 3)[0], [(5, 20)]),
     "conv3d": (lambda x, w, b: ops.conv3d(x, w, b, padding=1), [(2, 8, 4, 4, 4), (8, 8, 3, 3, 3), (8,)]),
@@ -72,7 +76,7 @@ def test_opcheck(torch_device, name):
     with recorded_ops() as calls:
         both_passes(CASES[name][0], operands(name, torch_device, torch.float32))
     for op, (arguments, *_) in calls.items():
-        has_derivative = op._opname not in ("moe_backward", "attention_backward") and "norm_back" not in op._opname
+        has_derivative = not any(each in op._opname for each in ("moe_back", "attention_back", "norm_back"))
 
         def fresh(each, has_derivative=has_derivative):
             is_tensor = isinstance(each, torch.Tensor)

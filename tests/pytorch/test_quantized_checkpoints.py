@@ -93,8 +93,9 @@ def test_only_a_prefill_without_gradients_quantizes_its_tokens(checkpoints, shap
     model = load(checkpoints["qwen3_moe"][0]).train(mode == "training")
     with torch.set_grad_enabled(mode == "gradients"), recorded_ops() as calls:
         model(torch.randint(64, shape))
-    assert names(calls) - {"quantize"} == {"moe", "matmul"}
-    products = calls[torch.ops.gpurt.moe.default] + calls[torch.ops.gpurt.matmul.default]
+    layer = "moe_forward" if mode == "gradients" else "moe"
+    assert names(calls) - {"quantize"} == {layer, "matmul"}
+    products = calls[getattr(torch.ops.gpurt, layer).default] + calls[torch.ops.gpurt.matmul.default]
     assert {x.dtype for x, *_ in products} == {torch.float8_e4m3fn if is_quantized else torch.bfloat16}
 
 

@@ -60,7 +60,7 @@ def test_the_stock_logits_and_gradients(torch_device, name, padded):
     expected = stock(**inputs).logits[real]
     with recorded_ops() as calls:
         got = ours(**inputs).logits[real]
-    assert names(calls) == {"attention", "ragged_dot" if name == "unfused" else "moe"}
+    assert names(calls) == {"attention", "ragged_dot" if name == "unfused" else "moe_forward"}
     assert_near(got, expected, 1e-4)
     incoming = torch.randn_like(got)
     got.backward(incoming)

@@ -1,4 +1,4 @@
-"""A layer's backward pass in kernels. It recomputes the first product, so the forward pass keeps nothing for it."""
+"""A layer's backward pass in kernels. It computes the first product again, unless the forward pass kept it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from gpurt.runtime import Queue, View, copies, views
 
 class _Rows(NamedTuple):
     inputs: Matrix
+    d_inputs: Matrix
     d_hidden: Matrix
     hidden: Matrix
     weights: Matrix
@@ -39,9 +40,15 @@ DEFAULT_VARIANT = _DIFFERENTIATE.also(type=_BF16, weight=_BF16, bias=_BF16, wide
 
 
 def compute(
-    impl: str, problem: MoeProblem, operands: MoeOperands, d_out: View, gradients: Mapping[str, View], stream: Queue
+    impl: str,
+    problem: MoeProblem,
+    operands: MoeOperands,
+    d_out: View,
+    kept: View | None,
+    gradients: Mapping[str, View],
+    stream: Queue,
 ) -> None:
-    """Write the gradients that are named. ``impl`` is that of the ragged dots."""
+    """Write the gradients that are named. ``impl`` is that of the ragged dots, and ``kept`` is only read."""
     if not problem.pairs or not problem.experts:
         for gradient in gradients.values():
             copies.assign_number(gradient, 0, stream)
@@ -57,17 +64,20 @@ def compute(
             runner(RaggedOperands(Factor(lhs), rhs, route.sizes, bias), out, stream)
 
     # All of these come before the products, so that the products can share one piece of scratch for their copies.
-    tokens, incoming = (rows.gather(each, route, stream).data for each in (x, Factor(d_out)))
+    incoming = rows.gather(Factor(d_out), route, stream).data
+    # If no product reads the tokens, their gradient takes the place of the incoming one instead.
+    tokens = rows.gather(x, route, stream).data if not kept or "w_up" in gradients else incoming
     d_inputs = staging.padded(stream, (problem.pairs, w_up.shape[2]), problem.dtype)
     d_hidden = staging.padded(stream, (problem.pairs, problem.width), problem.unweighted_type)
     hidden = d_hidden if d_hidden.dtype is problem.dtype else staging.padded(stream, d_hidden.shape, problem.dtype)
     slot_weights = staging.padded(stream, (problem.pairs, 1), problem.dtype)
     d_weights = gradients.get("weights") or views.new(stream, weights.shape, weights.dtype)
 
-    multiply(d_inputs, tokens, w_up, bias_up)  # The kernel turns these pre-activations into their gradient.
+    if not kept:
+        multiply(d_inputs, tokens, w_up, bias_up)  # The kernel turns these pre-activations into their gradient.
     multiply(d_hidden, incoming, w_down.mT)
     types = {"type": d_out.dtype, "weight": weights.dtype, "bias": (bias_down or d_out).dtype, "wide": d_hidden.dtype}
-    by_slot = _Rows._make(map(Matrix.of, (d_inputs, d_hidden, hidden, slot_weights)))
+    by_slot = _Rows._make(map(Matrix.of, (kept or d_inputs, d_inputs, d_hidden, hidden, slot_weights)))
     given = Matrix.of(weights), Matrix.of(d_out), Matrix.of(bias_down), problem.width, d_out.shape[1]
     arguments = _Arguments(Matrix.of(d_weights), by_slot, route.choices, route.slots, *given)
     variant = _DIFFERENTIATE.also(**types, **activations.defines(problem.activation))
@@ -86,5 +96,5 @@ def compute(
             one_row_each = out.strided((out.shape[0], 1, out.shape[1]), (out.strides[0], *out.strides))
             multiply(one_row_each, slot_weights.mT, Factor(right))
     if out := gradients.get("x"):
-        multiply(tokens, d_inputs, w_up.mT)  # Nothing reads the tokens any more.
+        multiply(tokens, d_inputs, w_up.mT)  # Nothing reads these rows any more.
         rows.combine(out, tokens, None, route, stream)

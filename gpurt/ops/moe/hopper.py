@@ -11,7 +11,7 @@ from gpurt.dispatch import Runner
 from gpurt.families import hopper
 from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
-from gpurt.operands import BLOCK, CHUNK_BYTES, Factor, outputs, staging
+from gpurt.operands import BLOCK, CHUNK_BYTES, Factor, Spec, outputs, staging
 from gpurt.ops.moe import activations, gradients, layer, rows
 from gpurt.ops.moe.layer import Layer, MoeImplementation
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
@@ -28,6 +28,7 @@ class _Tokens(NamedTuple):
 
 
 _FUSED = functools.partial(ragged.TiledKernel, "moe/hopper.cu", ragged.kernel_arguments(_Tokens, scales=Scales))
+_KEEPING_ARGUMENTS = ragged.kernel_arguments(_Tokens, kept=Matrix, scales=Scales)
 _FUSED_BLOCKS = ragged.TiledKernel(
     "moe/hopper_blocks.cu",
     ragged.kernel_arguments(_Tokens, scaling=ragged.Scaling, out_scales=Matrix),
@@ -82,11 +83,15 @@ class _FusedLayer(Layer):
     def __init__(
         self, problem: MoeProblem, up: RaggedProblem, kernel: ragged.TiledKernel, second: Runner[RaggedOperands]
     ) -> None:
-        self._fused = ragged.TiledRunner(up, kernel, **activations.defines(problem.activation))
+        self._up, self._kernel, self._defines = up, kernel, activations.defines(problem.activation)
+        self._fused = ragged.TiledRunner(up, kernel, **self._defines)
         super().__init__(problem, self._fused, second)
         self.name = f"fused {self.name}"
 
-    def first_half(self, operands: MoeOperands, route: Routing, stream: Queue) -> Factor:
+    def first_half(self, operands: MoeOperands, route: Routing, kept: View | None, stream: Queue) -> Factor:
+        if kept and not (activations.is_gated(self.problem.activation) and Spec.of(kept).is_chunked(1)):
+            unfused = Layer(self.problem, next(iter(ragged.HOPPER.runners(self._up))), self._second)
+            return unfused.first_half(operands, route, kept, stream)
         problem, w_up = self.problem, operands.w_up.with_float32_scales(stream)
         x = rows.gather_scales(operands.x.with_float32_scales(stream), route, stream)
         product, weights = RaggedOperands(x, w_up, route.sizes, operands.bias_up), Scales.of(w_up.mT)
@@ -96,7 +101,12 @@ class _FusedLayer(Layer):
             self._fused.launch(_tokens(x.data, route), product, scaled.data, stream, *scaling)
             return scaled.factor
         hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
-        self._fused.launch(_tokens(x.data, route), product, hidden, stream, weights)
+        if kept:
+            kernel = self._kernel._replace(arguments=_KEEPING_ARGUMENTS)
+            keeping = ragged.TiledRunner(self._up, kernel, **self._defines, keeps="1")
+            keeping.launch(_tokens(x.data, route), product, hidden, stream, Matrix.of(kept), weights)
+        else:
+            self._fused.launch(_tokens(x.data, route), product, hidden, stream, weights)
         return Factor(hidden)
 
 

@@ -17,7 +17,10 @@ from gpurt.runtime import Queue, View, copies
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MoeImplementation(Implementation[MoeProblem, MoeOperands]):
-    backward: Callable[[MoeProblem, MoeOperands, View, Mapping[str, View], Queue], None]  # from d_out to the gradients
+    """In place of the result, its runners also take a pair: the result, and where to keep the first product."""
+
+    # It takes d_out, the first product if that was kept, and the gradients to write.
+    backward: Callable[[MoeProblem, MoeOperands, View, View | None, Mapping[str, View], Queue], None]
 
 
 def quantized_hidden(problem: MoeProblem) -> ScaledOutput | None:
@@ -56,10 +59,10 @@ class Layer:
         quantized = " and quantizing" if quantized_hidden(self.problem) else ""
         return f"{self.FIRST_HALF.format(self._first.description, quantized)}; then {self._second.description}"
 
-    def first_half(self, operands: MoeOperands, route: Routing, stream: Queue) -> Factor:
-        """From x to the hidden activations, a row for each slot."""
+    def first_half(self, operands: MoeOperands, route: Routing, kept: View | None, stream: Queue) -> Factor:
+        """From x to the hidden activations, a row for each slot. ``kept`` receives the first product."""
         problem = self.problem
-        inputs = staging.padded(stream, (problem.pairs, problem.w_up.shape[2]), problem.dtype)
+        inputs = kept or staging.padded(stream, (problem.pairs, problem.w_up.shape[2]), problem.dtype)
         if inputs.size:
             tokens = rows.gather(operands.x, route, stream)
             self._first(RaggedOperands(tokens, operands.w_up, route.sizes, operands.bias_up), inputs, stream)
@@ -71,13 +74,15 @@ class Layer:
         quantize_into(scaled, hidden, None, stream)
         return scaled.factor
 
-    def __call__(self, operands: MoeOperands, out: View, stream: Queue) -> None:
-        problem = self.problem
+    def __call__(self, operands: MoeOperands, out: View | tuple[View, View], stream: Queue) -> None:
+        problem, (out, kept) = self.problem, (out, None) if isinstance(out, View) else out
         if not problem.pairs or not problem.experts:
             copies.assign_number(out, 0, stream)
             return
         route = routing.sort(operands.expert_ids, problem.experts, stream)
-        hidden = self.first_half(operands, route, stream)
+        hidden = self.first_half(operands, route, kept, stream)
+        if not out.size:
+            return
         results = staging.padded(stream, (problem.pairs, out.shape[1]), problem.unweighted_type)
         self._second(RaggedOperands(hidden, operands.w_down, route.sizes, operands.bias_down), results, stream)
         rows.combine(out, results, operands.weights, route, stream)

@@ -68,6 +68,11 @@ class MoeProblem(NamedTuple):
     def output(self) -> ArrayOutput:
         return ArrayOutput(self.x.data.shape, self.dtype)
 
+    @property
+    def kept(self) -> ArrayOutput:
+        """The first product, with a row for each slot. The rows that skipped ids leave at its end are not written."""
+        return ArrayOutput((self.pairs, self.w_up.shape[2]), self.dtype)
+
     def options(self) -> dict[str, Any]:
         return {"activation": self.activation, "precision": "tf32" if self.tf32 else "highest"}
 

@@ -67,24 +67,28 @@ class HostLayer:
         self._experts, self._activation, self._acc = operands.w_up.data.shape[0], activation, acc
 
     @np.errstate(all="ignore")
-    def forward(self, out: Values) -> None:
+    def forward(self, out: Values, kept: Values | None = None) -> None:
+        """``kept`` receives the first product."""
         x = self._x()
         total = np.zeros_like(x)
-        for expert, (tokens, _), weights in self._routes():
-            hidden = _activate(self._activation, self._linear("up", x[tokens], expert))[0]
+        for expert, (tokens, _), slots, weights in self._routes():
+            inputs = self._linear("up", x[tokens], expert)
+            if kept is not None:
+                copies.assign(kept[slots], inputs)
+            hidden = _activate(self._activation, inputs)[0]
             np.add.at(total, tokens, weights * self._linear("down", hidden, expert))
         copies.assign(out, total)
 
     @np.errstate(all="ignore")
-    def backward(self, d_out: Values, gradients: Mapping[str, Values]) -> None:
+    def backward(self, d_out: Values, gradients: Mapping[str, Values], kept: Values | None = None) -> None:
         """Write the gradients of the operands that are named."""
         x = self._x()
         d_x = np.zeros_like(x)
         for gradient in gradients.values():
             gradient[...] = 0
-        for expert, pairs, weights in self._routes():
+        for expert, pairs, slots, weights in self._routes():
             rows, incoming = x[pairs[0]], d_out[pairs[0]].astype(x.dtype)
-            inputs = self._linear("up", rows, expert)
+            inputs = self._linear("up", rows, expert) if kept is None else kept[slots].astype(x.dtype)
             hidden, by_gate, by_up = _activate(self._activation, inputs)
             d_results = weights * incoming
             d_hidden, d_inputs = d_results @ self._w_down(expert).T, np.empty_like(inputs)
@@ -101,12 +105,14 @@ class HostLayer:
         if "x" in gradients:
             gradients["x"][...] = d_x
 
-    def _routes(self) -> Iterator[tuple[int, tuple[Values, ...], Values]]:
-        """Each expert that is chosen, where it is, and a column of its weights."""
+    def _routes(self) -> Iterator[tuple[int, tuple[Values, ...], slice, Values]]:
+        """Each expert that is chosen, where it is, the slots that ``routing.sort`` gives it, and its weights."""
+        end = 0
         for expert in np.unique(self._ids).tolist():
             if 0 <= expert < self._experts:
                 pairs = np.nonzero(self._ids == expert)
-                yield expert, pairs, self._weights[pairs].astype(self._acc)[:, None]
+                start, end = end, end + len(pairs[0])
+                yield expert, pairs, slice(start, end), self._weights[pairs].astype(self._acc)[:, None]
 
     def _linear(self, name: str, rows: Values, expert: int) -> Values:
         """The expert's "up" or "down" product, with its bias."""
@@ -114,14 +120,18 @@ class HostLayer:
         return product if bias is None else product + bias[expert].astype(self._acc)
 
 
-def _prepare(problem: MoeProblem, operands: MoeOperands, out: View) -> host.Computation:
-    return functools.partial(HostLayer(operands, problem.activation).forward, host_view(out))
+def _prepare(problem: MoeProblem, operands: MoeOperands, outs: View | tuple[View, View]) -> host.Computation:
+    results = map(host_view, [outs] if isinstance(outs, View) else outs)
+    return functools.partial(HostLayer(operands, problem.activation).forward, *results)
 
 
-def _backward(problem: MoeProblem, operands: MoeOperands, d_out: View, out: Mapping[str, View], stream: Queue) -> None:
+def _backward(
+    problem: MoeProblem, operands: MoeOperands, d_out: View, kept: View | None, out: Mapping[str, View], stream: Queue
+) -> None:
     gradients = {name: host_view(each) for name, each in out.items()}
-    work = functools.partial(HostLayer(operands, problem.activation).backward, host_view(d_out), gradients)
-    copies.run_on_host(stream, work, [d_out, *operands.arrays().values()], list(out.values()))
+    layer, saved = HostLayer(operands, problem.activation), [kept] if kept else []
+    work = functools.partial(layer.backward, host_view(d_out), gradients, *map(host_view, saved))
+    copies.run_on_host(stream, work, [d_out, *saved, *operands.arrays().values()], list(out.values()))
 
 
 _FORWARD = host.implementation("two NumPy products in float32 for each expert", _prepare)

@@ -9,7 +9,7 @@ from torch import Tensor
 import gpurt
 from gpurt.ops.moe import activations
 from gpurt.ops.moe.activations import Activation
-from gpurt.ops.moe.backward import moe_backward
+from gpurt.ops.moe.backward import moe_backward, moe_forward
 from gpurt.torch import calls, factors
 from gpurt.torch.factors import Factor, FactorLike
 from gpurt.torch.operations import operation
@@ -33,9 +33,13 @@ def moe(
     bias_up: Tensor | None = None,
     bias_down: Tensor | None = None,
     precision: str = "highest",
+    recompute: bool = True,
     impl: str | None = None,
 ) -> Tensor:
-    """``gpurt.moe`` of the tokens ``x`` [t, h], with gradients for every real operand. It saves only the operands.
+    """``gpurt.moe`` of the tokens ``x`` [t, h], with gradients for every real operand.
+
+    It saves only the operands, and the backward pass computes the first product again. With ``recompute=False`` it
+    saves that product too, [t * choices, 2i] or [t * choices, i] without a gate, whenever a gradient is needed.
 
     A quantized operand is a Scaled, (data, scale[, block]) in fp8, or (blocks, scales, "mxfp4") for [..., k, n].
     It raises ValueError if one of those requires a gradient.
@@ -44,7 +48,14 @@ def moe(
     if direct := factors.direct_operands((x, w_up, w_down), expert_ids, weights, bias_up, bias_down):
         return calls.run(_layer, *direct, others)
     tokens, others = factors.as_factor(x, "moe: x"), (*others[:4], _as_text(activation), precision, impl)
-    return _op(*tokens, *factors.as_factor(w_up, "moe: w_up"), *factors.as_factor(w_down, "moe: w_down"), *others)
+    inputs = *tokens, *factors.as_factor(w_up, "moe: w_up"), *factors.as_factor(w_down, "moe: w_down"), *others
+    if not recompute and not factors.is_quantized(tokens.data) and _needs_gradient(inputs):
+        return _forward_op(*inputs)[0]
+    return _op(*inputs)
+
+
+def _needs_gradient(inputs: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
 
 
 def specialized(value: Any) -> Any:
@@ -87,15 +98,36 @@ def _result(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty(Factor(x, *others[:2]).shape, dtype=factors.product_type(x, others[2]))
 
 
-@operation("moe_backward", f"(Tensor d_out, bool[] wanted, {_OPERANDS}) -> Tensor[]")
-def _backward_op(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
+def _options(inputs: tuple[Any, ...]) -> dict[str, Any]:
+    return {"activation": _from_text(inputs[13]), "precision": inputs[14], "impl": inputs[15]}
+
+
+@operation("moe_forward", f"({_OPERANDS}) -> (Tensor, Tensor)")
+def _forward_op(*inputs: Any) -> Any:
+    """The result, and the first product."""
+    return moe_forward(*_operands(inputs), *inputs[9:13], out=calls.CONTIGUOUS, **_options(inputs))
+
+
+@_forward_op.fake
+def _result_and_kept(*inputs: Any) -> tuple[Tensor, Tensor]:
+    out = _result(*inputs)
+    return out, out.new_empty([inputs[9].numel(), *Factor(*inputs[3:6]).shape[-1:]])
+
+
+def _differentiate(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
     out = dict(zip(itertools.compress(_PLACES, wanted), _gradients(d_out, wanted, *inputs), strict=True))
-    others, activation, (precision, impl) = inputs[9:13], _from_text(inputs[13]), inputs[14:]
-    moe_backward(d_out, *_operands(inputs), *others, activation=activation, precision=precision, out=out, impl=impl)
+    kept = inputs[16] if len(inputs) > 16 else None
+    moe_backward(d_out, *_operands(inputs), *inputs[9:13], kept=kept, out=out, **_options(inputs))
     return list(out.values())
 
 
+_BACKWARD = f"Tensor d_out, bool[] wanted, {_OPERANDS}"
+_backward_op = operation("moe_backward", f"({_BACKWARD}) -> Tensor[]")(_differentiate)
+_kept_backward_op = operation("moe_backward_kept", f"({_BACKWARD}, Tensor kept) -> Tensor[]")(_differentiate)
+
+
 @_backward_op.fake
+@_kept_backward_op.fake
 def _gradients(d_out: Tensor, wanted: list[bool], *inputs: Any) -> list[Tensor]:
     return [torch.empty_like(inputs[place]) for place in itertools.compress(_PLACES.values(), wanted)]
 
@@ -109,10 +141,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
 
 
-def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+def _save_kept(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # Zeros for the first product would cost its size again.
+    _save(ctx, (*inputs, output[1]), output[0])
+
+
+def _backward(ctx: Any, d_out: Tensor | None, *d_kept: None) -> tuple[Tensor | None, ...]:
+    if d_out is None:
+        return (None,) * len(ctx.needs_input_grad)
     inputs = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-    found = iter(_backward_op(d_out, [ctx.needs_input_grad[place] for place in _PLACES.values()], *inputs))
+    op = _kept_backward_op if d_kept else _backward_op
+    found = iter(op(d_out, [ctx.needs_input_grad[place] for place in _PLACES.values()], *inputs))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
 _op.differentiate(_save, _backward)
+_forward_op.differentiate(_save_kept, _backward)

@@ -38,7 +38,9 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         is_quantized = isinstance(self, QuantizedExperts)
         x = self.tokens(hidden_states, top_k_weights, bias_up, bias_down) if is_quantized else hidden_states
         routing = top_k_index, top_k_weights
-        out = moe(x, w_up, w_down, *routing, activation=activation, bias_up=bias_up, bias_down=bias_down)
+        out = moe(
+            x, w_up, w_down, *routing, activation=activation, bias_up=bias_up, bias_down=bias_down, recompute=False
+        )
         return out.to(hidden_states.dtype)
 
     # The module's own activation, between two ragged dots. Skipped ids sort last, and their rows are zero.
