@@ -21,6 +21,11 @@ with lazy.importing:
     from gpurt.torch.ops.top_k import top_k
     from gpurt.torch.transformers import register_transformers
 
+    # These two describe the ops above to PyTorch.
+    importlib.import_module("gpurt.torch.flops")
+    if importlib.import_module("torch.distributed").is_available():
+        importlib.import_module("gpurt.torch.sharding")
+
 __all__ = [
     "accelerate",
     "attention",

@@ -1,5 +1,6 @@
 """matmul on tensors. Its derivatives are matmuls too."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack, overload
 
@@ -131,7 +132,8 @@ def _backward(ctx: Any, d_out: Tensor, d_scale: Tensor) -> tuple[Tensor | None, 
     if ctx.needs_input_grad[0]:
         gradients[0] = product(Factor(incoming), _adjoint(b), a.data.shape).view_as(saved[0])
     if ctx.needs_input_grad[3]:
-        if b.data.ndim == 2 and a.scale is None:  # Then one product serves the whole batch.
+        if b.data.ndim == 2 and a.scale is None and _can_merge_rows(a.data) and _can_merge_rows(incoming):
+            # One product serves the whole batch.
             a, incoming = Factor(a.data.flatten(0, -2)), incoming.flatten(0, -2)
         gradients[3] = product(_adjoint(a), Factor(incoming), b.data.shape).view_as(saved[2])
     if ctx.needs_input_grad[6]:
@@ -139,6 +141,15 @@ def _backward(ctx: Any, d_out: Tensor, d_scale: Tensor) -> tuple[Tensor | None, 
     if ctx.needs_input_grad[7]:
         gradients[7] = (_summed(d_out, c.shape) * _conjugate(beta)).to(c.dtype)
     return tuple(gradients)
+
+
+def _can_merge_rows(matrices: Any) -> bool:
+    """A DTensor can merge its leading axes only if the first is split evenly and the others are whole."""
+    placements = getattr(matrices, "placements", ())
+    if any(each.is_shard(axis) for each in placements for axis in range(1, matrices.ndim - 1)):
+        return False
+    ranks = math.prod(matrices.device_mesh.size(i) for i, each in enumerate(placements) if each.is_shard(0))
+    return bool(matrices.shape[0] % ranks == 0)
 
 
 def _sum_type(dtype: torch.dtype) -> torch.dtype:
