@@ -105,6 +105,18 @@ def experts_implementation(config: Any) -> str | None:
     return getattr(config, "_experts_implementation", None)
 
 
+def gate_of(experts: Any) -> Any:
+    """The gate of a transformers module of experts, or of its class. The fallback is None, and nothing is fused."""
+    return getattr(experts, "_apply_gate", None)
+
+
+def sharding_cache_keys(dtensor: Any) -> Any:
+    """For each op, which arguments DTensor's cache of rules looks at. The fallback is None, and nothing is sharded."""
+    with contextlib.suppress(AttributeError):
+        return dtensor._op_dispatcher.sharding_propagator.op_to_schema_info
+    return None
+
+
 def supports_sdpa(model: Any) -> bool:
     """Whether a transformers model takes sdpa's masks. The fallback says no, and every model takes eager's."""
     return bool(getattr(model, "_supports_sdpa", False))

@@ -70,7 +70,6 @@ def test_a_name_with_an_underscore_belongs_to_its_module(path):
     nodes = list(ast.walk(tree(path)))
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {"_replace", "_asdict", "_fields", "_make"}
-    own |= {"_op_dispatcher"} if str(path) == "torch/sharding.py" else set()  # DTensor's, which has a fallback there
     own |= {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     assert not {node.attr for node in attributes if is_private(node.attr)} - {"_handle"} - own

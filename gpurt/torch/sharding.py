@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from gpurt import private
 from gpurt.torch import factors
 from gpurt.torch.factors import Factor
 
@@ -114,13 +115,9 @@ def _replicated(_: Any, op: Any, types: Any, inputs: Sequence[Any], options: dic
 
 def _register(op: Any, rule: Callable[..., list[Strategy]] | None) -> None:
     # DTensor caches a rule's answer by the tensors, and by the arguments from the first int on. The products have no
-    # int, so a call with an activation would reuse the partial sums of one without. Only a private table can say that
-    # every argument counts, and a PyTorch that lacks it gets no sharding.
-    try:
-        cache_keys = DTensor._op_dispatcher.sharding_propagator.op_to_schema_info
-    except AttributeError:
-        rule = None
-    if rule is None:
+    # int, so a call with an activation would reuse the partial sums of one without. So every argument is made to count.
+    cache_keys = private.sharding_cache_keys(DTensor)
+    if rule is None or cache_keys is None:
         torch.library.register_torch_dispatch(op, DTensor, _replicated)
     else:
         register_sharding(op)(rule)

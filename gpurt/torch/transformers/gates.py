@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from gpurt import private
 from gpurt.ops.moe import activations
 from gpurt.ops.moe.activations import Activation
 from gpurt.torch.ops.moe import specialized
@@ -95,7 +96,7 @@ def fused_activation(module: Any) -> Activation | None:
     if not module.has_gate:
         return None if function == "silu" else function
     kind = type(module)
-    if full_name(_gate_of(module)) != full_name(_gate_of(kind)):  # This module has its own.
+    if full_name(private.gate_of(module)) != full_name(private.gate_of(kind)):  # This module has its own.
         return None
     # The gate's numbers are read here, so that torch.compile guards on them.
     values = [(name, specialized(getattr(module, name, ()))) for name in _names_in_gate(kind)]
@@ -104,18 +105,13 @@ def fused_activation(module: Any) -> Activation | None:
     return found
 
 
-def _gate_of(owner: Any) -> Any:
-    """The gate of a module or of its class. Without one, nothing is recognised."""
-    return getattr(owner, "_apply_gate", None)
-
-
 def full_name(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _names_in_gate(kind: Any) -> tuple[str, ...]:
-    return _attribute_names(_gate_of(kind))
+    return _attribute_names(private.gate_of(kind))
 
 
 @functools.cache
@@ -127,7 +123,7 @@ def _attribute_names(gate: Any) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _recognised_in(kind: Any, function: str | None, settings: tuple[tuple[str, Any], ...]) -> Activation | None:
-    return _recognised(_gate_of(kind), function, settings)
+    return _recognised(private.gate_of(kind), function, settings)
 
 
 @functools.lru_cache(maxsize=256)
