@@ -110,6 +110,11 @@ def gate_of(experts: Any) -> Any:
     return getattr(experts, "_apply_gate", None)
 
 
+def has_own_gate(experts: Any) -> bool:
+    """Whether this one module was given another gate than its class's."""
+    return "_apply_gate" in experts.__dict__
+
+
 def sharding_cache_keys(dtensor: Any) -> Any:
     """For each op, which arguments DTensor's cache of rules looks at. The fallback is None, and nothing is sharded."""
     with contextlib.suppress(AttributeError):

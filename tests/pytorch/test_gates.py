@@ -69,7 +69,7 @@ def experts(device, implementation, gate=None, has_gate=True, **attributes):
     kind = transformers.integrations.use_experts_implementation(Experts, has_gate=has_gate)
     module = kind(types.SimpleNamespace(_experts_implementation=implementation))
     for name, value in ({"act_fn": torch.nn.SiLU()} | attributes).items():
-        setattr(module, name, value)
+        setattr(module, name, value.to(device) if torch.is_tensor(value) else value)
     return module.to(device)
 
 

@@ -96,7 +96,7 @@ def fused_activation(module: Any) -> Activation | None:
     if not module.has_gate:
         return None if function == "silu" else function
     kind = type(module)
-    if full_name(private.gate_of(module)) != full_name(private.gate_of(kind)):  # This module has its own.
+    if private.has_own_gate(module):
         return None
     # The gate's numbers are read here, so that torch.compile guards on them.
     values = [(name, specialized(getattr(module, name, ()))) for name in _names_in_gate(kind)]

@@ -128,7 +128,7 @@ def test_a_copy_onto_itself_reads_first(device):
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_every_type_survives_a_round_trip_in_its_memory_order(device, dtype):
-    host = np.arange(24).reshape(2, 3, 4).astype(np.float32).astype(dtype.numpy).transpose(1, 2, 0)
+    host = np.arange(1, 25).reshape(2, 3, 4).astype(np.float32).astype(dtype.numpy).transpose(1, 2, 0)
     array = rt.asarray(host, device=device)
     assert (array.dtype, array.strides, array.device) == (host.dtype, host.strides, device)
     np.testing.assert_array_equal(array.numpy(), host, strict=True)
