@@ -82,11 +82,11 @@ GPURT_INLINE void multiply_scaled(Consumer& consumer, Accumulator& acc, Widener&
         multiply_few_rows(acc, weights, *stage, half % 2 * kHalf);
       } else {
         multiply_slices<kWidth>(acc, weights, *stage, half % 2 * kHalf, half > 0 || left < k);
-        if (half + 1 < kHalves) wgmma_wait<kOverlaps>();
+        if (half + 1 < kHalves || !kOverlaps) wgmma_wait<kOverlaps>();
       }
       if (half == 2) consumer.release(previous);
     }
-    if (kWidth > kFewRows) wgmma_wait<0>();
+    if (kWidth > kFewRows && kOverlaps) wgmma_wait<0>();
     consumer.release(slot);
     fence_operands<kWidth / 2>(acc.values);
   } while ((left -= kRoundDepth) > 0);

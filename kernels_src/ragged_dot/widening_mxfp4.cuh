@@ -107,11 +107,12 @@ class Widener {
       Chunk<u32> spread = spread_codes(row[which * 8 * kWeightBytes / kChunkBytes]);
       for (int i = 0; i < 4; ++i) *pairs[i] = spread.items[i];
     });
-    // If 2^126 times each scale is a bfloat16, one product will do.
+    // If 2^126 times each scale is a bfloat16, one product will do. Tall tiles gain nothing by that, and the branch
+    // makes some versions of ptxas serialize their wgmmas.
     u32 factors[2][ceil_div(kCount, 4)];
     auto factor = [&](int which, int block) -> u32& { return factors[which][block / 2 - first / 4]; };
     for_each_block([&](int which, int block, auto&) { factor(which, block) = two_exponents(which, block) + kAdd126; });
-    if (!kFoldsScales || has_large_scale_) {
+    if (!kFoldsScales || kResident == 1 || has_large_scale_) {
       for_each_block([&](int which, int block, auto& pairs) {
         factor(which, block) = with_extremes(two_exponents(which, block));
         for (u32* pair : pairs) *pair = multiply_pair<bf16>(*pair, kTwoToThe126);
