@@ -80,10 +80,10 @@ def dequantized(factor: Factor, dtype: DType, stream: Queue, purpose: str = "scr
     return values
 
 
-def without_mxfp4(name: str, factor: Factor, product_type: DType, stream: Queue) -> Factor:
-    """An MXFP4 factor's values, in a type that holds them, for a product that cannot read it. Any other as it is."""
+def readable(name: str, factor: Factor, product_type: DType, stream: Queue) -> Factor:
+    """The factor for a product that reads neither MXFP4 nor scales other than float32."""
     if factor.data.dtype not in dtypes.MXFP4:
-        return factor
+        return factor.with_float32_scales(stream)
     dtype = product_type if product_type is dtypes.BFLOAT16 else dtypes.FLOAT32
     stream.note(f"{name} is dequantized to {dtype}")
     return Factor(dequantized(factor, dtype, stream))

@@ -85,7 +85,8 @@ class Execution:
     def _compute(self, operands: MatmulOperands, out: View) -> None:
         if not out.size:
             return
-        a, b = self._readable("a", operands.a), self._readable("b", operands.b)
+        a = rescaling.readable("a", operands.a, self._problem.dtype, self._stream)
+        b = rescaling.readable("b", operands.b, self._problem.dtype, self._stream)
         result = Result(out, operands.c, operands.bias).map(lambda array: array.broadcast(out.shape))
         # From here on both factors are indexed [..., row, k].
         if b.data.ndim == 1:
@@ -113,10 +114,6 @@ class Execution:
             parts = iter([(a, b, result)])
         for part in parts:
             self._product(*part)
-
-    def _readable(self, name: str, factor: Factor) -> Factor:
-        stream = self._stream
-        return rescaling.without_mxfp4(name, factor, self._problem.dtype, stream).with_float32_scales(stream)
 
     def _native(self, name: str, factor: Factor) -> Factor:
         native = self._problem.device.info.fp8_types

@@ -116,7 +116,7 @@ def _fusions(problem: MoeProblem, up: RaggedProblem) -> list[tuple[RaggedProblem
         return []
     if problem.x.data.dtype in hopper.WIDE_TYPES:
         return [(up, _fused_kernel(ragged.candidates(up)[0]))]
-    return [(up._replace(out_type=problem.x.data.dtype), _FUSED_BLOCKS)] * _can_quantize(problem, up)
+    return [(up._replace(out_type=problem.x.data.dtype), _FUSED_BLOCKS)] if _can_quantize(problem, up) else []
 
 
 def _runners(problem: MoeProblem) -> Iterator[Layer]:

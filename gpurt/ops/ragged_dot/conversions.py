@@ -18,8 +18,8 @@ _Implementation: TypeAlias = Implementation[RaggedProblem, RaggedOperands]
 
 def _convert(problem: RaggedProblem, lhs: Factor, rhs: Factor, stream: Queue) -> tuple[Factor, Factor]:
     if rhs.data.dtype not in dtypes.MXFP4 or problem.splits_k or mxfp4.packed_axis(rhs) != 1:
-        rhs = rescaling.without_mxfp4("rhs", rhs, problem.dtype, stream).with_float32_scales(stream)
-    return rescaling.without_mxfp4("lhs", lhs, problem.dtype, stream).with_float32_scales(stream), rhs
+        rhs = rescaling.readable("rhs", rhs, problem.dtype, stream)
+    return rescaling.readable("lhs", lhs, problem.dtype, stream), rhs
 
 
 def converted(problem: RaggedProblem) -> RaggedProblem:

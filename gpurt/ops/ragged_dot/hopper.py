@@ -148,7 +148,7 @@ def _refusal(problem: RaggedProblem) -> str | None:
     return None
 
 
-def is_short(problem: RaggedProblem) -> bool:
+def _is_short(problem: RaggedProblem) -> bool:
     """Only the device knows whether all the rows are in one group, so short tiles must cost little even then."""
     return problem.has_few_rows and problem.m <= _MOST_IN_SHORT_TILES
 
@@ -161,14 +161,16 @@ def candidates(problem: RaggedProblem) -> list[TiledKernel]:
         is_packed = problem.rhs.data.dtype in dtypes.MXFP4
         tall, short = [_TALL_FLOAT16], _SHORT_MXFP4 if is_packed else _SHORT_WIDENING
         if problem.lhs.data.dtype is dtypes.BFLOAT16:
-            tall = [_MEDIUM_MXFP4 if is_packed else _MEDIUM_WIDENING]
-            tall.insert(bool(problem.m <= _MEDIUM_GROUP * problem.groups), _TALL_WIDENING)
+            medium = _MEDIUM_MXFP4 if is_packed else _MEDIUM_WIDENING
+            is_medium = problem.m <= _MEDIUM_GROUP * problem.groups
+            tall = [medium, _TALL_WIDENING] if is_medium else [_TALL_WIDENING, medium]
     elif _along_k(problem) and not differs_by_column(problem):
-        tall, short = [BLOCKS, _TALL_FP8], _SHORT_FP8
-        tall.insert(bool(round_up(problem.n, BLOCKS.shape.columns) <= problem.n + problem.n // 16), _NARROW_BLOCKS)
+        wastes_little = round_up(problem.n, BLOCKS.shape.columns) <= problem.n + problem.n // 16
+        blocks = [BLOCKS, _NARROW_BLOCKS] if wastes_little else [_NARROW_BLOCKS, BLOCKS]
+        tall, short = [*blocks, _TALL_FP8], _SHORT_FP8
     else:
         tall, short = [_TALL_FP8], _SHORT_FP8
-    return [short, *tall] if is_short(problem) else [*tall, short]
+    return [short, *tall] if _is_short(problem) else [*tall, short]
 
 
 def _tokens_map(lhs: View, box_rows: int) -> Tma:
