@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import itertools
 import statistics
@@ -19,6 +20,7 @@ torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torc
 
 PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
 BURST, HOST_ROUNDS = 100, 10  # calls that are timed together, and such bursts for each round
+_COPIED_BYTES = 2 << 30
 
 _KERNELS = """
 __device__ float uniform(unsigned long long x) {  // in (0, 1], from a hash of x
@@ -89,6 +91,13 @@ def peak_mebibytes(run: Callable[[], object]) -> float:
 
 def floor_ms(flops: float, nbytes: float) -> float:
     return 1e3 * max(flops / PEAK_FLOPS, nbytes / PEAK_BYTES)
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """The bytes that a large copy reads and writes in a second, measured on the default device."""
+    source, target = rt.zeros((_COPIED_BYTES // 4,), "float32"), rt.empty((_COPIED_BYTES // 4,), "float32")
+    return 2e3 * _COPIED_BYTES / rt.benchmark(lambda: target.copy_from(source), rounds=2)[0].min_ms
 
 
 class Track:
