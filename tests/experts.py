@@ -89,3 +89,17 @@ def assert_near(got, expected, tolerance):
     error, typical = exact(got) - expected, np.sqrt(np.sum(expected**2) / max(np.count_nonzero(expected), 1))
     assert np.linalg.norm(error) <= tolerance * np.linalg.norm(expected)
     assert (np.abs(error) <= 8 * tolerance * (np.abs(expected) + typical)).all()
+
+
+def poison(nbytes, stream):
+    buffer = stream.device.allocate(nbytes)
+    buffer.view(nbytes, "uint8").copy_from(255, stream=stream)
+    return buffer
+
+
+def check(runner, arguments, tolerance=None):
+    """Runs with NaN in the result and in all scratch memory."""
+    with rt.allocator(poison):
+        out = rt.moe(**arguments, impl=runner[1])
+    assert_near(out, reference(**values(arguments)), tolerance or TOLERANCE[out.dtype.name])
+    return out

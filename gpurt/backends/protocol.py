@@ -89,10 +89,11 @@ class Entry(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    """Which of a launch's blocks must run at the same time."""
+    """Which of a launch's blocks must run at the same time, and whether they may run beside the previous kernel's."""
 
-    cluster: Dim3 | None
-    cooperative: bool
+    cluster: Dim3 | None = None
+    cooperative: bool = False
+    starts_early: bool = False
 
 
 class Ranges(NamedTuple):

@@ -45,6 +45,7 @@ class Variant(NamedTuple):
     kernel: str
     arguments: type  # a NamedTuple with a field for each parameter; see arguments.py
     defines: tuple[tuple[str, str | int], ...] = ()
+    starts_early: bool = False  # See gpurt/hopper/dependent_launch.cuh.
 
     def also(self, **defines: DType | str | int) -> Self:
         """Add a macro ``GPURT_<NAME>`` for each keyword, less any trailing ``_``. A dtype becomes its C++ name."""

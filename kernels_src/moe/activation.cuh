@@ -6,7 +6,8 @@
 
 namespace gpurt {
 
-enum class Expert { swiglu, clamped_swiglu, geglu, gpt_oss, gelu, relu, relu2 };
+// Those with a gate come first. `none` serves the products of the backward pass.
+enum class Expert { swiglu, clamped_swiglu, geglu, gpt_oss, gelu, relu, relu2, none };
 
 #ifdef GPURT_LIMIT
 constexpr float kGateLimit = GPURT_LIMIT;  // clamped_swiglu's
@@ -22,12 +23,14 @@ GPURT_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1 + __expf(-x)); }
 
 template <Expert kKind>
 struct ExpertActivation {
-  static constexpr bool kGated = kKind != Expert::gelu && kKind != Expert::relu && kKind != Expert::relu2;
+  static constexpr bool kGated = kKind <= Expert::gpt_oss;
   static constexpr bool kInterleaved = kKind == Expert::gpt_oss;  // or else the gates are the first half of a row
 
   // NaN propagates. A value that is exactly at a clamp keeps its gradient, as in torch.clamp.
   static GPURT_INLINE Activated of(float gate, float up) {
-    if constexpr (kKind == Expert::relu) {
+    if constexpr (kKind == Expert::none) {
+      return {gate, 1, 0};
+    } else if constexpr (kKind == Expert::relu) {
       return {gate < 0 ? 0 : gate, float(gate > 0), 0};
     } else if constexpr (kKind == Expert::relu2) {
       float positive = gate < 0 ? 0 : gate;

@@ -1,8 +1,8 @@
-// How a layer's first product on Hopper gets its operands. TMA cannot gather, so the helper warps copy the tokens, and
-// each block copies its own.
+// The operands of a product of gathered tokens and an expert's weights, on Hopper. Each block copies its own tokens.
 #pragma once
 
 #include "moe/activation.cuh"
+#include "moe/tokens.cuh"
 #include "ragged_dot/hopper.cuh"
 
 using Activation = ExpertActivation<Expert::GPURT_ACTIVATION>;
@@ -13,27 +13,20 @@ GPURT_INLINE WeightColumns input_columns(const Problem& problem, Tile tile) {
   return WeightColumns::of(tile);
 }
 
-struct Tokens {
-  const Chunk<Lhs>* x;
-  const int* of_slot;
-  u64 row_chunks;  // from one row of x to the next
-};
-
-// Copies a tile's tokens into each stage, and lets `Others` copy too. Eight threads copy a row of a box. Rows past the
-// tile's end repeat its last.
+// Copies a tile's tokens into each stage, and lets `Others` copy too.
 template <class Others>
 class TokenCopier {
-  static constexpr int kRowStep = kHelperThreads / 8, kEach = ceil_div(kRows, kRowStep);
+  static constexpr int kEach = ceil_div(kRows, kRowStep);
 
  public:
   GPURT_INLINE TokenCopier(const Problem& problem, const Tokens& tokens, Tile tile, Others others)
-      : others_(others), x_(opaque(u64(tokens.x + chunk()))), rows_(tile.rows),
-        left_(opaque(problem.k - chunk() * kPerChunk<Lhs>)) {
+      : others_(others), x_(opaque(u64(tokens.x + copied_chunk()))), rows_(tile.rows),
+        left_(opaque(problem.k - copied_chunk() * kPerChunk<Lhs>)) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      starts_[i] = opaque(tokens.of_slot[tile.row + smaller(row(i), tile.rows - 1)] * u32(tokens.row_chunks));
+      bool exists = copied_row(i) < tile.rows;
+      starts_[i] = opaque(exists ? tokens.of_slot[tile.row + copied_row(i)] * u32(tokens.row_chunks) : kNoRow);
     }
-    for (int i = 0; i < 2; ++i) offsets_[i] = opaque(Box<kRows>::offset(row(i), chunk()));
   }
 
   template <class AnyStage>
@@ -46,23 +39,25 @@ class TokenCopier {
   }
 
  private:
-  static GPURT_INLINE int row(int i) { return helper_thread() / 8 + i * kRowStep; }
-  static GPURT_INLINE int chunk() { return threadIdx.x % 8; }
-
   GPURT_INLINE void copy_box(u32 box) const {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if ((kEach <= 6 ? i > 0 : i % 6 == 2) && i * kRowStep >= rows_) break;
-      if ((i + 1) * kRowStep > kRows && row(i) >= kRows) break;
-      u32 to = box + offsets_[i % 2] + i / 2 * 2 * kRowStep * kSwizzleBytes;
-      asm volatile("{ .reg .b64 from; .reg .pred absent; mad.wide.u32 from, %2, 16, %1; setp.le.s32 absent, %3, 0;\n"
-                   "cp.async.cg.shared.global.L2::256B [%0], [from], 16, absent; }"
-                   :: "r"(to), "l"(x_), "r"(starts_[i]), "r"(left_) : "memory");
+      if ((i + 1) * kRowStep > kRows && copied_row(i) >= kRows) break;
+      gather_chunk(places_.at(box, i), x_, starts_[i], left_ > 0);
     }
   }
 
   Others others_;
   u64 x_;
   int rows_, left_;
-  u32 starts_[kEach], offsets_[2];  // The swizzle repeats after every two row steps.
+  u32 starts_[kEach];
+  CopiedPlaces places_;
 };
+
+// The producer warp's whole work.
+template <class Shared>
+GPURT_INLINE void load_weights(Shared& block, const Problem& problem, const TensorMap& rhs) {
+  block.produce(problem.schedule(), *problem.tile_counter,
+                [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, input_columns(problem, tile)}; });
+}

@@ -29,10 +29,6 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
   Shared& block = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(rhs);
 
-  auto produce = [&] {
-    block.produce(problem.schedule(), *problem.tile_counter,
-                  [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, input_columns(problem, tile)}; });
-  };
   auto help = [&] {
     block.help(problem.steps(), [&](Tile tile) {
       return TokenCopier(problem, tokens, tile, ScaleCopier(problem, scaling, tile, input_columns(problem, tile)));
@@ -71,5 +67,5 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
       __syncwarp();
     });
   };
-  block.run<224>(produce, help, consume);
+  block.run<224>([&] { load_weights(block, problem, rhs); }, help, consume);
 }

@@ -2,25 +2,11 @@
 // a run of batches: count.cu counts its pairs by expert, and place.cu turns all the counts into slots.
 #pragma once
 
-#include "gpurt/integers.cuh"
+#include "moe/choices.cuh"
 
 namespace gpurt {
 
 constexpr int kBatch = GPURT_BATCH;
-
-struct Choices {
-  const void* data;
-  i64 token_stride, choice_stride;
-  IntegerType type;
-  u32 per_token, pairs, experts;
-
-  // A pair that is skipped or out of range gets the index `experts`, so that it sorts last.
-  GPURT_INLINE u32 expert(u32 pair) const {
-    if (pair >= pairs) return experts;
-    return read_integer(data, type, pair / per_token * token_stride + pair % per_token * choice_stride, experts,
-                        experts);
-  }
-};
 
 // Where the sort's results go. A skipped pair's slot, and an unused slot's token, are -1.
 struct Routing {

@@ -1,7 +1,7 @@
 // Moves each MXFP4 block's bits from a checkpoint's order to the prepacked one, or back. A thread takes a block.
 //
 // Prepacked, word t holds the four pairs of codes that lane t of a quad gives to wgmma. Their bits lie so that
-// ragged_dot/widening_mxfp4.cuh gets a pair with one or two instructions and a mask.
+// widening.cuh gets a pair with one or two instructions and a mask.
 // gpurt/operands/mxfp4.py repeats this.
 #include "gpurt/elementwise.cuh"
 #include "gpurt/matrix.cuh"

@@ -4,9 +4,11 @@
 // stage's, and the consumers shift them into place.
 #pragma once
 
+#include "mxfp4/widening.cuh"
 #include "ragged_dot/widening_stage.cuh"
 
-constexpr int kBlock = 32, kStageBlocks = kDepth / kBlock;
+using mxfp4::kBlock;
+constexpr int kStageBlocks = kDepth / kBlock;
 constexpr int kScaleWords = GPURT_SCALE_WORDS, kColumnsPerHelper = ceil_div(kColumns, kHelperThreads);
 
 struct WideningStage : Stage {
@@ -47,11 +49,9 @@ class WeightScaleCopier {
   int blocks_left_;
 };
 
-// A code's sign and its other three bits are put on a bfloat16's sign and on the bits round its exponent's end. That
-// gives 2^-126 times its value, with 0.5 as a subnormal. A product then corrects the bias and applies the scale.
 class Widener {
   static constexpr int kWords = kScaleWords - 1;  // of scales, once they are in place
-  static constexpr u32 kFields = 0x81c081c0, kTwoToThe126 = 0x7e80, kAdd126 = 126 * 0x00800080;
+  static constexpr u32 kAdd126 = 126 * 0x00800080;
 
  public:
   static constexpr int kScaleDepth = kBlock;
@@ -61,7 +61,7 @@ class Widener {
   GPURT_INLINE Widener(const Problem& problem, const WeightScales& scales, int group, WeightColumns columns,
                        int warpgroup)
       : warpgroup_(warpgroup), blocks_left_(problem.k / kBlock + kStageBlocks),
-        selector_(opaque(0x4400 + 0x1111 * (lane_index() % 4))) {
+        selector_(opaque(mxfp4::byte_selector(lane_index() % 4))) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       skew_bits_[which] = 8 * scales_address(problem, scales, group, columns.at(own_column(warpgroup, which)));
@@ -104,7 +104,8 @@ class Widener {
     };
     for_each_block([&](int which, int block, auto& pairs) {
       auto row = static_cast<Chunk<u32>*>(stage.a[warpgroup_].chunk(Accumulator::m(0), block));
-      Chunk<u32> spread = spread_codes(row[which * 8 * kWeightBytes / kChunkBytes]);
+      Chunk<u32>& codes = row[which * 8 * kWeightBytes / kChunkBytes];
+      Chunk<u32> spread = mxfp4::spread_codes<GPURT_PREPACKED>(codes, lane_index() % 4, selector_);
       for (int i = 0; i < 4; ++i) *pairs[i] = spread.items[i];
     });
     // If 2^126 times each scale is a bfloat16, one product will do. Tall tiles gain nothing by that, and the branch
@@ -115,7 +116,7 @@ class Widener {
     if (!kFoldsScales || kResident == 1 || has_large_scale_) {
       for_each_block([&](int which, int block, auto& pairs) {
         factor(which, block) = with_extremes(two_exponents(which, block));
-        for (u32* pair : pairs) *pair = multiply_pair<bf16>(*pair, kTwoToThe126);
+        for (u32* pair : pairs) *pair = multiply_pair<bf16>(*pair, mxfp4::kTwoToThe126);
       });
     }
     for_each_block([&](int which, int block, auto& pairs) {
@@ -135,22 +136,6 @@ class Widener {
   static GPURT_INLINE u32 with_extremes(u32 pair) {
     asm("max.bf16x2 %0, %0, %1; fma.rn.bf16x2 %0, %0, %2, %0;" : "+r"(pair) : "r"(0x00400040), "r"(0));
     return pair;
-  }
-
-  // Returns this thread's four pairs of a block.
-  GPURT_INLINE Chunk<u32> spread_codes(const Chunk<u32>& block) const {
-    if (GPURT_PREPACKED) {
-      u32 word = block.items[lane_index() % 4];
-      return {word & kFields, __funnelshift_r(word, word, 3) & kFields, __funnelshift_r(word, word, 6) & kFields,
-              (word & 0x001b001b) * 0x4108 & kFields};
-    }
-    // This thread has one byte of each word. Each half gets its code as the high nibble of both its bytes, and the
-    // upper copy supplies the sign. For a subnormal float16, times 4 is a shift that leaves the sign alone.
-    Chunk<u32> words = block;
-    for (u32& word : words.items) {
-      word = multiply_pair<f16>(__byte_perm(word << 4, word, selector_) & 0x80708070, 0x4400);
-    }
-    return words;
   }
 
   static GPURT_INLINE u32 to_float16(u32 values) {

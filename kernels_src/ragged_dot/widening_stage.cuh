@@ -11,11 +11,3 @@ constexpr int kRoundDepth = larger(kDepth, 128);   // The main loops take this m
 
 // The two columns of the tile for which this thread widens weights.
 GPURT_INLINE int own_column(int warpgroup, int which) { return warpgroup * kWgmmaM + Accumulator::m(2 * which); }
-
-// Multiplies a pair of 16-bit floats by one half of `factors`, subnormals included.
-template <class T>
-GPURT_INLINE u32 multiply_pair(u32 pair, u32 factors, int half = 0) {
-  asm("{ .reg .b32 twice; mov.b32 twice, {%1, %1}; mul.rn.%2x2 %0, %0, twice; }"
-      : "+r"(pair) : "h"(bit_cast<Vector<u16, 2>>(factors).items[half]), "C"(kTypeName<T>));
-  return pair;
-}

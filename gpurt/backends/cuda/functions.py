@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpurt.backends.arguments import ArgumentBuffer
-from gpurt.backends.cuda.loading import check
+from gpurt.backends.cuda.loading import check, driver_version
 from gpurt.backends.protocol import Grouping, Packing
 from gpurt.errors import UnsupportedError
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _PLAIN_CONFIG, _CONFIG = "7I4xQ16x", "7I4xQQI4x"  # CUlaunchConfig, which ends with its attributes and their count
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
-_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 2, 4, 6
+_CAPTURES_EARLY_STARTS = 12030  # the first driver whose graphs can hold them
 _PORTABLE_CLUSTER, _LARGEST_CLUSTER = 8, 16
 
 
@@ -67,6 +68,8 @@ class CudaFunction:
         if grouping.cooperative:
             self._require("COOPERATIVE_LAUNCH", "cooperative launches")
             attributes += _ATTRIBUTE.pack(_COOPERATIVE, 1, 0, 0)
+        if grouping.starts_early and driver_version() >= _CAPTURES_EARLY_STARTS:
+            attributes += _ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0)
         twin = copy.copy(self)
         twin._idle, twin._attributes = [], ctypes.create_string_buffer(attributes, len(attributes))
         return twin.launch

@@ -1,18 +1,17 @@
 """A layer on Hopper. Where it can, one kernel gathers, multiplies, activates and, for fp8, quantizes."""
 
-import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from gpurt import dtypes, symbols
+from gpurt import dtypes
 from gpurt.backends.protocol import Target
 from gpurt.dispatch import Runner
 from gpurt.families import hopper
 from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
-from gpurt.operands import BLOCK, CHUNK_BYTES, Factor, Spec, outputs, staging
-from gpurt.ops.moe import activations, gradients, layer, rows
+from gpurt.operands import BLOCK, Factor, Spec, outputs, staging
+from gpurt.ops.moe import activations, decoding, gathering, hopper_backward, layer, rows
+from gpurt.ops.moe.gathering import Tokens
 from gpurt.ops.moe.layer import Layer, MoeImplementation
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.ops.moe.routing import Routing
@@ -20,25 +19,12 @@ from gpurt.ops.ragged_dot import conversions, hopper as ragged
 from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
 from gpurt.runtime import Queue, View
 
-
-class _Tokens(NamedTuple):
-    x: View
-    of_slot: View
-    row_chunks: int
-
-
-_FUSED = functools.partial(ragged.TiledKernel, "moe/hopper.cu", ragged.kernel_arguments(_Tokens, scales=Scales))
-_KEEPING_ARGUMENTS = ragged.kernel_arguments(_Tokens, kept=Matrix, scales=Scales)
+_KEEPING_ARGUMENTS = ragged.kernel_arguments(Tokens, kept=Matrix, scales=Scales)
 _FUSED_BLOCKS = ragged.TiledKernel(
     "moe/hopper_blocks.cu",
-    ragged.kernel_arguments(_Tokens, scaling=ragged.Scaling, out_scales=Matrix),
+    ragged.kernel_arguments(Tokens, scaling=ragged.Scaling, out_scales=Matrix),
     ragged.BLOCKS.shape._replace(columns=256, stages=4),
 )
-
-
-def _fused_kernel(unfused: ragged.TiledKernel) -> ragged.TiledKernel:
-    """Each block gathers its own tokens, so a cluster would share nothing."""
-    return _FUSED(unfused.shape._replace(cluster=1))
 
 
 def _refusal(problem: MoeProblem) -> str | None:
@@ -53,17 +39,11 @@ def _refusal(problem: MoeProblem) -> str | None:
 def _default_variants(target: Target) -> list[Variant]:
     if hopper.refusal(target):
         return []
-    bf16, fp8, kernels = dtypes.BFLOAT16, dtypes.E4M3FN, map(_fused_kernel, (ragged.TALL, ragged.SHORT))
+    bf16, fp8, kernels = dtypes.BFLOAT16, dtypes.E4M3FN, map(gathering.kernel, ragged.WIDE_KERNELS)
     variants = [each.variant(bf16, bf16, bf16, None, major, False) for each in kernels for major in ("k", "mn")]
     variants.append(_FUSED_BLOCKS.variant(fp8, fp8, fp8, None, "k", True))
-    return [each.also(activation="swiglu") for each in variants]
-
-
-def _can_gather(problem: MoeProblem) -> bool:
-    """The loader copies whole chunks, and numbers them in 32 bits."""
-    x = problem.x.data
-    whole_chunks = x.is_chunked(1) and not (x.shape[1] * x.dtype.itemsize % CHUNK_BYTES or problem.width % 8)
-    return whole_chunks and x.shape[0] * x.strides[0] < 2**32 * CHUNK_BYTES
+    forward = [each.also(activation="swiglu") for each in variants]
+    return [*forward, *decoding.default_variants(), *hopper_backward.default_variants()]
 
 
 def _can_quantize(problem: MoeProblem, up: RaggedProblem) -> bool:
@@ -71,10 +51,6 @@ def _can_quantize(problem: MoeProblem, up: RaggedProblem) -> bool:
     is_in_halves = activations.name(problem.activation) in ("swiglu", "geglu") and problem.width % BLOCK == 0
     is_native = problem.w_up.data.dtype in dtypes.FP8 and not ragged.differs_by_column(up)
     return is_in_halves and is_native and layer.quantized_hidden(problem) is not None
-
-
-def _tokens(x: View, route: Routing) -> _Tokens:
-    return _Tokens(x, route.tokens, symbols.maximum(x.strides[0], 0) // CHUNK_BYTES)
 
 
 class _FusedLayer(Layer):
@@ -98,35 +74,44 @@ class _FusedLayer(Layer):
         if quantized := layer.quantized_hidden(problem):
             scaled = quantized.join(outputs.allocated(quantized, stream, purpose="scratch"))
             scaling = ragged.Scaling(Scales.of(x), weights), Matrix.of(scaled.scale)
-            self._fused.launch(_tokens(x.data, route), product, scaled.data, stream, *scaling)
+            self._fused.launch(Tokens.of(x.data, route), product, scaled.data, stream, *scaling)
             return scaled.factor
         hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
         if kept:
             kernel = self._kernel._replace(arguments=_KEEPING_ARGUMENTS)
             keeping = ragged.TiledRunner(self._up, kernel, **self._defines, keeps="1")
-            keeping.launch(_tokens(x.data, route), product, hidden, stream, Matrix.of(kept), weights)
+            keeping.launch(Tokens.of(x.data, route), product, hidden, stream, Matrix.of(kept), weights)
         else:
-            self._fused.launch(_tokens(x.data, route), product, hidden, stream, weights)
+            self._fused.launch(Tokens.of(x.data, route), product, hidden, stream, weights)
         return Factor(hidden)
 
 
 def _fusions(problem: MoeProblem, up: RaggedProblem) -> list[tuple[RaggedProblem, ragged.TiledKernel]]:
     """The kernel, if any, that gathers and activates this first product, with the problem as it sees it."""
-    if not _can_gather(problem) or conversions.converted(up).rhs.data.dtype is not up.rhs.data.dtype:
+    reads_weights = conversions.converted(up).rhs.data.dtype is up.rhs.data.dtype
+    if problem.width % 8 or not gathering.can_gather(problem.x.data) or not reads_weights:
         return []
     if problem.x.data.dtype in hopper.WIDE_TYPES:
-        return [(up, _fused_kernel(ragged.candidates(up)[0]))]
+        return [(up, gathering.kernel(ragged.candidates(up)[0]))]
     return [(up._replace(out_type=problem.x.data.dtype), _FUSED_BLOCKS)] if _can_quantize(problem, up) else []
 
 
-def _runners(problem: MoeProblem) -> Iterator[Layer]:
+def _tiled_layers(problem: MoeProblem) -> Iterator[Layer]:
     (up, down), products = layer.products(problem), ragged.HOPPER.runners
     for fusion in _fusions(problem, up):
         yield from (_FusedLayer(problem, *fusion, second) for second in itertools.islice(products(down), 2))
     yield from (Layer(problem, next(iter(products(up))), second) for second in itertools.islice(products(down), 2))
 
 
-# The backward pass may have a product that only the portable ragged dot serves.
+def _runners(problem: MoeProblem) -> Iterator[Runner[MoeOperands]]:
+    tiled = _tiled_layers(problem)
+    if decoding.serves(problem):
+        best_tiled = next(tiled)
+        few = decoding.DecodingLayer(problem, best_tiled)
+        yield from (few, best_tiled) if decoding.is_faster(problem) else (best_tiled, few)
+    yield from tiled
+
+
 HOPPER = MoeImplementation(
-    "hopper", _runners, _refusal, _default_variants, backward=functools.partial(gradients.compute, "fused")
+    "hopper", _runners, _refusal, _default_variants, backward=hopper_backward.HopperBackward.compute
 )

@@ -1,6 +1,5 @@
 """A layer on any device, built on the portable ragged dot."""
 
-import functools
 from collections.abc import Iterator
 
 from gpurt.backends.protocol import Target
@@ -21,5 +20,5 @@ def _runners(problem: MoeProblem) -> Iterator[Layer]:
 
 
 PORTABLE = MoeImplementation(
-    "portable", _runners, default_variants=_default_variants, backward=functools.partial(gradients.compute, "portable")
+    "portable", _runners, default_variants=_default_variants, backward=gradients.Backward.compute
 )

@@ -1,6 +1,6 @@
 """Sorts a layer's (token, choice) pairs by expert, on the device; see kernels_src/moe/routing.cuh."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpurt import dtypes, symbols
 from gpurt.jit.build import Variant
@@ -20,6 +20,12 @@ class Choices(NamedTuple):
     per_token: int
     pairs: int
     experts: int
+
+    @classmethod
+    def of(cls, ids: View, experts: int, stream: Queue) -> Self:
+        ids = staging.kernel_integers(stream, ids)
+        kind = staging.INTEGER_TYPES.index(ids.dtype)
+        return cls(ids, ids.steps[0], ids.steps[1], kind, ids.shape[1], ids.size, experts)
 
 
 class _Results(NamedTuple):
@@ -62,13 +68,11 @@ class Routing(NamedTuple):
 
 def sort(ids: View, experts: int, stream: Queue) -> Routing:
     """There must be at least one id, and one expert."""
-    ids, pairs = staging.kernel_integers(stream, ids), ids.size
+    choices, pairs = Choices.of(ids, experts, stream), ids.size
     blocks = symbols.minimum(ceil_div(pairs, BATCH), symbols.minimum(_MOST_BLOCKS, _MOST_COUNTS // experts))
     lengths = pairs, pairs, experts, blocks * experts, blocks * experts
     whole = views.new(stream, (sum(lengths),), dtypes.INT32)
     *results, counts, cursors = (whole.strided((each,), (4,), 4 * sum(lengths[:i])) for i, each in enumerate(lengths))
-    kind = staging.INTEGER_TYPES.index(ids.dtype)
-    choices = Choices(ids, ids.steps[0], ids.steps[1], kind, ids.shape[1], pairs, experts)
     if pairs <= BATCH:
         launch(stream, _SORT, 1, BATCH, _SortArguments(choices, _Results(*results)))
     else:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpurt import dtypes
+from gpurt.dtypes import DType
 from gpurt.families.structs import Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
@@ -42,9 +43,18 @@ class _CombineArguments(NamedTuple):
     columns: int
 
 
+class _SortWeightsArguments(NamedTuple):
+    out: Matrix
+    weights: Matrix
+    slots: View
+    pairs: int
+    choices: int
+
+
 _GATHER = Variant("moe/gather.cu", "gather", _GatherArguments)
 _ACTIVATE = Variant("moe/activate.cu", "activate", _ActivateArguments)
 _COMBINE = Variant("moe/combine.cu", "combine", _CombineArguments)
+_SORT_WEIGHTS = Variant("moe/sort_weights.cu", "sort_weights", _SortWeightsArguments)
 
 
 def default_variants() -> list[Variant]:
@@ -97,3 +107,11 @@ def combine(out: View, results: View, weights: View | None, route: Routing, stre
     matrices, (tokens, columns) = (Matrix.of(out), Matrix.of(results), Matrix.of(weights)), out.shape
     arguments = _CombineArguments(*matrices, route.slots, tokens, route.choices.per_token, columns)
     launch_threads(stream, variant, _chunks(out), arguments)
+
+
+def sort_weights(weights: View, dtype: DType, route: Routing, stream: Queue) -> View:
+    """A padded row for each slot, which holds its routing weight."""
+    out = staging.padded(stream, (weights.size, 1), dtype)
+    arguments = _SortWeightsArguments(Matrix.of(out), Matrix.of(weights), route.slots, weights.size, weights.shape[1])
+    launch_threads(stream, _SORT_WEIGHTS.also(type=dtype, weight=weights.dtype), weights.size, arguments)
+    return out

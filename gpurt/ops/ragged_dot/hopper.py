@@ -21,7 +21,7 @@ from gpurt.runtime import Queue, Tma, View, launch
 
 _NATIVE_FP8 = (dtypes.E4M3FN, dtypes.E5M2)
 _MOST_IN_SHORT_TILES = 1024  # rows
-_MEDIUM_GROUP = 48  # rows, on average
+_MEDIUM_GROUP, _MEDIUM_WIDENING_GROUP = 96, 48  # rows, on average
 
 
 class _KernelProblem(NamedTuple):
@@ -78,8 +78,12 @@ _WIDENING = partial(TiledKernel, "ragged_dot/hopper_widening.cu", kernel_argumen
 
 _SMALL_SUBTILES = partial(Tiling, subtile_bytes=4 << 10)
 
-TALL = _WIDE(Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128))
-SHORT = _WIDE(Tiling(rows=64, stages=8, cluster=1, load_rows=16))
+# Where reading the weights is the limit, a shorter tile keeps more of them in flight.
+WIDE_KERNELS = _TALL, _MEDIUM, _SHORT = (
+    _WIDE(Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128)),
+    _WIDE(Tiling(rows=128, stages=6, cluster=1, load_rows=16)),
+    _WIDE(Tiling(rows=64, stages=8, cluster=1, load_rows=16)),
+)
 _TALL_FP8 = _FP8(Tiling(rows=192, stages=4, cluster=2, load_rows=64, depth=128))
 _SHORT_FP8 = _FP8(_SMALL_SUBTILES(rows=64, stages=8, cluster=1, load_rows=16, depth=128))
 BLOCKS = _FP8_BLOCKS(_SMALL_SUBTILES(rows=128, columns=192, stages=5, cluster=1, load_rows=64, row_unit=64, depth=128))
@@ -98,7 +102,7 @@ def _default_variants(target: Target) -> list[Variant]:
     if hopper.refusal(target):
         return []
     bf16, fp8 = dtypes.BFLOAT16, dtypes.E4M3FN
-    wide = [(kernel, dtype, major) for kernel in (TALL, SHORT) for dtype in WIDE_TYPES for major in ("k", "mn")]
+    wide = [(kernel, dtype, major) for kernel in WIDE_KERNELS for dtype in WIDE_TYPES for major in ("k", "mn")]
     narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (BLOCKS, True), (_SHORT_FP8, True)]
     widening = [(kernel, fp8) for kernel in (_TALL_WIDENING, _SHORT_WIDENING)]
     widening += [(kernel, dtypes.FP4_PREPACKED) for kernel in (_TALL_WIDENING, _SHORT_MXFP4)]
@@ -156,13 +160,14 @@ def _is_short(problem: RaggedProblem) -> bool:
 def candidates(problem: RaggedProblem) -> list[TiledKernel]:
     """The best guess first."""
     if problem.rhs.data.dtype in WIDE_TYPES:
-        tall, short = [TALL, TALL.changed(held=0), TALL.changed(cluster=1)], SHORT
+        tall, short = [_TALL, _TALL.changed(held=0), _TALL.changed(cluster=1)], _SHORT
+        tall = [_MEDIUM, *tall] if problem.m <= _MEDIUM_GROUP * problem.groups else [*tall, _MEDIUM]
     elif problem.lhs.data.dtype in WIDE_TYPES:
         is_packed = problem.rhs.data.dtype in dtypes.MXFP4
         tall, short = [_TALL_FLOAT16], _SHORT_MXFP4 if is_packed else _SHORT_WIDENING
         if problem.lhs.data.dtype is dtypes.BFLOAT16:
             medium = _MEDIUM_MXFP4 if is_packed else _MEDIUM_WIDENING
-            is_medium = problem.m <= _MEDIUM_GROUP * problem.groups
+            is_medium = problem.m <= _MEDIUM_WIDENING_GROUP * problem.groups
             tall = [medium, _TALL_WIDENING] if is_medium else [_TALL_WIDENING, medium]
     elif _along_k(problem) and not differs_by_column(problem):
         wastes_little = round_up(problem.n, BLOCKS.shape.columns) <= problem.n + problem.n // 16

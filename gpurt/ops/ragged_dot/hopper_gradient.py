@@ -1,7 +1,7 @@
 """The weight gradient on Hopper, through kernels_src/ragged_dot/hopper_gradient.cu."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpurt.backends.protocol import TensorMap
 from gpurt.dtypes import DType
@@ -16,7 +16,7 @@ from gpurt.runtime import Queue, Tma, View, launch
 
 _DEPTH = 64  # of a stage, and the width of a box
 
-_TALL = Tiling(rows=256, stages=4, cluster=2, load_rows=_DEPTH, held=192)
+TALL = Tiling(rows=256, stages=4, cluster=2, load_rows=_DEPTH, held=192)
 _SHORT = Tiling(rows=64, stages=8, cluster=1, load_rows=_DEPTH)
 
 
@@ -30,11 +30,21 @@ class _KernelProblem(NamedTuple):
     unused: int = 0
 
 
-class _Arguments(NamedTuple):
-    lhs: Tma
-    rhs: Tma
-    out: Tma
-    problem: _KernelProblem
+def kernel_arguments(first: type) -> type:
+    """The arguments of a kernel on hopper_gradient.cuh. They differ in how the first operand is given."""
+    fields = {"first": first, "second": Tma, "out": Tma, "problem": _KernelProblem}
+    return NamedTuple("_Arguments", fields.items())  # type: ignore[return-value]
+
+
+class GradientKernel(NamedTuple):
+    path: str
+    arguments: type
+
+    def variant(self, shape: Tiling, dtype: DType, out_type: DType) -> Variant:
+        return Variant(self.path, "ragged_dot", self.arguments).also(in_=dtype, out=out_type, **shape.defines(out_type))
+
+
+_PLAIN = GradientKernel("ragged_dot/hopper_gradient.cu", kernel_arguments(Tma))
 
 
 def refusal(problem: RaggedProblem) -> str | None:
@@ -44,20 +54,25 @@ def refusal(problem: RaggedProblem) -> str | None:
     return None
 
 
-def _variant(shape: Tiling, dtype: DType, out_type: DType) -> Variant:
-    variant = Variant("ragged_dot/hopper_gradient.cu", "ragged_dot", _Arguments)
-    return variant.also(in_=dtype, out=out_type, **shape.defines(out_type))
-
-
 def default_variants() -> list[Variant]:
-    return [_variant(shape, dtype, dtype) for shape in (_TALL, _SHORT) for dtype in hopper.WIDE_TYPES]
+    return [_PLAIN.variant(shape, dtype, dtype) for shape in (TALL, _SHORT) for dtype in hopper.WIDE_TYPES]
 
 
-def _in_windows(matrix: View) -> Tma:
+def in_windows(matrix: View) -> Tma:
     """The map of a matrix that is indexed (k, index). Its last windows pass the end, where nothing is read."""
     k, width = matrix.shape
     stride = hopper.checked_stride(k, matrix.strides[0])
     return Tma(TensorMap(2, (width, _DEPTH, k), (stride, stride), (_DEPTH, _DEPTH)), matrix)
+
+
+def launch_tiles(
+    variant: Variant, shape: Tiling, operands: tuple[Any, Tma], sizes: GroupSizes, k: int, out: View, stream: Queue
+) -> None:
+    (groups, m, n), (out_map, output) = out.shape, hopper.output(out, shape)
+    described = _KernelProblem(sizes, output, hopper.tile_counter(stream), m, n, k)
+    arguments = variant.arguments(*operands, out_map, described)
+    blocks = shape.blocks(stream.device, groups * ceil_div(m, shape.rows), n)
+    launch(stream, variant, blocks, hopper.THREADS, arguments, hopper.shared_bytes(variant))
 
 
 class _Runner:
@@ -74,14 +89,14 @@ class _Runner:
         lhs, rhs = lhs_route.take(operands.lhs, stream).data.mT, rhs_route.take(operands.rhs, stream).data
         if abs(out.strides[1]) < abs(out.strides[2]):  # The transpose is the same kind of product.
             lhs, rhs, out = rhs, lhs, out.mT
-        (groups, m, n), (out_map, output) = out.shape, hopper.output(out, shape)
-        sizes, variant = GroupSizes.of(operands.sizes, stream), _variant(shape, problem.dtype, problem.out_type)
-        described = _KernelProblem(sizes, output, hopper.tile_counter(stream), m, n, problem.k)
-        arguments = _Arguments(_in_windows(lhs), _in_windows(rhs), out_map, described)
-        blocks = shape.blocks(stream.device, groups * ceil_div(m, shape.rows), n)
-        launch(stream, variant, blocks, hopper.THREADS, arguments, hopper.shared_bytes(variant))
+        sizes, variant = GroupSizes.of(operands.sizes, stream), _PLAIN.variant(shape, problem.dtype, problem.out_type)
+        launch_tiles(variant, shape, (in_windows(lhs), in_windows(rhs)), sizes, problem.k, out, stream)
+
+
+def tilings(m: int) -> tuple[Tiling, ...]:
+    """The best guess first."""
+    return (_SHORT, TALL) if m <= _SHORT.rows else (TALL, TALL._replace(cluster=1))
 
 
 def runners(problem: RaggedProblem) -> Iterator[_Runner]:
-    shapes = (_SHORT, _TALL) if problem.m <= _SHORT.rows else (_TALL, _TALL._replace(cluster=1))
-    return (_Runner(problem, shape) for shape in shapes)
+    return (_Runner(problem, shape) for shape in tilings(problem.m))

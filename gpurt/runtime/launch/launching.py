@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gpurt import symbols
 from gpurt.backends.cuda import tensor_map
-from gpurt.backends.protocol import Function, TensorMap
+from gpurt.backends.protocol import Function, Grouping, TensorMap
 from gpurt.jit import arguments
 from gpurt.jit.build import Build, Variant
 from gpurt.jit.signature import Parameters, Passing
@@ -39,6 +39,7 @@ class _Loaded(NamedTuple):
     code: Code
     function: Function
     fields: Parameters
+    launch: Callable[..., object]
 
 
 _loaded: dict[tuple[Device, Variant], _Loaded] = {}  # They stay, since another library's graph may hold any of them.
@@ -59,12 +60,14 @@ def _load(device: Device, variant: Variant) -> _Loaded:
         built = _built_ahead.pop((device, variant), None) or variant.build(device.info.arch)
         info, code = built.kernels[variant.kernel], Code(device, built.binary)
         packing, fields = arguments.read(built.binary, variant.kernel, variant.arguments, info.parameters)
-        loaded = _loaded.setdefault((device, variant), _Loaded(code, code.function(info.symbol, packing), fields))
+        function = code.function(info.symbol, packing)
+        enqueue = function.grouped(Grouping(starts_early=True)) if variant.starts_early else function.launch
+        loaded = _loaded.setdefault((device, variant), _Loaded(code, function, fields, enqueue))
     return loaded
 
 
 def _launcher(device: Device, variant: Variant) -> Callable[..., object]:
-    return _load(device, variant).function.launch
+    return _load(device, variant).launch
 
 
 def launch(stream: Queue, variant: Variant, blocks: int, threads: int, given: Any, shared: int = 0) -> None:
@@ -78,12 +81,12 @@ def launch(stream: Queue, variant: Variant, blocks: int, threads: int, given: An
     if stream.is_dry:
         stream.note_variant(variant)
         return
-    _, function, fields = _load(stream.device, variant)
-    enqueue = function.launch if chosen is variant else symbols.apply(_launcher, stream.device, chosen)
+    loaded = _load(stream.device, variant)
+    enqueue = loaded.launch if chosen is variant else symbols.apply(_launcher, stream.device, chosen)
     values: list[Any] = [blocks, 1, 1, threads, 1, 1, shared, stream.handle]
     reads: list[Memory] = []
     writes: list[Memory] = []
-    for value, field in zip(_flattened(given), fields, strict=True):
+    for value, field in zip(_flattened(given), loaded.fields, strict=True):
         if field.passing:  # It is a pointer.
             if value is not None:
                 (writes if field.passing == Passing.POINTER else reads).append(value.memory)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, reference, values
+from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, poison, reference, values
 from products import exact
 from ragged import unless_hopper
 from support import BF16, FP8, normal, poisoned
@@ -54,6 +54,23 @@ def test_16_bit_gradients_match_float32_ones_and_repeat_exactly(runner, dtype, k
         assert_near(again, exact(expected[name]), TOLERANCE[np.dtype(dtype).name])
 
 
+@pytest.mark.parametrize("activation", ["swiglu", "gpt_oss", "relu2"])
+@pytest.mark.parametrize("k_major", [True, False], ids=["k-major", "n-major"])
+@pytest.mark.parametrize("sizes", [(9, 2, 5, 40, 24), (700, 3, 4, 328, 200), (260, 8, 40, 520, 136)], ids=str)
+def test_products_that_gather_match_float32_ones(gpu, activation, k_major, sizes):
+    """The sizes end in partial tiles and partial stages, and the tokens' rows lie apart."""
+    arguments = with_skips(layer(gpu, *sizes, activation, biases=True, k_major=k_major))
+    x, d_out = (poisoned((sizes[0], sizes[3] + 8 * gap), BF16, gpu)[:, : sizes[3]] for gap in (1, 2))
+    x.copy_from(arguments["x"]), d_out.copy_from(normal(x.shape, BF16, 9))
+    with rt.allocator(poison):
+        gradients = moe_backward(d_out, **arguments | {"x": x})
+    wide = {name: each.astype("f4") if name in NAMES else each for name, each in values(arguments).items()}
+    for name, expected in moe_backward(exact(d_out).astype("f4"), **wide, impl="numpy").items():
+        # Rounding carries a few of gpt-oss's inputs across a clamp.
+        limit = 0.06 if activation == "gpt_oss" and name in ("x", "w_up", "bias_up") else TOLERANCE["bfloat16"]
+        assert np.linalg.norm(exact(gradients[name]) - exact(expected)) < limit * np.linalg.norm(exact(expected)), name
+
+
 def test_gradients_at_the_clamps_are_those_of_torch_clamp(runner):
     """A value at a clamp keeps its gradient, and one beyond it has none. The biases are the pre-activations."""
     gate, up = np.array([2.5, 3, -3, 1, 1, 1, 1, 1]), np.array([1, 1, 1, 2.5, -2.5, 3, -3, 0])
@@ -91,13 +108,14 @@ def test_a_few_scripts_serve_every_number_of_tokens(gpu):
     assert 0 < sum(map(len, PATH.scripts.values())) <= 3
 
 
-def test_scratch_holds_the_tokens_their_gradient_and_the_hidden_layer_once(gpu):
+def test_scratch_holds_one_set_of_rows_as_wide_as_the_tokens(gpu):
     (tokens, h, i), asked = (20, 128, 64), []
     arguments, d_out = layer(gpu, tokens, 2, 3, h, i), rt.asarray(normal((tokens, h), BF16), device=gpu)
     with rt.allocator(lambda nbytes, stream: asked.append(nbytes) or gpu.allocate(nbytes)):
         gradients = moe_backward(d_out, **arguments)
     in_each_row = (sum(asked) - sum(each.nbytes for each in gradients.values())) / (2 * tokens)
-    assert 0 < in_each_row - 2 * (2 * h + 3 * i) < 32  # The rest is the routing.
+    hidden = 0 if gpu.info.arch == "sm_90a" else i  # Hopper gathers no copies, so it shares the rows' memory.
+    assert 0 < in_each_row - 2 * (h + 2 * i + hidden) < 64  # The rest is the routing.
 
 
 def test_a_graph_follows_the_routing(gpu):

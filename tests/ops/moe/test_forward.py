@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, reference, values
+from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, check, layer, reference, values
 from ragged import unless_hopper
 from support import BF16, FP8, poisoned, stall
 
@@ -10,22 +10,8 @@ from gpurt.ops.moe import MOE
 FN, FNUZ = FP8[:2]
 
 
-def poison(nbytes, stream):
-    buffer = stream.device.allocate(nbytes)
-    buffer.view(nbytes, "uint8").copy_from(255, stream=stream)
-    return buffer
-
-
-def check(runner, arguments, tolerance=None):
-    """Runs with NaN in the result and in all scratch memory."""
-    with rt.allocator(poison):
-        out = rt.moe(**arguments, impl=runner[1])
-    assert_near(out, reference(**values(arguments)), tolerance or TOLERANCE[out.dtype.name])
-    return out
-
-
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-@pytest.mark.parametrize("tokens", [300, 7], ids=["prefill", "decode"])
+@pytest.mark.parametrize("tokens", [300, 7, 3], ids=["prefill", "batch", "decode"])
 def test_activations_with_biases(runner, activation, tokens):
     check(runner, layer(runner[0], tokens, 2, 2, 72, 136, activation, biases=True))
 
@@ -170,7 +156,7 @@ def test_scratch_is_what_the_plan_says(device, case):
 def test_a_few_scripts_serve_every_number_of_tokens(gpu):
     for tokens in (2, 3, 17, 36, 37, 100, 256, 257, 301):
         check((gpu, None), layer(gpu, tokens, 2, 3, 24, 16, biases=True, seed=tokens))
-    assert 0 < sum(map(len, MOE.call.__self__.scripts.values())) <= 4
+    assert 0 < sum(map(len, MOE.call.__self__.scripts.values())) <= 7
 
 
 def test_autotuning_rejects_no_candidate(gpu, cache_dir):

@@ -57,7 +57,7 @@ def skip_if_only_for_hopper(runner, tokens):
         pytest.skip("only hopper has other kernels for more tokens")
 
 
-@pytest.mark.parametrize("tokens", [7, 700], ids=["short", "tall"])
+@pytest.mark.parametrize("tokens", [3, 7, 90, 700], ids=["decoding", "short", "medium", "tall"])
 @pytest.mark.parametrize(
     ("activation", "dtype", "k_major"),
     [("swiglu", BF16, True), (CLAMPED, np.float16, False), ("gpt_oss", BF16, False), ("relu2", BF16, True)],
@@ -69,7 +69,7 @@ def test_what_is_kept(runner, tokens, activation, dtype, k_major):
     check(layer(runner[0], tokens, 2, 3, 72, 136, activation, dtype, biases, k_major), runner[1])
 
 
-@pytest.mark.parametrize("tokens", [5, 60, 500])
+@pytest.mark.parametrize("tokens", [2, 5, 60, 500])
 @pytest.mark.parametrize(("kind", "activation"), [("mxfp4", "gpt_oss"), ("fp8", "swiglu")])
 def test_with_quantized_weights(runner, tokens, kind, activation):
     skip_if_only_for_hopper(runner, tokens)

@@ -109,11 +109,17 @@ struct Block {
   // must neither divide nor wait for a load, or it would be the kernel's bottleneck.
   template <class CopierOf>
   GPURT_INLINE void help(int steps, CopierOf copier_of) {
+    help_unevenly([&](Tile) { return steps; }, copier_of);
+  }
+
+  // The same, for tiles that differ in their steps.
+  template <class StepsOf, class CopierOf>
+  GPURT_INLINE void help_unevenly(StepsOf steps_of, CopierOf copier_of) {
     typename Pipeline::Producer producer{pipeline};
     for_each_tile([&](Tile tile) GPURT_INLINED {
       auto copier = copier_of(tile);
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
+      for (int step = 0, steps = steps_of(tile); step < steps; ++step) {
         producer.fill([&](auto& stage, Barrier& full) GPURT_INLINED {
           copier.copy(stage, step);
           full.arrive_after_copies();

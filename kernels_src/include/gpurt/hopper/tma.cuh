@@ -31,6 +31,7 @@ struct alignas(8 * kSwizzleBytes) Box {
 };
 
 GPURT_INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+GPURT_INLINE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
 
 GPURT_INLINE void tma_load(void* to, const TensorMap& map, TmaCoord at, Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -200,6 +200,14 @@ GPURT_INLINE void mma(float* sums, Chunk<u32> a, const u32* b) {
       : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "r"(b[0]), "r"(b[1]), "C"(kTypeName<T>));
 }
 
+// Multiplies a pair of 16-bit floats by one half of `factors`, subnormals included.
+template <class T>
+GPURT_INLINE u32 multiply_pair(u32 pair, u32 factors, int half = 0) {
+  asm("{ .reg .b32 twice; mov.b32 twice, {%1, %1}; mul.rn.%2x2 %0, %0, twice; }"
+      : "+r"(pair) : "h"(bit_cast<Vector<u16, 2>>(factors).items[half]), "C"(kTypeName<T>));
+  return pair;
+}
+
 template <int kValue_>
 struct Width {
   static constexpr int kValue = kValue_;
