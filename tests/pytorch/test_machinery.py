@@ -1,5 +1,6 @@
 """The ops within PyTorch's machinery: opcheck, compile, autocast, streams, graphs and its allocator."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -64,11 +65,13 @@ def test_the_cases_reach_every_registered_op():
 
 
 def test_the_schemas_are_those_of_the_release():
-    """Exported programs and callers of ``torch.ops.gpurt`` depend on them."""
+    """Exported programs and callers of ``torch.ops.gpurt`` depend on them. Arguments with defaults may follow."""
     released = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
     assert len(released) == 12
     for schema in released:
-        assert str(getattr(torch.ops.gpurt, schema.removeprefix("gpurt::").split("(")[0]).default._schema) == schema
+        current = str(getattr(torch.ops.gpurt, schema.removeprefix("gpurt::").split("(")[0]).default._schema)
+        arguments, results = map(re.escape, schema.split(") -> "))
+        assert re.fullmatch(rf"{arguments}(, \S+ \w+=\w+)*\) -> {results}", current), current
 
 
 @every_op

@@ -13,7 +13,7 @@ from gpurt.ops.attention.reference import NUMPY
 from gpurt.runtime import Array, StreamLike
 
 _IMPLEMENTATIONS = [NUMPY, CUDNN, PORTABLE]
-_VARYING, _FIXED = "q k v mask lengths seed scale dropout out", "causal window impl"
+_VARYING, _FIXED = "q k v mask lengths seed scale dropout softcap sinks cu_seqlens page_table out", "causal window impl"
 
 ATTENTION = Op(FORWARD, describe, _IMPLEMENTATIONS, FORWARD_EXAMPLES, varying=_VARYING, fixed=f"{_FIXED} return_stats")
 ATTENTION_BACKWARD = Op(
@@ -35,6 +35,10 @@ class _Options(TypedDict, total=False):
     lengths: Sequence[Any] | None
     dropout: float
     seed: int | Operand | None
+    softcap: float | None
+    sinks: Operand | None
+    cu_seqlens: Sequence[Any] | None
+    page_table: Operand | None
     out: Any
     stream: StreamLike
     impl: str | None
@@ -64,6 +68,10 @@ def attention(
     lengths: Sequence[Any] | None = None,
     dropout: float = 0.0,
     seed: int | Operand | None = None,
+    softcap: float | None = None,
+    sinks: Operand | None = None,
+    cu_seqlens: Sequence[Any] | None = None,
+    page_table: Operand | None = None,
     return_stats: bool = False,
     out: Any = None,
     stream: StreamLike = None,
@@ -75,11 +83,16 @@ def attention(
     is boolean (True attends) or added. ``window`` is the (left, right) keys beside the diagonal. ``lengths`` is
     (q, kv), each with an entry for every batch element. A query with nothing to attend to gives zeros.
 
+    ``softcap`` turns a score into ``softcap * tanh(score / softcap)``, before the mask. ``sinks`` [heads] are logits
+    that join each head's softmax and carry no value. ``cu_seqlens`` is (q, kv), each [sequences + 1] running totals of
+    sequences that lie end to end in a batch of 1. With ``page_table`` [batch, n], k and v are
+    [pages, heads, page_size, dim], and ``lengths`` counts the keys.
+
     q, k and v are all bfloat16, float16 or float32. The result has that type, and q's shape with v's dim. With
     ``return_stats`` it is (out, stats), where stats [batch, heads, seq] is each query's log-sum-exp in float32.
     It raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
-    varying = q, k, v, mask, lengths, seed, scale, dropout, out
+    varying = q, k, v, mask, lengths, seed, scale, dropout, softcap, sinks, cu_seqlens, page_table, out
     return ATTENTION.call(varying, (causal, window, impl, return_stats), stream)
 
 
@@ -98,6 +111,10 @@ def attention_backward(
     lengths: Sequence[Any] | None = None,
     dropout: float = 0.0,
     seed: int | Operand | None = None,
+    softcap: float | None = None,
+    sinks: Operand | None = None,
+    cu_seqlens: Sequence[Any] | None = None,
+    page_table: Operand | None = None,
     out: Sequence[Operand] | None = None,
     stream: StreamLike = None,
     impl: str | None = None,
@@ -105,8 +122,25 @@ def attention_backward(
     """(dq, dk, dv), given the ``output`` and ``stats`` of ``attention`` with the same options.
 
     ``dout`` is the gradient of ``output``, and each result has its operand's shape and type. With dropout, it needs
-    the forward pass's ``seed`` and ``impl``. It raises what ``attention`` does.
+    the forward pass's ``seed`` and ``impl``. It raises what ``attention`` does, and ValueError for a ``page_table``.
     """
-    varying = q, k, v, mask, lengths, seed, scale, dropout, out, dout, output, stats
+    varying = (
+        q,
+        k,
+        v,
+        mask,
+        lengths,
+        seed,
+        scale,
+        dropout,
+        softcap,
+        sinks,
+        cu_seqlens,
+        page_table,
+        out,
+        dout,
+        output,
+        stats,
+    )
     result: tuple[Array, Array, Array] = ATTENTION_BACKWARD.call(varying, (causal, window, impl), stream)
     return result

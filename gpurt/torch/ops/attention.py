@@ -12,11 +12,16 @@ import gpurt
 from gpurt.dispatch.preferences import Preference
 from gpurt.dispatch.scripts import NewTensors
 from gpurt.ops.attention import ATTENTION
+from gpurt.ops.attention.lengths import check_totals
 from gpurt.torch import calls
 from gpurt.torch.operations import is_direct, operation
 
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_lengths, Tensor? kv_lengths, Tensor? seed"
 _OPTIONS = "str? causal, float? scale, int? left, int? right, float dropout, str? impl"
+_LATER = "float? softcap=None, " + ", ".join(
+    f"Tensor? {name}=None" for name in ("sinks", "q_totals", "kv_totals", "page_table")
+)
+_SINKS = 14  # its place among the forward op's arguments
 _BY_TOKEN = NewTensors((0, 2, 1, 3))
 _NO_PREFERENCE = Preference(ATTENTION.preferences, None)
 
@@ -29,6 +34,10 @@ class _Options(TypedDict, total=False):
     lengths: Sequence[Any] | None
     dropout: float
     seed: int | Tensor | None
+    softcap: float | None
+    sinks: Tensor | None
+    cu_seqlens: Sequence[Any] | None
+    page_table: Tensor | None
     impl: str | None
 
 
@@ -56,27 +65,51 @@ def attention(
     lengths: Sequence[Any] | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens: Sequence[Any] | None = None,
+    page_table: Tensor | None = None,
     return_stats: bool = False,
     impl: str | None = None,
 ) -> Any:
-    """``gpurt.attention`` on [batch, heads, seq, dim], with gradients for ``q``, ``k`` and ``v``, also of the stats.
+    """``gpurt.attention`` on [batch, heads, seq, dim], with gradients for q, k, v and ``sinks``, also of the stats.
 
-    Without a ``seed``, dropout draws one from PyTorch's generator. A ``mask`` that requires a gradient is a ValueError.
+    Without a ``seed``, dropout draws one from PyTorch's generator. A ``mask`` that requires a gradient is a ValueError,
+    and so is any input that does beside a ``page_table``.
     """
-    sides, counts = _pair(window, "window"), _pair(lengths, "lengths")
+    sides, counts, totals = _pair(window, "window"), _pair(lengths, "lengths"), _pair(cu_seqlens, "cu_seqlens")
     diagonal = causal if isinstance(causal, str) else "top_left" if causal else None
-    if not (return_stats or dropout) and is_direct((q, k, v), mask, *counts):  # Then nothing needs the stats.
-        return calls.run(_attend, q, k, v, mask, lengths, diagonal or False, scale, window, impl)
+    # A plain call that needs no stats skips the custom op.
+    if not (return_stats or dropout) and is_direct((q, k, v), mask, sinks, page_table, *counts, *totals):
+        options = mask, lengths, diagonal or False, scale, window, softcap, sinks, cu_seqlens, page_table, impl
+        return calls.run(_attend, q, k, v, options)
     q, k, v = calls.autocast(q, "attention: q"), calls.autocast(k, "attention: k"), calls.autocast(v, "attention: v")
-    others = mask, _lengths(counts[0], q), _lengths(counts[1], k), _seed(seed, q) if dropout else None
-    out, stats = _op(q, k, v, *others, diagonal, scale, *sides, dropout, impl)
+    sinks = None if sinks is None else calls.tensor(sinks, "attention: sinks")
+    page_table = None if page_table is None else calls.tensor(page_table, "attention: page_table")
+    pages = 1 if page_table is None or page_table.ndim != 2 else page_table.shape[1]
+    others = mask, _lengths(counts[0], q), _lengths(counts[1], k, pages), _seed(seed, q) if dropout else None
+    packing = (None, None) if cu_seqlens is None else (_totals(totals[0], "q", q), _totals(totals[1], "kv", k))
+    out, stats = _op(q, k, v, *others, diagonal, scale, *sides, dropout, impl, softcap, sinks, *packing, page_table)
     return (out, stats) if return_stats else out
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, lengths: Any, causal: Any, *others: Any) -> Any:
-    (scale, window, impl), out = others, _BY_TOKEN if _keeps_heads_together(q) else calls.CONTIGUOUS
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: Sequence[Any]) -> Any:
+    mask, lengths, causal, scale, window, softcap, sinks, cu_seqlens, page_table, impl = options
     return gpurt.attention(
-        q, k, v, causal=causal, scale=scale, mask=mask, window=window, lengths=lengths, out=out, impl=impl
+        q,
+        k,
+        v,
+        causal=causal,
+        scale=scale,
+        mask=mask,
+        window=window,
+        lengths=lengths,
+        softcap=softcap,
+        sinks=sinks,
+        cu_seqlens=cu_seqlens,
+        page_table=page_table,
+        out=_BY_TOKEN if _keeps_heads_together(q) else calls.CONTIGUOUS,
+        impl=impl,
     )
 
 
@@ -91,11 +124,21 @@ def _pair(given: Sequence[Any] | None, name: str) -> Sequence[Any]:
     return given or (None, None)
 
 
-def _lengths(given: Any, operand: Tensor) -> Tensor | None:
+def _lengths(given: Any, operand: Tensor, pages: int = 1) -> Tensor | None:
     if given is None or isinstance(given, Tensor):
         return given
-    if not all(0 <= length <= operand.shape[-2] for length in given):
-        raise ValueError(f"attention: lengths has {list(given)}, but each must lie from 0 to {operand.shape[-2]}")
+    longest = operand.shape[-2] * pages
+    if not all(0 <= length <= longest for length in given):
+        raise ValueError(f"attention: lengths has {list(given)}, but each must lie from 0 to {longest}")
+    return torch.as_tensor(given, device=operand.device)
+
+
+def _totals(given: Any, side: str, operand: Tensor) -> Tensor:
+    if isinstance(given, Tensor):
+        return given
+    if given is None or isinstance(given, int) or len(given) == 0:
+        raise TypeError("attention: cu_seqlens must be a pair (q, kv), each with [sequences + 1] running totals")
+    check_totals(f"attention: the {side} totals in cu_seqlens", given, operand.shape[-2])
     return torch.as_tensor(given, device=operand.device)
 
 
@@ -108,7 +151,10 @@ def _seed(given: int | Tensor | None, beside: Tensor) -> Tensor:
 
 
 def _run(op: Callable[..., Any], operands: Sequence[Tensor], others: Sequence[Any], out: Any, **more: Any) -> Any:
-    mask, *lengths, seed, causal, scale, left, right, dropout, impl = others
+    mask, *lengths, seed, causal, scale, left, right, dropout, impl = others[:10]
+    softcap, sinks, *totals, page_table = (*others[10:], *[None] * 5)[:5]  # PyTorch leaves off defaults at the end.
+    cu_seqlens = None if totals[0] is None and totals[1] is None else totals
+    more |= {"softcap": softcap, "sinks": sinks, "cu_seqlens": cu_seqlens, "page_table": page_table}
     window = None if left is None and right is None else (left, right)
     options = {"causal": causal or False, "scale": scale, "window": window, "dropout": dropout, "seed": seed}
     # Both passes must drop the same weights, and autograd's thread would not see the forward pass's preference.
@@ -117,7 +163,7 @@ def _run(op: Callable[..., Any], operands: Sequence[Tensor], others: Sequence[An
     return out
 
 
-@operation("attention", f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)")
+@operation("attention", f"({_TENSORS}, {_OPTIONS}, {_LATER}) -> (Tensor, Tensor)")
 def _op(*inputs: Any) -> Any:
     return _run(gpurt.attention, inputs[:3], inputs[3:], _results(*inputs), return_stats=True)
 
@@ -139,7 +185,7 @@ def _like(operand: Tensor, features: Tensor) -> Tensor:
 
 @operation(
     "attention_backward",
-    f"(Tensor dout, Tensor output, Tensor stats, {_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor dout, Tensor output, Tensor stats, {_TENSORS}, {_OPTIONS}, {_LATER}) -> (Tensor, Tensor, Tensor)",
 )
 def _backward_op(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> Any:
     out = _gradients(dout, output, stats, *inputs)
@@ -153,26 +199,44 @@ def _gradients(dout: Tensor, output: Tensor, stats: Tensor, *inputs: Any) -> tup
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     calls.refuse_gradient(inputs[3], "attention: mask")
-    ctx.options = inputs[7:]
+    if inputs[-1] is not None:
+        raise ValueError("attention: a call with a page_table has no gradients; detach its inputs, or use no_grad")
+    ctx.options = inputs[7:_SINKS]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.save_for_backward(*output, *inputs[:7], *inputs[_SINKS:-1])
 
 
 def _backward(ctx: Any, dout: Tensor | None, d_stats: Tensor | None) -> tuple[Tensor | None, ...]:
-    output, stats, q, k, v, *others = ctx.saved_tensors
+    output, stats, q, k, v, *tensors, sinks, q_totals, kv_totals = ctx.saved_tensors
+    others = *tensors, *ctx.options, sinks, q_totals, kv_totals
     dq = dk = dv = None
     if dout is not None:
-        dq, dk, dv = _backward_op(dout, output, stats, q, k, v, *others, *ctx.options)
+        dq, dk, dv = _backward_op(dout, output, stats, q, k, v, *others)
     if d_stats is not None:
         # A score's gradient is its weight times (dout . v - dout . output). With these, that factor is d_stats.
         unit = torch.zeros_like(output)
         unit[..., 0] = 1
         gain = _gain_for_float16(d_stats) if unit.dtype is torch.float16 else None
         shifted = unit * -(d_stats if gain is None else d_stats / gain).to(unit.dtype)[..., None]
-        more = _backward_op(unit, shifted, stats, q, k, torch.zeros_like(v), *others, *ctx.options)
+        more = _backward_op(unit, shifted, stats, q, k, torch.zeros_like(v), *others)
         more = [each if gain is None else each.float() * gain for each in more[:2]]
         dq, dk = (each.to(q.dtype) for each in (more if dout is None else (dq + more[0], dk + more[1])))
-    return dq, dk, dv, *[None] * (len(ctx.needs_input_grad) - 3)
+    gradients = [dq, dk, dv, *[None] * (len(ctx.needs_input_grad) - 3)]
+    if sinks is not None and ctx.needs_input_grad[_SINKS]:
+        gradients[_SINKS] = _sinks_gradient(sinks, output, stats, dout, d_stats)
+    return tuple(gradients)
+
+
+def _sinks_gradient(
+    sinks: Tensor, output: Tensor, stats: Tensor, dout: Tensor | None, d_stats: Tensor | None
+) -> Tensor:
+    """A sink is a key whose value is zero, so each row adds its weight times (d_stats - dout . output)."""
+    slopes = torch.zeros_like(stats) if d_stats is None else d_stats
+    if dout is not None:
+        slopes = slopes - (dout.float() * output).sum(3)
+    terms = (sinks.float()[:, None] - stats).exp() * slopes
+    # The rows past a length have no weights, and their dout may hold NaN.
+    return terms.masked_fill(stats == -torch.inf, 0).sum((0, 2)).to(sinks.dtype)
 
 
 def _gain_for_float16(values: Tensor) -> Tensor:
