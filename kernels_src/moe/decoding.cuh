@@ -33,7 +33,7 @@ struct Weights {
 };
 
 // A lane's sums: those of its first column for two tokens, and then those of its second.
-using Sums = Vector<float, 4>;
+using LaneAccumulator = Vector<float, 4>;
 
 GPURT_INLINE int loaded_token() { return lane_index() / 4; }
 GPURT_INLINE int summed_token(int which) { return lane_index() % 4 * 2 + which; }
@@ -92,8 +92,8 @@ class Fragment {
   }
 
   // Adds the product with this lane's loaded_token(), whose row is null if it did not choose the expert.
-  GPURT_INLINE void multiply(Sums& sums, const T* token) const {
-    Sums unscaled = {};
+  GPURT_INLINE void multiply(LaneAccumulator& sums, const T* token) const {
+    LaneAccumulator unscaled = {};
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       Widened first = widen(i, 0), second = widen(i, 1);
@@ -159,8 +159,8 @@ class Fragment {
 };
 
 // Adds up the warps' sums, in their order. Returns true in the one warp that gets the totals.
-GPURT_INLINE bool add_across_warps(Sums& sums) {
-  __shared__ Sums parts[kWarps][kWarpSize];
+GPURT_INLINE bool add_across_warps(LaneAccumulator& sums) {
+  __shared__ LaneAccumulator parts[kWarps][kWarpSize];
   parts[warp_index()][lane_index()] = sums;
   __syncthreads();
   if (warp_index() > 0) return false;

@@ -21,11 +21,12 @@ struct Cursor {
 };
 
 GPURT_DECODING_KERNEL decoding_down(Matrix<T> out, Matrix<const T> hidden, const __grid_constant__ Weights weights,
-                                    const __grid_constant__ Choices choices, Matrix<const GPURT_WEIGHT> shares) {
+                                    const __grid_constant__ Choices choices,
+                                    Matrix<const GPURT_WEIGHT> routing_weights) {
   Pairs pairs(choices);
   int column = blockIdx.x * kTileColumns + lane_index() / 4, fragments = ceil_div(weights.k, Fragment::kDepth);
   int columns[2] = {smaller(column, weights.n - 1), smaller(column + 8, weights.n - 1)};
-  Sums totals = {};
+  LaneAccumulator totals = {};
   bool has_waited = false;
 #pragma unroll 1
   for (Cursor at(pairs, fragments); at.left; at.advance(pairs, fragments)) {
@@ -37,14 +38,14 @@ GPURT_DECODING_KERNEL decoding_down(Matrix<T> out, Matrix<const T> hidden, const
       int token = summed_token(which);
 #pragma unroll 1
       for (u64 own = at.served & pairs.of_token(token); own; own &= own - 1) {
-        factors[which] += convert<float>(shares.at(token, Pairs::first(own) - token * choices.per_token));
+        factors[which] += convert<float>(routing_weights.at(token, Pairs::first(own) - token * choices.per_token));
       }
     }
     if (!has_waited) wait_for_previous_kernel();
     has_waited = true;
 
     int row = Pairs::first(at.served & pairs.of_token(loaded_token()));
-    Sums sums = {biases[0], biases[0], biases[1], biases[1]};
+    LaneAccumulator sums = {biases[0], biases[0], biases[1], biases[1]};
     fragment.multiply(sums, row < 0 ? nullptr : &hidden.at(row, 0));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

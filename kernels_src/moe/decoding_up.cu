@@ -22,7 +22,7 @@ GPURT_DECODING_KERNEL decoding_up(Matrix<T> hidden, Matrix<const T> x, const __g
   if (Activation::kInterleaved) columns[0] = 2 * result, columns[1] = 2 * result + 1;
   float biases[2] = {weights.bias_at(expert, columns[0]), weights.bias_at(expert, columns[1])};
   const T* token = served & pairs.of_token(loaded_token()) ? &x.at(loaded_token(), 0) : nullptr;
-  Sums sums = {};
+  LaneAccumulator sums = {};
 #pragma unroll 1
   for (int index = warp_index(); index < ceil_div(weights.k, Fragment::kDepth); index += kWarps) {
     Fragment(weights, expert, columns, index).multiply(sums, token);

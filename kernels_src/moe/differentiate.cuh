@@ -7,10 +7,12 @@ namespace gpurt {
 
 // Each of these matrices has a row for each slot.
 template <class T>
-struct ActivationRows {
-  Matrix<const T> inputs;  // the pre-activations
-  Matrix<T> d_inputs;      // receives their gradient, and may be the same memory
-  Matrix<T> hidden;        // receives the weighted activations
+struct SlotRows {
+  Matrix<const T> inputs;       // the pre-activations
+  Matrix<const float> weights;  // the routing weight
+  Matrix<T> d_inputs;           // receives the gradient of `inputs`, and may be the same memory
+  Matrix<T> hidden;             // receives the weighted activations
+  Matrix<float> sums;           // receives the parts of the routing weight's gradient
 };
 
 template <class T>

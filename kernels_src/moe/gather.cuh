@@ -56,8 +56,8 @@ class TokenCopier {
 };
 
 // The producer warp's whole work.
-template <class Shared>
-GPURT_INLINE void load_weights(Shared& block, const Problem& problem, const TensorMap& rhs) {
+template <class Shared, class ColumnsOf>
+GPURT_INLINE void load_weights(Shared& block, const Problem& problem, const TensorMap& rhs, ColumnsOf columns_of) {
   block.produce(problem.schedule(), *problem.tile_counter,
-                [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, input_columns(problem, tile)}; });
+                [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, columns_of(tile)}; });
 }

@@ -71,6 +71,7 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
   Shared& block = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(rhs);
 
+  auto produce = [&] { load_weights(block, problem, rhs, [&](Tile tile) { return input_columns(problem, tile); }); };
   auto help = [&] {
     block.help(problem.steps(), [&](Tile tile) {
       WeightScaleCopier of_scales(problem, scales, tile.group, input_columns(problem, tile));
@@ -103,5 +104,5 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
     });
     epilogue.drain();
   };
-  block.run<216>([&] { load_weights(block, problem, rhs); }, help, consume);
+  block.run<216>(produce, help, consume);
 }

@@ -29,6 +29,7 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
   Shared& block = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(rhs);
 
+  auto produce = [&] { load_weights(block, problem, rhs, [&](Tile tile) { return input_columns(problem, tile); }); };
   auto help = [&] {
     block.help(problem.steps(), [&](Tile tile) {
       return TokenCopier(problem, tokens, tile, ScaleCopier(problem, scaling, tile, input_columns(problem, tile)));
@@ -67,5 +68,5 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
       __syncwarp();
     });
   };
-  block.run<224>([&] { load_weights(block, problem, rhs); }, help, consume);
+  block.run<224>(produce, help, consume);
 }

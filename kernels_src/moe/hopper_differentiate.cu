@@ -7,12 +7,6 @@ using Subtiles = ResultSubtile[kConsumers][2];
 using Shared = Block<Pipeline<Stage, kStages, kCluster, kHelperThreads>, Tile, Subtiles>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
-struct Gradients {
-  ActivationRows<Out> rows;  // They are whole, aligned chunks.
-  Matrix<const float> weights;  // of each slot
-  Matrix<float> d_weights;      // receives a slot's sum over each kWgmmaM columns
-};
-
 template <class T>
 GPURT_INLINE auto& chunk_at(Matrix<T> matrix, int row, int column) {
   using Words = Select<is_same<T, Out>, Chunk<u32>, const Chunk<u32>>;
@@ -25,7 +19,7 @@ struct GradientSink {
   static constexpr int kEach = Subtile::kRows / kDown;
 
   Subtiles& subtiles;
-  const Gradients& gradients;
+  const SlotRows<Out>& rows;  // They are whole, aligned chunks.
   int width, warpgroup, next = 0;
 
   static GPURT_INLINE int own_row(int i) { return threadIdx.x % kWarpgroupThreads / kAcross + i * kDown; }
@@ -37,8 +31,8 @@ struct GradientSink {
     Activation::Columns<Out> where(out_tile.column, width);
     int second = Activation::kInterleaved ? smaller(where.first + kWgmmaM, 2 * width - 1) : where.second;
     for (int row = threadIdx.x % kWarpgroupThreads; row < out_tile.rows; row += kWarpgroupThreads) {
-      prefetch_to_l2(&gradients.rows.inputs.at(out_tile.row + row, where.first));
-      if (Activation::kGated) prefetch_to_l2(&gradients.rows.inputs.at(out_tile.row + row, second));
+      prefetch_to_l2(&rows.inputs.at(out_tile.row + row, where.first));
+      if (Activation::kGated) prefetch_to_l2(&rows.inputs.at(out_tile.row + row, second));
     }
   }
 
@@ -49,7 +43,6 @@ struct GradientSink {
     Subtile& subtile = subtiles[warpgroup][next];
     subtile.write(word);
     next ^= 1;
-    const auto& [rows, weights, d_weights] = gradients;
     int column = out_tile.column + own_column();
     Activation::Columns<Out> where(smaller(column, width - kPerChunk<Out>), width);
     Chunk<u32> inputs[kEach][2] = {};
@@ -57,7 +50,7 @@ struct GradientSink {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       int slot = out_tile.row + smaller(own_row(i), out_tile.rows - 1);
-      inputs[i][0] = chunk_at(rows.inputs, slot, where.first), slot_weights[i] = weights.at(slot, 0);
+      inputs[i][0] = chunk_at(rows.inputs, slot, where.first), slot_weights[i] = rows.weights.at(slot, 0);
       if (Activation::kGated) inputs[i][1] = chunk_at(rows.inputs, slot, where.second);
     }
     sync_warpgroup(warpgroup);
@@ -73,7 +66,7 @@ struct GradientSink {
         chunk_at(rows.hidden, slot, column) = bit_cast<Chunk<u32>>(found.hidden);
         chunk_at(rows.d_inputs, slot, where.first) = bit_cast<Chunk<u32>>(found.d_first);
         if (Activation::kGated) chunk_at(rows.d_inputs, slot, where.second) = bit_cast<Chunk<u32>>(found.d_second);
-        if (own_column() == 0) d_weights.at(slot, column / kWgmmaM) = sum;
+        if (own_column() == 0) rows.sums.at(slot, column / kWgmmaM) = sum;
       }
     }
     __syncwarp();
@@ -83,19 +76,15 @@ struct GradientSink {
 GPURT_PERSISTENT(kCluster)
 ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ TensorMap rhs,
            const __grid_constant__ TensorMap unused, const __grid_constant__ Problem problem,
-           const __grid_constant__ Gradients gradients) {
+           const __grid_constant__ SlotRows<Out> rows) {
   Shared& block = shared_memory<Shared>();
   if (threadIdx.x == 0) prefetch(rhs);
 
-  auto produce = [&] {
-    block.produce(problem.schedule(), *problem.tile_counter,
-                  [&](Tile tile) { return WeightLoader{problem, rhs, tile.group, WeightColumns::of(tile)}; });
-  };
   auto help = [&] {
     block.help(problem.steps(), [&](Tile tile) { return TokenCopier(problem, tokens, tile, NoCopier()); });
   };
   auto consume = [&](auto consumer) GPURT_INLINED {
-    GradientSink sink{block.results, gradients, problem.n, consumer.warpgroup};
+    GradientSink sink{block.results, rows, problem.n, consumer.warpgroup};
     Epilogue<GradientSink, kRows, 0> epilogue(sink);
     Accumulator acc = {};
     block.for_each_tile([&](Tile tile) GPURT_INLINED {
@@ -105,5 +94,5 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
       epilogue.store(out_tile, acc, [](float sum, int) { return sum; });
     });
   };
-  block.run<216>(produce, help, consume);
+  block.run<216>([&] { load_weights(block, problem, rhs, WeightColumns::of); }, help, consume);
 }

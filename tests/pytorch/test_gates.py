@@ -49,6 +49,16 @@ def with_swapped_halves(self, x):
     return self.act_fn(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
 
 
+def clamped_if_it_can(self, x):
+    gate, up = x.chunk(2, dim=-1)
+    return self.act_fn(gate.clamp(max=getattr(self, "limit")) if hasattr(self, "limit") else gate) * up  # noqa: B009
+
+
+def clamped_by_type(self, x):
+    gate, up = x.chunk(2, dim=-1)
+    return self.act_fn(gate.clamp(max=self.limit) if x.dtype == torch.float32 else gate) * up
+
+
 def experts(device, implementation, gate=None, has_gate=True, **attributes):
     class Experts(torch.nn.Module):
         def __init__(self, config):
@@ -105,6 +115,8 @@ def assert_like_eager(ours, stock, given, is_fused):
         ({"gate": gpt_oss_in_halves, "limit": 7}, None),
         ({"gate": with_two_limits, "limit": 2.5}, None),
         ({"gate": with_swapped_halves, "limit": 2.5}, None),
+        ({"gate": clamped_if_it_can, "limit": 2.5}, None),
+        ({"gate": clamped_by_type, "limit": 2.5}, None),
         ({"_apply_gate": lambda x: x[..., :8]}, None),
         ({"act_fn": F.silu}, "swiglu"),
         ({"act_fn": F.gelu}, None),  # It is not the tanh form.

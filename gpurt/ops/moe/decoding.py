@@ -44,7 +44,7 @@ class _DownArguments(NamedTuple):
     hidden: Matrix
     weights: _Weights
     choices: Choices
-    shares: Matrix
+    routing_weights: Matrix
 
 
 class _Shape(NamedTuple):
@@ -59,7 +59,7 @@ class _Format(NamedTuple):
     codes: DType
     bias: DType
     scale: DType = dtypes.FLOAT32
-    scale_depth: int = 2**31  # the k that shares a scale
+    scale_depth: int = 2**31  # the k that routing_weights a scale
 
     @classmethod
     def of(cls, weights: Factor, bias: View | None, dtype: DType) -> Self:
@@ -123,7 +123,7 @@ class DecodingLayer:
         self._problem, self._tiled = problem, tiled
 
     def __call__(self, operands: MoeOperands, out: View | tuple[View, View], stream: Queue) -> None:
-        problem, (x, w_up, w_down, ids, shares, bias_up, bias_down) = self._problem, operands
+        problem, (x, w_up, w_down, ids, routing_weights, bias_up, bias_down) = self._problem, operands
         if not isinstance(out, View):
             out, kept = out
             self._tiled.first_half(operands, routing.sort(ids, problem.experts, stream), kept, stream)
@@ -136,6 +136,10 @@ class DecodingLayer:
         blocks = problem.pairs * ceil_div(up.weights.n, _TILE_COLUMNS)
         launch(stream, variant.also(**activations.defines(problem.activation)), blocks, shape.warps * _WARP_SIZE, up)
 
-        variant = _Format.of(w_down, bias_down, dtype).variant(_DOWN, _DOWN_SHAPE, dtype).also(weight=shares.dtype)
-        down = _DownArguments(Matrix.of(out), hidden, _Weights.of(w_down, bias_down), choices, Matrix.of(shares))
+        variant = (
+            _Format.of(w_down, bias_down, dtype).variant(_DOWN, _DOWN_SHAPE, dtype).also(weight=routing_weights.dtype)
+        )
+        down = _DownArguments(
+            Matrix.of(out), hidden, _Weights.of(w_down, bias_down), choices, Matrix.of(routing_weights)
+        )
         launch(stream, variant, ceil_div(down.weights.n, _TILE_COLUMNS), _DOWN_SHAPE.warps * _WARP_SIZE, down)

@@ -10,36 +10,47 @@ from gpurt.operands import Factor, FactorSpec, Spec, staging
 from gpurt.ops.moe import activations, routing, rows
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
 from gpurt.ops.ragged_dot import RAGGED_DOT
-from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, is_transposed
 from gpurt.runtime import Queue, View, copies, views
 
 
-class ActivationRows(NamedTuple):
+class SlotRows(NamedTuple):
     """See kernels_src/moe/differentiate.cuh."""
 
     inputs: Matrix
+    weights: Matrix
     d_inputs: Matrix
     hidden: Matrix
+    sums: Matrix
 
 
-class _Arguments(NamedTuple):
-    d_weights: Matrix
-    rows: ActivationRows
+class _DifferentiateArguments(NamedTuple):
+    rows: SlotRows
     d_hidden: Matrix
+    tokens: View
+    slots: int
+    width: int
+
+
+class _RouterArguments(NamedTuple):
+    d_weights: Matrix
+    sums: Matrix
     choices: routing.Choices
     slots: View
-    weights: Matrix
     d_out: Matrix
     bias: Matrix
-    width: int
+    parts: int
     columns: int
 
 
-_DIFFERENTIATE = Variant("moe/differentiate.cu", "differentiate", _Arguments)
-_BF16 = dtypes.BFLOAT16
-DEFAULT_VARIANT = _DIFFERENTIATE.also(
-    type=_BF16, weight=_BF16, bias=_BF16, wide=_BF16, finishes=False, activation="swiglu"
-)
+_DIFFERENTIATE = Variant("moe/differentiate.cu", "differentiate", _DifferentiateArguments)
+_ROUTER = Variant("moe/router_gradient.cu", "router_gradient", _RouterArguments)
+
+
+def default_variants() -> list[Variant]:
+    bf16 = dtypes.BFLOAT16
+    routers = [_ROUTER.also(type=bf16, weight=weight, bias=bf16, has_bias=False) for weight in (bf16, dtypes.FLOAT32)]
+    return [_DIFFERENTIATE.also(type=bf16, wide=bf16, activation="swiglu"), *routers]
 
 
 class Backward:
@@ -74,14 +85,16 @@ class Backward:
         d_inputs = staging.padded(stream, problem.kept.shape, problem.dtype)
         if not kept:
             self.multiply_tokens(d_inputs, x.data, w_up, bias_up)  # These pre-activations become their own gradient.
-        d_weights = gradients.get("weights") or views.new(stream, weights.shape, weights.dtype)
-        hidden = self.differentiate(d_weights, kept or d_inputs, d_inputs)
+        slot_weights = rows.sort_weights(weights, dtypes.FLOAT32, self.route, stream)
+        hidden, sums = self.differentiate(kept or d_inputs, slot_weights, d_inputs)
+        if out := gradients.get("weights"):
+            self._finish_router(out, sums)
         if out := gradients.get("w_down"):
             self.sum_outer_products(out, hidden, self.d_out)
         # A bias's gradient is the weight gradient of a single input: the routing weight for one, and 1 for the other.
         if out := gradients.get("bias_down"):
-            shares = rows.sort_weights(weights, problem.dtype, self.route, stream)
-            self.sum_outer_products(_as_matrices(out), shares, self.d_out)
+            rounded = rows.sort_weights(weights, problem.dtype, self.route, stream)
+            self.sum_outer_products(_as_matrices(out), rounded, self.d_out)
         if out := gradients.get("bias_up"):
             copies.assign_number(ones := staging.padded(stream, (problem.pairs, 1), problem.dtype), 1, stream)
             self.multiply(_as_matrices(out), ones.mT, Factor(d_inputs))
@@ -111,29 +124,35 @@ class Backward:
     def sum_outer_products(self, out: View, by_slot: View, by_token: View) -> None:
         """Give each expert the sum, over its slots, of the slot's row as a column times its token's row."""
         left, right = by_slot, self._gather(by_token)
-        if out.strides[1] < out.strides[2]:
+        if is_transposed(out):
             out, left, right = out.mT, right, left
         self.multiply(out, left.mT, Factor(right))
 
-    def differentiate(self, d_weights: View, inputs: View, d_inputs: View) -> View:
-        """Write the gradients of the routing weights and the pre-activations. Return the weighted activations."""
+    def differentiate(self, inputs: View, slot_weights: View, d_inputs: View) -> tuple[View, View]:
+        """Write ``d_inputs``. Return the weighted activations, and the parts of each routing weight's gradient."""
         problem, stream = self.problem, self.stream
         d_hidden = staging.padded(stream, (problem.pairs, problem.width), problem.unweighted_type)
         hidden = d_hidden if d_hidden.dtype is problem.dtype else staging.padded(stream, d_hidden.shape, problem.dtype)
+        sums = views.new(stream, (problem.pairs, 1), dtypes.FLOAT32)
         self.multiply_tokens(d_hidden, self.d_out, self.operands.w_down.mT)
-        self.launch_by_pair(d_weights, ActivationRows(*map(Matrix.of, (inputs, d_inputs, hidden))), d_hidden, False)
-        return hidden
+        by_slot = SlotRows._make(map(Matrix.of, (inputs, slot_weights, d_inputs, hidden, sums)))
+        arguments = _DifferentiateArguments(by_slot, Matrix.of(d_hidden), self.route.tokens, *hidden.shape)
+        variant = _DIFFERENTIATE.also(type=hidden.dtype, wide=d_hidden.dtype, **activations.defines(problem.activation))
+        rows.launch_threads(stream, variant, problem.pairs * stream.device.info.warp_size, arguments)
+        return hidden, sums
 
-    def launch_by_pair(self, d_weights: View, by_slot: ActivationRows, d_hidden: View, finishes: bool) -> None:
-        """See kernels_src/moe/differentiate.cu."""
-        d_out, weights, bias, route = self.d_out, self.operands.weights, self.operands.bias_down, self.route
-        variant = _DIFFERENTIATE.also(type=d_out.dtype, weight=weights.dtype, bias=(bias or d_out).dtype)
-        variant = variant.also(wide=d_hidden.dtype, finishes=finishes, **activations.defines(self.problem.activation))
-        given = Matrix.of(weights), Matrix.of(d_out), Matrix.of(bias), d_hidden.shape[1], d_out.shape[1]
-        arguments = _Arguments(Matrix.of(d_weights), by_slot, Matrix.of(d_hidden), route.choices, route.slots, *given)
-        rows.launch_threads(self.stream, variant, self.problem.pairs * self.stream.device.info.warp_size, arguments)
+    def _finish_router(self, d_weights: View, sums: View) -> None:
+        d_out, bias, route = self.d_out, self.operands.bias_down, self.route
+        variant = _ROUTER.also(
+            type=d_out.dtype, weight=d_weights.dtype, bias=(bias or d_out).dtype, has_bias=bool(bias)
+        )
+        given = Matrix.of(d_out), Matrix.of(bias), sums.shape[1], d_out.shape[1]
+        arguments = _RouterArguments(Matrix.of(d_weights), Matrix.of(sums), route.choices, route.slots, *given)
+        lanes = self.stream.device.info.warp_size if bias else 1
+        rows.launch_threads(self.stream, variant, self.problem.pairs * lanes, arguments)
 
     def _gather(self, by_token: View) -> View:
+        """Only one copy exists at a time, so x may be gathered twice. That saves a third of the scratch."""
         if not self._gathered or self._gathered[0] is not by_token:
             self._gathered = None  # The new copy takes the old one's place.
             self._gathered = by_token, rows.gather(Factor(by_token), self.route, self.stream).data

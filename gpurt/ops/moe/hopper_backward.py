@@ -1,7 +1,5 @@
 """A layer's backward pass on Hopper. Where they can, its products gather, and one goes on through the activation."""
 
-from typing import NamedTuple
-
 from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.families import hopper
@@ -10,22 +8,15 @@ from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.operands import Factor, Spec, staging
-from gpurt.ops.moe import activations, gathering, rows
+from gpurt.ops.moe import activations, gathering
 from gpurt.ops.moe.gathering import Tokens
-from gpurt.ops.moe.gradients import ActivationRows, Backward
+from gpurt.ops.moe.gradients import Backward, SlotRows
 from gpurt.ops.ragged_dot import hopper as ragged, hopper_gradient
-from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, is_transposed
 from gpurt.ops.ragged_dot.sizes import GroupSizes
 from gpurt.runtime import View, views
 
-
-class _Gradients(NamedTuple):
-    rows: ActivationRows
-    weights: Matrix
-    d_weights: Matrix
-
-
-_DIFFERENTIATING = ragged.kernel_arguments(Tokens, gradients=_Gradients)
+_DIFFERENTIATING = ragged.kernel_arguments(Tokens, rows=SlotRows)
 _OUTER_PRODUCTS = hopper_gradient.GradientKernel("moe/hopper_gradient.cu", hopper_gradient.kernel_arguments(Tokens))
 
 
@@ -41,9 +32,11 @@ def _differentiating(unfused: ragged.TiledKernel) -> ragged.TiledKernel:
 
 def default_variants() -> list[Variant]:
     bf16 = dtypes.BFLOAT16
-    first = _differentiating(ragged.WIDE_KERNELS[0]).variant(bf16, bf16, bf16, None, "mn", False)
-    others = (_outer_products(hopper_gradient.TALL, bf16, bf16, gathers_lhs)[0] for gathers_lhs in (False, True))
-    return [first.also(activation="swiglu"), *others]
+    types, longer = (bf16, bf16, bf16, None), ragged.WIDE_KERNELS[:2]
+    recomputing = [gathering.kernel(each).variant(*types, "k", False).also(activation="none") for each in longer]
+    first = [_differentiating(each).variant(*types, "mn", False).also(activation="swiglu") for each in longer]
+    others = [_outer_products(hopper_gradient.TALL, bf16, bf16, gathers_lhs)[0] for gathers_lhs in (False, True)]
+    return [*recomputing, *first, *others]
 
 
 class HopperBackward(Backward):
@@ -57,7 +50,7 @@ class HopperBackward(Backward):
         return runner.launch(Tokens.of(by_token, self.route), operands, out, self.stream, Scales.of(weights))
 
     def sum_outer_products(self, out: View, by_slot: View, by_token: View) -> None:
-        gathers_lhs = abs(out.strides[1]) < abs(out.strides[2])
+        gathers_lhs = is_transposed(out)
         if not out.size or not gathering.can_gather(Spec.of(by_token)):
             return super().sum_outer_products(out, by_slot, by_token)
         out = out.mT if gathers_lhs else out
@@ -68,24 +61,21 @@ class HopperBackward(Backward):
         sizes = GroupSizes.of(self.route.sizes, self.stream)
         return hopper_gradient.launch_tiles(variant, shape, operands, sizes, self.problem.pairs, out, self.stream)
 
-    def differentiate(self, d_weights: View, inputs: View, d_inputs: View) -> View:
+    def differentiate(self, inputs: View, slot_weights: View, d_inputs: View) -> tuple[View, View]:
         problem, stream, w_down = self.problem, self.stream, self.operands.w_down.mT
         hidden = staging.padded(stream, (problem.pairs, problem.width), problem.dtype)
         # The epilogue moves whole chunks, and rounds the product to the layer's type, for which float16 is too narrow.
         fuses = problem.dtype is dtypes.BFLOAT16 and problem.width % 8 == 0 and Spec.of(inputs).is_chunked(1)
         if not fuses or not (product := self._gathering_product(hidden, self.d_out, w_down, None)):
             del hidden  # Its memory serves again.
-            return super().differentiate(d_weights, inputs, d_inputs)
-        weights = rows.sort_weights(self.operands.weights, dtypes.FLOAT32, self.route, stream)
+            return super().differentiate(inputs, slot_weights, d_inputs)
         sums = views.new(stream, (problem.pairs, ceil_div(problem.width, hopper.COLUMNS // 2)), dtypes.FLOAT32)
-        by_slot = ActivationRows(*map(Matrix.of, (inputs, d_inputs, hidden)))
+        by_slot = SlotRows._make(map(Matrix.of, (inputs, slot_weights, d_inputs, hidden, sums)))
         kernel = _differentiating(ragged.candidates(product)[0])
         runner = ragged.TiledRunner(product, kernel, **activations.defines(problem.activation))
         operands = RaggedOperands(Factor(self.d_out), w_down, self.route.sizes)
-        gradients = _Gradients(by_slot, Matrix.of(weights), Matrix.of(sums))
-        runner.launch(Tokens.of(self.d_out, self.route), operands, hidden, stream, gradients)
-        self.launch_by_pair(d_weights, by_slot, sums, finishes=True)
-        return hidden
+        runner.launch(Tokens.of(self.d_out, self.route), operands, hidden, stream, by_slot)
+        return hidden, sums
 
     def _gathering_product(self, out: View, by_token: View, weights: Factor, bias: View | None) -> RaggedProblem | None:
         """The ragged dot, if a kernel can gather for it."""

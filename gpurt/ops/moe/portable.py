@@ -11,7 +11,7 @@ from gpurt.ops.ragged_dot import portable
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    return [*routing.VARIANTS, *rows.default_variants(), gradients.DEFAULT_VARIANT]
+    return [*routing.VARIANTS, *rows.default_variants(), *gradients.default_variants()]
 
 
 def _runners(problem: MoeProblem) -> Iterator[Layer]:

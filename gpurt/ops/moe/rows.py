@@ -60,7 +60,8 @@ _SORT_WEIGHTS = Variant("moe/sort_weights.cu", "sort_weights", _SortWeightsArgum
 def default_variants() -> list[Variant]:
     bf16 = dtypes.BFLOAT16
     combines = [_COMBINE.also(type=bf16, weight=weight, result=bf16) for weight in (bf16, dtypes.FLOAT32)]
-    return [_GATHER.also(type=bf16), _ACTIVATE.also(type=bf16, activation="swiglu"), *combines]
+    sorts = [_SORT_WEIGHTS.also(type=dtypes.FLOAT32, weight=weight) for weight in (bf16, dtypes.FLOAT32)]
+    return [_GATHER.also(type=bf16), _ACTIVATE.also(type=bf16, activation="swiglu"), *combines, *sorts]
 
 
 def launch_threads(stream: Queue, variant: Variant, threads: int, arguments: Any) -> None:

@@ -10,7 +10,7 @@ from gpurt.families.hopper import Output, Tiling
 from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.ops.ragged_dot import layouts
-from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem
+from gpurt.ops.ragged_dot.problem import RaggedOperands, RaggedProblem, is_transposed
 from gpurt.ops.ragged_dot.sizes import GroupSizes
 from gpurt.runtime import Queue, Tma, View, launch
 
@@ -87,7 +87,7 @@ class _Runner:
     def __call__(self, operands: RaggedOperands, out: View, stream: Queue) -> None:
         problem, shape, (lhs_route, rhs_route) = self._problem, self._shape, layouts.routes(self._problem)
         lhs, rhs = lhs_route.take(operands.lhs, stream).data.mT, rhs_route.take(operands.rhs, stream).data
-        if abs(out.strides[1]) < abs(out.strides[2]):  # The transpose is the same kind of product.
+        if is_transposed(out):
             lhs, rhs, out = rhs, lhs, out.mT
         sizes, variant = GroupSizes.of(operands.sizes, stream), _PLAIN.variant(shape, problem.dtype, problem.out_type)
         launch_tiles(variant, shape, (in_windows(lhs), in_windows(rhs)), sizes, problem.k, out, stream)

@@ -104,6 +104,11 @@ def weight_order(rhs: Spec) -> tuple[str, bool]:
     return "k" if abs(rhs.strides[1]) < abs(rhs.strides[2]) else "mn", False
 
 
+def is_transposed(matrices: View) -> bool:
+    """Whether a weight gradient lies by columns. Its transpose is then written, which is the same kind of product."""
+    return abs(matrices.strides[1]) < abs(matrices.strides[2])
+
+
 def describe(
     lhs: Operand | Scaled,
     rhs: Operand | Scaled,

@@ -28,12 +28,14 @@ _CLASSES = {
     "transformers.activations.ReLUSquaredActivation": "relu2",
 }
 _FUNCTIONS = (functional.silu, "silu"), (functional.relu, "relu"), (torch.relu, "relu")
+_TYPES = torch.bfloat16, torch.float16, torch.float32
+_NOT_SETTINGS = ("act_fn", "dtype", "torch", "F")
 
 
 class _Formula:
     """A symbolic tensor, held as the text of its factors. An operation that it lacks raises."""
 
-    dtype = "the input's type"
+    dtype: torch.dtype  # A subclass for each type sets it.
 
     def __init__(self, *factors: str) -> None:
         self.factors = sorted(factors)
@@ -42,10 +44,10 @@ class _Formula:
         return " * ".join(self.factors)
 
     def __mul__(self, other: Any) -> "_Formula":
-        return _Formula(*self.factors, *(other.factors if isinstance(other, _Formula) else [_number(other)]))
+        return type(self)(*self.factors, *(other.factors if isinstance(other, _Formula) else [_number(other)]))
 
     def __add__(self, other: Any) -> "_Formula":
-        return _Formula(f"({self} + {_number(other)})")
+        return type(self)(f"({self} + {_number(other)})")
 
     __rmul__, __radd__ = __mul__, __add__
 
@@ -63,7 +65,7 @@ class _Formula:
         return getattr(cls, function.__name__)(*args, **kwargs or {})
 
     def through(self, function: str) -> "_Formula":
-        return _Formula(f"{function}({self})")
+        return type(self)(f"{function}({self})")
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple["_Formula", "_Formula"]:
         if (chunks, dim) != (2, -1):
@@ -84,6 +86,13 @@ class _Formula:
 
     def to(self, dtype: Any) -> "_Formula":
         return self if dtype in (self.dtype, torch.float32) else self.through("cast")
+
+
+class _StandIn(types.SimpleNamespace):
+    """Stands for the module. ``getattr`` and ``hasattr`` must not take what it lacks to be absent from that."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise TypeError(f"the gate reads {name}")
 
 
 def fused_activation(module: Any) -> Activation | None:
@@ -118,7 +127,7 @@ def _names_in_gate(kind: Any) -> tuple[str, ...]:
 def _attribute_names(gate: Any) -> tuple[str, ...]:
     """Leave out the methods of tensors, because a module is slow to say that it lacks an attribute."""
     names = getattr(getattr(gate, "__code__", None), "co_names", ())
-    return tuple([name for name in names if not hasattr(_Formula, name) and name not in ("act_fn", "torch", "F")])
+    return tuple([name for name in names if not hasattr(_Formula, name) and name not in _NOT_SETTINGS])
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -131,9 +140,10 @@ def _recognised(
     gate: Callable[..., Any], function: str | None, settings: tuple[tuple[str, Any], ...]
 ) -> Activation | None:
     """The gate sees only these ``settings`` and its ``act_fn``, so nothing else of the module can change the answer."""
-    module = types.SimpleNamespace(**dict(settings), act_fn=lambda x: x.through(function or "unknown"))
+    module = _StandIn(**dict(settings), act_fn=lambda x: x.through(function or "unknown"))
     try:
-        formula = str(gate(module, _Formula("x")))
+        inputs = (type("Input", (_Formula,), {"dtype": dtype})("x") for dtype in _TYPES)
+        (formula,) = {str(gate(module, x)) for x in inputs}  # It must be the same for every type.
         clamp = re.search(r"clamp\[:(.*?)\]", formula)
         return _formulas(float(clamp[1]) if clamp else 1).get(formula)
     except Exception:  # The gate does something that no formula of ours does, or its limit is one that moe refuses.
