@@ -76,6 +76,14 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
     sizes, mask = (problem.q.shape[3], problem.v.shape[3]), problem.mask
     if not problem.device.info.matrix_types:
         return f"needs sm_80 or later, and this is {problem.device.info.arch}"
+    if problem.page_table:
+        return "takes no page_table; leave impl unset, or gather the pages into k and v"
+    if problem.settings.softcap is not None:
+        return "takes no softcap; leave impl unset"
+    if problem.sinks and not problem.is_backward:
+        return "takes sinks only in the backward pass; leave impl unset"
+    if problem.is_packed:
+        return "takes no cu_seqlens; leave impl unset, or pad the sequences and pass lengths"
     if problem.dtype is dtypes.FLOAT32:
         return "needs bfloat16 or float16"
     if 0 in (*problem.scores_shape, *sizes) or keys == 1 or symbols.maximum(queries, keys) > _EXACT_INDICES // 4:
