@@ -70,6 +70,7 @@ ATTRIBUTES = {
         "UNIQUE_ID": (906, "INT64"),
         "IS_VIRTUAL": (907, "BOOLEAN"),
         "IS_BY_VALUE": (908, "BOOLEAN"),
+        "RAGGED_OFFSET_DESC": (913, _LINK),
     },
     "VARIANT_PACK": {
         "UNIQUE_IDS": (1000, "INT64"),

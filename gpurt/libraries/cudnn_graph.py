@@ -46,6 +46,7 @@ class Form(NamedTuple):
 class Tensor(NamedTuple):
     form: Form
     descriptor: Descriptor
+    offsets: Tensor | None = None  # If it is ragged, these say where each batch element starts, in elements.
 
     @property
     def address(self) -> int:
@@ -65,9 +66,9 @@ class Graph:
         self._inputs: dict[str, int] = {}  # by name, the ids of the tensors that each run gives an address
         self._constants: dict[int, Any] = {}  # by id, as ctypes numbers
 
-    def memory(self, name: str, form: Form, on_host: bool = False) -> Tensor:
+    def memory(self, name: str, form: Form, on_host: bool = False, offsets: Tensor | None = None) -> Tensor:
         """A tensor whose address each run gives. cuDNN reads a scalar ``on_host`` as the run is enqueued."""
-        tensor = self._tensor(form, by_value=on_host)
+        tensor = self._tensor(form, by_value=on_host, offsets=offsets)
         self._inputs[name] = self._count
         return tensor
 
@@ -106,7 +107,7 @@ class Graph:
         return result
 
     def transpose(self, x: Tensor, dtype: DType) -> Tensor:
-        result = self.virtual(x.form.transposed()._replace(dtype=dtype))
+        result = self._tensor(x.form.transposed()._replace(dtype=dtype), virtual=True, offsets=x.offsets)
         self._add("OPERATION_RESHAPE", xdesc=x, ydesc=result)
         return result
 
@@ -132,7 +133,9 @@ class Graph:
                     refusals.append(str(refusal))
         raise UnsupportedError(refusals[0] if refusals else "it suggests no engine")
 
-    def _tensor(self, form: Form, virtual: bool = False, by_value: bool = False) -> Tensor:
+    def _tensor(
+        self, form: Form, virtual: bool = False, by_value: bool = False, offsets: Tensor | None = None
+    ) -> Tensor:
         self._count += 1
         descriptor = Descriptor(
             self._library,
@@ -144,8 +147,9 @@ class Graph:
             byte_alignment=ALIGNMENT,
             is_virtual=virtual,
             is_by_value=by_value,
+            ragged_offset_desc=offsets and offsets.descriptor,
         )
-        return Tensor(form, descriptor)
+        return Tensor(form, descriptor, offsets)
 
     def _pointwise(
         self, mode: str, inputs: tuple[Tensor, ...], dtype: DType, result: Tensor, axis: int | None = None

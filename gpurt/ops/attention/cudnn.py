@@ -1,21 +1,24 @@
 """Attention and its backward pass on cuDNN's backend API."""
 
+import contextlib
 import ctypes
 import functools
 import math
 from typing import NamedTuple
 
 from gpurt import dtypes, symbols
+from gpurt.backends.protocol import Target
 from gpurt.dispatch import Implementation, calls
 from gpurt.dispatch.dry_runs import DryRun
 from gpurt.errors import UnsupportedError
 from gpurt.families import hopper
+from gpurt.jit.build import Variant
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ExecutionPlan
 from gpurt.libraries.handle import MissingLibraryError
 from gpurt.operands import Spec
-from gpurt.ops.attention import cudnn_faults, cudnn_graphs, cudnn_staging
+from gpurt.ops.attention import cudnn_faults, cudnn_graphs, cudnn_ragged, cudnn_staging
 from gpurt.ops.attention.cudnn_graphs import Layouts
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
 from gpurt.runtime import Device, Queue, View
@@ -27,6 +30,7 @@ _LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # It compares some positions in fl
 _SMALLEST_SCALE, _LARGEST_GRID = 1e-30, 65535
 _SMALL_MASK_BYTES = 64 << 20
 _FEW_QUERIES, _CACHED_PLANS = 16, 256
+_WRITTEN = {False: ("output", "stats"), True: ("dq", "dk", "dv", "delta", "dq_sums", "dk_heads", "dv_heads")}
 
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
@@ -48,6 +52,22 @@ def _execute(stream: StreamState, plan: ExecutionPlan, addresses: Ints, scale: f
     plan.run(handles.of(stream, Cudnn), addresses, round_up(workspace, WORKSPACE_ALIGNMENT))
 
 
+def _ragged_refusal(problem: AttentionProblem) -> str | None:
+    release = handles.for_planning(problem.device, Cudnn).release
+    if reason := cudnn_faults.ragged_refusal(problem, release, problem.device.info.arch):
+        return reason
+    if problem.sequences == 0 or cudnn_ragged.planned_sequences(problem) * problem.q.shape[1] > _LARGEST_GRID:
+        return f"with at least one sequence, and at most {_LARGEST_GRID // 2:,} sequences times heads"
+    return None
+
+
+def _staged(
+    problem: AttentionProblem, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue
+) -> contextlib.AbstractContextManager[tuple[Layouts, dict[str, View]]]:
+    is_ragged = cudnn_ragged.is_needed(problem) and not _ragged_refusal(problem)
+    return (cudnn_ragged.staged if is_ragged else cudnn_staging.staged)(problem, operands, out, stream)
+
+
 class _Runner(NamedTuple):
     problem: AttentionProblem
     name: str = ""
@@ -55,8 +75,7 @@ class _Runner(NamedTuple):
 
     def __call__(self, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue) -> None:
         problem = self.problem
-        symbols.pin((problem.q, problem.k, problem.v))  # A plan has one shape, so a script need not compute with sizes.
-        with cudnn_staging.staged(problem, operands, out, stream) as (layouts, arrays):
+        with _staged(problem, operands, out, stream) as (layouts, arrays):
             if isinstance(built := build(problem.device, symbols.pin(layouts)), str):
                 raise UnsupportedError(f"attention: cudnn {built}")
             plan, keeper = built
@@ -64,9 +83,9 @@ class _Runner(NamedTuple):
                 stream.note_workspace(plan.workspace_bytes)
                 return
             workspace = stream.obtain(plan.workspace_bytes + WORKSPACE_ALIGNMENT - memory.ALIGNMENT, "workspace")
-            written = ("dq", "dk", "dv", "delta", "dq_sums") if problem.is_backward else ("result", "stats")
+            written = _WRITTEN[problem.is_backward]
             reads = [keeper, *(array.memory for name, array in arrays.items() if name not in written)]
-            writes = [workspace, *(arrays[name].memory for name in written)]
+            writes = [workspace, *(array.memory for name, array in arrays.items() if name in written)]
             addresses = tuple([arrays[name].address for name in plan.names if name != "scale"])
             stream.submit(_execute, (stream, plan, addresses, problem.settings.scale, workspace.address), reads, writes)
 
@@ -82,8 +101,8 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
         return "takes no softcap; leave impl unset"
     if problem.sinks and not problem.is_backward:
         return "takes sinks only in the backward pass; leave impl unset"
-    if problem.is_packed:
-        return "takes no cu_seqlens; leave impl unset, or pad the sequences and pass lengths"
+    if problem.is_packed and (condition := _ragged_refusal(problem)):
+        return f"takes cu_seqlens only {condition}; leave impl unset"
     if problem.dtype is dtypes.FLOAT32:
         return "needs bfloat16 or float16"
     if 0 in (*problem.scores_shape, *sizes) or keys == 1 or symbols.maximum(queries, keys) > _EXACT_INDICES // 4:
@@ -110,10 +129,13 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
 def _missing_engine(problem: AttentionProblem) -> str | None:
-    """Why cuDNN builds no plan for the problem, with results laid out as gpurt allocates them."""
+    """Why cuDNN builds no plan for the problem, with each result laid out like its operand, as for PyTorch."""
     dry = DryRun(problem.device)
-    out = tuple([dry.placeholder(part.spec) for part in problem.output.parts])
-    with cudnn_staging.staged(problem, problem.operands(dry.placeholder), out, dry) as (layouts, _):
+    pairs = zip(problem.output.parts, problem[1:4] if problem.is_backward else (problem.q, None), strict=False)
+    out = tuple(
+        [dry.placeholder(part._replace(order=like and cudnn_ragged.order_like(like)).spec) for part, like in pairs]
+    )
+    with _staged(problem, problem.operands(dry.placeholder), out, dry) as (layouts, _):
         return built if isinstance(built := build(problem.device, layouts), str) else None
 
 
@@ -130,7 +152,7 @@ def _refusal(problem: AttentionProblem) -> str | None:
     if reason := next(filter(None, (_known_limit(each, library) for each in directions)), None):
         return reason
     for each in directions:
-        # If there is a plan, the runner pins its shape. If not, a script only guards that a new shape has none either.
+        # If there is a plan, the runner pins its layouts. If not, a script guards that a new shape has none either.
         if (reason := _missing_engine(symbols.example(each))) and symbols.apply(_missing_engine, each):
             return reason
     return None
@@ -142,4 +164,8 @@ def _reservation(problem: AttentionProblem) -> str | None:
     return None
 
 
-CUDNN = Implementation("cudnn", lambda problem: [_Runner(problem)], _refusal, cudnn_staging.variants, _reservation)
+def _variants(target: Target) -> list[Variant]:
+    return cudnn_staging.variants(target) + cudnn_ragged.VARIANTS * (target.arch == hopper.ARCH)
+
+
+CUDNN = Implementation("cudnn", lambda problem: [_Runner(problem)], _refusal, _variants, _reservation)

@@ -15,12 +15,30 @@ def refusal(problem: AttentionProblem, release: Ints, arch: str) -> str | None:
     version = ".".join(map(str, release))
     if release < (9, 13) or release == (9, 14, 0):
         return f"needs cuDNN 9.13 or later, other than 9.14.0, and this is {version}"
-    major = int(arch.removeprefix("sm_").rstrip("af")) // 10
+    major = _major(arch)
     if fault := _fault(problem, release, major):
         return f"is known to be wrong in {version} on {arch} for {fault}"
     if graph := _unsupported_graph(problem, major):
         return f"does not support {graph}"
     return None
+
+
+def ragged_refusal(problem: AttentionProblem, release: Ints, arch: str) -> str | None:
+    """Why no ragged graph can serve. The reason continues "takes cu_seqlens only"."""
+    # On sm_8x and sm_12x, its scratch would be the sequences times the longest. Blackwell is untested.
+    if _major(arch) != _HOPPER:
+        return "on Hopper"
+    if release < (9, 18, 1):  # Before it, the backward pass reads scratch that it has not written.
+        return "from cuDNN 9.18.1"
+    if problem.q.shape[3] % 16 or problem.v.shape[3] % 16:
+        return "with head sizes that are multiples of 16"
+    if problem.mask or problem.settings.dropout:  # Both are indexed by the plan's shape.
+        return "without a mask or dropout"
+    return None
+
+
+def _major(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af")) // 10
 
 
 def _fault(problem: AttentionProblem, release: Ints, major: int) -> str | None:

@@ -1,11 +1,17 @@
 """Attention and its backward pass as cuDNN graphs. It fuses only these patterns, so their order and types matter."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpurt.dtypes import BOOL, FLOAT32, INT32
 from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ExecutionPlan, Form, Graph, Tensor
+from gpurt.ops.attention.problem import Options
+
+# The table of offsets that each array of a ragged graph takes. cuDNN needs some of them to share one.
+OFFSETS = {name: f"{name}_offsets" for name in ("q", "k", "v", "output", "stats", "dout", "dk", "dv")}
+OFFSETS |= {"dq": "q_offsets", "dq_sums": "q_offsets", "delta": "stats_offsets"}
+OFFSETS |= {"dk_heads": "dk_offsets", "dv_heads": "dv_offsets"}
 
 
 class Layouts(NamedTuple):
@@ -16,6 +22,12 @@ class Layouts(NamedTuple):
     right: int | None
     from_end: bool
     dropout: float
+
+    @classmethod
+    def of(cls, forms: tuple[tuple[str, Form], ...], settings: Options, reach: int) -> Self:
+        """A side of the window hides nothing if it is as wide as ``reach``, so it is left out."""
+        left, right = (None if side is None or side >= reach else side for side in settings.band)
+        return cls(forms, left, right, settings.from_end, settings.dropout)
 
 
 def build(library: Cudnn, layouts: Layouts) -> ExecutionPlan:
@@ -28,7 +40,8 @@ def build(library: Cudnn, layouts: Layouts) -> ExecutionPlan:
 class _Attention:
     def __init__(self, graph: Graph, layouts: Layouts) -> None:
         self.graph, self._layouts, self._forms = graph, layouts, dict(layouts.forms)
-        self._q, self._k = self._memory("q"), graph.memory("k", self._forms["k"].transposed())
+        self._offsets = {name: graph.memory(name, form) for name, form in layouts.forms if name in OFFSETS.values()}
+        self._q, self._k = self._memory("q"), self._memory("k", transposed=True)
         self._scale, self._dtype = graph.memory("scale", Form.dense((1, 1, 1, 1)), on_host=True), self._q.form.dtype
         self._shape = (*self._q.form.shape[:3], self._k.form.shape[3])
         self._queries = self._memory("q_lengths") if "q_lengths" in self._forms else None
@@ -46,7 +59,7 @@ class _Attention:
             graph.apply("MUL", kept, graph.scalar(1 / (1 - dropout)), into=rounded)
         else:
             graph.apply("DIV", weights, total, into=rounded)
-        graph.matmul(rounded, self._memory("v"), self._memory("result"), m=self._queries, k=self._keys)
+        graph.matmul(rounded, self._memory("v"), self._memory("output"), m=self._queries, k=self._keys)
 
     def backward(self) -> None:
         """``delta`` and ``dq_sums`` must not be virtual, or it runs at half the speed, or in quadratic memory."""
@@ -57,7 +70,7 @@ class _Attention:
         dropping = (self._kept(), graph.scalar(1 / (1 - dropout))) if dropout else ()
         self._key_gradient("dv", self._times(weights, *dropping), dout)
 
-        v = graph.memory("v", self._forms["v"].transposed())
+        v = self._memory("v", transposed=True)
         slopes = self._times(graph.matmul(dout, v, m=self._queries, n=self._keys), *dropping[:1])
         slopes = self._times(graph.apply("SUB", slopes, delta), weights, *dropping[1:], self._scale)
         self._key_gradient("dk", slopes, self._q)
@@ -65,8 +78,9 @@ class _Attention:
         dq = graph.matmul(slopes, k, self._memory("dq_sums"), m=self._queries, k=self._keys)
         graph.apply("IDENTITY", dq, into=self._memory("dq"))
 
-    def _memory(self, name: str) -> Tensor:
-        return self.graph.memory(name, self._forms[name])
+    def _memory(self, name: str, transposed: bool = False) -> Tensor:
+        form, offsets = self._forms[name], self._offsets.get(OFFSETS.get(name, ""))
+        return self.graph.memory(name, form.transposed() if transposed else form, offsets=offsets)
 
     def _times(self, x: Tensor, *factors: Tensor) -> Tensor:
         for factor in factors:
@@ -78,7 +92,9 @@ class _Attention:
         graph, result = self.graph, self._memory(name)
         is_grouped = result.form.shape[1] < self._shape[1]
         each = result
-        if is_grouped:
+        if f"{name}_heads" in self._forms:  # If it were virtual, cuDNN would size it for a batch of the longest.
+            each = self._memory(f"{name}_heads")
+        elif is_grouped:
             each = graph.virtual(Form.dense((*self._shape[:2], *result.form.shape[2:]), self._dtype))
         graph.matmul(graph.transpose(weights, self._dtype), rows, each, m=self._keys, k=self._queries)
         if is_grouped:

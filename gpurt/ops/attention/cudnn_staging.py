@@ -1,4 +1,4 @@
-"""Stages attention's operands in the form that cuDNN needs, and fills in the results that it leaves undefined.
+"""Stages attention's operands for a dense cuDNN graph, and fills in the results that it leaves undefined.
 
 cuDNN multiplies the rows past a length by zero, so a NaN there would spread. It need not write the results' rows there.
 Nor can its backward pass subtract the stat of a row that attends to nothing, which is minus infinity.
@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpurt import dtypes
+from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
 from gpurt.families.structs import Divisor
 from gpurt.jit.build import Variant
@@ -57,9 +57,10 @@ def staged(
     problem: AttentionProblem, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue
 ) -> Iterator[tuple[Layouts, dict[str, View]]]:
     """Yield what shapes the graph, and every array that it names. Afterwards, complete the results in ``out``."""
+    symbols.pin((problem.q, problem.k, problem.v))  # A plan has one shape, so a script need not compute with sizes.
     batch, heads, queries, keys = problem.scores_shape
     lengths = Lengths.of(operands.q_lengths, queries, stream), Lengths.of(operands.kv_lengths, keys, stream)
-    names = ("dq", "dk", "dv") if problem.is_backward else ("result", "stats")
+    names = ("dq", "dk", "dv") if problem.is_backward else ("output", "stats")
     inputs = {name: _four_axes(array) for name in _INPUTS if (array := getattr(operands, name))}
     results = dict(zip(names, map(_four_axes, as_tuple(out)), strict=False))
     arrays, may_be_empty = inputs | results, bool(problem.has_lengths or problem.mask)
@@ -96,12 +97,11 @@ def staged(
         arrays["seed"], arrays["offset"] = _seed_and_offset(operands.seed, stream)
 
     forms = tuple([(name, _as_form(Spec.of(_four_axes(array)))) for name, array in arrays.items()])
-    left, right = (None if side is None or side >= queries + keys else side for side in problem.settings.band)
-    yield Layouts(forms, left, right, problem.settings.from_end, problem.settings.dropout), arrays
+    yield Layouts.of(forms, problem.settings, queries + keys), arrays
 
     for name, result in results.items():
-        if name in copied or (may_be_empty if name == "result" else problem.has_lengths):
-            stats = arrays["stats"] if name == "result" else None
+        if name in copied or (may_be_empty if name == "output" else problem.has_lengths):
+            stats = arrays["stats"] if name == "output" else None
             copy_rows(name, result, arrays[name], stats, -math.inf if name == "stats" else 0, None)
 
 

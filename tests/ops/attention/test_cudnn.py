@@ -63,6 +63,16 @@ def test_portable_serves_what_it_refuses(nvidia):
     check((nvidia, None), values)
 
 
+def test_it_refuses_the_options_that_its_graphs_leave_out(nvidia):
+    q, k, v, dout = (rt.asarray(each, device=nvidia) for each in operands())
+    sinks = rt.zeros((4,), np.float32, nvidia)
+    for name, value in {"softcap": 30.0, "sinks": sinks, "page_table": [[0], [1]]}.items():
+        with pytest.raises(rt.UnsupportedError, match=name):
+            rt.attention(q, k, v, **{name: value}, impl="cudnn")
+    stats = rt.zeros(q.shape[:3], np.float32, nvidia)
+    assert rt.plan(rt.attention_backward, dout, q, k, v, dout, stats, sinks=sinks).impl == "cudnn"
+
+
 def test_its_handle(nvidia):
     library = nvidia.cudnn()
     assert library.lib.cudnnGetVersion() // 10000 == int(library.version.split(".")[0])
