@@ -2,6 +2,7 @@
 
 As in PyTorch's own, a multiply-add is two operations, only products count, and only shapes matter: masks, padding,
 rows past the last group and skipped experts take nothing off. A backward op counts what it computes again.
+Packed sequences are the exception, in PyTorch too: each counts its own queries by its own keys.
 """
 
 import math
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from gpurt.torch.calls import PLAIN
 from gpurt.torch.factors import Factor
 
 
@@ -69,17 +71,30 @@ def _conv3d_backward_weight(x: Tensor, dy: Tensor, *others: Any, out_val: Tensor
     return 2 * dy.numel() * x.shape[1] * math.prod(out_val.shape[2:])
 
 
-def _scores(q: Tensor, k: Tensor) -> int:
-    return math.prod(q.shape[:3]) * k.shape[2]
+def _scores(inputs: Sequence[Any]) -> int:
+    """``inputs`` are the forward op's, of which PyTorch leaves off any defaults at the end."""
+    (q, k), (q_totals, kv_totals, page_table) = inputs[:2], (*inputs[15:], None, None, None)[:3]
+    scores: int = math.prod(q.shape[:3]) * k.shape[2]
+    if q_totals is None or kv_totals is None:
+        return scores if page_table is None else scores * page_table.shape[1]
+    if any(type(each) not in PLAIN or each.is_meta for each in (q_totals, kv_totals)):
+        return scores // max(q_totals.numel() - 1, 1)  # With no values to read, the sequences count as equal.
+    queries, keys = _packed_lengths(q_totals, q), _packed_lengths(kv_totals, k)
+    return int(q.shape[1] * (queries * keys).sum())
+
+
+def _packed_lengths(totals: Tensor, operand: Tensor) -> Tensor:
+    return totals.long().clamp(0, operand.shape[2]).diff().clamp(min=0)
 
 
 @_formula("attention")
-def _attention(q: Tensor, k: Tensor, v: Tensor, *others: Any, out_val: Any) -> int:
-    return 2 * _scores(q, k) * (q.shape[3] + v.shape[3])
+def _attention(*inputs: Any, out_val: Any) -> int:
+    q, _, v = inputs[:3]
+    return 2 * _scores(inputs) * (q.shape[3] + v.shape[3])
 
 
 @_formula("attention_backward")
 def _attention_backward(*inputs: Any, out_val: Any) -> int:
     """The scores, dq and dk are as wide as q. The gradients of the weights and of v are as wide as v."""
-    q, k, v = inputs[3:6]
-    return 2 * _scores(q, k) * (3 * q.shape[3] + 2 * v.shape[3])
+    q, _, v = inputs[3:6]
+    return 2 * _scores(inputs[3:]) * (3 * q.shape[3] + 2 * v.shape[3])

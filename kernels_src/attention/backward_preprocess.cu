@@ -1,6 +1,6 @@
 // The backward pass's preprocess. It writes each row's RowStats (the log-sum-exp, delta and the dropout seed), in the
-// order of the interleaved rows. Eight lanes take one row.
-#include "attention/problem.cuh"
+// order of the interleaved rows. Eight lanes take one row. Packed sequences are taken as one long one.
+#include "attention/sequence.cuh"
 #include "gpurt/matrix.cuh"
 
 using T = GPURT_TYPE;

@@ -5,13 +5,13 @@
 GPURT_FLASH query_gradient(Heads<T> dq, int features, RowStats* row_stats, Operands in, Problem problem,
                            Scheduler scheduler) {
   scheduler.for_each_tile<kHead>(true, [&](WorkTile work) GPURT_INLINED {
-    Sequence sequence(problem, work.sequence);
-    Range rows = {work.row, smaller(work.row + kBlockRows, problem.rows())};
+    Sequence sequence(problem, work.sequence, work.packed);
+    Range rows = {work.row, smaller(work.row + kBlockRows, sequence.stored_rows())};
     RowStats saved[kRows];
 #pragma unroll
     for (int own = 0; own < kRows; ++own) {
       int row = work.row + Scores::row(own);
-      saved[own] = row_stats[u64(work.sequence) * problem.rows() + smaller(row, rows.end - 1)];
+      saved[own] = row_stats[sequence.first_row() + smaller(row, rows.end - 1)];
     }
 
     Accumulator<smaller(kHead, kOut)> acc;
@@ -22,10 +22,15 @@ GPURT_FLASH query_gradient(Heads<T> dq, int features, RowStats* row_stats, Opera
       with_checks(!sequence.sees_all(rows, {key, key + kStep}), [&](bool checks) GPURT_INLINED {
         auto visit = [&](int own, int column, float& score, float& gradient) {
           Query query = sequence.query(work.row + Scores::row(own));
-          score = score_of(score, in, sequence, query, key + column, checks);
+          float cap_slope;
+          score = score_of(score, in, sequence, query, key + column, checks, cap_slope);
           if constexpr (!kAddsMask) {
             score = weight_of(score, saved[own]);
             differentiate(score, gradient, saved[own], problem.dropout, key + column);
+            if constexpr (kCaps) gradient *= cap_slope;
+          } else if constexpr (kCaps) {
+            // The slope stands in for the weight, which comes later, so that it needs no register until then.
+            differentiate(cap_slope, gradient, saved[own], problem.dropout, key + column);
           }
         };
         scores.for_each(visit, gradients);
@@ -33,7 +38,11 @@ GPURT_FLASH query_gradient(Heads<T> dq, int features, RowStats* row_stats, Opera
       if constexpr (kAddsMask) {
         softmax.advance(scores, acc);
         auto visit = [&](int own, int column, float& weight, float& gradient) {
-          differentiate(weight, gradient, saved[own], problem.dropout, key + column);
+          if constexpr (kCaps) {
+            gradient *= weight;
+          } else {
+            differentiate(weight, gradient, saved[own], problem.dropout, key + column);
+          }
         };
         scores.for_each(visit, gradients);
       }
@@ -43,15 +52,17 @@ GPURT_FLASH query_gradient(Heads<T> dq, int features, RowStats* row_stats, Opera
 #pragma unroll
     for (int own = 0; own < kRows; ++own) {
       int row = work.row + Scores::row(own);
-      float sum = kAddsMask ? softmax.row_sum(own) : 1, inverse_sum = sum == 0 ? 1 : 1 / sum;
+      float sum = kAddsMask ? softmax.row_sum(own) : 1, row_max = softmax.row_max[own], scale = problem.scale;
       Query query = sequence.query(row);
-      if (query.position >= problem.queries.longest) continue;
+      if constexpr (kAddsMask && kHasSinks) scale *= add_sink(sink_of(problem, query.head), row_max, sum);
+      float inverse_sum = sum == 0 ? 1 : 1 / sum;
+      if (query.position >= sequence.stored_queries()) continue;
       if (kAddsMask && work.feature == 0 && Mma::column(0) == 0) {
-        RowStats& exact = row_stats[u64(work.sequence) * problem.rows() + row];
-        exact.stat = sum == 0 ? infinity() : softmax.row_max[own], exact.inverse_sum = inverse_sum;
+        RowStats& exact = row_stats[sequence.first_row() + row];
+        exact.stat = sum == 0 ? infinity() : row_max, exact.inverse_sum = inverse_sum;
       }
       acc.store_row(own, sequence.row_of(dq, query) + work.feature * dq.strides[3], dq.strides[3],
-                    features - work.feature, problem.scale * inverse_sum);
+                    features - work.feature, scale * inverse_sum);
     }
   });
 }

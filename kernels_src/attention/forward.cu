@@ -17,7 +17,7 @@ GPURT_INLINE Range split_range(Range keys, u32 split, u32 splits) {
 GPURT_FLASH attention(Heads<Out> out, Heads<float> stats, int features, Operands in, Problem problem,
                       Scheduler scheduler) {
   scheduler.for_each_tile<kValue>(true, [&](WorkTile work) GPURT_INLINED {
-    Sequence sequence(problem, work.sequence);
+    Sequence sequence(problem, work.sequence, work.packed);
     Range rows = {work.row, work.row + kBlockRows};
     Query queries[kRows];
     u32 row_seed[kRows];
@@ -34,10 +34,13 @@ GPURT_FLASH attention(Heads<Out> out, Heads<float> stats, int features, Operands
       Scores scores = loop.multiply_q_k();
       key += first_warp_column();
       // Rows past the last are never stored, so they need no check.
-      bool is_inside = sequence.sees_all({rows.begin, smaller(rows.end, problem.rows())}, {key, key + kWarpStep});
+      bool is_inside = sequence.sees_all({rows.begin, smaller(rows.end, sequence.stored_rows())},
+                                         {key, key + kWarpStep});
       with_checks(!is_inside, [&](bool checks) GPURT_INLINED {
         scores.for_each([&](int own, int column, float& score) {
-          score = score_of(score, in, sequence, queries[own], key + column, checks);
+          float unused;
+          score = score_of(score, in, sequence, queries[own], key + column, checks, unused);
+          if (!loop.has_page(first_warp_column() + column)) score = -infinity();
         });
       });
       softmax.advance(scores, acc);
@@ -56,12 +59,18 @@ GPURT_FLASH attention(Heads<Out> out, Heads<float> stats, int features, Operands
     for (int own = 0; own < kRows; ++own) {
       float sum = softmax.row_sum(own);
       auto [head, position] = sequence.query(work.row + Scores::row(own));
-      if (position >= problem.queries.longest) continue;
+      if (position >= sequence.stored_queries()) continue;
       if (sum == 0) acc.clear_row(own);  // zero weights times NaNs in masked values give NaNs
+      float row_max = softmax.row_max[own] / kToScore, gain = problem.dropout.gain;
+      // The sink counts once, as a key of the first split.
+      if (kHasSinks && work.split == 0 && position < sequence.queries) {
+        gain *= add_sink(sink_of(problem, head), row_max, sum);
+      }
+      position += sequence.first_query;
       acc.store_row(own, out.row(batch, head, position) + work.feature * out.strides[3], out.strides[3],
-                    features - work.feature, sum == 0 ? 0 : problem.dropout.gain / sum);
+                    features - work.feature, sum == 0 ? 0 : gain / sum);
       if (!stats.data || work.feature > 0 || Mma::column(0) > 0) continue;
-      float *stat = stats.row(batch, head, position), row_max = softmax.row_max[own] / kToScore;
+      float* stat = stats.row(batch, head, position);
       if (scheduler.splits.value == 1) *stat = row_max + natural_log(sum);
       if (scheduler.splits.value > 1) stat[0] = row_max, stat[1] = sum;
     }

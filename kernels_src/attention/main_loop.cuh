@@ -6,56 +6,24 @@
 // its features are loaded at a time, when they are needed.
 #pragma once
 
-#include "attention/rows.cuh"
+#include "attention/scheduler.cuh"
+#include "attention/scores.cuh"
 
 constexpr int kHead = GPURT_HEAD, kValue = GPURT_VALUE;  // rounded up to whole atoms
-constexpr int kStages = GPURT_STAGES, kOut = GPURT_OUT_FEATURES;
+constexpr int kStages = GPURT_STAGES;
 constexpr bool kSliced = GPURT_SLICED, kDrops = GPURT_DROPS;
 
 GPURT_CONSTEXPR int loaded_features(int features) { return kSliced ? kOut : features; }
-
-using Mask = GPURT_MASK;
-constexpr bool kHasMask = GPURT_HAS_MASK, kAddsMask = kHasMask && !is_same<Mask, bool>;
-
-// Scores are scaled for exp2, except with an additive mask. That may hold the lowest float, which would overflow.
-constexpr float kToScore = kAddsMask ? 1 : kLog2E;
-GPURT_INLINE float weight_of(float score) { return fast_exp2(kAddsMask ? score * kLog2E : score); }
-
-struct Operands {
-  Heads<const T> q, k, v, dout;
-  Heads<const Mask> mask;
-  int head, value;  // the number of features in q and k, and in v and dout
-};
-
-// Turns a product into a score. `checks` may be false where the lengths and the window hide nothing.
-GPURT_INLINE float score_of(float product, const Operands& in, const Sequence& sequence, Query query, int key,
-                            bool checks) {
-  float score = product * (sequence.problem.scale * kToScore);
-  if (checks && !sequence.sees(query.position, key)) return -infinity();
-  if constexpr (kHasMask) {
-    Mask entry = sequence.row_of(in.mask, query)[key * in.mask.strides[3]];
-    return kAddsMask ? score + convert<float>(entry) : convert<float>(entry) > 0 ? score : -infinity();
-  } else {
-    return score;
-  }
-}
-
-// Calls use(checks) with a constant, so that the steps inside the window run without the checks.
-template <class Use>
-GPURT_INLINE void with_checks(bool checks, Use use) {
-  if (checks || kHasMask) {
-    use(true);
-  } else {
-    use(false);
-  }
-}
 
 template <bool kQueriesResident, bool kBackward>
 class MainLoop {
   struct Stage {
     Rows<kStep, loaded_features(kHead)> q_or_k;
     Rows<kStep, loaded_features(kValue)> v_or_dout;
-    RowStats row_stats[kQueriesResident ? 1 : kStep];
+    union {
+      RowStats row_stats[kQueriesResident ? 1 : kStep];
+      bool has_page[kPaged ? kStep : 1];
+    };
   };
 
  public:
@@ -103,6 +71,7 @@ class MainLoop {
   }
 
   GPURT_INLINE const RowStats& row_stats(int column) { return stage().row_stats[column]; }
+  GPURT_INLINE bool has_page(int column) { return !kPaged || stage().has_page[column]; }
 
   // Each multiplies the resident rows by the step's rows: q with k, or dout with v.
   GPURT_INLINE Scores multiply_q_k() { return multiply_operand<kHead>(shared().q_or_k, stage().q_or_k, 0); }
@@ -134,6 +103,7 @@ class MainLoop {
       for (int i = threadIdx.x; !kQueriesResident && i < kStep; i += kThreads) {
         start_copy(&next.row_stats[i], row_stats_ + row + i, row + i < streamed_[0].end());
       }
+      for (int i = threadIdx.x; kPaged && i < kStep; i += kThreads) next.has_page[i] = streamed_[0].row(row + i).exists;
     }
     commit_copies();
   }
@@ -166,29 +136,6 @@ class MainLoop {
   Source<!kQueriesResident> streamed_[2];
   int block_row_, row_, reading_;
   const RowStats* row_stats_;
-};
-
-// One block's work.
-struct WorkTile {
-  u32 sequence, split;
-  int row, feature;
-};
-
-// Numbers the work tiles, fastest axis first. One sequence's tiles are adjacent, so that they share its data in L2.
-struct Scheduler {
-  Divisor splits, tiles;
-  u32 work_tiles;
-
-  // Under a causal mask the longest tiles should go first, so that short ones fill the tail. `backwards` arranges that.
-  template <int kFeatures, class Visit>
-  GPURT_INLINE void for_each_tile(bool backwards, Visit visit) const {
-    constexpr u32 kParts = ceil_div(kFeatures, kOut);
-    for (u32 work = blockIdx.x; work < work_tiles; work += gridDim.x) {
-      u32 sequence = work / kParts, split = splits.divide(sequence), tile = tiles.divide(sequence);
-      visit(WorkTile{sequence, split, int(backwards ? tiles.value - 1 - tile : tile) * kBlockRows,
-                     int(work % kParts) * kOut});
-    }
-  }
 };
 
 #define GPURT_FLASH extern "C" __global__ void __launch_bounds__(kThreads, 1)

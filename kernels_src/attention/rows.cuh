@@ -1,7 +1,7 @@
 // Tiles of q, k, v or dout in shared memory, and the two kinds of product that a warp computes with them.
 #pragma once
 
-#include "attention/problem.cuh"
+#include "attention/sequence.cuh"
 #include "gpurt/tile/atom.cuh"
 
 using T = GPURT_IN;
@@ -25,8 +25,21 @@ struct Source {
   int features;
 
   GPURT_INLINE int end() const { return kOfQueries ? sequence.rows() : sequence.keys; }
-  GPURT_INLINE const T* row(int index) const {
-    return sequence.row_of(heads, kOfQueries ? sequence.query(index) : Query{sequence.kv_head, index});
+
+  struct Row {
+    const T* data;
+    bool exists;
+  };
+
+  GPURT_INLINE Row row(int index) const {
+    if constexpr (kOfQueries) {
+      return {sequence.row_of(heads, sequence.query(index)), index < end()};
+    } else if constexpr (kPaged) {
+      Slot slot = sequence.slot_of(index);
+      return {heads.row(slot.page, sequence.kv_head, slot.offset), slot.exists};
+    } else {
+      return {sequence.row_of_key(heads, index), index < end()};
+    }
   }
 };
 
@@ -55,7 +68,7 @@ struct Rows {
 
   GPURT_INLINE ByRow& by_row(int panel) { return reinterpret_cast<ByRow&>(panels[panel]); }
 
-  // Rows and features past the source's end are filled with zeros, whatever its memory holds.
+  // Rows and features that the source lacks are filled with zeros, whatever its memory holds.
   template <bool kOfQueries>
   GPURT_INLINE void start_load(const Source<kOfQueries>& source, int first_row, int first_feature = 0) {
     using Map = ThreadMap<ByFeature, kThreads>;
@@ -64,11 +77,11 @@ struct Rows {
     constexpr int kUnrolled = kHasAsyncCopies ? Map::kCount : 2;  // synchronous loads each hold registers
 #pragma unroll kUnrolled
     for (int i = 0; i < Map::kCount; ++i) {
-      int row = first_row + Map::row() + i * Map::kRowStep;
-      const T* from = source.row(row) + feature;
+      auto row = source.row(first_row + Map::row() + i * Map::kRowStep);
+      const T* from = row.data + feature;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        bool present = (row < source.end()) & (feature + panel * kPanel < source.features);
+        bool present = row.exists & (feature + panel * kPanel < source.features);
         start_copy(&Map::chunk(panels[panel], i), from + panel * kPanel, present);
       }
     }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
@@ -14,8 +14,9 @@ from gpurt.jit.build import Variant
 from gpurt.layout import ceil_div
 from gpurt.operands import MAX_EXTENT, Spec, specs, staging
 from gpurt.ops.attention import cudnn, tiles
+from gpurt.ops.attention.packing import PREPARE, PackedTiles
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
-from gpurt.ops.attention.structs import Heads, Problem
+from gpurt.ops.attention.structs import Heads, Lengths, Problem
 from gpurt.ops.attention.tiles import Kernel, Tiles
 from gpurt.runtime import Queue, View, launch, views
 
@@ -38,6 +39,8 @@ class _Scheduler(NamedTuple):
     splits: Divisor
     tiles: Divisor
     work_tiles: int
+    packed_sequences: int = 0
+    first_tiles: View | None = None
 
 
 class _ForwardArguments(NamedTuple):
@@ -98,19 +101,41 @@ _FLASH = {
 }
 _COMBINE = Variant("attention/combine.cu", "combine", _CombineArguments)
 _PREPROCESS = Variant("attention/backward_preprocess.cu", "backward_preprocess", _PreprocessArguments)
+_PREPROCESS = _PREPROCESS.also(packed=False, paged=False)
 
 
-def _variant(target: Target, kernel: Kernel, shape: Tiles, mask: DType | None, drops: bool, splits: bool) -> Variant:
-    variant = _FLASH[kernel.name].also(**shape._asdict(), shared_bytes=shape.shared_bytes(target, kernel))
-    types = {"in": kernel.dtype, "out": dtypes.FLOAT32 if splits else kernel.dtype, "mask": mask or dtypes.BOOL}
-    return variant.also(**types, head=kernel.head, value=kernel.value, has_mask=bool(mask), drops=drops)
+class _Features(NamedTuple):
+    """The options that a flash kernel is compiled for."""
+
+    mask: DType | None = None
+    sinks: DType | None = None
+    drops: bool = False
+    caps: bool = False
+    packed: bool = False
+    splits: bool = False
+
+    @classmethod
+    def of(cls, problem: AttentionProblem, name: str, splits: bool) -> Self:
+        # The stats already count the sinks, so only a kernel that sums a softmax reads them.
+        sums = name == tiles.FORWARD or (name == tiles.QUERIES and problem.adds_mask)
+        mask, sinks = (each.dtype if each else None for each in (problem.mask, problem.sinks if sums else None))
+        settings = problem.settings
+        return cls(mask, sinks, bool(settings.dropout), settings.softcap is not None, problem.is_packed, splits)
+
+    def variant(self, target: Target, kernel: Kernel, shape: Tiles) -> Variant:
+        variant = _FLASH[kernel.name].also(**shape._asdict(), shared_bytes=shape.shared_bytes(target, kernel))
+        out = dtypes.FLOAT32 if self.splits else kernel.dtype
+        variant = variant.also(in_=kernel.dtype, out=out, head=kernel.head, value=kernel.value)
+        variant = variant.also(mask=self.mask or dtypes.BOOL, has_mask=bool(self.mask), drops=self.drops)
+        variant = variant.also(sink=self.sinks or dtypes.FLOAT32, has_sinks=bool(self.sinks), caps=self.caps)
+        return variant.also(packed=self.packed, paged=kernel.is_paged)
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    found = [each.also(type=dtypes.BFLOAT16) for each in (_COMBINE, _PREPROCESS)]
+    found = [each.also(type=dtypes.BFLOAT16) for each in (_COMBINE, _PREPROCESS, PREPARE)]
     for name, decodes in [*((each, False) for each in _FLASH), (tiles.FORWARD, True)]:
         kernel = Kernel.of(target, name, dtypes.BFLOAT16, 128, 128)
-        found.append(_variant(target, kernel, tiles.choices(target, kernel, decodes)[0], None, False, decodes))
+        found.append(_Features(splits=decodes).variant(target, kernel, tiles.choices(target, kernel, decodes)[0]))
     return found
 
 
@@ -118,22 +143,33 @@ class _Flash:
     """The launch of one flash kernel, with one tile shape."""
 
     def __init__(self, problem: AttentionProblem, kernel: Kernel, shape: Tiles) -> None:
-        info, (batch, kv_heads, keys, _) = problem.device.info, problem.k.shape
+        info, (batch, _, queries, keys) = problem.device.info, problem.scores_shape
         self.shape, self._threads, self._shared = shape, shape.warps * info.warp_size, shape.shared_bytes(info, kernel)
-        row_tiles = ceil_div(keys if kernel.name == tiles.KEYS else problem.group_rows, shape.rows)
-        work_tiles = batch * row_tiles * (kv_heads * ceil_div(max(kernel.results), shape.out_features))
+        positions, group = (keys, 1) if kernel.name == tiles.KEYS else (queries, problem.group)
+        sequences = problem.sequences
+        self._packed = None if sequences is None else PackedTiles(sequences, positions, group, shape.rows)
+        row_tiles = self._packed.most if self._packed else ceil_div(positions * group, shape.rows)
+        work_tiles = batch * row_tiles * (problem.k.shape[1] * ceil_div(max(kernel.results), shape.out_features))
         splits = 1
-        if kernel.name == tiles.FORWARD and problem.v.shape[3] and work_tiles:
+        if kernel.name == tiles.FORWARD and not self._packed and problem.v.shape[3] and work_tiles:
             resident = info.multiprocessors * min(info.shared_bytes // self._shared, _MOST_RESIDENT_BLOCKS)
             splits = symbols.minimum(resident // work_tiles, keys // SHORTEST_SPLIT, _MOST_SPLITS)
         self.splits = splits = splits if splits > 1 else 1
         self._scheduler = _Scheduler(Divisor.of(splits), Divisor.of(row_tiles or 1), work_tiles * splits)
-        mask = problem.mask.dtype if problem.mask else None
-        self._variant = _variant(info, kernel, shape, mask, bool(problem.settings.dropout), splits > 1)
+        self._variant = _Features.of(problem, kernel.name, splits > 1).variant(info, kernel, shape)
 
-    def __call__(self, stream: Queue, *arguments: Any) -> None:
-        if blocks := self._scheduler.work_tiles:
-            given = self._variant.arguments(*arguments, self._scheduler)
+    def schedule(
+        self, stream: Queue, totals: Lengths, results: Sequence[View], stats: View | None = None
+    ) -> _Scheduler:
+        """For packed sequences, it finds their tiles and clears the rows of the results that are in none."""
+        if not self._packed:
+            return self._scheduler
+        first_tiles = self._packed.prepare(stream, totals, results, stats)
+        return self._scheduler._replace(packed_sequences=self._packed.sequences, first_tiles=first_tiles)
+
+    def __call__(self, stream: Queue, scheduler: _Scheduler, *arguments: Any) -> None:
+        if blocks := scheduler.work_tiles:
+            given = self._variant.arguments(*arguments, scheduler)
             launch(stream, self._variant, blocks, self._threads, given, self._shared)
 
 
@@ -173,12 +209,13 @@ class _Runner:
     def _forward(self, inputs: _Operands, problem: Problem, results: Sequence[View], stream: Queue) -> None:
         (flash,), (out, stats, *_) = self._flashes, map(Heads.of, (*results, None))
         batch, heads, queries, features = self._problem.out_shape
+        scheduler = flash.schedule(stream, problem.query_totals, results[:1], stats.data)
         if flash.splits == 1:
-            flash(stream, out, stats, features, inputs, problem)
+            flash(stream, scheduler, out, stats, features, inputs, problem)
             return
         shapes = ((batch * flash.splits, heads, queries, width) for width in (features, 2))
         partials, partial_stats = (Heads.of(views.new(stream, shape, dtypes.FLOAT32)) for shape in shapes)
-        flash(stream, partials, partial_stats, features, inputs, problem)
+        flash(stream, scheduler, partials, partial_stats, features, inputs, problem)
         extents, size = map(Divisor.of, (features, queries, heads)), results[0].size
         arguments = _CombineArguments._make((out, stats, partials, partial_stats, *extents, size, flash.splits))
         variant = _COMBINE.also(type=self._problem.dtype)
@@ -194,15 +231,19 @@ class _Runner:
             arguments = _PreprocessArguments(row_stats, *saved, dv.shape[3], problem, Divisor.of(row_tiles))
             blocks = row_tiles * math.prod(dk.shape[:2])
             launch(stream, _PREPROCESS.also(type=dq.dtype), blocks, _PREPROCESS_THREADS, arguments)
-        queries(stream, Heads.of(dq), dq.shape[3], row_stats, inputs, problem)
-        keys(stream, Heads.of(dk), dk.shape[3], Heads.of(dv), dv.shape[3], row_stats, inputs, problem)
+        scheduler = queries.schedule(stream, problem.query_totals, (dq,))
+        queries(stream, scheduler, Heads.of(dq), dq.shape[3], row_stats, inputs, problem)
+        scheduler = keys.schedule(stream, problem.key_totals, (dk, dv))
+        keys(stream, scheduler, Heads.of(dk), dk.shape[3], Heads.of(dv), dv.shape[3], row_stats, inputs, problem)
 
 
 def _runners(problem: AttentionProblem) -> Iterator[_Runner]:
-    info, is_busy = problem.device.info, bool(problem.mask or problem.settings.dropout)
+    info, settings, sizes = problem.device.info, problem.settings, (problem.q.shape[3], problem.v.shape[3])
+    is_busy = bool(problem.mask or settings.dropout or settings.softcap is not None)
     names = (tiles.QUERIES, tiles.KEYS) if problem.is_backward else (tiles.FORWARD,)
-    kernels = [Kernel.of(info, name, problem.dtype, problem.q.shape[3], problem.v.shape[3], is_busy) for name in names]
-    few_rows = not problem.is_backward and problem.group_rows <= _FEW_ROWS
+    kernels = [Kernel.of(info, name, problem.dtype, *sizes, is_busy, bool(problem.page_table)) for name in names]
+    sequences = 1 if problem.sequences is None else problem.sequences
+    few_rows = not problem.is_backward and problem.group_rows <= _FEW_ROWS * sequences
     choices = {kernel: tiles.choices(info, kernel, few_rows) for kernel in kernels}
     for rank in range(len(choices[kernels[0]])):
         yield _Runner(problem, [_Flash(problem, kernel, shapes[: rank + 1][-1]) for kernel, shapes in choices.items()])
@@ -210,7 +251,8 @@ def _runners(problem: AttentionProblem) -> Iterator[_Runner]:
 
 def _refusal(problem: AttentionProblem) -> str | None:
     parts = ceil_div(max(problem.q.shape[3], problem.v.shape[3], 1), 64)
-    if any(math.prod(each.shape[:3]) * parts > MAX_EXTENT for each in (problem.q, problem.k)):
+    tiled = (problem.q,) if problem.page_table else (problem.q, problem.k)
+    if any(math.prod(each.shape[:3]) * parts > MAX_EXTENT for each in tiled):
         return f"takes at most {MAX_EXTENT:,} rows of 64 features in an operand"
     return None
 

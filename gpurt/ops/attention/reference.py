@@ -19,7 +19,7 @@ def drop_threshold(dropout: float) -> int:
 
 
 def kept(seed: int, rows: Values, keys: int, dropout: float) -> Values:
-    """Which weights dropout keeps, by the hash in problem.cuh. ``rows`` count through the batch, heads and queries."""
+    """Which weights dropout keeps, by the hash in sequence.cuh. ``rows`` count through the batch, heads and queries."""
     row_seed = np.full(rows.shape, (seed + 1) * 0x9E3779B97F4A7C15 % 2**64, np.uint64)
     for salt in (np.uint64(0), rows.astype(np.uint64), np.uint64(0)):
         row_seed = (row_seed ^ row_seed >> np.uint64(29) ^ salt) * np.uint64(0xD6E8FEB86659FD93)

@@ -1,4 +1,4 @@
-"""The structs in which attention's kernels take their operands; see kernels_src/attention/problem.cuh."""
+"""The structs in which attention's kernels take their operands; see problem.cuh and sequence.cuh."""
 
 from typing import Annotated, NamedTuple, Self
 
@@ -42,6 +42,29 @@ class Dropout(NamedTuple):
     gain: float
 
 
+class PageTable(NamedTuple):
+    data: View | None = None
+    strides: Annotated[Ints, 2] = (0, 0)
+    type: int = 0
+    pages: int = 0
+    page_size: Divisor = Divisor.of(1)
+
+    @classmethod
+    def of(cls, problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> Self:
+        if not (table := page_table_on_device(problem, operands, stream)):
+            return cls()
+        pages, _, page_size, _ = problem.k.shape
+        return cls(table, table.steps, staging.INTEGER_TYPES.index(table.dtype), pages, Divisor.of(page_size or 1))
+
+
+def page_table_on_device(problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> View | None:
+    """The table as a matrix of a type that kernels read. One on the host is uploaded."""
+    if not problem.page_table or operands.page_table is None:
+        return None
+    table = staging.kernel_integers(stream, operands.page_table)
+    return table if isinstance(operands.page_table, View) else table.strided(*problem.page_table[:2])
+
+
 class Problem(NamedTuple):
     queries: Lengths
     keys: Lengths
@@ -52,15 +75,25 @@ class Problem(NamedTuple):
     right: int
     from_end: bool
     scale: float
+    softcap: float
+    inverse_softcap: float
+    sinks: View | None
+    sink_stride: int
+    query_totals: Lengths
+    key_totals: Lengths
+    page_table: PageTable
 
     @classmethod
     def of(cls, problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> Self:
-        """It uploads lengths that are on the host."""
+        """It uploads the lengths, totals and pages that are on the host."""
         settings, rate, seed = problem.settings, problem.settings.dropout, operands.seed
-        queries = Lengths.of(operands.q_lengths, problem.q.shape[2], stream)
-        keys = Lengths.of(operands.kv_lengths, problem.k.shape[2], stream)
+        sinks, softcap, (_, _, queries, keys) = operands.sinks, settings.softcap, problem.scores_shape
+        lengths = Lengths.of(operands.q_lengths, queries, stream), Lengths.of(operands.kv_lengths, keys, stream)
+        totals = Lengths.of(operands.q_totals, queries, stream), Lengths.of(operands.kv_totals, keys, stream)
         heads = Divisor.of(problem.group), Divisor.of(problem.k.shape[1])
         left, right = (2**31 - 1 if side is None else side for side in settings.band)
         seeds = (None, seed) if seed is not None and not isinstance(seed, View) else (seed, 0)
         dropout = Dropout(*seeds, symbols.apply(reference.drop_threshold, rate), 1 / (1 - rate))
-        return cls(queries, keys, dropout, *heads, left, right, settings.from_end, settings.scale)
+        cap = (0.0, 0.0) if softcap is None else (softcap, 1 / softcap)
+        scoring = left, right, settings.from_end, settings.scale, *cap, sinks, sinks.steps[0] if sinks else 0
+        return cls(*lengths, dropout, *heads, *scoring, *totals, PageTable.of(problem, operands, stream))

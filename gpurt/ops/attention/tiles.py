@@ -25,12 +25,22 @@ class Kernel(NamedTuple):
     dtype: DType
     head: int  # in whole atoms
     value: int
-    is_busy: bool = False  # with a mask or dropout, which take registers
+    is_busy: bool = False  # with a mask, dropout or a softcap, which take registers
+    is_paged: bool = False
 
     @classmethod
-    def of(cls, target: Target, name: str, dtype: DType, head: int, value: int, is_busy: bool = False) -> Self:
+    def of(
+        cls,
+        target: Target,
+        name: str,
+        dtype: DType,
+        head: int,
+        value: int,
+        is_busy: bool = False,
+        is_paged: bool = False,
+    ) -> Self:
         unit = target.warp_size // 2
-        return cls(name, dtype, round_up(head or 1, unit), round_up(value or 1, unit), is_busy)
+        return cls(name, dtype, round_up(head or 1, unit), round_up(value or 1, unit), is_busy, is_paged)
 
     @property
     def results(self) -> tuple[int, ...]:
@@ -62,6 +72,7 @@ class Tiles(NamedTuple):
         first, second = (round_up(each * size, _PANEL_BYTES) for each in features)
         resident = self.rows * (first if kernel.name == FORWARD else first + second)
         stage = self.step * (first + second) + ROW_STATS_BYTES * (self.step if kernel.name == KEYS else 1)
+        stage += self.step if kernel.is_paged else 0  # Each key has a flag that says whether its page exists.
         score_staging = 0 if _keeps_layout(target, kernel.dtype) else self.rows * self.step * size
         return resident + self.stages * stage + score_staging + _ALIGNMENT_BYTES
 
