@@ -134,6 +134,17 @@ def uses_attention_interface(model: Any) -> bool:
     return hasattr(sys.modules.get(model.__module__), "ALL_ATTENTION_FUNCTIONS")
 
 
+def mask_recipe(function: Any) -> tuple[str | None, dict[str, Any]]:
+    """The name and arguments of the function in transformers that made this mask function.
+
+    The fallback is no name, and the mask is then dense.
+    """
+    if type(function) is not types.FunctionType or function.__globals__.get("__name__") != "transformers.masking_utils":
+        return None, {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return function.__qualname__.partition(".<locals>.")[0], {name: cell.cell_contents for name, cell in cells}
+
+
 def causal_padding(layer: Any) -> tuple[int, ...] | None:
     """What diffusers' WanCausalConv3d gives to ``pad``. The fallback is None, and the layer then pads for itself."""
     return getattr(layer, "_padding", None)

@@ -73,8 +73,8 @@ def _shrunk(config):
             options[name] = value if value < 3 else 1 if name.startswith("pad") else 2
         elif isinstance(value, (list, tuple)) and len(value) == depth:  # keep two different kinds of layer
             options[name] = [value[0], next((each for each in value if each != value[0]), value[0])]
-        elif name == "attn_logit_softcapping":  # it would be refused, and then nothing else would be compared
-            options[name] = None
+        elif name == "attn_logit_softcapping":  # so low that it shows
+            options[name] = 1.0
     if re.match("qwen2.*(vl|omni)_text|paddleocr_vl_text|glm4v_text", config.model_type):  # they rotate in three parts
         options["rope_parameters"] = config.rope_parameters | {"mrope_section": [2, 3, 3]}
     if "kv_lora_rank" in options:  # latent attention has a key for each head, and rotates only a part of it
@@ -193,13 +193,13 @@ def test_a_decoder_stays_causal_when_it_is_switched_after_loading():
     [(CAUSAL, "llama"), (CAUSAL, "gpt_oss"), (SEQ2SEQ, "bart"), (MULTIMODAL, "llava")],
     ids=name_of,
 )
-def test_masks_are_boolean_or_left_out_where_that_is_safe(auto_class, kind):
+def test_masks_hide_only_keys_or_are_left_out_where_that_is_safe(auto_class, kind):
     model = build(auto_class, tiny_config(kind, sliding_window=64), "gpurt")
-    for padded, expected in ((False, None), (True, torch.bool)):
+    for padded, expected in ((False, None), (True, (torch.bool, 1))):
         with recorded_ops() as calls:
             logits(model, padded)
         masks = [arguments[3] for op in calls if op._opname == "attention" for arguments in calls[op]]
-        assert {getattr(mask, "dtype", None) for mask in masks} == {expected}
+        assert {mask if mask is None else (mask.dtype, mask.shape[2]) for mask in masks} == {expected}
 
 
 def test_queries_that_are_dropped_before_shared_layers_keep_their_diagonal():

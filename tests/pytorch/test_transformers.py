@@ -208,7 +208,7 @@ def test_a_position_bias_is_added_but_never_trained():
 
 
 @pytest.mark.parametrize(
-    "option", [{"softcap": 30.0}, {"output_attentions": True}, {"cu_seq_lens_q": [0, 2, 4]}, {"invented": 1}], ids=min
+    "option", [{"output_attentions": True}, {"cu_seq_lens_q": [0, 2, 4], "is_causal": False}, {"invented": 1}], ids=min
 )
 def test_an_option_that_we_lack_is_refused_by_name(option):
     with pytest.raises(NotImplementedError, match=min(option)):

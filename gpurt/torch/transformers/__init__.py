@@ -12,12 +12,12 @@ def register_transformers() -> None:
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 
-    from gpurt.torch.transformers import quantizer  # It derives a class from transformers.
+    from gpurt.torch.transformers import masks, quantizer  # They import transformers.
 
     ExpertsInterface.register("gpurt", experts.forward)
     FP8ExpertsInterface.register("gpurt", quantizer.refuse_late_switch)
     AttentionInterface.register("gpurt", attention.forward)
-    AttentionMaskInterface.register("gpurt", attention.make_mask)  # Without one, padding would be ignored.
+    AttentionMaskInterface.register("gpurt", masks.make_mask)  # Without one, padding would be ignored.
     if not hasattr(choose := PreTrainedModel.get_correct_attn_implementation, "knows_gpurt"):
         PreTrainedModel.get_correct_attn_implementation = attention.checking(choose)
     # The registry of quantizers cannot serve here, because it never sees which experts were asked for.

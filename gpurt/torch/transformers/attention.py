@@ -1,4 +1,4 @@
-"""The attention of transformers' models, and its masks."""
+"""The attention of transformers' models."""
 
 import functools
 import inspect
@@ -11,6 +11,7 @@ from torch import Tensor
 from gpurt import private
 from gpurt.torch import calls
 from gpurt.torch.ops.attention import attention
+from gpurt.torch.transformers.patterns import LazyMask, Pattern, materialized
 
 # Models hand attention every keyword that they were given. These have no bearing on its result, or are in the mask.
 _PASSING_THROUGH = frozenset(
@@ -18,14 +19,15 @@ _PASSING_THROUGH = frozenset(
     position_ids position_embeddings cache_position past_key_values use_cache return_dict output_hidden_states
     output_router_logits num_items_in_batch labels shift_labels logits_to_keep token_type_ids mm_token_type_ids
     encoder_hidden_states encoder_attention_mask interpolate_pos_encoding rope_deltas layer_idx seq_idx
-    max_length_q max_length_k max_seqlen deterministic sliding_window
+    cu_seq_lens_k max_length_q max_length_k max_seqlen deterministic sliding_window
     """.split()  # noqa: SIM905
 )
 
 # For each class of configuration, whether all of its models can take a mask that is boolean or left out.
-_takes_sdpa_masks: dict[type, bool] = {}
-# gpt-oss lacks sdpa only because of its sinks. Doge and UMT5 claim sdpa, but may not be causal without a mask.
-_SDPA_EXCEPTIONS = {"gpt_oss": True, "doge": False, "umt5": False}
+TAKES_SDPA_MASKS: dict[type, bool] = {}
+# These lack sdpa only because of their sinks or their softcap.
+_SDPA_EXCEPTIONS = dict.fromkeys(["gpt_oss", "gemma2", "vaultgemma"], True)
+_SDPA_EXCEPTIONS |= {"doge": False, "umt5": False}  # They claim sdpa, but may not be causal without a mask.
 # These layers see every key under eager, although sdpa's rule would make them causal.
 _NEVER_CAUSAL = frozenset(
     """
@@ -43,7 +45,7 @@ def checking(choose: Callable[..., str]) -> Callable[..., str]:
         chosen = choose(model, *args, **kwargs)
         kind = type(model.config)
         takes = _SDPA_EXCEPTIONS.get(kind.model_type, private.supports_sdpa(model))
-        _takes_sdpa_masks[kind] = takes and _takes_sdpa_masks.get(kind, True)
+        TAKES_SDPA_MASKS[kind] = takes and TAKES_SDPA_MASKS.get(kind, True)
         if chosen == "gpurt":
             refuse = functools.partial(_refuse_model, type(model).__name__)
             if not private.uses_attention_interface(model):
@@ -62,17 +64,6 @@ def _refuse_model(name: str, /, *args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(f'{name} has its own attention, so attn_implementation cannot be "gpurt"')
 
 
-def make_mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
-    """Make sdpa's mask, which is faster, if the model is known to take it. Other models may extend or add to theirs."""
-    from transformers.masking_utils import eager_mask, sdpa_mask
-
-    # These need their causal mask. Gemma 4 drops queries before its shared layers, and PaliGemma sets is_causal=False.
-    if getattr(config, "num_kv_shared_layers", 0) or getattr(config, "use_bidirectional_attention", None) is True:
-        options["allow_is_causal_skip"] = False
-    make = sdpa_mask if _takes_sdpa_masks.get(type(config)) else eager_mask
-    return make(*args, config=config, **options)
-
-
 def forward(
     module: Any,
     query: Tensor,
@@ -84,40 +75,72 @@ def forward(
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
+    softcap: float | None = None,
+    cu_seq_lens_q: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    _refuse(others, has_mask=attention_mask is not None)
-    causal: bool | str = False
-    if attention_mask is None and (_is_causal(module) if is_causal is None else is_causal):
-        causal = "bottom_right" if query.shape[2] == 1 else True  # one query is the last, and more start an empty cache
-    mask = _mask(attention_mask, position_bias, key.shape[2])
-    options: dict[str, Any] = {"causal": causal, "scale": scaling, "mask": mask, "dropout": dropout}
-    if s_aux is None:
-        out = attention(query, key, value, return_stats=False, **options)
-    else:  # A sink is one more key, whose value is zero.
-        out, stats = attention(query, key, value, return_stats=True, **options)
-        out = out * torch.sigmoid(stats - s_aux[:, None]).to(out.dtype)[..., None]
-    return out.transpose(1, 2).contiguous(), None
+    if not _PASSING_THROUGH.issuperset(others):
+        _refuse(others)
+    sizes = query.shape[0], query.shape[2], key.shape[2]
+    mask, lazy = attention_mask, attention_mask if isinstance(attention_mask, LazyMask) else None
+    if lazy is not None and lazy.made is None and lazy.pattern.sizes == sizes and position_bias is None:
+        _, causal, window, mask, kv_lengths, totals = lazy.pattern
+    else:
+        causal, window, kv_lengths, totals = False, None, None, None
+        if mask is None and (_is_causal(module) if is_causal is None else is_causal):
+            causal = "bottom_right" if sizes[1] == 1 else True  # One query is the last, and more start an empty cache.
+        mask = _mask(materialized(mask), position_bias, sizes[2])
+    if cu_seq_lens_q is not None and len(cu_seq_lens_q) > 2:
+        # Outside causal self-attention, they may count other tokens than this layer's, as in a vision tower.
+        applies = sizes[1] == sizes[2] and (causal is True or (_is_causal(module) if is_causal is None else is_causal))
+        if applies and mask is None and kv_lengths is None:
+            totals = cu_seq_lens_q
+        elif applies and (mask is None or mask.dtype is torch.bool):
+            mask = _kept_apart(materialized(attention_mask)[..., : sizes[2]], cu_seq_lens_q, sizes)
+            causal, window, kv_lengths, totals = False, None, None, None
+        elif attention_mask is None:
+            _refuse({"cu_seq_lens_q outside causal self-attention": True})
+    if is_joined := totals is not None and sizes[0] > 1:
+        query, key, value = (each.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for each in (query, key, value))
+    out = attention(
+        query,
+        key,
+        value,
+        causal=causal,
+        scale=scaling,
+        mask=mask,
+        window=window,
+        lengths=None if kv_lengths is None else (None, kv_lengths),
+        dropout=dropout,
+        softcap=softcap,
+        sinks=s_aux,
+        cu_seqlens=None if totals is None else (totals, totals),
+    )
+    out = out.transpose(1, 2).contiguous()
+    return out[0].unflatten(0, sizes[:2]) if is_joined else out, None
+
+
+def _kept_apart(mask: Tensor, totals: Tensor, sizes: tuple[int, int, int]) -> Tensor:
+    """Also hide the other sequences. Totals that leave out a batch's padding say nothing of where its rows lie."""
+    packed = Pattern(sizes, cu_seqlens=totals).dense(mask.device)
+    return mask & (packed if sizes[0] == 1 else packed | (totals[-1] != sizes[0] * sizes[1]))
 
 
 def _is_causal(module: Any) -> bool:
     """Whether no mask stands for a causal one. If the module does not say, sdpa takes it so and eager does not."""
     if type(module).__name__ in _NEVER_CAUSAL:
         return False
-    return getattr(module, "is_causal", _takes_sdpa_masks.get(type(getattr(module, "config", None)), True))
+    return getattr(module, "is_causal", TAKES_SDPA_MASKS.get(type(getattr(module, "config", None)), True))
 
 
-def _refuse(options: dict[str, Any], has_mask: bool) -> None:
+def _refuse(options: dict[str, Any]) -> None:
     for name, value in options.items():
-        if value is None or value is False or name in _PASSING_THROUGH:
-            continue
-        if name in ("cu_seq_lens_q", "cu_seq_lens_k") and (has_mask or len(value) <= 2):
-            continue  # The mask keeps packed sequences apart.
-        raise NotImplementedError(f'attn_implementation="gpurt" does not implement {name}; use "eager"')
+        if value is not None and value is not False and name not in _PASSING_THROUGH:
+            raise NotImplementedError(f'attn_implementation="gpurt" does not implement {name}; use "eager"')
 
 
 def _mask(mask: Tensor | None, bias: Tensor | None, keys: int) -> Tensor | None:
-    if mask is not None:
+    if mask is not None and mask.shape[-1] > keys:
         mask = mask[..., :keys]
     if bias is None:
         return mask
