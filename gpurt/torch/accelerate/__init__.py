@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from gpurt.torch import calls
-from gpurt.torch.accelerate import blocks, inspection, memo, norms, switching
+from gpurt.torch.accelerate import attention, blocks, inspection, memo, norms, switching
 from gpurt.torch.accelerate.switching import Switched
 
 _VOLUMES = (nn.Conv3d, nn.ConvTranspose3d)
 _CONVOLUTION = "runs gpurt's kernels, on a GPU only for shapes where PyTorch's are no faster"
+_ATTENTION = "runs gpurt's attention in inference on Hopper, for long sequences where PyTorch's is no faster"
 _SPECIAL_METHODS = ("__new__", "__init_subclass__", "__reduce__", "__reduce_ex__", "__deepcopy__", "__slots__")
 
 
@@ -48,9 +49,10 @@ class Report:
 def accelerate(model: Any) -> Report:
     """Switch a module, or each module of a diffusers pipeline, to gpurt, in place. Parameters are untouched.
 
-    It switches convolutions, group and instance norms with their activations, and the blocks of known models. On a
-    GPU, a layer times both kernels when it first meets a size, and stays on PyTorch's if that is faster. The Report
-    names the modules that were changed or left, and can ``undo()``. It raises TypeError for any other argument.
+    It switches convolutions, group and instance norms with their activations, the blocks of known models, and the
+    attention of diffusers' transformers. On a GPU, a layer times both kernels when it first meets a size, and stays on
+    PyTorch's if that is faster. The Report names the modules that were changed or left, and can ``undo()``. It raises
+    TypeError for any other argument.
     """
     report, modules = Report(), _named_modules(model)
     stock = [each for each in modules.values() if not isinstance(each, Switched)]
@@ -59,6 +61,7 @@ def accelerate(model: Any) -> Report:
         _switch_layers(modules, report)
         _switch_blocks(modules, report)
         _switch_containers(modules, report)
+        _switch_attention(modules, report)
     finally:
         vars(report)["_switched"].update(each for each in stock if isinstance(each, Switched))
     return report
@@ -130,6 +133,8 @@ def _switch_containers(modules: dict[str, nn.Module], report: Report) -> None:
         stock = switching.stock_class(module)
         if isinstance(module, Switched) or blocks.find(stock) or not inspection.may_take_any_order(stock):
             continue
+        if attention.is_layer(stock):  # Its switched class serves another purpose.
+            continue
         has_switched = any(isinstance(each, Switched) for each in module.modules())
         if has_switched and _can_derive(stock) and _is_traceable(stock) and switching.would_run(module):
             switching.switch(module)
@@ -137,6 +142,18 @@ def _switch_containers(modules: dict[str, nn.Module], report: Report) -> None:
     for name, module in modules.items():
         if switching.stock_class(module) is nn.Conv2d and module in inside and not isinstance(module, Switched):
             _try(name, module, _CONVOLUTION, report)
+
+
+def _switch_attention(modules: dict[str, nn.Module], report: Report) -> None:
+    transformers = [each for each in modules.values() if attention.is_transformer(switching.stock_class(each))]
+    inside = {each for transformer in transformers for each in transformer.modules()}
+    for name, module in modules.items():
+        if module not in inside or not attention.is_layer(switching.stock_class(module)):
+            continue
+        if reason := attention.refusal(module):
+            report.left[name] = reason
+        else:
+            _try(name, module, _ATTENTION, report)
 
 
 def _is_traceable(stock: type[nn.Module]) -> bool:

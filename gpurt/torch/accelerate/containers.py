@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurt.torch import activations
-from gpurt.torch.accelerate import blocks, convolutions, inspection, norms, regions, small_layers, switching
+from gpurt.torch.accelerate import attention, blocks, convolutions, inspection, norms, regions, small_layers, switching
 from gpurt.torch.accelerate.entering import Body
 from gpurt.torch.accelerate.overriding import override
 from gpurt.torch.accelerate.regions import Forward
@@ -29,6 +29,8 @@ def methods(stock: Any) -> dict[str, Forward]:
         return convolutions.methods(stock)
     if stock in norms.CLASSES:
         return norms.methods(stock)
+    if attention.is_layer(stock):
+        return attention.methods(stock)
     return override(stock, "forward", _run_chain if inspection.is_chain(stock) else _run_inspected)
 
 
