@@ -15,7 +15,9 @@ from typing import Any
 sys.path.insert(1, str(Path(__file__).resolve().parents[2]))
 
 import attention
+import attention_batches
 import conv3d
+import generation
 import host
 import matmul
 import models
@@ -30,7 +32,7 @@ from tables import Table
 import gpurt as rt
 from gpurt.cli import display
 
-_MODULES = host, ragged, moe, matmul, conv3d, attention, top_k, norms, training, models
+_MODULES = host, ragged, moe, matmul, conv3d, attention, attention_batches, top_k, norms, training, models, generation
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 
 # These need processes of their own. Each names a module that it cannot do without.

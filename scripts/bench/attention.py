@@ -63,6 +63,8 @@ class _Layer:
 
 def _long(track: Track, backward: bool, **shape: Any) -> dict[str, Contestant]:
     layer, ours = _Layer(track, **shape), ["cudnn"] * (track.device.backend == "cuda") + ["portable"]
+    if not backward and track.device.info.arch.startswith("sm_90"):
+        ours.insert(0, "hopper")
     runs = {impl: layer.ours(impl, backward) for impl in ours}
     runs |= {name: layer.theirs(backend, backward) for name, backend in _PEERS.items() if torch}
     return {name: Contestant(run, functools.partial(layer.error, backward)) for name, run in runs.items()}
@@ -74,7 +76,7 @@ def _decoding(track: Track, **shape: Any) -> dict[str, Contestant]:
     return {name: Contestant(run, functools.partial(layer.error, False)) for name, run in runs.items()}
 
 
-_RATIOS = [("cudnn", "torch cuDNN"), ("portable", "FA2")]
+_RATIOS = [("hopper", "torch cuDNN"), ("cudnn", "torch cuDNN"), ("portable", "FA2")]
 _WORST = 8e-3  # the weights are rounded too
 SUITES = {
     "attention": Suite("attention", "attention", functools.partial(_long, backward=False), _RATIOS, worst_error=_WORST),

@@ -75,6 +75,17 @@ def _decoding() -> _Case:
     )
 
 
+def _prefill() -> _Case:
+    """It has one small head, so that the device keeps up."""
+    flash, functional = torch.ops.aten._scaled_dot_product_flash_attention, torch.nn.functional
+    return _Case(
+        _prefixes(_normal(1, 1, 65 + _SIZES, 64), axis=2),
+        lambda module, x: module.attention(x, x, x, causal=True),
+        lambda x: flash(x, x, x, is_causal=True)[0],
+        lambda x: functional.scaled_dot_product_attention(*[x.double()] * 3, is_causal=True),
+    )
+
+
 def _top_k() -> _Case:
     return _Case(
         _prefixes(_normal(65 + _SIZES, 128)),
@@ -129,6 +140,7 @@ def _contestants(track: Track, call: str, channels_last: bool = True) -> dict[st
         return _launch()
     order = torch.channels_last_3d if channels_last else torch.contiguous_format
     cases = {"ragged_dot": _ragged_dot, "moe": _moe, "decoding": _decoding, "top_k": _top_k, "matmul": _matmul}
+    cases["prefill"] = _prefill
     case = _conv3d(order) if call == "conv3d" else cases[call]()
     modules = {"gpurt": rt, "gpurt.torch": importlib.import_module("gpurt.torch")}
     runs = {name: functools.partial(case.ours, module) for name, module in modules.items()} | {"peer": case.peer}

@@ -31,7 +31,7 @@ BARS = [
     ("ragged_dot, against torch._grouped_mm", "ragged", MEAN, "gpurt vs torch"),
     ("in fp8 with row scales, against PyTorch", "ragged-fp8", MEAN, "rows vs torch rows"),
     ("in fp8 with block scales, against DeepGEMM", "ragged-fp8", MEAN, "blocks vs DeepGEMM"),
-    ("attention, against PyTorch on cuDNN", "attention", MEAN, "cudnn vs torch cuDNN"),
+    ("attention, against PyTorch on cuDNN", "attention", MEAN, "hopper vs torch cuDNN"),
     ("matmul, 8192 cubed, against torch.mm", "matmul", "square_8k", "[n,k] vs torch [n,k]"),
     ("matmul, 50,257 columns, against torch.mm", "matmul", "odd_vocab", "[n,k] vs torch [n,k]"),
     ("top_k, against torch.topk", "top-k", MEAN, "gpurt vs torch"),
