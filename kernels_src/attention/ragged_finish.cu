@@ -6,11 +6,15 @@
 using T = GPURT_TYPE;
 constexpr int kThreads = 256, kLanes = 8;
 
+// The source is scratch, whose rows are whole, aligned chunks unless they are stats. No branch separates the loads of
+// whole chunks, so several are in flight at once.
 GPURT_INLINE Chunk<T> group_sum(const Heads<const T>& source, const T* first_row, int group, int at, int count) {
+  if (count < kPerChunk<T>) return load_chunk<T>({first_row, 0, source.strides[3]}, 0, at, count);
   float sums[kPerChunk<T>] = {};
 #pragma unroll 4
   for (int member = 0; member < group; ++member) {
-    Chunk<T> chunk = load_chunk<T>({first_row, source.strides[1], source.strides[3]}, member, at, count);
+    const T* first = first_row + member * source.strides[1] + at;
+    Chunk<T> chunk = bit_cast<Chunk<T>>(*reinterpret_cast<const Chunk<u32>*>(first));
 #pragma unroll
     for (int i = 0; i < kPerChunk<T>; ++i) sums[i] += convert<float>(chunk.items[i]);
   }

@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import functools
 import math
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
+from gpurt.bounded import Bounded
 from gpurt.dispatch import Implementation, calls
 from gpurt.dispatch.dry_runs import DryRun
 from gpurt.errors import UnsupportedError
@@ -18,9 +20,9 @@ from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ExecutionPlan
 from gpurt.libraries.handle import MissingLibraryError
 from gpurt.operands import Spec
-from gpurt.ops.attention import cudnn_faults, cudnn_graphs, cudnn_ragged, cudnn_staging
+from gpurt.ops.attention import cudnn_faults, cudnn_graphs, cudnn_ragged, cudnn_shapes, cudnn_staging
 from gpurt.ops.attention.cudnn_graphs import Layouts
-from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
 from gpurt.runtime import Device, Queue, View
 from gpurt.runtime.core import handles, memory
 from gpurt.runtime.core.scratch import WORKSPACE_ALIGNMENT
@@ -31,6 +33,9 @@ _SMALLEST_SCALE, _LARGEST_GRID = 1e-30, 65535
 _SMALL_MASK_BYTES = 64 << 20
 _FEW_QUERIES, _CACHED_PLANS = 16, 256
 _WRITTEN = {False: ("output", "stats"), True: ("dq", "dk", "dv", "delta", "dq_sums", "dk_heads", "dv_heads")}
+
+# The memory orders of each layer's latest results. A refusal cannot see ``out``, and a wrong guess wastes a plan.
+_result_orders: Bounded[Hashable, list[Ints | None]] = Bounded(_CACHED_PLANS)
 
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
@@ -64,8 +69,16 @@ def _ragged_refusal(problem: AttentionProblem) -> str | None:
 def _staged(
     problem: AttentionProblem, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue
 ) -> contextlib.AbstractContextManager[tuple[Layouts, dict[str, View]]]:
-    is_ragged = cudnn_ragged.is_needed(problem) and not _ragged_refusal(problem)
+    is_ragged = not _ragged_refusal(problem) and not cudnn_shapes.is_exact(problem)
     return (cudnn_ragged.staged if is_ragged else cudnn_staging.staged)(problem, operands, out, stream)
+
+
+def _orders(specs: Iterable[Spec]) -> list[Ints | None]:
+    return [cudnn_ragged.order_like(symbols.example(each)) if len(each.shape) == 4 else None for each in specs]
+
+
+def _orders_key(problem: AttentionProblem) -> Hashable:
+    return cudnn_shapes.layer(problem), *_orders(problem[1:4])
 
 
 class _Runner(NamedTuple):
@@ -75,6 +88,7 @@ class _Runner(NamedTuple):
 
     def __call__(self, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue) -> None:
         problem = self.problem
+        _result_orders[_orders_key(problem)] = _orders(map(Spec.of, as_tuple(out)))
         with _staged(problem, operands, out, stream) as (layouts, arrays):
             if isinstance(built := build(problem.device, symbols.pin(layouts)), str):
                 raise UnsupportedError(f"attention: cudnn {built}")
@@ -129,12 +143,11 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
 def _missing_engine(problem: AttentionProblem) -> str | None:
-    """Why cuDNN builds no plan for the problem, with each result laid out like its operand, as for PyTorch."""
+    """Why cuDNN builds no plan for the problem. At first, each result is laid out like its operand, as for PyTorch."""
     dry = DryRun(problem.device)
-    pairs = zip(problem.output.parts, problem[1:4] if problem.is_backward else (problem.q, None), strict=False)
-    out = tuple(
-        [dry.placeholder(part._replace(order=like and cudnn_ragged.order_like(like)).spec) for part, like in pairs]
-    )
+    orders = _result_orders.get(_orders_key(problem)) or _orders(problem[1:4] if problem.is_backward else [problem.q])
+    pairs = zip(problem.output.parts, (*orders, None), strict=False)
+    out = tuple([dry.placeholder(part._replace(order=order).spec) for part, order in pairs])
     with _staged(problem, problem.operands(dry.placeholder), out, dry) as (layouts, _):
         return built if isinstance(built := build(problem.device, layouts), str) else None
 

@@ -1,10 +1,11 @@
-"""Stages attention for a ragged cuDNN graph, whose one plan serves every length up to a power of two.
+"""Stages attention for a ragged cuDNN graph, whose one plan serves every length up to a power of four.
 
 Such a graph reads each sequence's length and offset from the device, and touches no row outside them. So it also takes
 ``lengths`` and packed sequences where they lie.
 
 The plan fixes the stride between heads. That suits operands that keep a token's heads together. In any other layout
 that stride changes with the length, so the heads are folded into the batch: each becomes a sequence with one head.
+The backward pass spends about half a microsecond on each sequence, so it transposes many short ones instead.
 """
 
 import contextlib
@@ -19,11 +20,13 @@ from gpurt.layout import Ints, ceil_div, next_power_of_two
 from gpurt.libraries.cudnn_graph import Form
 from gpurt.operands import Spec, staging
 from gpurt.ops.attention.cudnn_graphs import OFFSETS, Layouts
+from gpurt.ops.attention.cudnn_shapes import SHORTEST_PLAN, planned_length
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
 from gpurt.ops.attention.structs import Heads, Lengths
 from gpurt.runtime import Queue, View, launch, views
 
-_SHORTEST_PLAN = 256
+_HEADS_TOGETHER = 0, 2, 1, 3
+_MANY_FOLDED = 128  # With fewer sequences times heads, folding costs less than launching the copies.
 _THREADS, _FINISH_ROWS = 256, 32  # as in the kernels
 _OF_KEYS = "k", "v", "dk", "dv", "dk_heads", "dv_heads"
 
@@ -88,24 +91,13 @@ _FINISH = Variant("attention/ragged_finish.cu", "ragged_finish", _FinishArgument
 VARIANTS = [_PREPARE, _FINISH.also(type=dtypes.BFLOAT16)]
 
 
-def planned_length(length: int) -> int:
-    return max(next_power_of_two(length), _SHORTEST_PLAN)
-
-
 def planned_sequences(problem: AttentionProblem) -> int:
     return symbols.decide(next_power_of_two, problem.q.shape[0] if problem.sequences is None else problem.sequences)
 
 
-def is_needed(problem: AttentionProblem) -> bool:
-    """Whether there are rows to leave out. If a batch fills its plan, a dense graph is as few plans and less work."""
-    if problem.has_lengths or problem.is_packed:
-        return True
-    return any(length != symbols.decide(planned_length, length) for length in problem.scores_shape[2:])
-
-
 def order_like(operand: Spec) -> Ints | None:
     """The order of the axes for a dense array that keeps a token's heads together if ``operand`` does."""
-    return (0, 2, 1, 3) if operand.strides[1] < operand.strides[2] else None
+    return _HEADS_TOGETHER if operand.strides[1] < operand.strides[2] else None
 
 
 @contextlib.contextmanager
@@ -126,23 +118,30 @@ def _keeps_heads_together(array: View) -> bool:
     return array.shape[1] == 1 or array.steps[1] == array.shape[3]
 
 
+def _is_worth_transposing(problem: AttentionProblem) -> bool:
+    """Whether copies that keep a token's heads together cost less than folding the heads into the batch."""
+    if not problem.is_backward or planned_sequences(problem) * problem.q.shape[1] < _MANY_FOLDED:
+        return False
+    return symbols.maximum(*problem.scores_shape[2:]) <= SHORTEST_PLAN * (problem.sequences or 1)
+
+
 def _suitable_arrays(
     problem: AttentionProblem, operands: AttentionOperands, results: dict[str, View], stream: Queue
 ) -> dict[str, View]:
     """The operands and the results but for the stats, with scratch in place of those that cuDNN cannot take."""
     inputs = {name: array for name in ("q", "k", "v", "dout", "output") if (array := getattr(operands, name))}
     given = {name: array for name, array in (inputs | results).items() if name != "stats"}
+    transposes = not all(map(_keeps_heads_together, given.values())) and _is_worth_transposing(problem)
+    order = _HEADS_TOGETHER if transposes else order_like(problem.q)
 
-    def suits(name: str, spec: Spec) -> bool:
+    def suits(name: str, array: View) -> bool:
         """A gradient must be dense, since scratch of its size takes its strides."""
-        is_gradient = problem.is_backward and name in results
+        spec, is_gradient = Spec.of(array), problem.is_backward and name in results
         fills = layout.is_dense(*spec[:2], spec.dtype.itemsize) if is_gradient else not spec.is_broadcast()
-        return spec.is_chunked(3) and fills
+        return spec.is_chunked(3) and fills and (not transposes or _keeps_heads_together(array))
 
     arrays = {
-        name: array
-        if suits(name, Spec.of(array))
-        else views.new(stream, array.shape, array.dtype, order_like(problem.q))
+        name: array if suits(name, array) else views.new(stream, array.shape, array.dtype, order)
         for name, array in given.items()
     }
     # cuDNN 9.19 finds dq's sums at q's offsets, whatever offsets they are given.

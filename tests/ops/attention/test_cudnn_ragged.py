@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,11 +11,14 @@ from attending import assert_matches, operands, reference, visible
 from support import BF16, poisoned
 
 import gpurt as rt
-from gpurt.ops.attention import cudnn, cudnn_faults, cudnn_graphs
+from gpurt.dispatch import calls
+from gpurt.ops.attention import cudnn, cudnn_faults, cudnn_graphs, cudnn_ragged, cudnn_shapes
 from gpurt.ops.attention.cudnn_graphs import OFFSETS
 from gpurt.ops.attention.problem import describe
+from gpurt.runtime.core import memory
 
 HOPPERS = [str(each) for each in rt.devices() if each.info.arch == "sm_90a"][:1]
+EXACT_SHAPES = cudnn_shapes._EXACT_SHAPES
 LAYOUTS = {"contiguous": "hhhhhhhh", "transposed": "tttttttt", "mixed": "thtthhth"}  # q, k, v, dout, out, dq, dk, dv
 
 
@@ -75,7 +79,12 @@ class StandIn:
 
 @pytest.fixture(params=HOPPERS or ["cpu"])
 def device(request, monkeypatch):
-    caches = (cudnn.build, cudnn._missing_engine) if request.param == "cpu" else ()
+    """No shape on it gets an exact plan for coming first."""
+    monkeypatch.setattr(cudnn_shapes, "_EXACT_SHAPES", 0)
+    monkeypatch.setattr(cudnn_shapes, "_first_shapes", {})
+    monkeypatch.setattr(cudnn, "_result_orders", {})
+    calls.forget_scripts()
+    cudnn._missing_engine.cache_clear()
     if request.param == "cpu":
         library = SimpleNamespace(release=(9, 19, 0))
         monkeypatch.setattr(cudnn, "handles", SimpleNamespace(for_planning=lambda *_: library, of=lambda *_: library))
@@ -83,8 +92,40 @@ def device(request, monkeypatch):
         monkeypatch.setattr(cudnn_faults, "_major", lambda arch: 9)
         monkeypatch.setattr(cudnn_graphs, "build", StandIn)
     yield rt.device(request.param)
-    for cache in caches:
-        cache.cache_clear()
+    calls.forget_scripts()
+    cudnn._missing_engine.cache_clear()
+    if request.param == "cpu":
+        cudnn.build.cache_clear()
+
+
+@pytest.fixture
+def plans(device, monkeypatch):
+    """The layouts that calls plan for and run, with the first shapes exact again. cuDNN's own step does nothing."""
+    log = SimpleNamespace(built=set(), ran=[])
+
+    def build(device, layouts):
+        log.built.add(layouts)
+        plan = StandIn(None, layouts)
+        plan.run = lambda *_: log.ran.append(layouts)
+        return plan, memory.keeper(device, plan)
+
+    monkeypatch.setattr(cudnn_shapes, "_EXACT_SHAPES", EXACT_SHAPES)
+    monkeypatch.setattr(cudnn, "build", build)
+    build.cache_clear = lambda: None
+    return log
+
+
+def backward(device, length, order=(0, 1, 2, 3), has_out=False, batch=1, **options):
+    q, k, dq, dk, dv = (
+        rt.empty(np.take((batch, heads, length, 16), order), BF16, device).transpose(*order)
+        for heads in (2, 1, 2, 1, 1)
+    )
+    stats = rt.empty(q.shape[:3], np.float32, device)
+    rt.attention_backward(q, q, k, k, q, stats, **options, out=(dq, dk, dv) if has_out else None, impl="cudnn")
+
+
+def is_dense(layouts):
+    return "q_offsets" not in dict(layouts.forms)
 
 
 def laid_out(values, letter, device):
@@ -170,17 +211,56 @@ def test_lengths_share_a_plan_and_a_script(device, layout, traces):
     assert scripts[0] == scripts[-1]
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "mixed"])
+def test_many_short_sequences_are_transposed(device, layout, monkeypatch):
+    monkeypatch.setattr(cudnn_ragged, "_MANY_FOLDED", 16)
+    test_packed_sequences(device, layout, {"causal": True})
+    test_lengths_of_the_operands_and_within_them(device, layout, 2)
+    for length, is_copied in ((256, True), (257, False)):
+        q, stats = rt.empty((4, 4, length, 64), BF16, device), rt.empty((4, 4, length), np.float32, device)
+        plan = rt.plan(rt.attention_backward, q, q, q, q, q, stats, impl="cudnn")
+        assert ("copied to suit it" in plan.explain()) == is_copied
+
+
+@pytest.mark.parametrize("has_out", [False, True])
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["contiguous", "transposed"])
-def test_two_hundred_lengths_need_a_dozen_plans(device, monkeypatch, order):
-    """Planning lays out each gradient like its operand, as gpurt.torch does."""
-    built = []
-    monkeypatch.setattr(cudnn, "_missing_engine", cudnn._missing_engine.__wrapped__)
-    monkeypatch.setattr(cudnn, "build", lambda device, layouts: built.append(layouts) or (StandIn(None, layouts), None))
-    for length in (*range(21, 4096, 21), 256, 512, 1024, 2048, 4096):
-        q, k = (rt.empty(np.take((1, heads, length, 64), order), BF16, device).transpose(*order) for heads in (4, 2))
-        stats = rt.empty(q.shape[:3], np.float32, device)
-        rt.plan(rt.attention_backward, q, q, k, k, q, stats, causal=True, impl="cudnn")
-    assert 0 < len(set(built)) <= 12
+def test_two_hundred_lengths_need_a_dozen_plans(device, plans, order, has_out):
+    for length in (*range(21, 4096, 21), 32, 64, 128, 256, 512, 1024, 2048, 4096):
+        backward(device, length, order, has_out, causal=True)
+    device.synchronize()
+    assert len(set(plans.ran)) == 11
+    assert len(plans.built) <= 11 + (order[1] == 2 and not has_out)
+
+
+def test_the_first_four_shapes_of_a_layer_stay_exact(device, plans):
+    exact = {512: True, 40: True, 50: True, 60: True, 300: True, 70: False, 80: False, 301: False, 1024: True}
+    for forgets in (False, False, True):
+        if forgets:
+            calls.forget_scripts()
+        for length in reversed(exact) if plans.ran else exact:
+            backward(device, length)
+            device.synchronize()
+            assert is_dense(plans.ran[-1]) == exact[length], length
+    backward(device, 40, batch=2)
+    backward(device, 70, causal=True)
+    device.synchronize()
+    assert list(map(is_dense, plans.ran[-2:])) == [False, True]
+
+
+def test_threads_agree_on_the_exact_shapes_and_few_layers_are_kept(monkeypatch):
+    monkeypatch.setattr(cudnn_shapes, "_first_shapes", {})
+    monkeypatch.setattr(cudnn_shapes, "_KEPT_LAYERS", 3)
+    problems = [describe(*operands(queries=20 + n)[:3], window=(w, 0))[0] for w in range(5) for n in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(cudnn_shapes.is_exact, problems * 4))
+    assert answers == answers[: len(problems)] * 4
+    assert sum(answers[: len(problems)]) == 3 * 4
+    assert len(cudnn_shapes._first_shapes) == 3
+
+
+def test_ragged_plans_are_powers_of_four():
+    lengths = 1, 256, 257, 1024, 1025, 4096, 4097
+    assert list(map(cudnn_shapes.planned_length, lengths)) == [256, 256, 1024, 1024, 4096, 4096, 16384]
 
 
 @pytest.mark.parametrize(
