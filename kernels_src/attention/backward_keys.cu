@@ -3,9 +3,9 @@
 #include "attention/backward.cuh"
 
 GPURT_FLASH key_gradients(Heads<T> dk, int key_features, Heads<T> dv, int value_features, const RowStats* row_stats,
-                          Operands in, Problem problem, Scheduler scheduler) {
+                          Operands in, Problem problem, Extras extras, Scheduler scheduler) {
   scheduler.for_each_tile<larger(kHead, kValue)>(false, [&](WorkTile work) GPURT_INLINED {
-    Sequence sequence(problem, work.sequence, work.packed);
+    Sequence sequence(problem, extras, work.sequence, work.packed);
     Range keys = {work.row, work.row + kBlockRows};
     Accumulator<smaller(kHead, kOut)> dk_acc;
     Accumulator<smaller(kValue, kOut)> dv_acc;

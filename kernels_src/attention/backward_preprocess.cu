@@ -10,7 +10,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 backward_preprocess(RowStats* row_stats, Heads<const T> dout, Heads<const T> out, Heads<const float> stats,
                     int features, Problem problem, Divisor tiles) {
   u32 index = blockIdx.x, row = tiles.divide(index) * (kThreads / kLanes) + threadIdx.x / kLanes;
-  Sequence sequence(problem, index);
+  Extras unused = {};
+  Sequence sequence(problem, unused, index);
   Query query = sequence.query(row);
   float stat = query.position < sequence.queries ? *sequence.row_of(stats, query) : -infinity(), delta = 0;
   bool attends = stat != -infinity();

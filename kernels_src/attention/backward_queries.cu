@@ -3,9 +3,9 @@
 #include "attention/softmax.cuh"
 
 GPURT_FLASH query_gradient(Heads<T> dq, int features, RowStats* row_stats, Operands in, Problem problem,
-                           Scheduler scheduler) {
+                           Extras extras, Scheduler scheduler) {
   scheduler.for_each_tile<kHead>(true, [&](WorkTile work) GPURT_INLINED {
-    Sequence sequence(problem, work.sequence, work.packed);
+    Sequence sequence(problem, extras, work.sequence, work.packed);
     Range rows = {work.row, smaller(work.row + kBlockRows, sequence.stored_rows())};
     RowStats saved[kRows];
 #pragma unroll
@@ -54,7 +54,7 @@ GPURT_FLASH query_gradient(Heads<T> dq, int features, RowStats* row_stats, Opera
       int row = work.row + Scores::row(own);
       float sum = kAddsMask ? softmax.row_sum(own) : 1, row_max = softmax.row_max[own], scale = problem.scale;
       Query query = sequence.query(row);
-      if constexpr (kAddsMask && kHasSinks) scale *= add_sink(sink_of(problem, query.head), row_max, sum);
+      if constexpr (kAddsMask && kHasSinks) scale *= add_sink(sink_of(extras, query.head), row_max, sum);
       float inverse_sum = sum == 0 ? 1 : 1 / sum;
       if (query.position >= sequence.stored_queries()) continue;
       if (kAddsMask && work.feature == 0 && Mma::column(0) == 0) {

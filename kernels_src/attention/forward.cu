@@ -15,9 +15,9 @@ GPURT_INLINE Range split_range(Range keys, u32 split, u32 splits) {
 // With several splits, `out` and `stats` have a batch entry for each split of each batch element. A stat is then the
 // row's maximum and its sum, since adding a huge mask to the sum's logarithm would lose it. `stats` may be null.
 GPURT_FLASH attention(Heads<Out> out, Heads<float> stats, int features, Operands in, Problem problem,
-                      Scheduler scheduler) {
+                      Extras extras, Scheduler scheduler) {
   scheduler.for_each_tile<kValue>(true, [&](WorkTile work) GPURT_INLINED {
-    Sequence sequence(problem, work.sequence, work.packed);
+    Sequence sequence(problem, extras, work.sequence, work.packed);
     Range rows = {work.row, work.row + kBlockRows};
     Query queries[kRows];
     u32 row_seed[kRows];
@@ -64,7 +64,7 @@ GPURT_FLASH attention(Heads<Out> out, Heads<float> stats, int features, Operands
       float row_max = softmax.row_max[own] / kToScore, gain = problem.dropout.gain;
       // The sink counts once, as a key of the first split.
       if (kHasSinks && work.split == 0 && position < sequence.queries) {
-        gain *= add_sink(sink_of(problem, head), row_max, sum);
+        gain *= add_sink(sink_of(extras, head), row_max, sum);
       }
       position += sequence.first_query;
       acc.store_row(own, out.row(batch, head, position) + work.feature * out.strides[3], out.strides[3],

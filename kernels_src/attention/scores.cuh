@@ -24,8 +24,8 @@ GPURT_INLINE float score_of(float product, const Operands& in, const Sequence& s
   const Problem& problem = sequence.problem;
   float score = product * (problem.scale * kToScore);
   if constexpr (kCaps) {
-    float ratio = accurate_tanh(product * (problem.scale * problem.inverse_softcap));
-    score = ratio * (problem.softcap * kToScore), cap_slope = 1 - ratio * ratio;
+    float ratio = accurate_tanh(product * (problem.scale * sequence.extras.inverse_softcap));
+    score = ratio * (sequence.extras.softcap * kToScore), cap_slope = 1 - ratio * ratio;
   }
   if (checks && !sequence.sees(query.position, key)) return -infinity();
   if constexpr (kHasMask) {
@@ -46,8 +46,8 @@ GPURT_INLINE void with_checks(bool checks, Use use) {
   }
 }
 
-GPURT_INLINE float sink_of(const Problem& problem, int head) {
-  return convert<float>(static_cast<const GPURT_SINK*>(problem.sinks)[head * problem.sink_stride]);
+GPURT_INLINE float sink_of(const Extras& extras, int head) {
+  return convert<float>(static_cast<const GPURT_SINK*>(extras.sinks)[head * extras.sink_stride]);
 }
 
 // Adds a sink to a row's softmax, whose maximum is not scaled for exp2. Returns the factor that rescales its weights.

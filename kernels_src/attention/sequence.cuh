@@ -48,30 +48,38 @@ struct Problem {
   Divisor group, kv_heads;
   int left, right, from_end;  // the window on each side of the diagonal; whether that is aligned bottom-right
   float scale;
+
+  GPURT_INLINE int rows() const { return queries.longest * group.value; }
+};
+
+// What only some kernels read. It is a parameter of its own, since NVRTC keeps the loads from one of more than 128
+// bytes inside the main loop.
+struct Extras {
   float softcap, inverse_softcap;
   const void* sinks;
   i64 sink_stride;
   Lengths query_totals, key_totals;  // the running totals of packed sequences
   PageTable page_table;
-
-  GPURT_INLINE int rows() const { return queries.longest * group.value; }
 };
+static_assert(sizeof(Problem) <= 128 && sizeof(Extras) <= 128);
 
 // The attention problem of one key/value head, and one batch element or packed sequence. Positions count from the
 // sequence's start.
 struct Sequence {
   const Problem& problem;
+  const Extras& extras;
   u32 index;
   int batch, kv_head, queries, keys;
   int low, high;  // the bounds of key - query
   int first_query = 0, first_key = 0;  // where a packed sequence starts in the operands
 
-  GPURT_INLINE Sequence(const Problem& problem, u32 index, u32 packed = 0) : problem(problem), index(index) {
+  GPURT_INLINE Sequence(const Problem& problem, const Extras& extras, u32 index, u32 packed = 0)
+      : problem(problem), extras(extras), index(index) {
     kv_head = problem.kv_heads.divide(index), batch = index;
     if constexpr (kPacked) {
-      first_query = problem.query_totals.of(packed), first_key = problem.key_totals.of(packed);
-      queries = larger(problem.query_totals.of(packed + 1) - first_query, 0);
-      keys = larger(problem.key_totals.of(packed + 1) - first_key, 0);
+      first_query = extras.query_totals.of(packed), first_key = extras.key_totals.of(packed);
+      queries = larger(extras.query_totals.of(packed + 1) - first_query, 0);
+      keys = larger(extras.key_totals.of(packed + 1) - first_key, 0);
       batch = 0;  // It is known to be, which spares the arithmetic.
     } else {
       queries = problem.queries.of(batch), keys = problem.keys.of(batch);
@@ -107,7 +115,7 @@ struct Sequence {
 
   // The sequence must have a key. No entry of the table past its length is read.
   GPURT_INLINE Slot slot_of(int key) const {
-    const PageTable& table = problem.page_table;
+    const PageTable& table = extras.page_table;
     u32 entry = smaller(key, keys - 1), offset = table.page_size.divide(entry);
     i64 at = batch * table.strides[0] + entry * table.strides[1];
     u32 page = read_integer(table.data, table.type, at, table.pages, table.pages);

@@ -16,7 +16,7 @@ from gpurt.operands import MAX_EXTENT, Spec, specs, staging
 from gpurt.ops.attention import cudnn, tiles
 from gpurt.ops.attention.packing import PREPARE, PackedTiles
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
-from gpurt.ops.attention.structs import Heads, Lengths, Problem
+from gpurt.ops.attention.structs import Extras, Heads, Lengths, Problem
 from gpurt.ops.attention.tiles import Kernel, Tiles
 from gpurt.runtime import Queue, View, launch, views
 
@@ -35,6 +35,14 @@ class _Operands(NamedTuple):
     value: int
 
 
+class _Common(NamedTuple):
+    """The arguments that all three flash kernels take."""
+
+    inputs: _Operands
+    problem: Problem
+    extras: Extras
+
+
 class _Scheduler(NamedTuple):
     splits: Divisor
     tiles: Divisor
@@ -49,6 +57,7 @@ class _ForwardArguments(NamedTuple):
     features: int
     operands: _Operands
     problem: Problem
+    extras: Extras
     scheduler: _Scheduler
 
 
@@ -58,6 +67,7 @@ class _QueryArguments(NamedTuple):
     row_stats: View
     operands: _Operands
     problem: Problem
+    extras: Extras
     scheduler: _Scheduler
 
 
@@ -69,6 +79,7 @@ class _KeyArguments(NamedTuple):
     row_stats: View
     operands: _Operands
     problem: Problem
+    extras: Extras
     scheduler: _Scheduler
 
 
@@ -197,49 +208,48 @@ class _Runner:
         return f"flash attention on {unit}, in tiles of {self.name}" + f"; {splits} splits of the keys" * (splits > 1)
 
     def __call__(self, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue) -> None:
-        problem = Problem.of(self._problem, operands, stream)
+        problem, extras = Problem.of(self._problem, operands, stream), Extras.of(self._problem, operands, stream)
         q, k, v, dout = _in_chunks(operands, stream)
         mask = operands.mask and operands.mask.broadcast(self._problem.scores_shape)
         inputs = _Operands._make((*map(Heads.of, (q, k, v, dout, mask)), q.shape[3], v.shape[3]))
+        common = _Common(inputs, problem, extras)
         if self._problem.is_backward:
-            self._backward(operands, inputs, problem, as_tuple(out), stream)
+            self._backward(operands, common, as_tuple(out), stream)
         else:
-            self._forward(inputs, problem, as_tuple(out), stream)
+            self._forward(common, as_tuple(out), stream)
 
-    def _forward(self, inputs: _Operands, problem: Problem, results: Sequence[View], stream: Queue) -> None:
+    def _forward(self, common: _Common, results: Sequence[View], stream: Queue) -> None:
         (flash,), (out, stats, *_) = self._flashes, map(Heads.of, (*results, None))
         batch, heads, queries, features = self._problem.out_shape
-        scheduler = flash.schedule(stream, problem.query_totals, results[:1], stats.data)
+        scheduler = flash.schedule(stream, common.extras.query_totals, results[:1], stats.data)
         if flash.splits == 1:
-            flash(stream, scheduler, out, stats, features, inputs, problem)
+            flash(stream, scheduler, out, stats, features, *common)
             return
         shapes = ((batch * flash.splits, heads, queries, width) for width in (features, 2))
         partials, partial_stats = (Heads.of(views.new(stream, shape, dtypes.FLOAT32)) for shape in shapes)
-        flash(stream, scheduler, partials, partial_stats, features, inputs, problem)
+        flash(stream, scheduler, partials, partial_stats, features, *common)
         extents, size = map(Divisor.of, (features, queries, heads)), results[0].size
         arguments = _CombineArguments._make((out, stats, partials, partial_stats, *extents, size, flash.splits))
         variant = _COMBINE.also(type=self._problem.dtype)
         launch(stream, variant, ceil_div(size, _COMBINE_THREADS), _COMBINE_THREADS, arguments)
 
-    def _backward(
-        self, operands: AttentionOperands, inputs: _Operands, problem: Problem, results: Sequence[View], stream: Queue
-    ) -> None:
+    def _backward(self, operands: AttentionOperands, common: _Common, results: Sequence[View], stream: Queue) -> None:
         (queries, keys), (dq, dk, dv) = self._flashes, results
         row_stats = views.new(stream, (*dq.shape[:3], tiles.ROW_STATS_BYTES), dtypes.UINT8)
         if row_tiles := ceil_div(self._problem.group_rows, _PREPROCESS_ROWS):
-            saved = inputs.dout, Heads.of(operands.output), Heads.of(operands.stats)
-            arguments = _PreprocessArguments(row_stats, *saved, dv.shape[3], problem, Divisor.of(row_tiles))
+            saved = common.inputs.dout, Heads.of(operands.output), Heads.of(operands.stats)
+            arguments = _PreprocessArguments(row_stats, *saved, dv.shape[3], common.problem, Divisor.of(row_tiles))
             blocks = row_tiles * math.prod(dk.shape[:2])
             launch(stream, _PREPROCESS.also(type=dq.dtype), blocks, _PREPROCESS_THREADS, arguments)
-        scheduler = queries.schedule(stream, problem.query_totals, (dq,))
-        queries(stream, scheduler, Heads.of(dq), dq.shape[3], row_stats, inputs, problem)
-        scheduler = keys.schedule(stream, problem.key_totals, (dk, dv))
-        keys(stream, scheduler, Heads.of(dk), dk.shape[3], Heads.of(dv), dv.shape[3], row_stats, inputs, problem)
+        scheduler = queries.schedule(stream, common.extras.query_totals, (dq,))
+        queries(stream, scheduler, Heads.of(dq), dq.shape[3], row_stats, *common)
+        scheduler = keys.schedule(stream, common.extras.key_totals, (dk, dv))
+        keys(stream, scheduler, Heads.of(dk), dk.shape[3], Heads.of(dv), dv.shape[3], row_stats, *common)
 
 
 def _runners(problem: AttentionProblem) -> Iterator[_Runner]:
     info, settings, sizes = problem.device.info, problem.settings, (problem.q.shape[3], problem.v.shape[3])
-    is_busy = bool(problem.mask or settings.dropout or settings.softcap is not None)
+    is_busy = bool(problem.mask or problem.page_table or settings.dropout or settings.softcap is not None)
     names = (tiles.QUERIES, tiles.KEYS) if problem.is_backward else (tiles.FORWARD,)
     kernels = [Kernel.of(info, name, problem.dtype, *sizes, is_busy, bool(problem.page_table)) for name in names]
     sequences = 1 if problem.sequences is None else problem.sequences

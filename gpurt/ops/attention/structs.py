@@ -75,6 +75,21 @@ class Problem(NamedTuple):
     right: int
     from_end: bool
     scale: float
+
+    @classmethod
+    def of(cls, problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> Self:
+        """It uploads lengths that are on the host."""
+        settings, rate, seed = problem.settings, problem.settings.dropout, operands.seed
+        queries = Lengths.of(operands.q_lengths, problem.q.shape[2], stream)
+        keys = Lengths.of(operands.kv_lengths, problem.keys, stream)
+        heads = Divisor.of(problem.group), Divisor.of(problem.k.shape[1])
+        left, right = (2**31 - 1 if side is None else side for side in settings.band)
+        seeds = (None, seed) if seed is not None and not isinstance(seed, View) else (seed, 0)
+        dropout = Dropout(*seeds, symbols.apply(reference.drop_threshold, rate), 1 / (1 - rate))
+        return cls(queries, keys, dropout, *heads, left, right, settings.from_end, settings.scale)
+
+
+class Extras(NamedTuple):
     softcap: float
     inverse_softcap: float
     sinks: View | None
@@ -85,15 +100,10 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> Self:
-        """It uploads the lengths, totals and pages that are on the host."""
-        settings, rate, seed = problem.settings, problem.settings.dropout, operands.seed
-        sinks, softcap, (_, _, queries, keys) = operands.sinks, settings.softcap, problem.scores_shape
-        lengths = Lengths.of(operands.q_lengths, queries, stream), Lengths.of(operands.kv_lengths, keys, stream)
-        totals = Lengths.of(operands.q_totals, queries, stream), Lengths.of(operands.kv_totals, keys, stream)
-        heads = Divisor.of(problem.group), Divisor.of(problem.k.shape[1])
-        left, right = (2**31 - 1 if side is None else side for side in settings.band)
-        seeds = (None, seed) if seed is not None and not isinstance(seed, View) else (seed, 0)
-        dropout = Dropout(*seeds, symbols.apply(reference.drop_threshold, rate), 1 / (1 - rate))
-        cap = (0.0, 0.0) if softcap is None else (softcap, 1 / softcap)
-        scoring = left, right, settings.from_end, settings.scale, *cap, sinks, sinks.steps[0] if sinks else 0
-        return cls(*lengths, dropout, *heads, *scoring, *totals, PageTable.of(problem, operands, stream))
+        """It uploads totals and pages that are on the host."""
+        sinks, softcap = operands.sinks, problem.settings.softcap
+        inverse = 0.0 if softcap is None else 1 / softcap
+        queries = Lengths.of(operands.q_totals, problem.q.shape[2], stream)
+        keys = Lengths.of(operands.kv_totals, problem.keys, stream)
+        table = PageTable.of(problem, operands, stream)
+        return cls(softcap or 0.0, inverse, sinks, sinks.steps[0] if sinks else 0, queries, keys, table)

@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
     dtype: DType
     head: int  # in whole atoms
     value: int
-    is_busy: bool = False  # with a mask, dropout or a softcap, which take registers
+    is_busy: bool = False  # with a mask, pages, dropout or a softcap, which take registers
     is_paged: bool = False
 
     @classmethod
