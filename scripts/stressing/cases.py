@@ -13,7 +13,7 @@ import gpurt as rt
 from stressing import references
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
-_WIDTH, _GROUPS, _HEAD, _CHANNELS, _K = 64, 4, 32, 16, 8
+_WIDTH, _GROUPS, _HEAD, _CHANNELS, _K, _PAGE = 64, 4, 32, 16, 8, 16
 
 
 class Family(NamedTuple):
@@ -103,9 +103,23 @@ def _heads(rng, queries, keys):
     return _fractions(rng, *[(1, 2, length, _HEAD) for length in (*queries, keys, keys)])
 
 
-def _attend_both_ways(dout, q, k, v):
-    forward = rt.attention(q, k, v, return_stats=True, impl="portable")
-    return rt.attention_backward(dout, q, k, v, *forward, impl="portable")
+def _totals(rng, total):
+    return np.cumsum([0, *_sizes(rng, total)], dtype=np.int32)
+
+
+def _packed(rng, size):
+    return [*_heads(rng, [100 + size], 100 + size), *_fractions(rng, (2,)), _totals(rng, 100 + size)]
+
+
+def _paged(rng, size):
+    pages = 2 + size // _PAGE
+    arrays = _fractions(rng, (1, 2, 1, _HEAD), *[(pages, 2, _PAGE, _HEAD)] * 2)
+    return [*arrays, rng.permutation(pages).astype(np.int32)[None], np.array([_PAGE + size], np.int32)]
+
+
+def _attend_both_ways(dout, q, k, v, totals=None):
+    options = {"cu_seqlens": None if totals is None else (totals, totals), "impl": "portable"}
+    return rt.attention_backward(dout, q, k, v, *rt.attention(q, k, v, return_stats=True, **options), **options)
 
 
 FAMILIES = {
@@ -136,6 +150,27 @@ FAMILIES = {
     ),
     "attention_backward": Family(
         lambda rng, size: _heads(rng, [40, 40], 40 + size), _attend_both_ways, references.attention_backward, 2, 0.03
+    ),
+    "packed_attention": Family(
+        _packed,
+        lambda q, k, v, sinks, totals: rt.attention(q, k, v, softcap=2.0, sinks=sinks, cu_seqlens=(totals, totals)),
+        references.packed_attention,
+        2,
+        0.02,
+    ),
+    "packed_attention_backward": Family(
+        lambda rng, size: [*_heads(rng, [100 + size] * 2, 100 + size), _totals(rng, 100 + size)],
+        _attend_both_ways,
+        references.packed_attention_backward,
+        1,
+        0.03,
+    ),
+    "paged_decode": Family(
+        _paged,
+        lambda q, k, v, table, lengths: rt.attention(q, k, v, page_table=table, lengths=(None, lengths)),
+        references.paged_attention,
+        2,
+        0.02,
     ),
     "top_k": Family(
         lambda rng, size: _integers(rng, (size, 128), most=100),

@@ -67,6 +67,27 @@ def attention_backward(dout, q, k, v):
     return [d_scores @ k, d_scores.mT @ q, weights.mT @ dout]
 
 
+def packed_attention(q, k, v, sinks, totals):
+    """It has a softcap of 2."""
+    out = np.zeros_like(q)
+    for rows in _groups(np.diff(totals)):
+        powers = np.exp(2 * np.tanh(q[:, :, rows] @ k[:, :, rows].mT / q.shape[3] ** 0.5 / 2))
+        out[:, :, rows] = powers @ v[:, :, rows] / (powers.sum(3, keepdims=True) + np.exp(sinks)[:, None, None])
+    return [out]
+
+
+def packed_attention_backward(dout, q, k, v, totals):
+    gradients = np.zeros((3, *q.shape))
+    for rows in _groups(np.diff(totals)):
+        gradients[:, :, :, rows] = attention_backward(*(each[:, :, rows] for each in (dout, q, k, v)))
+    return list(gradients)
+
+
+def paged_attention(q, k, v, table, lengths):
+    k, v = (np.concatenate(each[table[0].astype(int)], 1)[None, :, : int(lengths[0])] for each in (k, v))
+    return attention(q, k, v)
+
+
 def top_k(x, k):
     indices = np.argsort(-x, axis=1, kind="stable")[:, :k]
     return [np.take_along_axis(x, indices, 1), indices]

@@ -20,14 +20,14 @@ def stress(monkeypatch):
 
 def test_threads_get_right_results(stress, device):
     calls = 160 if device.internal.is_small else 4000
-    assert stress(device, "--seed", "1", "--calls", str(calls), "--shapes", "12") == 0
+    assert stress(device, "--seed", "1", "--calls", str(calls), "--shapes", "15") == 0
 
 
 def test_memory_is_flat(stress, device, monkeypatch):
     if not device.internal.is_small:  # it counts the other workers' memory too
         monkeypatch.setitem(importlib.import_module("stressing.memory")._SLACK, "driver used", math.inf)
-    calls = 72 if device.internal.is_small else 2400
-    assert stress(device, "--memory", "--calls", str(calls), "--shapes", "12") == 0
+    calls = 90 if device.internal.is_small else 2400
+    assert stress(device, "--memory", "--calls", str(calls), "--shapes", "15") == 0
 
 
 @pytest.mark.full
