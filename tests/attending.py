@@ -77,6 +77,11 @@ def reference(q, k, v, dout, scale=None, mask=None, gains=1, softcap=None, sinks
     return (out, stats, *gradients), (sizes[0], 0, *sizes[1:])
 
 
+def for_backward(impl):
+    """hopper has only a forward pass."""
+    return "portable" if impl == "hopper" else impl
+
+
 def run(attender, values, backward=True, **options):
     """The five results, each of which starts as NaN."""
     device, impl = attender
@@ -89,11 +94,12 @@ def run(attender, values, backward=True, **options):
     try:
         assert rt.attention(q, k, v, **options, return_stats=True, out=forward, impl=impl) == forward
         if backward:
-            assert rt.attention_backward(dout, q, k, v, *forward, **options, out=gradients, impl=impl) == gradients
+            given = {**options, "out": gradients, "impl": for_backward(impl)}
+            assert rt.attention_backward(dout, q, k, v, *forward, **given) == gradients
     except rt.UnsupportedError as refusal:
-        if impl != "cudnn":
+        if impl not in ("cudnn", "hopper"):
             raise
-        if "backward pass" not in str(refusal) or "dropout" in options:
+        if impl == "hopper" or "backward pass" not in str(refusal) or "dropout" in options:
             pytest.skip(str(refusal))
         rt.attention_backward(dout, q, k, v, *forward, **options, out=gradients)  # portable's, from cuDNN's stats
     return *forward, *gradients[: 3 * backward]

@@ -2,7 +2,7 @@
 
 import numpy as np
 from products import exact, gelu
-from support import BF16
+from support import BF16, poison
 
 import gpurt as rt
 
@@ -89,12 +89,6 @@ def assert_near(got, expected, tolerance):
     error, typical = exact(got) - expected, np.sqrt(np.sum(expected**2) / max(np.count_nonzero(expected), 1))
     assert np.linalg.norm(error) <= tolerance * np.linalg.norm(expected)
     assert (np.abs(error) <= 8 * tolerance * (np.abs(expected) + typical)).all()
-
-
-def poison(nbytes, stream):
-    buffer = stream.device.allocate(nbytes)
-    buffer.view(nbytes, "uint8").copy_from(255, stream=stream)
-    return buffer
 
 
 def check(runner, arguments, tolerance=None):

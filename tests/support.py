@@ -94,3 +94,9 @@ def finish(process, status=0):
 def run_python(code, **environment):
     """The output of ``code`` in a new process, which must succeed."""
     return finish(start_python("-c", textwrap.dedent(code), **environment))[0].strip()
+
+
+def poison(nbytes, stream):
+    buffer = stream.device.allocate(nbytes)
+    buffer.view(nbytes, "uint8").copy_from(255, stream=stream)
+    return buffer

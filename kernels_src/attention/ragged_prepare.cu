@@ -21,7 +21,7 @@ struct Tables {
 };
 
 struct StatsCopy {
-  Heads<float> to;
+  Heads<float> to, delta;
   Heads<const float> source;
   Divisor heads, tiles;
   int blocks;
@@ -59,8 +59,9 @@ ragged_prepare(Tables tables, RaggedSequences sequences, StatsCopy copy) {
 
   u32 batch = blockIdx.x;
   int position = copy.tiles.divide(batch) * kThreads + threadIdx.x, head = copy.heads.divide(batch);
-  if (position >= sequences.own.longest) return;
-  // cuDNN subtracts the stat, so a row that attends to nothing needs plus infinity to get weights of zero.
-  float stat = *copy.source.row(batch, head, position);
+  // cuDNN may read a whole tile of both, past a sequence's end. The planned length is a multiple of kThreads.
+  *copy.delta.row(batch, head, position) = 0;
+  // It subtracts the stat, so a row that attends to nothing needs plus infinity to get weights of zero.
+  float stat = position < sequences.own.longest ? *copy.source.row(batch, head, position) : infinity();
   *copy.to.row(batch, head, position) = stat == -infinity() ? infinity() : stat;
 }

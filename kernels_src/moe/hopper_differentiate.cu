@@ -1,5 +1,6 @@
 // The first product of a layer's backward pass on Hopper. It gathers the result's gradient and multiplies it by w_down
 // transposed. Its epilogue goes on through the activation, and sums each warpgroup's part of the router's gradient.
+#include "gpurt/vendor/addresses.cuh"
 #include "moe/differentiate.cuh"
 #include "moe/gather.cuh"
 

@@ -7,12 +7,13 @@ from gpurt.dispatch import Op
 from gpurt.operands import Operand
 from gpurt.ops.attention.cudnn import CUDNN
 from gpurt.ops.attention.examples import BACKWARD_EXAMPLES, FORWARD_EXAMPLES
+from gpurt.ops.attention.hopper import HOPPER
 from gpurt.ops.attention.portable import PORTABLE
 from gpurt.ops.attention.problem import BACKWARD, FORWARD, describe, describe_backward
 from gpurt.ops.attention.reference import NUMPY
 from gpurt.runtime import Array, StreamLike
 
-_IMPLEMENTATIONS = [NUMPY, CUDNN, PORTABLE]
+_IMPLEMENTATIONS = [NUMPY, HOPPER, CUDNN, PORTABLE]
 _VARYING, _FIXED = "q k v mask lengths seed scale dropout softcap sinks cu_seqlens page_table out", "causal window impl"
 
 ATTENTION = Op(FORWARD, describe, _IMPLEMENTATIONS, FORWARD_EXAMPLES, varying=_VARYING, fixed=f"{_FIXED} return_stats")

@@ -61,6 +61,7 @@ class _Tables(NamedTuple):
 
 class _StatsCopy(NamedTuple):
     to: Heads
+    delta: Heads
     source: Heads
     heads: Divisor
     tiles: Divisor
@@ -179,9 +180,12 @@ class _Call:
         sides = Lengths.of(counts[0], queries, stream), Lengths.of(counts[1], keys, stream)
         self._sequences = _Sequences(*sides, problem.sequences or batch, problem.is_packed)
 
-        # A head's stats are as long as the plan's, so that their stride does not change with the length either.
+        # A head's stats are as long as the plan's, so that their stride does not change with the length either. Unless
+        # they are packed they then need no offsets, without which cuDNN's backward pass finds delta twice as fast.
+        self._has_dense_stats = problem.is_backward and not problem.is_packed
+        rows = planned_sequences(problem) if self._has_dense_stats else batch, heads, self._queries, 1
         for name in ("stats", "delta") if problem.is_backward else ("stats",):
-            arrays[name] = views.new(stream, (batch, heads, self._queries, 1), dtypes.FLOAT32)
+            arrays[name] = views.new(stream, rows, dtypes.FLOAT32)
         if problem.is_backward:
             arrays["dq_sums"] = _scratch_like(arrays["dq"], dtypes.FLOAT32, stream)
         # With grouped heads, cuDNN makes dk and dv for each head of queries. It cannot add them up across its batch.
@@ -198,7 +202,7 @@ class _Call:
             return arrays[name]
 
         def offsets(name: str) -> _Offsets:
-            if name not in arrays:
+            if name not in arrays or (name == "stats" and self._has_dense_stats):
                 return _Offsets(None, (0, 0, 0))
             return _Offsets(table(OFFSETS[name], self._entries + 1, dtypes.INT64), arrays[name].steps[:3])
 
@@ -207,7 +211,8 @@ class _Call:
         tables = _Tables._make((*lengths, *map(offsets, _Tables._fields[2:10]), self._entries, *divisors))
         tiles = ceil_div(queries, _THREADS)
         copying = batch * heads * tiles if stats else 0
-        copy = _StatsCopy(Heads.of(arrays["stats"]), Heads.of(stats), Divisor.of(heads), Divisor.of(tiles), copying)
+        rows = map(Heads.of, (arrays["stats"], arrays.get("delta"), stats))
+        copy = _StatsCopy._make((*rows, Divisor.of(heads), Divisor.of(tiles), copying))
         blocks = symbols.maximum(copying, ceil_div(self._entries + 1, _THREADS))
         launch(stream, _PREPARE, blocks, _THREADS, _PrepareArguments(tables, self._sequences, copy))
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from attending import assert_matches, check, operands, reference, run
+from attending import assert_matches, check, for_backward, operands, reference, run
 from products import exact
 from support import BF16, normal, poisoned
 
@@ -100,7 +100,7 @@ def test_random_combinations(attender, part):
         }
         options = {name: value for name, value in choices.items() if rng.random() < 0.45}
         # Where cuDNN declines, the default goes on to portable.
-        chooser = attender[0], None if attender[1] == "cudnn" else attender[1]
+        chooser = attender[0], None if attender[1] in ("cudnn", "hopper") else attender[1]
         check(chooser, operands(2, kv_heads * group, kv_heads, queries, keys, seed=seed), **options)
 
 
@@ -180,6 +180,8 @@ def test_a_broadcast_dout(attender, queries):
 @pytest.mark.parametrize("view", ["heads inside", "scattered"])
 def test_any_strides(attender, view):
     device, impl = attender
+    if impl == "hopper" and view == "scattered":
+        pytest.skip("TMA needs contiguous rows")
     values = operands()
 
     def place(like):
@@ -194,7 +196,7 @@ def test_any_strides(attender, view):
     forward = place(values[3]), place(np.zeros(q.shape[:3], np.float32))
     gradients = tuple(map(place, values[:3]))
     rt.attention(q, k, v, causal=True, return_stats=True, out=forward, impl=impl)
-    rt.attention_backward(dout, q, k, v, *forward, causal=True, out=gradients, impl=impl)
+    rt.attention_backward(dout, q, k, v, *forward, causal=True, out=gradients, impl=for_backward(impl))
     assert_matches((*forward, *gradients), *reference(*values, causal=True))
 
 
@@ -212,7 +214,7 @@ def test_a_graph_replays_with_new_lengths(attender):
     q, k, v, dout = (rt.asarray(each, device=device) for each in values)
     with device.stream().capture() as graph:
         forward = rt.attention(q, k, v, lengths=(None, lengths), return_stats=True, impl=impl)
-        gradients = rt.attention_backward(dout, q, k, v, *forward, lengths=(None, lengths), impl=impl)
+        gradients = rt.attention_backward(dout, q, k, v, *forward, lengths=(None, lengths), impl=for_backward(impl))
     lengths.copy_from(np.array([9, 50], np.int32))
     graph.launch()
     assert_matches((*forward, *gradients), *reference(*values, lengths=(None, [9, 50])))
@@ -238,7 +240,7 @@ def test_the_reference_matches_pytorch(torch):
 @pytest.mark.parametrize("dtype", [BF16, np.float16], ids=["bf16", "f16"])
 @pytest.mark.parametrize("hidden", [-1e9, np.finfo(np.float32).min])
 def test_a_row_hidden_by_a_huge_finite_mask_has_uniform_weights(attender, hidden, dtype):
-    chooser = attender[0], None if attender[1] == "cudnn" else attender[1]
+    chooser = attender[0], None if attender[1] in ("cudnn", "hopper") else attender[1]
     q, k, v, dout = operands(batch=1, heads=1, kv_heads=1, queries=1, keys=4, dtype=dtype)
     _, stats, _, _, dv = run(chooser, [0 * q, k, v, 1 + 0 * dout], mask=np.full(4, hidden, np.float32))
     assert (stats.numpy() == np.float32(hidden)).all()

@@ -43,7 +43,8 @@ class StandIn:
         def rows(name, group=1):
             form, count = self.forms[name], keys if name[:2] in ("k", "v", "dk", "dv") else queries
             assert count <= form.shape[2]
-            start = int(self.table(OFFSETS[name])[entry]) * group
+            is_ragged = OFFSETS[name] in self.forms
+            start = int(self.table(OFFSETS[name])[entry]) * group if is_ragged else entry * form.strides[0]
             return self.array(name, start, (form.shape[1], count, form.shape[3]), form.strides[1:])
 
         layouts, group = self.layouts, self.forms["q"].shape[1] // self.forms["k"].shape[1]

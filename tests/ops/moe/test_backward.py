@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, poison, reference, values
+from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, reference, values
 from products import exact
 from ragged import unless_hopper
-from support import BF16, FP8, normal, poisoned
+from support import BF16, FP8, normal, poison, poisoned
 
 import gpurt as rt
 from gpurt.ops.moe.backward import PATH, moe_backward

@@ -27,6 +27,27 @@ GPURT_INLINE void sync_consumers() {
   asm volatile("bar.sync %0, %1;" :: "n"(kConsumers + 1), "n"(kConsumers * kWarpgroupThreads) : "memory");
 }
 
+// Makes the two consumer warpgroups take turns, the first one first. Both must take the same number.
+template <bool kEnabled>
+class Turns {
+ public:
+  GPURT_INLINE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == 1) pass();
+  }
+
+  GPURT_INLINE void wait() const {
+    if (kEnabled) asm volatile("bar.sync %0, %1;" :: "r"(kFirstBarrier + warpgroup_), "n"(kThreads) : "memory");
+  }
+  GPURT_INLINE void pass() const {
+    if (kEnabled) asm volatile("bar.arrive %0, %1;" :: "r"(kFirstBarrier + 1 - warpgroup_), "n"(kThreads) : "memory");
+  }
+
+ private:
+  static constexpr int kFirstBarrier = kConsumers + 2, kThreads = kConsumers * kWarpgroupThreads;
+
+  int warpgroup_;
+};
+
 GPURT_INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

@@ -168,27 +168,40 @@ GPURT_INLINE void wgmma(float* acc, OperandView<kMajorA, kLayoutA...> a, Operand
   issue_wgmma<T, T, kWidth, kMajorA, kMajorB>(acc, a.descriptor(), b.descriptor(), true);
 }
 
-// This form binds the whole accumulator, so that the other operands have fixed numbers. Few kernels use it.
-#define GPURT_WGMMA_FROM_REGISTERS(n)                                                                    \
-  if constexpr (kWidth == n)                                                                             \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %133, 0;\n"                                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.%134.%134"                              \
-                 " " GPURT_NAME_ACCS(n) ", {%128, %129, %130, %131}, %132, add, 1, 1, 0; }"                \
-                 : GPURT_BIND_ACCS(256)                                                                  \
-                 : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "l"(b.at(slice)), \
-                   "r"(int(add)), "C"(kTypeName<T>));
+#define GPURT_WGMMA_FROM_REGISTERS(n, a0, a1, a2, a3, b_at, add_at, type_at, transpose_at)                       \
+  if constexpr (kWidth == n)                                                                                     \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_at ", 0;\n"                                         \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.%" #type_at ".%" #type_at " " GPURT_NAME_ACCS(n) \
+                 ", {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at ", add, 1, 1, %" #transpose_at "; }"      \
+                 : GPURT_BIND_ACCS(n)                                                                            \
+                 : "r"(a.items[0]), "r"(a.items[1]), "r"(a.items[2]), "r"(a.items[3]), "l"(b), "r"(int(add)),    \
+                   "C"(kTypeName<T>), "n"(int(kMajorB)));
 
 // A wgmma whose A is in registers, as pairs that are laid out like an Accumulator of width 16.
+template <class T, int kWidth, Major kMajorB>
+GPURT_INLINE void issue_wgmma(float* d, Chunk<u32> a, u64 b, bool add) {
+  static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
+  GPURT_WGMMA_FROM_REGISTERS(16, 8, 9, 10, 11, 12, 13, 14, 15)
+  GPURT_WGMMA_FROM_REGISTERS(32, 16, 17, 18, 19, 20, 21, 22, 23)
+  GPURT_WGMMA_FROM_REGISTERS(48, 24, 25, 26, 27, 28, 29, 30, 31)
+  GPURT_WGMMA_FROM_REGISTERS(64, 32, 33, 34, 35, 36, 37, 38, 39)
+  GPURT_WGMMA_FROM_REGISTERS(80, 40, 41, 42, 43, 44, 45, 46, 47)
+  GPURT_WGMMA_FROM_REGISTERS(96, 48, 49, 50, 51, 52, 53, 54, 55)
+  GPURT_WGMMA_FROM_REGISTERS(112, 56, 57, 58, 59, 60, 61, 62, 63)
+  GPURT_WGMMA_FROM_REGISTERS(128, 64, 65, 66, 67, 68, 69, 70, 71)
+  GPURT_WGMMA_FROM_REGISTERS(144, 72, 73, 74, 75, 76, 77, 78, 79)
+  GPURT_WGMMA_FROM_REGISTERS(160, 80, 81, 82, 83, 84, 85, 86, 87)
+  GPURT_WGMMA_FROM_REGISTERS(176, 88, 89, 90, 91, 92, 93, 94, 95)
+  GPURT_WGMMA_FROM_REGISTERS(192, 96, 97, 98, 99, 100, 101, 102, 103)
+  GPURT_WGMMA_FROM_REGISTERS(208, 104, 105, 106, 107, 108, 109, 110, 111)
+  GPURT_WGMMA_FROM_REGISTERS(224, 112, 113, 114, 115, 116, 117, 118, 119)
+  GPURT_WGMMA_FROM_REGISTERS(240, 120, 121, 122, 123, 124, 125, 126, 127)
+  GPURT_WGMMA_FROM_REGISTERS(256, 128, 129, 130, 131, 132, 133, 134, 135)
+}
+
 template <class T, int kWidth>
 GPURT_INLINE void wgmma(Accumulator& acc, Chunk<u32> a, Descriptor<Major::k> b, int slice, bool add) {
-  static_assert(sizeof(T) == 2 && kWidth % kWidthStep == 0 && kWidth <= kMaxWidth);
-  float* d = acc.values;
-  GPURT_WGMMA_FROM_REGISTERS(16) GPURT_WGMMA_FROM_REGISTERS(32) GPURT_WGMMA_FROM_REGISTERS(48)
-  GPURT_WGMMA_FROM_REGISTERS(64) GPURT_WGMMA_FROM_REGISTERS(80) GPURT_WGMMA_FROM_REGISTERS(96)
-  GPURT_WGMMA_FROM_REGISTERS(112) GPURT_WGMMA_FROM_REGISTERS(128) GPURT_WGMMA_FROM_REGISTERS(144)
-  GPURT_WGMMA_FROM_REGISTERS(160) GPURT_WGMMA_FROM_REGISTERS(176) GPURT_WGMMA_FROM_REGISTERS(192)
-  GPURT_WGMMA_FROM_REGISTERS(208) GPURT_WGMMA_FROM_REGISTERS(224) GPURT_WGMMA_FROM_REGISTERS(240)
-  GPURT_WGMMA_FROM_REGISTERS(256)
+  issue_wgmma<T, kWidth, Major::k>(acc.values, a, b.at(slice), add);
 }
 
 // A warp's share of such a wgmma of width 8, with B in registers too. It adds to four sums, and is not asynchronous.
