@@ -2,6 +2,8 @@
 
 import itertools
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -93,15 +95,18 @@ def run(attender, values, backward=True, **options):
     gradients = tuple(poisoned(each.shape, q.dtype, device) for each in (q, k, v))
     try:
         assert rt.attention(q, k, v, **options, return_stats=True, out=forward, impl=impl) == forward
-        if backward:
-            given = {**options, "out": gradients, "impl": for_backward(impl)}
-            assert rt.attention_backward(dout, q, k, v, *forward, **given) == gradients
     except rt.UnsupportedError as refusal:
         if impl not in ("cudnn", "hopper"):
             raise
-        if impl == "hopper" or "backward pass" not in str(refusal) or "dropout" in options:
-            pytest.skip(str(refusal))
-        rt.attention_backward(dout, q, k, v, *forward, **options, out=gradients)  # portable's, from cuDNN's stats
+        pytest.skip(str(refusal))
+    if backward:
+        differentiate = functools.partial(rt.attention_backward, dout, q, k, v, *forward, **options, out=gradients)
+        try:
+            assert differentiate(impl=for_backward(impl)) == gradients
+        except rt.UnsupportedError:
+            if impl != "cudnn":
+                raise
+            differentiate()  # portable's, from cuDNN's stats
     return *forward, *gradients[: 3 * backward]
 
 

@@ -123,6 +123,8 @@ class TensorMap(NamedTuple):
     corners: tuple[Ints, Ints] | None = None
     swizzle: int | None = None  # in bytes, or 0 for none
     element: str = ""  # a dtype's name, or tf32 to round float32; plain bits by default
+    # The bytes that L2 fetches on a miss. With 128, a kernel that only streams from memory is up to a tenth faster.
+    promotion: int = 256
 
 
 class Compiler(Protocol):

@@ -30,7 +30,6 @@ class Tiling(NamedTuple):
     columns: int = COLUMNS
     depth: int = 64  # the k of a stage
     resident: int = 1  # blocks on a multiprocessor
-    streams: int = 0  # 1 if a group usually has one tile, so that its weights need not stay in L2
 
     def defines(self, out_type: DType, stage_bytes: int | None = None) -> dict[str, int]:
         """By default a stage holds 16-bit operands, and nothing else."""

@@ -120,10 +120,13 @@ class Fragment {
 
   static GPURT_INLINE Chunk<u32> load_once(const Chunk<u32>* from, bool present) {
     Chunk<u32> chunk = {};
+    u64 policy;  // Weights that are read once should not push anything else out of L2.
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("{ .reg .pred present; setp.ne.u32 present, %5, 0;\n"
-                 "@present ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6; }"
+                 "@present ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32"
+                 " {%0, %1, %2, %3}, [%4], %6; }"
                  : "+r"(chunk.items[0]), "+r"(chunk.items[1]), "+r"(chunk.items[2]), "+r"(chunk.items[3])
-                 : "l"(from), "r"(u32(present)), "l"(cache_policy(true)));
+                 : "l"(from), "r"(u32(present)), "l"(policy));
     return chunk;
   }
 

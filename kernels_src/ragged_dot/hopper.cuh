@@ -77,8 +77,7 @@ struct WeightLoader {
 #pragma unroll
     for (int i = 0; i < kWeightBoxes; ++i) {
       int k = step * (kWeightBytes / sizeof(Rhs)), n = columns.at(i * kWgmmaM);
-      TmaCoord at = kRhsMajor == Major::k ? TmaCoord{k, n, group} : TmaCoord{n, k, group};
-      GPURT_STREAMS ? tma_load_once(&stage.a[i], rhs, at, full) : tma_load(&stage.a[i], rhs, at, full);
+      tma_load(&stage.a[i], rhs, kRhsMajor == Major::k ? TmaCoord{k, n, group} : TmaCoord{n, k, group}, full);
     }
   }
 };

@@ -62,7 +62,15 @@ def generating(device: str, layers: int, batch: int, prompt: list[int], tokens: 
 
     inputs = [prompts() for _ in range(8 * _ROUNDS)]
     expected = first_logits(models["sdpa"])
-    return {name: contestant(model) for name, model in models.items()}
+    found = {name: contestant(model) for name, model in models.items()}
+    # sdpa prefers cuDNN on Hopper, which plans again at every length.
+    kinds, unplanned = torch.nn.attention.SDPBackend, contestant(models["sdpa"])
+
+    def without_cudnn() -> Any:
+        with torch.nn.attention.sdpa_kernel([kinds.FLASH_ATTENTION, kinds.EFFICIENT_ATTENTION, kinds.MATH]):
+            return unplanned.run()
+
+    return found | {"sdpa, no cuDNN": unplanned._replace(run=without_cudnn)}
 
 
 def denoising(device: str, latent: list[int], **options: Any) -> dict[str, Contestant]:
@@ -97,13 +105,9 @@ def _suite(title: str, section: str, contestants: Any, peers: list[str], **optio
     return Suite(title, section, on_track, [("gpurt", peer) for peer in peers], clock="wall", rounds=_ROUNDS, **options)
 
 
-def _for_each_token(times: dict[str, float], tokens: int, **workload: Any) -> dict[str, float]:
-    return {f"{name}, a token": time / tokens for name, time in times.items()}
-
-
 SUITES = {}
 if torch and importlib.util.find_spec("transformers"):
     # Rounding sends a few tokens to other experts, so the limit only stops nonsense.
-    SUITES["generate"] = _suite("generate", "generate", generating, ["sdpa"], derived=_for_each_token, worst_error=0.5)
+    SUITES["generate"] = _suite("generate", "generate", generating, ["sdpa", "sdpa, no cuDNN"], worst_error=0.5)
 if torch and importlib.util.find_spec("diffusers"):
     SUITES["denoise"] = _suite("a denoising step", "denoising", denoising, ["PyTorch", "FA2"], worst_error=0.05)

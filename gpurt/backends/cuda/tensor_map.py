@@ -17,7 +17,8 @@ _ZEROS = bytes(NBYTES)
 _DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9, "tf32": 11}
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CU_TENSOR_MAP_SWIZZLE_*, by bytes
-_NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZEROS = 0, 3, 0
+_PROMOTIONS = {128: 2, 256: 3}  # CU_TENSOR_MAP_L2_PROMOTION_*, by bytes
+_NO_INTERLEAVE, _FILL_WITH_ZEROS = 0, 0
 
 
 # Drivers up to CUDA 13.1 can set a flag with which TMA faults on a small tensor.
@@ -52,11 +53,11 @@ def encode(driver: CudaDriver, layout: TensorMap, address: int) -> bytes:
 @functools.lru_cache(maxsize=1024)
 def _call(driver: CudaDriver, itemsize: int, rank: int, boxing: tuple[Any, ...]) -> tuple[Any, ...]:
     """What does not change with a tensor's size: the function, its other arguments, and a packer for its sizes."""
-    (box, steps, corners, swizzle, element), ones = boxing, (1,) * 5
+    (box, steps, corners, swizzle, element, promotion), ones = boxing, (1,) * 5
     function = driver.raw.cuTensorMapEncodeIm2col if corners else driver.raw.cuTensorMapEncodeTiled
     boxes = (*map(_ints, corners), *box) if corners else (_ints(box + ones),)
     span = box[0] * itemsize if swizzle is None else swizzle
-    modes = _NO_INTERLEAVE, _SWIZZLES[span], _PROMOTE_256_BYTES, _FILL_WITH_ZEROS
+    modes = _NO_INTERLEAVE, _SWIZZLES[span], _PROMOTIONS[promotion], _FILL_WITH_ZEROS
     return (
         function,
         (_DATA_TYPES.get(element, _UNSIGNED_TYPES[itemsize]), rank),

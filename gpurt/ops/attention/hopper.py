@@ -14,7 +14,7 @@ from gpurt.jit.build import Variant
 from gpurt.layout import Ints
 from gpurt.operands import Spec, staging
 from gpurt.ops.attention import hopper_tiles
-from gpurt.ops.attention.hopper_tiles import PANEL, ROWS, Division, Tiling
+from gpurt.ops.attention.hopper_tiles import PANEL, Division, Tiling
 from gpurt.ops.attention.lengths import Integers
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
 from gpurt.ops.attention.structs import Heads, Lengths
@@ -91,7 +91,7 @@ class _Arguments(NamedTuple):
     tile_counter: View | None
     scoring: _Scoring
     group: int
-    reads_keys_once: bool
+    unused: int = 0
 
 
 class _ForwardArguments(NamedTuple):
@@ -140,7 +140,7 @@ def _tensor_map(array: View, axes: Ints, box: Ints) -> Tma:
     """``axes`` are those after the features, from the inside outwards."""
     extents = array.shape[3], *(array.shape[axis] for axis in axes)
     strides = tuple([hopper.checked_stride(array.shape[axis], array.strides[axis]) for axis in axes])
-    return Tma(TensorMap(array.itemsize, extents, strides, (PANEL, *box)), array)
+    return Tma(TensorMap(array.itemsize, extents, strides, (PANEL, *box), promotion=hopper.BOX_BYTES), array)
 
 
 class _Runner:
@@ -155,9 +155,8 @@ class _Runner:
     def description(self) -> str:
         pack, positions, _, blocks, splits, _ = self._division
         tiles = f"tiles of {positions} queries of {pack} heads by {self._tiling.keys} keys"
-        return (
-            f"flash attention on wgmma and TMA, {tiles}, {blocks} persistent blocks" + " that split the keys" * splits
-        )
+        splitting = " that split the keys" * splits
+        return f"flash attention on wgmma and TMA, {tiles}, {blocks} persistent blocks{splitting}"
 
     def __call__(self, operands: AttentionOperands, out: View | tuple[View, ...], stream: Queue) -> None:
         result, stats, *_ = *as_tuple(out), None
@@ -180,7 +179,6 @@ class _Runner:
             None if division.decodes else hopper.tile_counter(stream),
             _scoring(problem.settings.scale, problem.settings.softcap),
             problem.group,
-            problem.group_rows <= ROWS,
         )
         q = _tensor_map(operands.q, (1, 2, 0), (division.pack, division.positions))
         k, v = (_tensor_map(each, (2, 1, 0), (self._piece,)) for each in (operands.k, operands.v))

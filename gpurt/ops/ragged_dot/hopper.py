@@ -81,20 +81,18 @@ _SMALL_SUBTILES = partial(Tiling, subtile_bytes=4 << 10)
 # Where reading the weights is the limit, a shorter tile keeps more of them in flight.
 WIDE_KERNELS = _TALL, _MEDIUM, _SHORT = (
     _WIDE(Tiling(rows=256, stages=4, cluster=2, load_rows=32, held=128)),
-    _WIDE(Tiling(rows=128, stages=6, cluster=1, load_rows=16, streams=1)),
-    _WIDE(Tiling(rows=64, stages=8, cluster=1, load_rows=16, streams=1)),
+    _WIDE(Tiling(rows=128, stages=6, cluster=1, load_rows=16)),
+    _WIDE(Tiling(rows=64, stages=8, cluster=1, load_rows=16)),
 )
 _TALL_FP8 = _FP8(Tiling(rows=192, stages=4, cluster=2, load_rows=64, depth=128))
-_SHORT_FP8 = _FP8(_SMALL_SUBTILES(rows=64, stages=8, cluster=1, load_rows=16, depth=128, streams=1))
+_SHORT_FP8 = _FP8(_SMALL_SUBTILES(rows=64, stages=8, cluster=1, load_rows=16, depth=128))
 BLOCKS = _FP8_BLOCKS(_SMALL_SUBTILES(rows=128, columns=192, stages=5, cluster=1, load_rows=64, row_unit=64, depth=128))
 _NARROW_BLOCKS = BLOCKS.changed(rows=256, columns=128, stages=4, cluster=2, row_unit=128)
 _TALL_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=256, stages=5, cluster=2, load_rows=32, row_unit=32))
 _TALL_FLOAT16 = _TALL_WIDENING.changed(rows=128, stages=4, cluster=1, depth=128)  # It needs two accumulators.
 
 # In short tiles the widening itself is the limit, and a second block on the multiprocessor hides its latency.
-_SHORT_WIDENING = _WIDENING(
-    _SMALL_SUBTILES(rows=32, stages=3, cluster=1, load_rows=16, depth=128, resident=2, streams=1)
-)
+_SHORT_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=32, stages=3, cluster=1, load_rows=16, depth=128, resident=2))
 _SHORT_MXFP4 = _SHORT_WIDENING.changed(stages=2, depth=256)
 _MEDIUM_WIDENING = _SHORT_WIDENING.changed(rows=64, stages=5, depth=64)
 _MEDIUM_MXFP4 = _SHORT_WIDENING.changed(rows=64)
@@ -190,7 +188,8 @@ def _weights_map(rhs: View, major: str, box_bytes: int) -> Tma:
     groups, k, n = zip(rhs.shape, rhs.strides, strict=True)
     inner, outer = (k, n) if major == "k" else (n, k)
     extents, strides = (inner[0], outer[0], groups[0]), (checked_stride(*outer), checked_stride(*groups))
-    return Tma(TensorMap(rhs.itemsize, extents, strides, (box_bytes // rhs.itemsize, COLUMNS // 2)), rhs)
+    box = box_bytes // rhs.itemsize, COLUMNS // 2
+    return Tma(TensorMap(rhs.itemsize, extents, strides, box, promotion=BOX_BYTES), rhs)
 
 
 class TiledRunner:

@@ -33,7 +33,7 @@ struct Arguments {
   Sinks sinks;
   TileCounter* tile_counter;
   Scoring scoring;
-  int group, reads_keys_once;
+  int group, unused;
 };
 
 // The maps are indexed (feature, position, head, batch or page), but for q's, whose heads come before its positions.
@@ -81,7 +81,6 @@ class Loader {
 
   template <int kPanels>
   GPURT_INLINE void load(const TensorMap& map, Place from, int kv_head) {
-    u64 policy = cache_policy(given_.reads_keys_once);
     stream_.fill([&](auto& boxes, Barrier& full) {
       if (elect_one()) full.arrive_expect_tx(kPanels * sizeof(boxes[0]));
 #pragma unroll
@@ -90,8 +89,7 @@ class Loader {
         if (!elect_one()) continue;
 #pragma unroll
         for (int i = 0; i < kPanels; ++i) {
-          int coordinates[] = {i * kPanel, at.position, kv_head, at.batch_or_page};
-          tma_load_4d(boxes[i].rows[piece * kPiece], map, coordinates, full, policy);
+          tma_load_4d(boxes[i].rows[piece * kPiece], map, {i * kPanel, at.position, kv_head, at.batch_or_page}, full);
         }
       }
       __syncwarp();
@@ -106,7 +104,7 @@ class Loader {
         full.arrive_expect_tx(rows * kHeadPanels * kSwizzleBytes);
 #pragma unroll
         for (int i = 0; rows && i < kHeadPanels; ++i) {
-          tma_load_4d(&boxes[i], q, {i * kPanel, work.head, work.position, work.batch}, full, cache_policy(false));
+          tma_load_4d(&boxes[i], q, {i * kPanel, work.head, work.position, work.batch}, full);
         }
       }
       __syncwarp();

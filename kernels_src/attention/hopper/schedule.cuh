@@ -112,10 +112,15 @@ class DecodingSchedule {
   GPURT_INLINE DecodingSchedule(const Sequences& sequences, const Partials& partials)
       : sequences_(sequences), split_(partials.tiles ? partials.tiles + blockIdx.x : nullptr),
         tiles_(sequences.head_blocks * ceil_div(sequences.queries.longest, sequences.positions)) {
-    u32 total = 0;
-    for (int sequence = lane_index(); sequence < sequences.count; sequence += kWarpSize) total += cost(sequence);
-    total = __reduce_add_sync(~0u, total) * tiles_;
+    u32 total = 0, longest = 1;
+    for (int sequence = lane_index(); sequence < sequences.count; sequence += kWarpSize) {
+      u32 each = cost(sequence);
+      total += each, longest = larger(longest, each);
+    }
+    total = __reduce_add_sync(~0u, total) * tiles_, longest = __reduce_max_sync(~0u, longest);
     run_ = larger(ceil_div(total, gridDim.x), split_ ? kShortestRun : 1);
+    // If the lengths are equal, a slightly longer run may hold whole tiles, and then there is nothing to combine.
+    if (u32 whole = ceil_div(run_, longest) * longest; whole <= run_ + run_ / 10) run_ = whole;
     step_ = blockIdx.x * run_, end_ = smaller(step_ + run_, total);
     if (split_ && lane_index() == 0) split_->pieces = 0;
   }

@@ -32,14 +32,6 @@ struct alignas(8 * kSwizzleBytes) Box {
 
 GPURT_INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
-// An L2 cache policy. Data that is read once should not push out any other.
-GPURT_INLINE u64 cache_policy(bool is_read_once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;"
-      : "=l"(first), "=l"(normal));
-  return is_read_once ? first : normal;
-}
-
 GPURT_INLINE void tma_load(void* to, const TensorMap& map, TmaCoord at, Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3, %4}], [%5];"
@@ -48,11 +40,11 @@ GPURT_INLINE void tma_load(void* to, const TensorMap& map, TmaCoord at, Barrier&
 }
 
 // These load a box through a tensor map with more axes.
-GPURT_INLINE void tma_load_4d(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+GPURT_INLINE void tma_load_4d(void* to, const TensorMap& map, const int (&at)[4], Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
                :: "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-                  "r"(shared_address(&landed)), "l"(policy) : "memory");
+                  "r"(shared_address(&landed)) : "memory");
 }
 
 GPURT_INLINE void tma_load_5d(void* to, const TensorMap& map, const int (&at)[5], Barrier& landed) {
@@ -69,14 +61,6 @@ GPURT_INLINE void tma_load_im2col(void* to, const TensorMap& map, const int (&at
                " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10};"
                :: "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
                   "r"(shared_address(&landed)), "h"(u16(shift.x)), "h"(u16(shift.y)), "h"(u16(shift.z)) : "memory");
-}
-
-// The same as tma_load, for a box that should not stay in L2.
-GPURT_INLINE void tma_load_once(void* to, const TensorMap& map, TmaCoord at, Barrier& landed) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-               :: "r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&landed)),
-                  "l"(cache_policy(true)) : "memory");
 }
 
 // One read from L2 fills `to`, and signals `landed`, in every block of the cluster.
