@@ -1,8 +1,7 @@
 """A float64 reference for attention that shares nothing with gpurt's: it holds every score at once."""
 
-import itertools
-
 import functools
+import itertools
 
 import ml_dtypes
 import numpy as np
