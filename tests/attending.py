@@ -14,7 +14,8 @@ import gpurt as rt
 
 def spans(totals, longest):
     """The rows of each packed sequence."""
-    return [slice(*pair) for pair in itertools.pairwise(min(max(int(each), 0), longest) for each in totals)]
+    clipped = (min(max(int(each), 0), longest) for each in totals)
+    return [slice(*pair) for pair in itertools.pairwise(itertools.accumulate(clipped, max))]
 
 
 def live_rows(shape, lengths=None, cu_seqlens=None):
@@ -79,7 +80,7 @@ def reference(q, k, v, dout, scale=None, mask=None, gains=1, softcap=None, sinks
 
 
 def for_backward(impl):
-    """hopper has only a forward pass."""
+    """hopper has only a forward pass, and portable needs no plan."""
     return "portable" if impl == "hopper" else impl
 
 

@@ -59,9 +59,9 @@ class Op(Generic[P, A]):
         return CallPath(functools.partial(self._prepare, names, options), self.preferences.unchecked).call
 
     def request(self, impl: str | None) -> Request:
-        if impl is None:
-            return Request(self.preferences.current())
-        return Request(settings.one_of(impl, self.choices, f"{self.name}: impl"), is_strict=True)
+        """An alias of no implementation asks for nothing."""
+        name = self.preferences.current() if impl is None else settings.one_of(impl, self.choices, f"{self.name}: impl")
+        return Request(name, is_strict=impl is not None) if name and self.choices[name] else Request()
 
     def choose(self, problem: P, request: Request, stream: Queue) -> Candidate:
         """What runs the problem, which may be symbolic. Other ops call this too, for their parts."""

@@ -27,35 +27,24 @@ GPURT_INLINE void clear_outside(const Results& results, Range kept, int longest,
   }
 }
 
-// `first_tiles` gets each sequence's first tile, and then the count of tiles. They stop at `most_tiles`, which only
-// sequences that overlap can pass. Every block reads all the totals, so the grid is small.
+// `first_tiles` gets each sequence's first tile, and then the count of tiles. The totals never fall.
 extern "C" __global__ void __launch_bounds__(kThreads)
 prepare_packed(u32* first_tiles, Results results, Lengths totals, Divisor heads, u32 sequences, u32 group,
-               u32 tile_rows, u32 most_tiles) {
-  __shared__ u32 tiles_of_thread[kThreads], falls_in_thread[kThreads];
+               u32 tile_rows) {
+  __shared__ u32 tiles_of_thread[kThreads];
   u32 each = ceil_div(sequences, kThreads), begin = smaller<u32>(threadIdx.x * each, sequences);
   u32 end = smaller(begin + each, sequences);
   auto length = [&](u32 sequence) { return totals.of(sequence + 1) - totals.of(sequence); };
-  auto add = [&](u32 tiles, u32 more) { return smaller(tiles + more, most_tiles); };
-  auto tiles_of = [&](u32 sequence) { return ceil_div(larger(length(sequence), 0) * group, tile_rows); };
+  auto tiles_of = [&](u32 sequence) { return ceil_div(length(sequence) * group, tile_rows); };
 
-  u32 tiles = 0, falls = 0;
-  for (u32 sequence = begin; sequence < end; ++sequence) {
-    tiles = add(tiles, tiles_of(sequence)), falls |= length(sequence) < 0;
-  }
-  tiles_of_thread[threadIdx.x] = tiles, falls_in_thread[threadIdx.x] = falls;
+  clear_outside(results, {totals.of(0), totals.of(sequences)}, totals.longest, heads);
+  if (blockIdx.x > 0) return;
+  u32 tiles = 0;
+  for (u32 sequence = begin; sequence < end; ++sequence) tiles += tiles_of(sequence);
+  tiles_of_thread[threadIdx.x] = tiles;
   __syncthreads();
   tiles = 0;
-  for (u32 other = 0; other < kThreads; ++other) {
-    if (other < threadIdx.x) tiles = add(tiles, tiles_of_thread[other]);
-    falls |= falls_in_thread[other];
-  }
-  if (blockIdx.x == 0) {
-    for (u32 sequence = begin; sequence < end; ++sequence) {
-      first_tiles[sequence] = tiles, tiles = add(tiles, tiles_of(sequence));
-    }
-    if (threadIdx.x == kThreads - 1) first_tiles[sequences] = tiles;
-  }
-  // Totals that fall can leave gaps anywhere, so then every row is cleared.
-  clear_outside(results, falls ? Range{} : Range{totals.of(0), totals.of(sequences)}, totals.longest, heads);
+  for (u32 other = 0; other < threadIdx.x; ++other) tiles += tiles_of_thread[other];
+  for (u32 sequence = begin; sequence < end; ++sequence) first_tiles[sequence] = tiles, tiles += tiles_of(sequence);
+  if (threadIdx.x == kThreads - 1) first_tiles[sequences] = tiles;
 }

@@ -48,6 +48,14 @@ struct Lengths {
   GPURT_INLINE int of(int batch) const { return data ? read_integer(data, type, batch * stride, 0, longest) : longest; }
 };
 
+struct PageTable {
+  const void* data;
+  i64 strides[2];
+  IntegerType type;
+  u32 pages;
+  Divisor page_size;
+};
+
 struct Range {
   int begin, end;
 };

@@ -4,7 +4,7 @@
 #include "attention/problem.cuh"
 
 // `own` counts the rows of one side, queries or keys, and `other` those of the other side. If the sequences are packed,
-// both hold running totals.
+// both hold running totals, which never fall.
 struct RaggedSequences {
   Lengths own, other;
   int count, is_packed;
@@ -14,10 +14,10 @@ struct RaggedSequences {
   // A sequence whose other side is empty counts as empty too, since cuDNN would give it NaN.
   GPURT_INLINE Range rows(int sequence) const {
     Range mine = clipped(own, sequence), others = clipped(other, sequence);
-    return {mine.begin, others.end > others.begin ? larger(mine.begin, mine.end) : mine.begin};
+    return {mine.begin, others.end > others.begin ? mine.end : mine.begin};
   }
 
-  // Whether the row lies in a sequence. If the totals are out of order, it may miss one that does.
+  // Whether the row lies in a sequence.
   GPURT_INLINE bool holds(int batch, int position) const {
     int sequence = batch;
     for (int end = is_packed ? count : 0; end - sequence > 1;) {

@@ -59,7 +59,7 @@ ragged_prepare(Tables tables, RaggedSequences sequences, StatsCopy copy) {
 
   u32 batch = blockIdx.x;
   int position = copy.tiles.divide(batch) * kThreads + threadIdx.x, head = copy.heads.divide(batch);
-  // cuDNN may read a whole tile of both, past a sequence's end. The planned length is a multiple of kThreads.
+  // Without offsets, cuDNN may read a whole tile of both. The planned length is a multiple of kThreads.
   *copy.delta.row(batch, head, position) = 0;
   // It subtracts the stat, so a row that attends to nothing needs plus infinity to get weights of zero.
   float stat = position < sequences.own.longest ? *copy.source.row(batch, head, position) : infinity();

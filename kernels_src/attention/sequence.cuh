@@ -28,14 +28,6 @@ struct Dropout {
   }
 };
 
-struct PageTable {
-  const void* data;
-  i64 strides[2];
-  IntegerType type;
-  u32 pages;
-  Divisor page_size;
-};
-
 // Where a key lies in a paged cache.
 struct Slot {
   u32 page, offset;
@@ -78,8 +70,8 @@ struct Sequence {
     kv_head = problem.kv_heads.divide(index), batch = index;
     if constexpr (kPacked) {
       first_query = extras.query_totals.of(packed), first_key = extras.key_totals.of(packed);
-      queries = larger(extras.query_totals.of(packed + 1) - first_query, 0);
-      keys = larger(extras.key_totals.of(packed + 1) - first_key, 0);
+      queries = extras.query_totals.of(packed + 1) - first_query;
+      keys = extras.key_totals.of(packed + 1) - first_key;
       batch = 0;  // It is known to be, which spares the arithmetic.
     } else {
       queries = problem.queries.of(batch), keys = problem.keys.of(batch);

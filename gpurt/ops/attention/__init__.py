@@ -20,10 +20,11 @@ ATTENTION = Op(FORWARD, describe, _IMPLEMENTATIONS, FORWARD_EXAMPLES, varying=_V
 ATTENTION_BACKWARD = Op(
     BACKWARD,
     describe_backward,
-    _IMPLEMENTATIONS,
+    [each for each in _IMPLEMENTATIONS if each is not HOPPER],
     BACKWARD_EXAMPLES,
     varying=f"{_VARYING} dout output stats",
     fixed=_FIXED,
+    aliases={HOPPER.name: ()},  # It has no backward pass, so naming it leaves the choice open.
     leader=ATTENTION,
 )
 

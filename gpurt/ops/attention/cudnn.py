@@ -29,7 +29,7 @@ from gpurt.runtime.core.scratch import WORKSPACE_ALIGNMENT
 from gpurt.runtime.core.stream_state import StreamState
 
 _LARGEST_HEAD, _EXACT_INDICES = 256, 1 << 24  # It compares some positions in float32.
-_SMALLEST_SCALE, _LARGEST_GRID = 1e-30, 65535
+_LARGEST_GRID = 65535
 _SMALL_MASK_BYTES = 64 << 20
 _FEW_QUERIES, _CACHED_PLANS = 16, 256
 _WRITTEN = {False: ("output", "stats"), True: ("dq", "dk", "dv", "delta", "dq_sums", "dk_heads", "dv_heads")}
@@ -126,8 +126,8 @@ def _known_limit(problem: AttentionProblem, library: Cudnn) -> str | None:
     dropout = problem.settings.dropout
     if dropout and (queries == 1 or (problem.device.info.arch != hopper.ARCH and dropout * 16 % 1)):
         return "needs several queries for dropout and, except on Hopper, a rate that is a multiple of 1/16"
-    if problem.settings.scale < _SMALLEST_SCALE:
-        return "needs a positive scale, since it finds the largest score before it scales"
+    if reason := problem.settings.late_scaling_refusal():
+        return reason
     if any(size % 8 or size > _LARGEST_HEAD for size in sizes):
         return f"needs head sizes that are multiples of 8, up to {_LARGEST_HEAD}"
     if mask and mask.dtype in (dtypes.BFLOAT16, dtypes.FLOAT32):

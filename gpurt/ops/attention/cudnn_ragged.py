@@ -22,7 +22,7 @@ from gpurt.operands import Spec, staging
 from gpurt.ops.attention.cudnn_graphs import OFFSETS, Layouts
 from gpurt.ops.attention.cudnn_shapes import SHORTEST_PLAN, planned_length
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
-from gpurt.ops.attention.structs import Heads, Lengths
+from gpurt.ops.attention.structs import Heads, Lengths, lengths_or_totals
 from gpurt.runtime import Queue, View, launch, views
 
 _HEADS_TOGETHER = 0, 2, 1, 3
@@ -174,10 +174,7 @@ class _Call:
         self._folded_heads = 1 if all(map(_keeps_heads_together, arrays.values())) else heads
         self._entries = planned_sequences(problem) * self._folded_heads
 
-        counts = (
-            (operands.q_totals, operands.kv_totals) if problem.is_packed else (operands.q_lengths, operands.kv_lengths)
-        )
-        sides = Lengths.of(counts[0], queries, stream), Lengths.of(counts[1], keys, stream)
+        sides = lengths_or_totals(problem, operands, stream)
         self._sequences = _Sequences(*sides, problem.sequences or batch, problem.is_packed)
 
         # A head's stats are as long as the plan's, so that their stride does not change with the length either. Unless

@@ -1,7 +1,7 @@
 """Chooses between a dense cuDNN plan for one shape, which is faster, and a ragged plan that many shapes share.
 
-Each kind of layer starts static and turns dynamic, as torch.compile does. Lengths up to 4,096 take at most 11 plans:
-four for the first shapes, four for the powers of two from 512, and three ragged ones.
+Each kind of layer starts static and turns dynamic, as torch.compile does. Self-attention up to 4,096 takes at most 11
+plans: four for the first shapes, four for the powers of two from 512, and three ragged ones.
 """
 
 import threading

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from gpurt import dtypes, layout, symbols
 from gpurt.backends.protocol import Target, TensorMap
@@ -13,15 +13,14 @@ from gpurt.families.structs import Divisor, Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints
 from gpurt.operands import Spec, staging
-from gpurt.ops.attention import hopper_tiles
+from gpurt.ops.attention import hopper_tiles, structs
 from gpurt.ops.attention.hopper_tiles import PANEL, Division, Tiling
-from gpurt.ops.attention.lengths import Integers
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
-from gpurt.ops.attention.structs import Heads, Lengths
+from gpurt.ops.attention.structs import Heads, Lengths, PageTable
 from gpurt.runtime import Queue, Tma, View, launch, views
 
 _LARGEST_HEAD, _SHORTEST_PIECE, _LONGEST_AXIS = 256, 8, 2**29
-_SMALLEST_SCALE = 1e-30
+_LARGEST_FLOAT = 3e38
 _COMBINE_THREADS, _SPLIT_TILE_BYTES = 128, 64  # as in the kernels
 
 
@@ -53,24 +52,6 @@ class _Partials(NamedTuple):
     features: int = 0
 
 
-class _PageTable(NamedTuple):
-    data: View | None = None
-    batch_stride: int = 0
-    stride: int = 0
-    type: int = 0
-    pages: int = 0
-    page_size: Divisor = Divisor.of(1)
-    unused: int = 0
-
-    @classmethod
-    def of(cls, problem: AttentionProblem, given: Integers, stream: Queue) -> Self:
-        if given is None or not problem.page_table:
-            return cls()
-        table, (pages, _, page_size, _) = staging.kernel_integers(stream, given), problem.k.shape
-        steps = table.steps if isinstance(given, View) else (problem.page_table.shape[1], 1)
-        return cls(table, steps[0], steps[1], staging.INTEGER_TYPES.index(table.dtype), pages, Divisor.of(page_size))
-
-
 class _Sinks(NamedTuple):
     data: View | None
     stride: int
@@ -85,7 +66,7 @@ class _Arguments(NamedTuple):
     sequences: _Sequences
     results: _Results
     partials: _Partials
-    table: _PageTable
+    table: PageTable
     mask: Matrix
     sinks: _Sinks
     tile_counter: View | None
@@ -173,7 +154,7 @@ class _Runner:
             self._sequences(operands, stream),
             results,
             partials,
-            _PageTable.of(problem, operands.page_table, stream),
+            PageTable.of(problem, operands, stream),
             Matrix.of(operands.mask and operands.mask.broadcast(problem.scores_shape)[:, 0, 0]),
             _Sinks(sinks, sinks.steps[0] if sinks else 0),
             None if division.decodes else hopper.tile_counter(stream),
@@ -190,13 +171,10 @@ class _Runner:
 
     def _sequences(self, operands: AttentionOperands, stream: Queue) -> _Sequences:
         problem, (pack, positions, band, *_) = self._problem, self._division
-        batch, heads, queries, _ = problem.q.shape
-        count, ends = batch, (operands.q_lengths, operands.kv_lengths)
-        if problem.sequences is not None:
-            count, ends = problem.sequences, (operands.q_totals, operands.kv_totals)
-        lengths = Lengths.of(ends[0], queries, stream), Lengths.of(ends[1], problem.keys, stream)
-        left, right = (2**31 - 1 if side is None else side for side in problem.settings.band)
-        return _Sequences(*lengths, count, heads // pack, pack, positions, left, right, problem.settings.from_end, band)
+        count = problem.q.shape[0] if problem.sequences is None else problem.sequences
+        lengths, settings = structs.lengths_or_totals(problem, operands, stream), problem.settings
+        tiles = count, problem.q.shape[1] // pack, pack, positions
+        return _Sequences._make((*lengths, *tiles, *structs.band(settings), settings.from_end, band))
 
     def _partials(self, stream: Queue) -> _Partials:
         division, features = self._division, self._tiling.value
@@ -221,8 +199,8 @@ def _refusal(problem: AttentionProblem) -> str | None:
     sizes, operands = (problem.q.shape[3], problem.v.shape[3]), (problem.q, problem.k, problem.v)
     if reason := hopper.refusal(problem.device.info):
         return reason
-    if problem.is_backward or problem.settings.dropout:
-        return "has only a forward pass, without dropout"
+    if problem.settings.dropout:
+        return "takes no dropout"
     if problem.dtype not in hopper.WIDE_TYPES:
         return "needs bfloat16 or float16"
     if any(size % 8 or not 0 < size <= _LARGEST_HEAD for size in sizes):
@@ -230,10 +208,12 @@ def _refusal(problem: AttentionProblem) -> str | None:
     extents = math.prod(problem.q.shape[:3]), problem.keys, problem.k.shape[0]
     if symbols.minimum(*extents) < 1 or symbols.maximum(*extents) > _LONGEST_AXIS:
         return f"needs from 1 to {_LONGEST_AXIS:,} keys, and queries in all"
-    if problem.settings.softcap is None and problem.settings.scale < _SMALLEST_SCALE:
-        return "needs a positive scale, since it finds the largest score before it scales"
+    if problem.settings.softcap is None and (reason := problem.settings.late_scaling_refusal()):
+        return reason
+    if problem.settings.softcap is not None and abs(problem.settings.scale) > _LARGEST_FLOAT * problem.settings.softcap:
+        return "needs scale / softcap to be finite in float32"
     if not all(each.is_chunked(3) and not each.is_broadcast() for each in operands):
-        return "needs q, k and v contiguous along dim, with addresses and other strides positive multiples of 16 bytes"
+        return "needs rows of q, k and v that are contiguous and 16-byte aligned, and no broadcast or reversed axis"
     if problem.mask and not _hides_only_keys(problem.mask, problem):
         return "takes only a boolean mask that is the same for all the heads and queries"
     if problem.page_table and problem.k.shape[2] % _SHORTEST_PIECE:

@@ -66,9 +66,10 @@ class Division(NamedTuple):
         row_tiles = ceil_div(queries, ROWS // pack) + (problem.sequences or 0)
         tiles, most = batch * (heads // pack) * row_tiles, problem.device.info.multiprocessors
         key_bytes = 2 * (tiling.head + tiling.value) * ceil_div(problem.keys, problem.sequences or 1)
-        band = symbols.maximum(_L2_BYTES // key_bytes, 1) * (group // pack)
+        band = symbols.minimum(symbols.maximum(_L2_BYTES // key_bytes, 1) * (group // pack), tiles)
         steps = ceil_div(_most_seen(problem, queries), tiling.keys)
-        is_long = not problem.is_packed and problem.keys >= 4 * queries
+        # Each tile of a split sequence takes the keys of all its queries, so they must be few beside those keys.
+        is_long = not problem.is_packed and _most_seen(problem, 1) >= 4 * queries
         splits = is_long and symbols.decide(_should_split, tiles, steps, most, problem.has_lengths and row_tiles == 1)
         blocks = symbols.minimum(tiles * steps // 2 if splits else tiles, most)
         decodes = splits or (not problem.is_packed and problem.group_rows <= ROWS // 2)

@@ -30,7 +30,6 @@ class _Arguments(NamedTuple):
     sequences: int
     group: int
     tile_rows: int
-    most_tiles: int
 
 
 PREPARE = Variant("attention/prepare_packed.cu", "prepare_packed", _Arguments)
@@ -57,7 +56,7 @@ class PackedTiles(NamedTuple):
             (*map(Heads.of, (first, second, stats)), first.shape[3], second.shape[3] if second else 0)
         )
         first_tiles, heads = views.new(stream, (self.sequences + 1,), dtypes.INT32), first.shape[1]
-        sizes = self.sequences, self.group, self.tile_rows, self.most
+        sizes = self.sequences, self.group, self.tile_rows
         blocks = symbols.minimum(
             ceil_div(heads * self.positions + 1, _ROWS_FOR_A_BLOCK), first.device.info.multiprocessors
         )

@@ -16,7 +16,7 @@ from gpurt.operands import MAX_EXTENT, Spec, specs, staging
 from gpurt.ops.attention import cudnn, tiles
 from gpurt.ops.attention.packing import PREPARE, PackedTiles
 from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_tuple
-from gpurt.ops.attention.structs import Extras, Heads, Lengths, Problem
+from gpurt.ops.attention.structs import ORDER_TOTALS, Extras, Heads, Lengths, Problem
 from gpurt.ops.attention.tiles import Kernel, Tiles
 from gpurt.runtime import Queue, View, launch, views
 
@@ -143,7 +143,7 @@ class _Features(NamedTuple):
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    found = [each.also(type=dtypes.BFLOAT16) for each in (_COMBINE, _PREPROCESS, PREPARE)]
+    found = [each.also(type=dtypes.BFLOAT16) for each in (_COMBINE, _PREPROCESS, PREPARE)] + [ORDER_TOTALS]
     for name, decodes in [*((each, False) for each in _FLASH), (tiles.FORWARD, True)]:
         kernel = Kernel.of(target, name, dtypes.BFLOAT16, 128, 128)
         found.append(_Features(splits=decodes).variant(target, kernel, tiles.choices(target, kernel, decodes)[0]))

@@ -18,6 +18,7 @@ from gpurt.runtime import Device, View, importing
 FORWARD, BACKWARD = "attention", "attention_backward"
 
 _SOFTCAPS = 1e-20, 1e20  # Within these, a score over the cap is a normal float32.
+_SMALLEST_LATE_SCALE = 1e-30
 _EXCLUSIVE = {"cu_seqlens": ("lengths", "page_table", "mask"), "page_table": ("mask", "dropout")}
 
 
@@ -38,6 +39,12 @@ class Options(NamedTuple):
         """The keys that a query sees to the left of the diagonal and to its right. None is all."""
         left, right = self.window or (None, None)
         return left, 0 if self.causal else right
+
+    def late_scaling_refusal(self) -> str | None:
+        """Why a kernel that finds the largest score before it scales cannot serve."""
+        if self.scale < _SMALLEST_LATE_SCALE:
+            return "needs a positive scale, since it finds the largest score before it scales"
+        return None
 
     def checked(self, op: str, head: int) -> Self:
         causal, scale, window, dropout, softcap = self

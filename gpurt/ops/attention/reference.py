@@ -72,11 +72,12 @@ class _Blocks:
             for sample in range(batch):
                 counts = self._clipped("q_lengths", sample, queries), self._clipped("kv_lengths", sample, keys)
                 yield sample, range(counts[0]), range(counts[1])
-        for index in range(self._problem.sequences or 0):
-            yield 0, self._packed("q_totals", index, queries), self._packed("kv_totals", index, keys)
+        else:
+            yield from zip(itertools.repeat(0), self._packed("q_totals", queries), self._packed("kv_totals", keys))
 
-    def _packed(self, name: str, index: int, longest: int) -> range:
-        return range(self._clipped(name, index, longest), self._clipped(name, index + 1, longest))
+    def _packed(self, name: str, longest: int) -> Iterator[range]:
+        totals = (self._clipped(name, index, longest) for index in range(len(self._views[name])))
+        return itertools.starmap(range, itertools.pairwise(itertools.accumulate(totals, max)))
 
     def _clipped(self, name: str, index: int, longest: int) -> int:
         return longest if self._views[name] is None else min(max(int(self._views[name][index]), 0), longest)

@@ -2,13 +2,15 @@
 
 from typing import Annotated, NamedTuple, Self
 
-from gpurt import symbols
+from gpurt import dtypes, symbols
 from gpurt.families.structs import Divisor
+from gpurt.jit.build import Variant
 from gpurt.layout import Ints
 from gpurt.operands import staging
 from gpurt.ops.attention import reference
-from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem
-from gpurt.runtime import Queue, View
+from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, Options
+from gpurt.runtime import Queue, View, launch, views
+from gpurt.runtime.core.queue import NUMBERS
 
 
 class Heads(NamedTuple):
@@ -33,6 +35,34 @@ class Lengths(NamedTuple):
             return cls(None, 0, 0, longest)
         array = staging.kernel_integers(stream, given)
         return cls(array, array.steps[0], staging.INTEGER_TYPES.index(array.dtype), longest)
+
+
+class _OrderArguments(NamedTuple):
+    out: View
+    queries: Lengths
+    keys: Lengths
+    count_: int
+
+
+ORDER_TOTALS = Variant("attention/order_totals.cu", "order_totals", _OrderArguments)
+
+
+def lengths_or_totals(problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> tuple[Lengths, Lengths]:
+    """Those of the queries and of the keys. It uploads any that are on the host, and puts unchecked totals in order."""
+    sides = (operands.q_totals, operands.kv_totals) if problem.is_packed else (operands.q_lengths, operands.kv_lengths)
+    queries, keys = Lengths.of(sides[0], problem.q.shape[2], stream), Lengths.of(sides[1], problem.keys, stream)
+    if problem.sequences is None or not any(isinstance(each, View) for each in sides):
+        return queries, keys
+    ordered = views.new(stream, (2, problem.sequences + 1), dtypes.INT32, purpose=NUMBERS)
+    arguments = _OrderArguments(ordered, queries, keys, ordered.shape[1])
+    launch(stream, ORDER_TOTALS, 2, stream.device.info.warp_size, arguments)
+    return Lengths.of(ordered[0], queries.longest, stream), Lengths.of(ordered[1], keys.longest, stream)
+
+
+def band(settings: Options) -> tuple[int, int]:
+    """The keys that a query sees to each side of the diagonal. No limit is the largest int."""
+    left, right = (2**31 - 1 if side is None else side for side in settings.band)
+    return left, right
 
 
 class Dropout(NamedTuple):
@@ -83,10 +113,9 @@ class Problem(NamedTuple):
         queries = Lengths.of(operands.q_lengths, problem.q.shape[2], stream)
         keys = Lengths.of(operands.kv_lengths, problem.keys, stream)
         heads = Divisor.of(problem.group), Divisor.of(problem.k.shape[1])
-        left, right = (2**31 - 1 if side is None else side for side in settings.band)
         seeds = (None, seed) if seed is not None and not isinstance(seed, View) else (seed, 0)
         dropout = Dropout(*seeds, symbols.apply(reference.drop_threshold, rate), 1 / (1 - rate))
-        return cls(queries, keys, dropout, *heads, left, right, settings.from_end, settings.scale)
+        return cls(queries, keys, dropout, *heads, *band(settings), settings.from_end, settings.scale)
 
 
 class Extras(NamedTuple):
@@ -103,7 +132,7 @@ class Extras(NamedTuple):
         """It uploads totals and pages that are on the host."""
         sinks, softcap = operands.sinks, problem.settings.softcap
         inverse = 0.0 if softcap is None else 1 / softcap
-        queries = Lengths.of(operands.q_totals, problem.q.shape[2], stream)
-        keys = Lengths.of(operands.kv_totals, problem.keys, stream)
+        unpacked = Lengths.of(None, 0, stream)
+        queries, keys = lengths_or_totals(problem, operands, stream) if problem.is_packed else (unpacked, unpacked)
         table = PageTable.of(problem, operands, stream)
         return cls(softcap or 0.0, inverse, sinks, sinks.steps[0] if sinks else 0, queries, keys, table)

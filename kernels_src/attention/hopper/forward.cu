@@ -75,7 +75,7 @@ class Loader {
     constexpr int kAtOnce = kWarpSize / kPieces;
     u32 key = work.first_key + step * kKeys + (kPaged ? lane_index() * kPiece : 0);
     if (!kPaged) return {work.key_origin + int(key), work.batch};
-    if (step % kAtOnce == 0) pages_ = given_.table.page_of(work, key);
+    if (step % kAtOnce == 0) pages_ = page_of(given_.table, work, key);
     return {int(given_.table.page_size.divide(key)), shuffle(pages_, step % kAtOnce * kPieces + lane_index())};
   }
 

@@ -16,7 +16,7 @@ struct Extents {
 };
 
 struct Sequences {
-  Lengths queries, keys;  // If the sequences are packed, these are their running totals.
+  Lengths queries, keys;  // If the sequences are packed, these are their running totals, which never fall.
   int count, head_blocks;  // A block of heads is those that a tile packs.
   int pack, positions;     // in a tile
   int left, right, from_end;
@@ -29,8 +29,8 @@ struct Sequences {
       int begin = index == count ? queries.of(count) : 0, end = index == count ? queries.longest : queries.of(0);
       return {0, begin, 0, end - begin, 0, 0};
     }
-    int begin = queries.of(index), length = larger(queries.of(index + 1) - begin, 0), first_key = keys.of(index);
-    return {0, begin, length, length, first_key, larger(keys.of(index + 1) - first_key, 0)};
+    int begin = queries.of(index), length = queries.of(index + 1) - begin, first_key = keys.of(index);
+    return {0, begin, length, length, first_key, keys.of(index + 1) - first_key};
   }
 
   // The work of up to `most` queries from `first` on, with all the keys that any of them sees.

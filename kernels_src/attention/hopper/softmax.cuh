@@ -1,62 +1,9 @@
-// The masks and the online softmax of a thread's two rows, on Hopper.
+// The online softmax of a thread's two rows, on Hopper.
 #pragma once
 
-#include "attention/hopper/schedule.cuh"
+#include "attention/hopper/masks.cuh"
 
 using Scores = float[kKeys / 2];
-
-// A bit for each of the keys of a step that this thread has scores of.
-using KeyBits = Select<(kKeys > 128), u64, u32>;
-constexpr int kOwnKeys = kKeys / 4;
-constexpr KeyBits kAllKeys = ~KeyBits{} >> (8 * sizeof(KeyBits) - kOwnKeys);
-
-// Those among the step's first `count` keys.
-GPURT_INLINE KeyBits keys_below(int count) {
-  int past = clamp(count - lane_index() % 4 * 2, 0, kKeys), own = past / 8 * 2 + smaller(past % 8, 2);
-  return own ? kAllKeys >> (kOwnKeys - own) : 0;
-}
-
-struct PageTable {
-  const void* data;
-  i64 batch_stride, stride;
-  IntegerType type;
-  u32 pages;
-  Divisor page_size;
-  int unused;
-
-  // Returns `pages` for an entry that is out of range, and for a key past the length, whose entry is not read.
-  GPURT_INLINE u32 page_of(const Work& work, u32 key) const {
-    if (key >= u32(work.keys)) return pages;
-    page_size.divide(key);
-    return read_integer(data, type, work.batch * batch_stride + key * stride, pages, pages);
-  }
-};
-
-// What hides a key from all the queries: a boolean mask, or a page that is out of range. It is read before a step's
-// product, and used after it.
-class KeyMask {
-  static_assert(!(kPaged || GPURT_HAS_MASK) || kOwnKeys <= kWarpSize);
-
- public:
-  GPURT_INLINE KeyMask(const Matrix<const u8>& mask, const PageTable& table, const Work& work, int first_key) {
-    int key = first_key + smaller(lane_index(), kOwnKeys - 1) / 2 * 8 + lane_index() % 2;
-    if constexpr (kPaged) shown_[0] = table.pages - table.page_of(work, key);
-#pragma unroll
-    for (int i = 0; GPURT_HAS_MASK && i < 4; ++i) shown_[i] = mask.at(work.batch, smaller(key + 2 * i, work.keys - 1));
-  }
-
-  GPURT_INLINE KeyBits shown() const {
-    KeyBits bits = kPaged ? __ballot_sync(~0u, shown_[0]) : kAllKeys;
-#pragma unroll
-    for (int i = 0; GPURT_HAS_MASK && i < 4; ++i) {
-      if (u32 theirs = __ballot_sync(~0u, shown_[i]); lane_index() % 4 == i) bits = theirs;
-    }
-    return bits & kAllKeys;
-  }
-
- private:
-  u32 shown_[4];  // Lane j has the j-th key of each thread of a quad.
-};
 
 struct Scoring {
   float to_cap;       // With a softcap, a product times this is the argument of tanh.
@@ -65,7 +12,7 @@ struct Scoring {
 
 class OnlineSoftmax {
   // A row's offset follows its maximum only once that is this far ahead, so the accumulator seldom needs rescaling.
-  static constexpr float kSlack = 6;
+  static constexpr float kSlack = 6, kHuge = 0x1p20f;
 
  public:
   float offsets[2] = {-3e38f, -3e38f}, sums[2] = {};  // A weight is exp2(exponent - offset).
@@ -87,20 +34,27 @@ class OnlineSoftmax {
       for (int lanes = 1; lanes < 4; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, lanes));
       tops[own] = top * scoring_.to_exponent;
     }
-    has_moved_ = __any_sync(~0u, tops[0] > offsets[0] + kSlack || tops[1] > offsets[1] + kSlack);
+    bool moves[2] = {tops[0] > offsets[0] + kSlack, tops[1] > offsets[1] + kSlack};
+    float to_exponent = scoring_.to_exponent;
+    has_moved_ = __any_sync(~0u, moves[0] || moves[1] || is_huge_);
+    if (has_moved_) {
 #pragma unroll
-    for (int own = 0; own < 2; ++own) {
-      float offset = tops[own] > offsets[own] + kSlack ? tops[own] : offsets[own];
-      factors_[own] = fast_exp2(offsets[own] - offset), offsets[own] = offset;
+      for (int own = 0; own < 2; ++own) {
+        factors_[own] = moves[own] ? fast_exp2(offsets[own] - tops[own]) : 1;
+        sums[own] *= factors_[own];
+        if (moves[own]) offsets[own] = tops[own], is_huge_ |= fabsf(tops[own]) > kHuge;
+      }
+      // A huge offset's rounding error would overflow a weight, unless the exponents are rounded alike.
+      if (__any_sync(~0u, is_huge_)) {
+#pragma unroll
+        for (float& score : scores) score = __fmul_rn(score, scoring_.to_exponent);
+        to_exponent = 1;
+      }
     }
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scoring_.to_exponent, -offsets[i / 2 % 2]));
-    }
+    for (int i = 0; i < kKeys / 2; ++i) scores[i] = fast_exp2(fmaf(scores[i], to_exponent, -offsets[i / 2 % 2]));
 #pragma unroll
-    for (int own = 0; own < 2; ++own) {
-      sums[own] = sums[own] * factors_[own] + fold(scores, own, [](float a, float b) { return a + b; });
-    }
+    for (int own = 0; own < 2; ++own) sums[own] += fold(scores, own, [](float a, float b) { return a + b; });
   }
 
   // Brings an accumulator to the offsets of the latest step.
@@ -141,5 +95,5 @@ class OnlineSoftmax {
   const int (&positions_)[2];
   int first_inner_, last_inner_;  // the bounds of a step's first key, if every query sees all its keys
   float factors_[2];
-  bool has_moved_;
+  bool has_moved_, is_huge_ = false;
 };

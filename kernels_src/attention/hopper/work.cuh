@@ -29,6 +29,14 @@ struct Work {
   }
 };
 
+// Returns `table.pages` for an entry that is out of range, and for a key past the length, whose entry is not read.
+GPURT_INLINE u32 page_of(const PageTable& table, const Work& work, u32 key) {
+  if (key >= u32(work.keys)) return table.pages;
+  table.page_size.divide(key);
+  i64 entry = work.batch * table.strides[0] + key * table.strides[1];
+  return read_integer(table.data, table.type, entry, table.pages, table.pages);
+}
+
 struct Results {
   Heads<T> out;        // Its rows are whole, aligned chunks.
   Heads<float> stats;  // may be null

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from attending import assert_matches, operands, paged, reference, run, spoiled
+from products import exact
 from support import BF16, poison, poisoned
 
 import gpurt as rt
@@ -78,6 +79,29 @@ def test_scores_that_grow_from_step_to_step(hopper, dtype, growth):
     check(hopper, (q, k, v, dout))
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.float16], ids=["bf16", "f16"])
+@pytest.mark.parametrize("queries", [1, 200])
+def test_huge_scores_pick_the_best_key(hopper, dtype, queries):
+    q, k, v, _ = operands(1, 2, 1, queries, 900, 64, dtype=dtype)
+    q, k = np.round(4 * q), np.round(64 * k)  # Their products are exact.
+    products = exact(q) @ exact(k).mT
+    best = products == products.max(3, keepdims=True)
+    got = rt.attention(*(rt.asarray(each, dtype, hopper) for each in (q, k, v)), scale=1e9, impl="hopper")
+    has_one_best = best.sum(3) == 1
+    np.testing.assert_array_equal(exact(got)[has_one_best], (best @ exact(v))[has_one_best])
+
+
+def test_a_chunk_under_a_narrow_window_is_not_split(hopper):
+    q, k = (rt.empty((1, 5, length, 128), BF16, hopper) for length in (8192, 32768))
+    assert "split" not in rt.plan(rt.attention, q, k, k, causal="bottom_right", window=(512, None)).explain()
+
+
+def test_naming_it_leaves_the_backward_pass_open(hopper):
+    q, k, v, dout = (rt.asarray(each, device=hopper) for each in operands())
+    stats = rt.empty(q.shape[:3], np.float32, hopper)
+    assert rt.plan(rt.attention_backward, dout, q, k, v, dout, stats, impl="hopper").impl in ("cudnn", "portable")
+
+
 def test_left_padding_is_a_key_mask(hopper):
     mask = np.arange(700) >= np.array([0, 300, 699, 700])[:, None, None, None]
     for queries in (1, 700):
@@ -113,7 +137,7 @@ def test_a_few_scripts_serve_every_length(hopper, traces):
         ({"dtype": np.float32}, {}, "needs bfloat16 or float16"),
         ({"head": 20}, {}, "multiples of 8"),
         ({}, {"scale": -1}, "positive scale"),
-        ({}, {"dropout": 0.1, "seed": 0}, "without dropout"),
+        ({}, {"dropout": 0.1, "seed": 0}, "no dropout"),
         ({}, {"mask": np.ones((70, 70), bool)}, "the same for all the heads and queries"),
     ],
 )

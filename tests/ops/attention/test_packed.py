@@ -98,9 +98,10 @@ def test_totals_on_the_device_of_any_type_and_stride(attender, dtype):
         ([-5, 30, 2**40], [-(2**62), 41, 900]),
         ([7, 30, 60], [19, 41, 66]),
         ([900, 1000], [-3, -2]),
-        ([40, 70, 0, 30], [35, 66, 3, 30]),
+        ([9, 40, 0, 66], [35, 50, 3, 61]),
+        ([0, 3, 48, *[0] * 70], [0, 9, 60, *[0] * 70]),
     ],
-    ids=["clipped", "a late start", "all outside", "falling"],
+    ids=["clipped", "a late start", "all outside", "falling", "padded with zeros"],
 )
 def test_totals_on_the_device_are_clipped(attender, totals):
     values, there = operands(1), on_device(attender, totals, np.int64)
@@ -109,8 +110,8 @@ def test_totals_on_the_device_are_clipped(attender, totals):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_sequences_that_overlap_stay_within_the_arrays(attender, seed):
-    """The rows that they share have no defined values. Around each array lies NaN, which must stay there."""
+def test_wild_totals_stay_within_the_arrays(attender, seed):
+    """Around each array lies NaN, which must stay there."""
     device, impl = attender
     totals = np.random.default_rng(seed).choice([-(2**63), -1, 0, 9, 33, 69, 70, 71, 2**31, 2**63 - 1], (2, 40))
     there = on_device(attender, totals, np.int64)
