@@ -11,6 +11,7 @@ import gpurt.torch as ops
 transformers = pytest.importorskip("transformers", reason="needs transformers, which --full installs")
 ops.register_transformers()
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 from transformers import masking_utils  # noqa: E402
 
 from gpurt.torch.transformers import attention, masks  # noqa: E402
@@ -138,13 +139,42 @@ def test_packed_rows_are_kept_apart(torch_device, given, by):
     assert not any("dense" in each for each in given)
 
 
-def test_totals_apply_beside_a_boolean_mask_unless_they_leave_out_padding():
+def test_totals_apply_beside_a_boolean_mask_if_they_count_the_whole_batch():
     q, padded = torch.randn(2, 1, 4, 8), Pattern((2, 4, 4), True, kv_lengths=torch.tensor([4, 3]))
-    for totals, applied in (([0, 2, 4, 8], [0, 2, 4, 8]), ([0, 4, 7], [0, 4, 8]), ([0, 3, 7], [0, 4, 8])):
+    for totals, applied in (([0, 2, 4, 8], [0, 2, 4, 8]), ([0, 2, 4], [0, 4, 8]), ([0, 3, 7], [0, 3, 4, 8])):
         expected = attention.forward(None, q, q, q, padded._replace(cu_seqlens=torch.tensor(applied)).dense("cpu"))
         for mask in (LazyMask.of(padded, "cpu"), padded.dense("cpu")):
             got = attention.forward(None, q, q, q, mask, is_causal=True, cu_seq_lens_q=torch.tensor(totals))
             assert_near(got[0], expected[0], 1e-5)
+
+
+@torch.no_grad()
+def test_totals_may_leave_out_left_padding(torch_device):
+    (stock, ours), inputs = pair("qwen3", torch_device), batch("left", torch_device)
+    tokens, padding = (each[:1] for each in inputs.values())
+    positions = torch.tensor([[0] * 4 + [*range(3), *range(5)]], device=torch_device)
+    totals = torch.tensor([0, 3, 8], dtype=torch.int32, device=torch_device)
+    got = ours(tokens, padding, positions, cu_seq_lens_q=totals).logits[:, 4:]
+    assert_near(got, stock(tokens[:, 4:], None, positions[:, 4:], use_cache=False).logits, 1e-4)
+
+
+@torch.no_grad()
+def test_totals_yield_to_positions_that_start_again():
+    inputs = {"input_ids": batch("none")["input_ids"], "position_ids": torch.tensor(POSITIONS[:1]), "use_cache": False}
+    inputs["cu_seq_lens_q"] = torch.tensor(TOTALS[:3])  # The rows share them, as they share their positions.
+    assert_near(*(model(**inputs).logits for model in pair("qwen3")), 1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_both_passes_of_a_checkpoint_drop_the_same_weights(torch_device, reentrant):
+    q, v = (torch.randn(2, 2, 8, 16, device=torch_device, requires_grad=True) for _ in range(2))
+    mask = LazyMask.of(Pattern((2, 8, 8), True, cu_seqlens=torch.tensor([0, 3, 8, 16])).to(q.device), q.device)
+
+    def layer(v, mask):
+        return attention.forward(None, q, q, v, mask, dropout=0.5)[0]
+
+    (total := checkpoint(layer, v, mask, use_reentrant=reentrant).sum()).backward()
+    assert_near((v.grad * v).sum(), total, 1e-3)  # The result is linear in v.
 
 
 def generated_logits(model, inputs, **options):

@@ -18,10 +18,11 @@ from gpurt.torch.operations import is_direct, operation
 
 _TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_lengths, Tensor? kv_lengths, Tensor? seed"
 _OPTIONS = "str? causal, float? scale, int? left, int? right, float dropout, str? impl"
+# These were added after the first release. They come last and have defaults, so that saved graphs still load.
 _LATER = "float? softcap=None, " + ", ".join(
     f"Tensor? {name}=None" for name in ("sinks", "q_totals", "kv_totals", "page_table")
 )
-_SINKS = 14  # its place among the forward op's arguments
+_SINKS = 14  # This is the index of sinks among the forward op's arguments.
 _BY_TOKEN = NewTensors((0, 2, 1, 3))
 _NO_PREFERENCE = Preference(ATTENTION.preferences, None)
 

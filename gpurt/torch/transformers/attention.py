@@ -11,7 +11,7 @@ from torch import Tensor
 from gpurt import private
 from gpurt.torch import calls
 from gpurt.torch.ops.attention import attention
-from gpurt.torch.transformers.patterns import LazyMask, Pattern, materialized
+from gpurt.torch.transformers.patterns import LazyMask, materialized
 
 # Models hand attention every keyword that they were given. These have no bearing on its result, or are in the mask.
 _PASSING_THROUGH = frozenset(
@@ -82,17 +82,20 @@ def forward(
     if not _PASSING_THROUGH.issuperset(others):
         _refuse(others)
     sizes = query.shape[0], query.shape[2], key.shape[2]
-    mask, lazy = attention_mask, attention_mask if isinstance(attention_mask, LazyMask) else None
-    if lazy is not None and lazy.made is None and lazy.pattern.sizes == sizes and position_bias is None:
-        _, causal, window, mask, kv_lengths, totals = lazy.pattern
+    is_causal = _is_causal(module) if is_causal is None else is_causal
+    # A reentrant checkpoint's first pass has no gradients. Its second may get the dense mask, and must drop alike.
+    needs_dense = position_bias is not None or (dropout and not torch.is_grad_enabled())
+    mask = attention_mask
+    if isinstance(mask, LazyMask) and mask.made is None and mask.pattern.sizes == sizes and not needs_dense:
+        _, causal, window, mask, kv_lengths, totals = mask.pattern
     else:
         causal, window, kv_lengths, totals = False, None, None, None
-        if mask is None and (_is_causal(module) if is_causal is None else is_causal):
+        if mask is None and is_causal:
             causal = "bottom_right" if sizes[1] == 1 else True  # One query is the last, and more start an empty cache.
         mask = _mask(materialized(mask), position_bias, sizes[2])
-    if cu_seq_lens_q is not None and len(cu_seq_lens_q) > 2:
+    if totals is None and cu_seq_lens_q is not None and len(cu_seq_lens_q) > 2:
         # Outside causal self-attention, they may count other tokens than this layer's, as in a vision tower.
-        applies = sizes[1] == sizes[2] and (causal is True or (_is_causal(module) if is_causal is None else is_causal))
+        applies = sizes[1] == sizes[2] and (causal is True or is_causal)
         if applies and mask is None and kv_lengths is None:
             totals = cu_seq_lens_q
         elif applies and (mask is None or mask.dtype is torch.bool):
@@ -121,9 +124,16 @@ def forward(
 
 
 def _kept_apart(mask: Tensor, totals: Tensor, sizes: tuple[int, int, int]) -> Tensor:
-    """Also hide the other sequences. Totals that leave out a batch's padding say nothing of where its rows lie."""
-    packed = Pattern(sizes, cu_seqlens=totals).dense(mask.device)
-    return mask & (packed if sizes[0] == 1 else packed | (totals[-1] != sizes[0] * sizes[1]))
+    """Also hide the other sequences. The last total shows whether the totals count padding or leave it out."""
+    batch, _, keys = sizes
+    is_real = mask.any(2).any(1).expand(batch, keys).flatten()
+    skips_padding = totals[-1] == is_real.sum()
+    tokens = (is_real | ~skips_padding).cumsum(0) - 1
+    sequences = torch.searchsorted(totals, tokens, right=True).view(batch, 1, 1, keys)
+    is_together = sequences == sequences.mT
+    if batch > 1:  # Any other totals say nothing of where the rows lie.
+        is_together |= ~skips_padding & (totals[-1] != batch * keys)
+    return mask & is_together
 
 
 def _is_causal(module: Any) -> bool:
