@@ -135,7 +135,8 @@ def _switch_containers(modules: dict[str, nn.Module], report: Report) -> None:
             continue
         if attention.is_layer(stock):  # Its switched class serves another purpose.
             continue
-        has_switched = any(isinstance(each, Switched) for each in module.modules())
+        switched = (type(each) for each in module.modules() if isinstance(each, Switched))
+        has_switched = not all(map(attention.is_layer, switched))  # Attention needs no region round it.
         if has_switched and _can_derive(stock) and _is_traceable(stock) and switching.would_run(module):
             switching.switch(module)
     inside = {each for module in modules.values() if isinstance(module, Switched) for each in module.modules()}

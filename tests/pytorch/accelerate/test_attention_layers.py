@@ -140,3 +140,11 @@ def test_a_layer_that_loses_its_race_runs_pytorch(torch_gpu, monkeypatch):
     ops.accelerate(model)
     model(**given)
     assert run(model, given)[1] == 0
+
+
+def test_a_second_call_switches_nothing_more():
+    model = torch.nn.Sequential(build("wan").blocks[0].attn1)
+    report = ops.accelerate(model)
+    ops.accelerate(model)
+    report.undo()
+    assert type(model) is torch.nn.Sequential
