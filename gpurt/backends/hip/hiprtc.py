@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpurt.backends.hip import code_objects, loading
+from gpurt.backends.hip import code_objects, loading, locations
 from gpurt.backends.loading import UnavailableError
 from gpurt.backends.protocol import FAST_MATH, LINE_INFO, Compiled, Program
 from gpurt.errors import CompileError
@@ -25,21 +25,29 @@ _SPELLINGS = {
 }
 
 
+def _libraries() -> list[str]:
+    """The files that the child loads, in order. The last is hiprtc."""
+    try:
+        hiprtc = loading.library_path("hiprtc")
+    except UnavailableError as error:
+        raise CompileError(f"compiling for an AMD GPU needs hiprtc, and {error}") from None
+    comgr = locations.renamed_comgr(hiprtc)
+    return [comgr, hiprtc] if comgr else [hiprtc]
+
+
 class Hiprtc:
     has_toolkit = False
 
     def identity(self, arch: str, uses_toolkit: bool = False) -> str:
-        try:
-            path = Path(loading.library_path("hiprtc"))
-        except UnavailableError as error:
-            raise CompileError(f"compiling for an AMD GPU needs hiprtc, and {error}") from None
-        # The file's name carries the release, which hiprtcVersion does not.
-        return " ".join((path.name, str(path.stat().st_size), *_OPTIONS))
+        # A file's name carries the release, which hiprtcVersion does not. In PyTorch's wheel only the sizes tell.
+        files = (f"{path.name} {path.stat().st_size}" for path in map(Path, _libraries()))
+        return " ".join((*files, *_OPTIONS))
 
     def compile(self, program: Program, arch: str) -> Compiled:
         given = (flag for each in program.options for flag in _SPELLINGS.get(each, [each]))
         request = {
             "path": sys.path,
+            "libraries": _libraries(),
             "name": program.file_name or "kernel.hip",
             "source": program.text,
             "headers": dict(program.headers),

@@ -1,5 +1,6 @@
 """A script that runs hiprtc once: a JSON request in, the code object out, and the log to standard error."""
 
+import ctypes
 import importlib
 import json
 import os
@@ -22,6 +23,11 @@ def main() -> int:
     result = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever the compiler prints belongs to the log.
 
+    for library in request["libraries"]:
+        ctypes.CDLL(library)
+    # The parent has chosen the compiler. hip-python's own search could find another, or none.
+    paths: Any = importlib.import_module("rocm.bindings.util.paths")
+    paths.get_library_path = lambda name: os.fsencode(request["libraries"][-1])
     api = importlib.import_module("rocm.bindings.hiprtc")
     names = [name.encode() for name in request["headers"]]
     texts = [text.encode() or b"\n" for text in request["headers"].values()]

@@ -5,8 +5,10 @@ import ctypes
 import importlib
 import os
 import re
+import threading
 from typing import Any
 
+from gpurt.backends.hip import locations
 from gpurt.backends.loading import (
     BadImageError,
     UnavailableError,
@@ -18,6 +20,7 @@ from gpurt.backends.loading import (
 )
 from gpurt.backends.protocol import Library, Ranges
 from gpurt.errors import DeviceError, OutOfMemoryError
+from gpurt.forks import freed_in_children
 
 _INSTALL_ROCM = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
 _OLDEST_RUNTIME = 60_000_000  # hipDeviceProp_t took its present form in ROCm 6.
@@ -26,6 +29,8 @@ _KERNEL_FAULTS = {700, 702, 710, 719}  # a bad address, a timeout, an assertion,
 _BAD_IMAGES = {200, 209, 218, 303}  # It is malformed, for another GPU, or not fully linked.
 
 _started_in: int | None = None  # the process that started the runtime
+_searched_runtimes: set[str] = set()  # A loaded runtime that is not among these came from a framework.
+_binding_lock = freed_in_children(threading.Lock())
 
 
 def package(name: str) -> Any:
@@ -37,8 +42,23 @@ def package(name: str) -> Any:
 
 
 def library_path(name: str) -> str:
-    """The file that hip-python would load."""
-    path = os.fsdecode(package("util.paths").get_library_path(name))
+    """The file to load: the one that goes with a framework's runtime, or else the one that hip-python finds."""
+    paths, runtimes = package("util.paths"), loaded_paths(locations.RUNTIME)
+    if _searched_runtimes.isdisjoint(runtimes) and (
+        path := locations.beside_framework(name, min(runtimes, default=None))
+    ):
+        return path
+    path = _search(paths, name)
+    if name == locations.RUNTIME:
+        _searched_runtimes.add(path)
+    return path
+
+
+def _search(paths: Any, name: str) -> str:
+    try:
+        path = os.fsdecode(paths.get_library_path(name))
+    except Exception as error:  # It asks AMD's rocm_sdk package, which fails in several ways when a part is missing.
+        raise UnavailableError(f"the search for lib{name}.so failed ({error})", _INSTALL_ROCM) from None
     if not os.path.isabs(path):  # hip-python leaves the search to the system's loader.
         _load(path)
         path = loaded_paths(name)[0]
@@ -62,9 +82,9 @@ def runtime_api() -> Any:
     global _started_in
     api = package("hip")
     if _started_in is None:
-        library("amdhip64")
+        _load(path := library_path(locations.RUNTIME))
         check_one_runtime()
-        if (version := check(api.hipRuntimeGetVersion())) < _OLDEST_RUNTIME:
+        if (version := _bind(api, path)) < _OLDEST_RUNTIME:
             raise UnavailableError(f"the HIP runtime is version {_dotted(version)}", _INSTALL_ROCM)
         check(api.hipGetDeviceCount())
         _started_in = os.getpid()
@@ -73,12 +93,29 @@ def runtime_api() -> Any:
     return api
 
 
+def _bind(api: Any, path: str) -> int:
+    """Make hip-python call the runtime at ``path``, and return that runtime's version.
+
+    hip-python searches for the file at its first call and takes no path, so its search is replaced for that call.
+    """
+    paths = package("util.paths")
+    with _binding_lock:
+        search = paths.get_library_path
+        paths.get_library_path = lambda name, *rest: (
+            os.fsencode(path) if name == locations.RUNTIME else search(name, *rest)
+        )
+        try:
+            return int(check(api.hipRuntimeGetVersion()))
+        finally:
+            paths.get_library_path = search
+
+
 def check_one_runtime() -> None:
     """Raise if two copies of the runtime are loaded, since neither knows the other's streams and memory."""
     if len(paths := loaded_paths("amdhip64")) > 1:
         raise DeviceError(
             f"two HIP runtimes are loaded, {' and '.join(paths)}; "
-            "set ROCM_PATH to the folder above the one that your framework brings"
+            "import your framework before gpurt first uses a GPU, or unset ROCM_PATH and ROCM_HOME"
         )
 
 
