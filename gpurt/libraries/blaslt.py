@@ -23,7 +23,6 @@ from gpurt.libraries.tables import Table
 _CACHED = 2048
 _ANY_ADDRESS = 16  # The heuristics look only at whether a pointer is set, and at its alignment, which is at least this.
 _SCALE_MODES = {"row": "OUTER_VEC_32F", "1x128": "VEC128_32F", "128x128": "BLK128x128_32F"}
-_NO_ALGORITHM = ("STATUS_NOT_SUPPORTED", "STATUS_INVALID_VALUE", "STATUS_ARCH_MISMATCH")
 _POINTERS = [f"MATMUL_DESC_{name}_POINTER" for name in ("BIAS", "B_SCALE", "A_SCALE", "D_SCALE")]  # Our a is its B.
 
 
@@ -126,7 +125,7 @@ class BlasLt(Handle):
                         return [Algorithm(gemm, key, layouts, opaque, workspace_bytes)]
             preference = self._preference(b.alignment, a.alignment, c.alignment, d.alignment)
             status = self.driver.call_library(self._heuristic, *problem, preference, most, results, ctypes.byref(count))
-        if status and status not in map(table.statuses.get, _NO_ALGORITHM):
+        if status and status not in map(table.statuses.get, table.lt_no_algorithm):
             raise self.error("MatmulAlgoGetHeuristic", status)
         found = []
         for index in range(0 if status else count.value):

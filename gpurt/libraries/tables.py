@@ -11,6 +11,7 @@ _TYPES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128"
 _TYPES |= {"float8_e4m3fn": 28, "float8_e5m2": 29}
 _EPILOGUES = {"EPILOGUE_DEFAULT": 1, "EPILOGUE_RELU": 2, "EPILOGUE_BIAS": 4, "EPILOGUE_RELU_BIAS": 6}
 _EPILOGUES |= {"EPILOGUE_GELU": 32, "EPILOGUE_GELU_BIAS": 36}
+_NO_ALGORITHM = ("STATUS_NOT_SUPPORTED", "STATUS_INVALID_VALUE", "STATUS_ARCH_MISMATCH")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Table(Naming):
     result_bytes: int  # of one heuristic result, which starts with an algorithm, its workspace and its status
     handles_own_memory: bool = False
     lt_refuses: tuple[str, ...] = ()
+    # The statuses by which the heuristic says that it has no algorithm. From any other function they are errors.
+    lt_no_algorithm: tuple[str, ...] = _NO_ALGORITHM
     lt_first_version: Mapping[str, int] | None = None  # by architecture, if it does not serve them all
 
 
@@ -118,6 +121,7 @@ HIPBLAS = Table(
     result_bytes=56,
     handles_own_memory=True,
     lt_refuses=("float64", "complex64", "complex128"),
+    lt_no_algorithm=(*_NO_ALGORITHM, "STATUS_INTERNAL_ERROR"),  # hipBLASLt reports "not implemented" as this.
     # hipBLASLt 0.6 came with ROCm 6.0, 0.8 with 6.2, 0.10 with 6.3, and 1.0 with 7.0.
     lt_first_version={"gfx90a": 0, "gfx942": 0, "gfx1100": 800, "gfx1200": 1000, "gfx1201": 1000, "gfx950": 100000},
 )

@@ -141,7 +141,7 @@ def table(vendor):
 def test_no_table_or_field_goes_unchecked():
     assert set(tables.BY_BACKEND) == {Nvidia.BACKEND, Amd.BACKEND}
     checked = {"prefix", "types", "statuses", "blas", "lt", "algorithm_bytes", "result_bytes"}
-    in_no_header = {"title", "handles_own_memory", "lt_refuses", "lt_first_version"}
+    in_no_header = {"title", "handles_own_memory", "lt_refuses", "lt_no_algorithm", "lt_first_version"}
     assert {field.name for field in dataclasses.fields(tables.Table)} <= checked | in_no_header
 
 

@@ -130,6 +130,7 @@ class TestOnAmd:
             ("ones('float64')", {}, "blaslt cannot take float64"),
             ("ones('complex64')", {}, "blaslt cannot take complex64"),
             ("ones('float16')", {"STAND_IN_NO_ALGORITHM": 1}, "blaslt has no algorithm"),
+            ("ones('float16')", {"STAND_IN_INTERNAL_ERROR": "heuristic"}, "blaslt has no algorithm"),
             ("ones('float16', 'hip:1')", {"STAND_IN_ROCM": "6.0"}, "blaslt cannot run on gfx1100"),
         ],
     )
@@ -137,6 +138,12 @@ class TestOnAmd:
         printed = run_python(f"{SETUP}run({call})", GPURT_MATMUL="hipblaslt", **environment)
         assert printed.startswith("blas 16.0 16.0")
         assert reason in printed
+
+    def test_an_internal_error_from_the_product_itself_is_raised(self, monkeypatch):
+        a = rt.zeros((16, 16), "float16", "hip")
+        monkeypatch.setenv("STAND_IN_INTERNAL_ERROR", "matmul")
+        with pytest.raises(rt.DeviceError, match="hipblasLtMatmul failed with STATUS_INTERNAL_ERROR"):
+            rt.matmul(a, a, impl="blaslt")
 
     @pytest.mark.parametrize(("missing", "impl"), [("libhipblaslt", "blas"), ("libhipblas", "portable")])
     def test_a_missing_library_leaves_the_next_to_serve(self, missing, impl, tmp_path):

@@ -68,6 +68,7 @@ EXPORTED Result hipblasLtMatmulAlgoGetHeuristic(Handle handle, Handle descriptio
     Product product = describe(description, a, b, c, d);
     size_t allowed = preferences.get(preference).max_workspace_bytes;
     require(most > 0 && results && count, Result::invalid_value, "there is nowhere to put the results");
+    require(!is_set_to("STAND_IN_INTERNAL_ERROR", "heuristic"), Result::internal_error, "it is not implemented");
     memset(results, 0, most * sizeof *results);
     *count = 0;
     if (!has_kernel(product, arch) || is_set_to("STAND_IN_NO_ALGORITHM", "1")) return;
@@ -91,6 +92,12 @@ EXPORTED Result hipblasLtMatmul(Handle handle, Handle description, const float* 
     require(product.c.type == product.d.type, Result::invalid_enum, "C and D differ in type");
     require(product.d.batch > 0, Result::invalid_value, "the batch is empty");
     check_shapes(product);
+    require(!is_set_to("STAND_IN_INTERNAL_ERROR", "matmul"), Result::internal_error, "the launch failed");
+    if (is_set_to("STAND_IN_INTERNAL_ERROR", "abort")) {
+      puts("hipBLASLt gives up");
+      fflush(stdout);
+      abort();
+    }
     require(has_kernel(product, arch), Result::internal_error, "there is no kernel for these types on this chip");
 
     Algorithm chosen = {fingerprint(product, arch), 0};  // null lets the library choose
