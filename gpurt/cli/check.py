@@ -1,7 +1,9 @@
 """The ``gpurt check`` command."""
 
 import contextlib
+import functools
 import math
+import platform
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.text import Text
 
-from gpurt.cli import display
-from gpurt.dispatch import registry, tuning_data
+from gpurt.cli import display, worker
+from gpurt.dispatch import registry, report, tuning_data
 from gpurt.dispatch.examples import Example
 from gpurt.errors import CompileError, UnsupportedError
 from gpurt.operands import Scaled, outputs
@@ -33,30 +35,85 @@ class Result(NamedTuple):
     ms: float | None = None
     gflops: float | None = None
     reason: str | None = None  # why it did not run
+    vendor_impl: str | None = None  # the fastest implementation on a vendor's library that passed this case
+    vendor_ms: float | None = None
 
 
 def run(device: str | None, op: list[str] | None, as_json: bool) -> int:
-    """Run every implementation of every op against a float64 reference. Exits with 1 on a mismatch."""
+    """Run every implementation of every op against a float64 reference. Exits with 1 on a mismatch or a crash."""
     ops, chosen = registry.selected(op), devices.device(device)
-    cases = [
-        (each.name, impl, example)
-        for each in ops
-        for example in each.examples.to_check(chosen.internal.is_small)
-        for impl in each.implementations
-    ]
-    results = [_result(*case, chosen) for case in display.progress(cases, len(cases), "Checking")]
+    with contextlib.closing(worker.Worker()) as child:
+        call = child.call if _can_isolate(child, chosen) else worker.call_here
+        probe = _probe(call) if as_json else {}
+        names = display.progress([each.name for each in ops], len(ops), "Checking")
+        results = [result for name in names for result in _check_op(call, name, str(chosen))]
+    _examples.cache_clear()
     failures = sum(each.result == "failed" for each in results)
     if as_json:
-        about = {"device": str(chosen), "name": chosen.info.name, "arch": chosen.info.arch}
-        display.as_json({**about, "passed": not failures, "results": [each._asdict() for each in results]})
+        about = {"device": str(chosen), "name": chosen.info.name, "arch": chosen.info.arch, "passed": not failures}
+        listed = [each._asdict() for each in results]
+        display.as_json({**about, "results": listed, "platform": platform.platform(), **probe})
     else:
         _show(chosen, results, failures)
     return int(failures > 0)
 
 
+def _can_isolate(child: worker.Worker, device: Device) -> bool:
+    """Whether a child process can do the checks. A GPU in exclusive mode admits no second process."""
+    if device.backend == devices.host().backend:
+        return False
+    try:
+        child.call(_open, str(device))
+    except worker.CallError as error:
+        display.error(f"checking in this process, since another cannot use {device}: {error}")
+        return False
+    return True
+
+
+def _open(device: str) -> None:
+    devices.device(device).memory_info()
+
+
+def _probe(call: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return {"probe": call(report.probe).to_dict(), "probe_error": None}
+    except worker.CallError as error:
+        return {"probe": None, "probe_error": str(error)}
+
+
+def _check_op(call: Callable[..., Any], op: str, device: str) -> list[Result]:
+    implementations, results = registry.named(op).implementations, []
+    try:
+        labels = call(_labels, op, device)
+    except worker.CallError as error:
+        return [Result(op, impl, "every case", "failed", reason=str(error)) for impl in implementations]
+    for index, label in enumerate(labels):
+        case: list[Result] = []
+        for impl in implementations:
+            try:
+                case.append(call(_result, op, impl, index, device))
+            except worker.CallError as error:
+                case.append(Result(op, impl, label, "failed", reason=str(error)))
+        vendors = [each for each in case if each.result == "ok" and implementations[each.impl].is_vendor_library]
+        if best := min(vendors, key=lambda each: each.ms or 0.0, default=None):
+            case = [each._replace(vendor_impl=best.impl, vendor_ms=best.ms) for each in case]
+        results += case
+    return results
+
+
+@functools.lru_cache(maxsize=1)
+def _examples(op: str, device: str) -> list[Example]:
+    return registry.named(op).examples.to_check(devices.device(device).internal.is_small)
+
+
+def _labels(op: str, device: str) -> list[str]:
+    return [example.label for example in _examples(op, device)]
+
+
 def _show(device: Device, results: list[Result], failures: int) -> None:
     rows = [_row(each) for each in results if each.result != "skipped"]
-    display.table(f"{device}: {device.info.name}", ["op", "impl", "case", ">error", ">ms", ">GFLOP/s", "result"], rows)
+    columns = ["op", "impl", "case", ">error", ">ms", ">vendor ms", ">GFLOP/s", "result"]
+    display.table(f"{device}: {device.info.name}", columns, rows)
     notes = ("not run: " * (each.result == "skipped") + each.reason for each in results if each.reason)
     for note in dict.fromkeys(notes):
         display.line(note, "dim")
@@ -65,14 +122,16 @@ def _show(device: Device, results: list[Result], failures: int) -> None:
 
 def _row(each: Result) -> list[str | Text]:
     error = "not finite" if each.error is None else f"{each.error:.1e}"
-    figures = ["", "", ""] if each.reason else [error, f"{each.ms:.3f}", f"{each.gflops:,.1f}"]
+    vendor = "" if each.vendor_ms is None else f"{each.vendor_ms:.3f}"
+    figures = ["", "", vendor, ""] if each.ms is None else [error, f"{each.ms:.3f}", vendor, f"{each.gflops:,.1f}"]
     return [each.op, each.impl, each.case, *figures, Text("ok", "green") if each.result == "ok" else _FAILED]
 
 
-def _result(op: str, impl: str, example: Example, device: Device) -> Result:
+def _result(op: str, impl: str, index: int, device: str) -> Result:
+    example = _examples(op, device)[index]
     case = op, impl, example.label
     try:
-        error, ms = _check(op, impl, example, device)
+        error, ms = _check(op, impl, example, devices.device(device))
     except (UnsupportedError, CompileError) as problem:
         return Result(*case, "skipped" if isinstance(problem, UnsupportedError) else "failed", reason=str(problem))
     verdict, shown = "ok" if error <= example.tolerance else "failed", error if math.isfinite(error) else None

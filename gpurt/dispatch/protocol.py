@@ -4,7 +4,7 @@ The same code plans a real call and a traced one, in which sizes are Symbols; se
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from gpurt.backends.protocol import Target
@@ -73,3 +73,5 @@ class Implementation(Generic[P, A]):
     reservation: Callable[[P], str | None] = lambda problem: None  # why it should not serve unless it is asked for
     only_on_request: bool = False
     is_traceable: bool = True  # False if its runners need real memory or values, and so must run afresh on each call
+    # Whether the vendor's library does the work. `gpurt check` gives such a time beside the others.
+    is_vendor_library: bool = field(default=False, kw_only=True)

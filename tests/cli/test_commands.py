@@ -1,4 +1,5 @@
 import json
+import time
 from importlib import metadata
 
 import pytest
@@ -6,8 +7,8 @@ from support import ROOT, finish, start_python
 
 import gpurt as rt
 from gpurt.backends.cuda import loading
-from gpurt.cli import main
-from gpurt.dispatch import tuning_data
+from gpurt.cli import main, worker
+from gpurt.dispatch import registry, tuning_data
 from gpurt.families import host
 from gpurt.jit.cache import DiskCache
 from gpurt.operands import rescaling
@@ -142,6 +143,45 @@ def test_check_takes_ops_and_prints_json(capsys):
     assert (report["device"], report["passed"]) == ("cpu", True)
     assert {each["op"] for each in report["results"]} == {"top_k", "quantize"}
     assert all(each["error"] <= each["tolerance"] and each["ms"] > 0 for each in report["results"])
+
+
+def test_an_exception_fails_one_implementation_and_keeps_the_report(monkeypatch, capsys, request):
+    broken = host.implementation("divides by zero", lambda problem, operands, out: lambda: 1 / 0)
+    top_k = registry.named("top_k")
+    monkeypatch.setitem(top_k.implementations, "numpy", broken)
+    top_k.plan.cache_clear()
+    request.addfinalizer(top_k.plan.cache_clear)
+    assert main(["check", "--device", "cpu", "--op", "top_k", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert {(each["impl"], each["result"], each["reason"], each["vendor_ms"]) for each in report["results"]} == {
+        ("portable", "ok", None, None),
+        ("numpy", "failed", "ZeroDivisionError: division by zero", None),
+    }
+    assert report["probe"].keys() == rt.probe().to_dict().keys()
+
+
+def test_check_outlives_a_crash_and_gives_the_time_of_the_library_that_passed(stand_in, monkeypatch, capsys):
+    call = worker.Worker.call
+
+    def first_case_only(self, function, *args):
+        result = call(self, function, *args)
+        return result[:1] if isinstance(result, list) else result
+
+    monkeypatch.setattr(worker.Worker, "call", first_case_only)
+    monkeypatch.setenv("STAND_IN_INTERNAL_ERROR", "abort")
+    assert main(["check", "--device", "hip", "--op", "matmul", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    results = {each["impl"]: each for each in report["results"]}
+    assert [results[impl]["result"] for impl in ("blaslt", "blas", "portable")] == ["failed", "ok", "ok"]
+    assert "signal 6 (Aborted): hipBLASLt gives up" in results["blaslt"]["reason"]
+    assert {(each["vendor_impl"], each["vendor_ms"]) for each in results.values()} == {("blas", results["blas"]["ms"])}
+    assert "hip:0" in [device["device"] for device in report["probe"]["devices"]]
+
+
+def test_a_worker_that_hangs_is_given_up(monkeypatch):
+    monkeypatch.setattr(worker, "_TIMEOUT_S", 0.01)
+    with pytest.raises(worker.CallError, match="no answer"):
+        worker.Worker().call(time.sleep, 60)
 
 
 def test_precompile_takes_ops_and_reports_progress_when_piped(cache_dir, capsys, monkeypatch):

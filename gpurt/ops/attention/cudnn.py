@@ -181,4 +181,6 @@ def _variants(target: Target) -> list[Variant]:
     return cudnn_staging.variants(target) + cudnn_ragged.VARIANTS * (target.arch == hopper.ARCH)
 
 
-CUDNN = Implementation("cudnn", lambda problem: [_Runner(problem)], _refusal, _variants, _reservation)
+CUDNN = Implementation(
+    "cudnn", lambda problem: [_Runner(problem)], _refusal, _variants, _reservation, is_vendor_library=True
+)

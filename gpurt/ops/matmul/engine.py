@@ -19,6 +19,7 @@ from gpurt.runtime import Device, Queue, View
 
 class Engine(abc.ABC):
     NAME: str
+    IS_VENDOR_LIBRARY = False
 
     @abc.abstractmethod
     def limitation(self, problem: MatmulProblem) -> str | None:
@@ -40,7 +41,14 @@ class Engine(abc.ABC):
         return []
 
     def implementation(self) -> Implementation[MatmulProblem, MatmulOperands]:
-        return Implementation(self.NAME, self._runners, self._refusal, self.default_variants, self.reservation)
+        return Implementation(
+            self.NAME,
+            self._runners,
+            self._refusal,
+            self.default_variants,
+            self.reservation,
+            is_vendor_library=self.IS_VENDOR_LIBRARY,
+        )
 
     def _refusal(self, problem: MatmulProblem) -> str | None:
         if limitation := self.limitation(problem):

@@ -19,6 +19,7 @@ _CANDIDATES = 12
 
 class _Library(Engine):
     KIND: Any  # the class of its handles
+    IS_VENDOR_LIBRARY = True
 
     def limitation(self, problem: MatmulProblem) -> str | None:
         try:
