@@ -73,7 +73,15 @@ def packed(device: str, batch: int, heads: int, kv_heads: int, seq: int, dim: in
 
 
 def odd_lengths(device: str, batch: int, heads: int, kv_heads: int, seq: int, dim: int, by_token: bool) -> Any:
-    operands = [_normal(device, batch, each, seq, dim, by_token) for each in (heads, kv_heads, kv_heads)]
+    """A layer's first four shapes get exact plans, so other lengths use those up first."""
+
+    def make(length: int) -> list[Any]:
+        return [_normal(device, batch, each, length, dim, by_token) for each in (heads, kv_heads, kv_heads)]
+
+    for length in range(301, 305):
+        out = gpurt.torch.attention(*(each.requires_grad_() for each in make(length)), causal=True)
+        out.backward(out.detach())
+    operands = make(seq)
     forwards = {"gpurt": functools.partial(gpurt.torch.attention, causal=True)}
     forwards |= {name: functools.partial(_sdpa, name, is_causal=True) for name in _BACKENDS}
     return _causal(forwards, operands, backward=True)

@@ -23,7 +23,7 @@ SWEEP = """
     def load(device, variant):
         asked.add(variant)
         passings = [Passing.CONST_POINTER * (leaf.kinds == "*") for leaf in arguments.leaves(variant.arguments)]
-        return launching._Loaded(None, function, [Parameter(passing, "i", 8) for passing in passings])
+        return launching._Loaded(None, function, [Parameter(passing, "i", 8) for passing in passings], function.launch)
 
     launching._load, tensor_map.encode = load, lambda *arguments: bytes(128)
     device.internal.driver.fill = device.internal.driver.copy = lambda *arguments: None

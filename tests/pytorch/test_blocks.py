@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import importlib
 import operator
 from unittest import mock
 
@@ -184,7 +185,7 @@ def test_wan_pads_for_itself_without_its_private_name(monkeypatch):
 
 @pytest.mark.parametrize(("batch", "residual"), [(1, False), (2, True)])
 def test_a_large_upsampler_writes_straight_into_its_result(place, monkeypatch, batch, residual):
-    kind = diffusers.models.autoencoders.autoencoder_kl_ltx.LTXVideoUpsampler3d
+    kind = importlib.import_module("diffusers.models.autoencoders.autoencoder_kl_ltx").LTXVideoUpsampler3d
     layer, x = kind(16, (2, 2, 2), False, residual, 2).to(place), torch.randn(batch, 16, 3, 4, 6, device=place)
     fast = accelerated(layer)
     monkeypatch.setattr(ltx, "SLICED_PIXELS", 72)

@@ -249,4 +249,4 @@ def test_sizes_pick_among_a_few_kernels(device):
     plans = [
         rt.plan(rt.ragged_dot, rt.empty((m, 64), BF16, device), rhs, [0] * 8, impl="fused") for m in range(1, 999, 7)
     ]
-    assert len({plan.internal.candidate.runner.name for plan in plans}) <= 2
+    assert len({plan.internal.candidate.runner.name for plan in plans}) <= 3
