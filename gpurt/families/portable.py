@@ -57,10 +57,10 @@ def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bo
     two_blocks_fit = 2 * stages * (rows + 128) * row_bytes <= target.shared_bytes and not scaled
     if few_rows:
         warp = (32, 32)
-    elif target.warp_size > 32 or (uses_matrix_unit(target, dtype, tf32) and two_blocks_fit):
+    elif target.warp_size > 32 or (uses_matrix_unit(target, dtype, tf32) and target.async_copies and two_blocks_fit):
         warp = (64, 64)
     else:
-        warp = (32, 64)  # Plain operands take more registers, and a lone block needs more warps.
+        warp = (32, 64)  # Plain operands and waiting loads take registers, and a lone block needs more warps.
     return Tiling(rows, 128, row_bytes // dtype.itemsize, stages, *warp)
 
 

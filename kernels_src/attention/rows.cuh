@@ -3,6 +3,7 @@
 
 #include "attention/sequence.cuh"
 #include "gpurt/tile/atom.cuh"
+#include "gpurt/vendor/register_fence.cuh"
 
 using T = GPURT_IN;
 using Mma = Atom<T, false>;
@@ -123,6 +124,7 @@ struct Accumulator {
   // Writes the first `columns` of the lane's row `own`, times `factor`.
   template <class Out>
   GPURT_INLINE void store_row(int own, Out* to, i64 stride, int columns, float factor) const {
+    register_fence(stride);  // Otherwise clang computes every column's offset before the main loop.
     bool in_pairs = stride == 1 && columns % 2 == 0 && u64(to) % sizeof(Vector<Out, 2>) == 0;
 #pragma unroll
     for (int at = 0; at < kAtomsN * Mma::kAccs; at += 2) {

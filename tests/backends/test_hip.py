@@ -1,4 +1,4 @@
-"""The AMD back end, its pool and the MFMA atoms, on the stand-in."""
+"""The AMD back end, its pool and the MFMA and WMMA atoms, on the stand-in."""
 
 import gc
 import sys
@@ -24,6 +24,7 @@ CHIPS = {
     "hip:2": ("gfx950", 64, 160 << 10, OCP),
     "hip:3": ("gfx90a", 64, 64 << 10, ()),
     "hip:4": ("gfx908", 64, 64 << 10, ()),
+    "hip:5": ("gfx1201", 32, 64 << 10, OCP),
 }
 
 
@@ -50,9 +51,7 @@ def test_a_tile_product_in_every_type_that_the_chip_has(device):
         assert product_error(device, normal((32, 208), name), normal((208, 32), name, 1)) < 1e-6
 
 
-@pytest.mark.parametrize(
-    ("device", "name"), [("hip:0", FNUZ[0]), ("hip:0", FNUZ[1]), ("hip:2", OCP[0]), ("hip:2", OCP[1])]
-)
+@pytest.mark.parametrize(("device", "name"), [(device, name) for device, chip in CHIPS.items() for name in chip[3]])
 def test_every_finite_fp8_code_goes_through_the_matrix_core(device, name):
     codes = np.arange(256, dtype=np.uint8).view(name)
     a = np.resize(codes[np.isfinite(codes)], (32, 32))

@@ -1,6 +1,6 @@
 """A strict stand-in for ROCm, which unmodified hip-python loads through ROCM_PATH.
 
-runtime/ is libamdhip64.so: five devices whose streams run nothing until they must.
+runtime/ is libamdhip64.so: six devices whose streams run nothing until they must.
 hiprtc/ is libhiprtc.so: it builds device code for the host, on gpurt's CPU shim.
 blas/ is libhipblas.so and libhipblaslt.so: they multiply on the host, in the order of the runtime's streams.
 """

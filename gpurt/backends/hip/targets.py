@@ -1,4 +1,4 @@
-"""What each AMD architecture offers. kernels_src/include/gpurt/vendor/hip*.cuh must agree."""
+"""What each AMD architecture offers. tile/atom.cuh and vendor/hip*.cuh in kernels_src/include/gpurt must agree."""
 
 import re
 
@@ -6,6 +6,8 @@ from gpurt.backends.protocol import Target
 from gpurt.dtypes import FNUZ_FP8, OCP_FP8
 
 _MFMA = ("gfx90a", "gfx942", "gfx950")
+# These are named one by one, because other chips of the same generations, such as gfx1250, have other instructions.
+_WMMA = ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153", "gfx1200", "gfx1201")
 
 
 def target(arch: str) -> Target | None:
@@ -20,6 +22,6 @@ def target(arch: str) -> Target | None:
         warp_size=64 if generation < 10 else 32,
         shared_bytes=(160 if name == "gfx950" else 64) << 10,
         fp8_types=fp8,
-        matrix_types=("bfloat16", "float16", *fp8) if name in _MFMA else (),
+        matrix_types=("bfloat16", "float16", *fp8) if name in _MFMA + _WMMA else (),
         async_copies=False,
     )

@@ -15,6 +15,7 @@ ROW_STATS_BYTES = 16  # of each query, in the backward pass
 _SHORT_SHAPES = (1, 1, 32), (1, 1, 64), (1, 1, 16)  # warps, atoms_m and step
 _TALL_SHAPES = (4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (4, 1, 16), (2, 1, 32)
 _SPLIT_WARP_STEPS = (128, 2), (128, 3), (64, 3), (64, 2)  # with their stages
+_SYNCHRONOUS_SPLIT_WARP_STEPS = (128, 1), (64, 1)
 _PANEL_BYTES, _ALIGNMENT_BYTES = 128, 64
 
 
@@ -74,7 +75,11 @@ class Tiles(NamedTuple):
         stage = self.step * (first + second) + ROW_STATS_BYTES * (self.step if kernel.name == KEYS else 1)
         stage += self.step if kernel.is_paged else 0  # Each key has a flag that says whether its page exists.
         score_staging = 0 if _keeps_layout(target, kernel.dtype) else self.rows * self.step * size
-        return resident + self.stages * stage + score_staging + _ALIGNMENT_BYTES
+        loop = resident + self.stages * stage + score_staging + _ALIGNMENT_BYTES
+        if self.split_warps == 1:
+            return loop
+        # The warps then merge their accumulators through the same memory, with a maximum and a sum for up to two rows.
+        return max(loop, 4 * self.warps * (16 * min(kernel.value, self.out_features) + 4 * target.warp_size))
 
     def __str__(self) -> str:
         text = f"{self.rows} x {self.step} in {self.warps} warps and {self.stages} stages"
@@ -82,7 +87,7 @@ class Tiles(NamedTuple):
 
 
 def _keeps_layout(target: Target, dtype: DType) -> bool:
-    """Whether scores can become an operand in registers."""
+    """Whether scores can become an operand in registers. They can with mma.sync and WMMA, and not with MFMA."""
     return portable.uses_matrix_unit(target, dtype, False) and target.warp_size == 32
 
 
@@ -90,19 +95,28 @@ def _all(target: Target, kernel: Kernel, few_rows: bool) -> Iterator[Tiles]:
     """Faster tiles come first: a head in one piece, results in one piece, loads that run ahead, then large tiles."""
     shapes, depths = _SHORT_SHAPES if few_rows else _TALL_SHAPES, (2, 1) if target.async_copies else (1,)
     if few_rows and _keeps_layout(target, kernel.dtype):
-        yield from (Tiles(4, 1, step, stages, 256, False, split_warps=4) for step, stages in _SPLIT_WARP_STEPS)
+        steps = _SPLIT_WARP_STEPS if target.async_copies else _SYNCHRONOUS_SPLIT_WARP_STEPS
+        yield from (Tiles(4, 1, step, stages, 256, False, split_warps=4) for step, stages in steps)
     for sliced, out_features in itertools.product((False, True), (256, 128, 64)):
         for stages, shape in itertools.product((1,) if sliced else depths, shapes):
             if shape[2] >= target.warp_size // 2:
                 yield Tiles(*shape, stages, out_features, sliced)
 
 
+def _most_accumulators(target: Target, kernel: Kernel) -> int:
+    """How many a lane can hold without spilling."""
+    keeps_layout = _keeps_layout(target, kernel.dtype)
+    if target.async_copies:
+        has_room = target.arch == hopper.ARCH and not kernel.is_busy
+        return (192 if has_room else 160) if keeps_layout else 96
+    if keeps_layout or (target.matrix_types and target.warp_size > 32):  # The chips with MFMA have twice the registers.
+        return 96
+    return 80 if kernel.name == KEYS else 56  # Loads and plain operands take the rest.
+
+
 def choices(target: Target, kernel: Kernel, few_rows: bool) -> list[Tiles]:
     """The best guess, and what else the autotuner may try."""
-    has_room = target.arch == hopper.ARCH and not kernel.is_busy  # The others would spill.
-    most = (192 if has_room else 160) if _keeps_layout(target, kernel.dtype) else 96
-    if not target.matrix_types and not target.async_copies:  # There, loads and plain operands take the registers.
-        most = 80 if kernel.name == KEYS else 56
+    most = _most_accumulators(target, kernel)
     found = [
         each
         for each in _all(target, kernel, few_rows)

@@ -21,7 +21,8 @@ inline Type default_bias_type(const Product& product) {
 }
 
 inline bool has_fp8_kernel(const Product& product, const std::string& arch) {
-  auto is_native = [&](Type type) { return arch == "gfx942" ? is_fnuz(type) : arch == "gfx950" && is_ocp(type); };
+  bool has_ocp = arch == "gfx950" || arch == "gfx1201";
+  auto is_native = [&](Type type) { return arch == "gfx942" ? is_fnuz(type) : has_ocp && is_ocp(type); };
   Type a = product.a.type, b = product.b.type, out = product.d.type;
   if (!is_native(a) || !is_native(b)) return false;
   if ((product.c.scale || product.d.scale) && !is_fp8(out)) return false;

@@ -64,4 +64,5 @@ inline unsigned long __builtin_amdgcn_ballot_w64(bool vote) { return __ballot(vo
 #include "stand_in/mfma.h"
 #else
 inline unsigned __builtin_amdgcn_ballot_w32(bool vote) { return __ballot(vote); }
+#include "stand_in/wmma.h"
 #endif

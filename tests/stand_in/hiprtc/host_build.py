@@ -49,6 +49,7 @@ CHIPS = {
     "gfx942": Chip("GFX9", 64, 64 << 10),
     "gfx950": Chip("GFX9", 64, 160 << 10),
     "gfx1100": Chip("GFX11", 32, 64 << 10),
+    "gfx1201": Chip("GFX12", 32, 64 << 10),
 }
 MAX_THREADS = 1024
 METADATA_NOTE = 32

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <iterator>
 #include <set>
+#include <utility>
 
 #include "calls.h"
 
@@ -27,8 +29,20 @@ inline Device devices[] = {
     {"gfx950", ":sramecc+:xnack-", 64, 160 << 10},
     {"gfx90a", ":sramecc+:xnack-", 64, 64 << 10},
     {"gfx908", ":sramecc+:xnack-", 64, 64 << 10},
+    {"gfx1201", "", 32, 64 << 10, false},
 };
 constexpr int kDeviceCount = std::size(devices);
+
+// Most tests use only the first device. STAND_IN_FIRST names an architecture that changes places with it.
+inline const bool is_reordered = [] {
+  const char* wanted = getenv("STAND_IN_FIRST");
+  if (!wanted) return false;
+  for (Device& device : devices) {
+    if (!strcmp(device.arch, wanted)) return std::swap(device, devices[0]), true;
+  }
+  fprintf(stderr, "STAND_IN_FIRST is %s, which the stand-in does not have\n", wanted);
+  abort();
+}();
 
 inline thread_local int current_device = 0;
 

@@ -5,7 +5,7 @@
 //   row, column          where a lane's i-th value lies; values 2j and 2j + 1 are neighbours in a row
 //   kOwnRows, own_row    how many rows a lane's values lie in, and which of those holds the i-th
 //   kRowLanes, kRowStep  how many lanes share a row, and how far apart they are
-//   kKeepsLayout         whether `as_a` can turn an accumulator into an A fragment without moving data between lanes
+//   kKeepsLayout         whether `as_a` can turn an accumulator into an A fragment without going through shared memory
 //
 // Atom<T, kReduced> is the fastest that the device has for T. kReduced permits TF32 for float.
 #pragma once
@@ -77,4 +77,8 @@ struct Atom : PlainAtom<T> {};
 #include "gpurt/vendor/cuda_atoms.cuh"
 #elif defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
 #include "gpurt/vendor/hip_atoms.cuh"
+#elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || defined(__gfx1103__) || \
+    defined(__gfx1150__) || defined(__gfx1151__) || defined(__gfx1152__) || defined(__gfx1153__) ||   \
+    defined(__gfx1200__) || defined(__gfx1201__)
+#include "gpurt/vendor/hip_wmma_atoms.cuh"
 #endif
