@@ -106,7 +106,7 @@ def test_probe_shows_where_each_gpu_is_and_whom_it_reaches(stand_in, capsys):
     assert max(map(len, out.splitlines())) <= 100
     place = "free of 16 GiB, bus 0001:a2:02.0, UUID 02020202-0202-0202-0202-020202020202"
     assert f"{place} peer access: hip:0, hip:3, hip:4" in " ".join(out.split())
-    assert out.count("peer access: none") == 1
+    assert out.count("peer access: none") == 2
 
 
 def test_probe_lists_like_devices_together(monkeypatch, capsys):

@@ -18,6 +18,12 @@ from gpurt.jit import sources
 
 MFMA = {"bf16": "v_mfma_f32_16x16x16_?bf16", "f16": "v_mfma_f32_16x16x16_?f16"}
 FP8_MFMA = {"e4m3": "v_mfma_f32_16x16x32_fp8_fp8", "e5m2": "v_mfma_f32_16x16x32_bf8_bf8"}
+WMMA = {
+    "bf16": "v_wmma_f32_16x16x16_bf16",
+    "f16": "v_wmma_f32_16x16x16_f16",
+    "e4m3": "v_wmma_f32_16x16x16_fp8_fp8",
+    "e5m2": "v_wmma_f32_16x16x16_bf8_bf8",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -56,14 +62,26 @@ def assemble_for_gfx950(source, defines):
 
 def assert_uses_the_right_unit(arch, variant, assembly):
     dtype = dict(variant.defines).get("GPURT_IN", "")
-    meant = MFMA.get(dtype, FP8_MFMA.get(dtype[:4])) if arch != "gfx1100" else None
-    assert re.search(meant, assembly) if meant else "v_mfma" not in assembly
+    meant = (MFMA | FP8_MFMA if arch.startswith("gfx9") else WMMA).get(dtype[:4])
+    assert re.search(meant, assembly) if meant else not re.search("v_mfma|v_wmma", assembly)
     assert "s_endpgm" in assembly
     assert not re.search(r"scratch_(load|store)|buffer_(load|store)", assembly)  # an array that fell out of registers
 
 
+def more_wmma_cases():
+    """The kernels with the fewest registers to spare, beyond each file's first on gfx1100."""
+    on_rdna4 = [case for case in cases(["gfx1201"], None) if "GPURT_IN" in dict(case.values[1].defines)]
+    on_rdna3, seen = [], {case.id for case in cases(["gfx1100"], None)}
+    for case in cases(["gfx1100"], "gfx1100"):
+        variant = case.values[1]
+        is_tight = variant.path.startswith(("attention/", "ragged_dot/"))
+        if is_tight and dict(variant.defines).get("GPURT_IN") == "bf16" and case.id not in seen:
+            on_rdna3.append(case)
+    return on_rdna3 + on_rdna4
+
+
 @rocm_setup.needs_real
-@pytest.mark.parametrize(("arch", "variant"), cases(["gfx90a", "gfx942", "gfx1100"], "gfx942"))
+@pytest.mark.parametrize(("arch", "variant"), cases(["gfx90a", "gfx942", "gfx1100"], "gfx942") + more_wmma_cases())
 def test_hiprtc_compiles_it(arch, variant):
     built = variant.build(arch)
     assert_fits(arch, variant, built.kernels[variant.kernel].resources)
@@ -84,6 +102,15 @@ def test_clang_compiles_it(arch, variant):
 def test_gfx942_multiplies_fnuz_on_its_matrix_cores(name):
     module = rt.compile(tile_product.SOURCE, arch="gfx942:sramecc+:xnack-", defines={"GPURT_IN": f"{name}fnuz"})
     assert FP8_MFMA[name] in disassemble(module.binary)
+
+
+@rocm_setup.needs_real
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("arch", "name"), [("gfx1100", "f16"), ("gfx1201", "f16"), ("gfx1201", "e4m3fn"), ("gfx1201", "e5m2")]
+)
+def test_rdna_multiplies_its_other_types_on_wmma(arch, name):
+    assert WMMA[name[:4]] in disassemble(rt.compile(tile_product.SOURCE, arch=arch, defines={"GPURT_IN": name}).binary)
 
 
 @pytest.mark.full

@@ -10,6 +10,8 @@ def runners(every_chip):
     found = [("cpu", "numpy"), pytest.param(("cpu", "portable"), marks=repeats)]
     others = [("cpu:1", "portable")]
     for arch, gpu in {gpu.info.arch: gpu for gpu in reversed(rt.devices()[:-1])}.items():
+        if rocm_setup.USES_STAND_IN and gpu.index and arch == "gfx1201":
+            continue  # Only its atom differs from gfx1100's, and attention/test_wmma.py covers that sooner.
         serving = [(str(gpu), impl) for impl in ["portable"] + ["hopper"] * (arch == "sm_90a")]
         (others if gpu.index else found).extend(serving)
     if not any(gpu.info.arch == "sm_90a" for gpu in rt.devices()):

@@ -15,7 +15,6 @@ ROW_STATS_BYTES = 16  # of each query, in the backward pass
 _SHORT_SHAPES = (1, 1, 32), (1, 1, 64), (1, 1, 16)  # warps, atoms_m and step
 _TALL_SHAPES = (4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (4, 1, 16), (2, 1, 32)
 _SPLIT_WARP_STEPS = (128, 2), (128, 3), (64, 3), (64, 2)  # with their stages
-_SYNCHRONOUS_SPLIT_WARP_STEPS = (128, 1), (64, 1)
 _PANEL_BYTES, _ALIGNMENT_BYTES = 128, 64
 
 
@@ -95,7 +94,8 @@ def _all(target: Target, kernel: Kernel, few_rows: bool) -> Iterator[Tiles]:
     """Faster tiles come first: a head in one piece, results in one piece, loads that run ahead, then large tiles."""
     shapes, depths = _SHORT_SHAPES if few_rows else _TALL_SHAPES, (2, 1) if target.async_copies else (1,)
     if few_rows and _keeps_layout(target, kernel.dtype):
-        steps = _SPLIT_WARP_STEPS if target.async_copies else _SYNCHRONOUS_SPLIT_WARP_STEPS
+        # Without asynchronous copies, only other blocks hide a load's latency, so a block leaves them shared memory.
+        steps = _SPLIT_WARP_STEPS if target.async_copies else ((64, 1),)
         yield from (Tiles(4, 1, step, stages, 256, False, split_warps=4) for step, stages in steps)
     for sliced, out_features in itertools.product((False, True), (256, 128, 64)):
         for stages, shape in itertools.product((1,) if sliced else depths, shapes):
