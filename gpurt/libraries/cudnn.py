@@ -11,7 +11,8 @@ from gpurt.libraries.handle import Handle
 from gpurt.libraries.tables import Naming
 
 _OUT_OF_MEMORY = 4003, 4004  # on the host, and on the device
-_ELEMENTS: dict[str, Any] = {"BOOLEAN": ctypes.c_bool, "INT64": ctypes.c_int64, "DOUBLE": ctypes.c_double}
+_ELEMENTS: dict[str, Any] = {"BOOLEAN": ctypes.c_bool, "INT64": ctypes.c_int64}
+_ELEMENTS |= {"FLOAT": ctypes.c_float, "DOUBLE": ctypes.c_double}
 _ELEMENTS |= dict.fromkeys(("HANDLE", "VOID_PTR", "BACKEND_DESCRIPTOR"), ctypes.c_void_p)  # the rest are enumerations
 
 
@@ -73,6 +74,12 @@ class Descriptor:
         (code, element, array), count = self._array(name, into), ctypes.c_int64()
         self._library.call("BackendGetAttribute", self.address, code, element, len(array), ctypes.byref(count), array)
         return (into if isinstance(into[0], Descriptor) else list(array))[: count.value]
+
+    def count(self, name: str) -> int:
+        """How many values an attribute has, at most."""
+        (code, element, _), count = self._array(name, []), ctypes.c_int64()
+        self._library.call("BackendGetAttribute", self.address, code, element, 0, ctypes.byref(count), None)
+        return count.value
 
     def _array(self, name: str, values: Any) -> tuple[int, int, Any]:
         code, element = ATTRIBUTES[self._kind][name.upper()]

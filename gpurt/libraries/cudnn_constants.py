@@ -16,9 +16,14 @@ NAMING = Naming(
 # As in CUDNN_BACKEND_<name>_DESCRIPTOR.
 DESCRIPTORS = {
     "POINTWISE": 0,
+    "CONVOLUTION": 1,
+    "ENGINE": 2,
     "ENGINECFG": 3,
     "ENGINEHEUR": 4,
     "EXECUTION_PLAN": 5,
+    "OPERATION_CONVOLUTION_FORWARD": 10,
+    "OPERATION_CONVOLUTION_BACKWARD_FILTER": 11,
+    "OPERATION_CONVOLUTION_BACKWARD_DATA": 12,
     "OPERATION_POINTWISE": 13,
     "OPERATIONGRAPH": 15,
     "VARIANT_PACK": 16,
@@ -30,6 +35,7 @@ DESCRIPTORS = {
     "OPERATION_RESHAPE": 31,
     "RNG": 32,
     "OPERATION_RNG": 33,
+    "OPERATION_MOE_GROUPED_MATMUL": 42,
 }
 
 # As in CUDNN_TYPE_<name>.
@@ -38,22 +44,61 @@ TYPES = {
     "DATA_TYPE": 1,
     "BOOLEAN": 2,
     "INT64": 3,
+    "FLOAT": 4,
     "DOUBLE": 5,
     "VOID_PTR": 6,
+    "CONVOLUTION_MODE": 7,
     "HEUR_MODE": 8,
+    "NUMERICAL_NOTE": 11,
     "POINTWISE_MODE": 14,
     "BACKEND_DESCRIPTOR": 15,
     "REDUCTION_OPERATOR_TYPE": 18,
     "RNG_DISTRIBUTION": 29,
+    "MOE_GROUPED_MATMUL_MODE": 30,
 }
 
 _LINK = "BACKEND_DESCRIPTOR"
 
-# As in CUDNN_ATTR_<descriptor>_<name>, each with its type.
+# As in CUDNN_ATTR_<descriptor>_<name>, each with its type. There, the header shortens BACKWARD to BWD.
 ATTRIBUTES = {
     "POINTWISE": {"MODE": (0, "POINTWISE_MODE"), "MATH_PREC": (1, "DATA_TYPE"), "AXIS": (9, "INT64")},
+    "CONVOLUTION": {
+        "COMP_TYPE": (100, "DATA_TYPE"),
+        "CONV_MODE": (101, "CONVOLUTION_MODE"),
+        "DILATIONS": (102, "INT64"),
+        "FILTER_STRIDES": (103, "INT64"),
+        "POST_PADDINGS": (104, "INT64"),
+        "PRE_PADDINGS": (105, "INT64"),
+        "SPATIAL_DIMS": (106, "INT64"),
+    },
+    "ENGINE": {"GLOBAL_INDEX": (1301, "INT64"), "NUMERICAL_NOTE": (1303, "NUMERICAL_NOTE")},
+    "ENGINECFG": {"ENGINE": (300, _LINK)},
     "ENGINEHEUR": {"MODE": (200, "HEUR_MODE"), "OPERATION_GRAPH": (201, _LINK), "RESULTS": (202, _LINK)},
     "EXECUTION_PLAN": {"HANDLE": (400, "HANDLE"), "ENGINE_CONFIG": (401, _LINK), "WORKSPACE_SIZE": (402, "INT64")},
+    "OPERATION_CONVOLUTION_FORWARD": {
+        "ALPHA": (700, "FLOAT"),
+        "BETA": (701, "FLOAT"),
+        "CONV_DESC": (702, _LINK),
+        "W": (703, _LINK),
+        "X": (704, _LINK),
+        "Y": (705, _LINK),
+    },
+    "OPERATION_CONVOLUTION_BACKWARD_DATA": {
+        "ALPHA": (706, "FLOAT"),
+        "BETA": (707, "FLOAT"),
+        "CONV_DESC": (708, _LINK),
+        "W": (709, _LINK),
+        "DX": (710, _LINK),
+        "DY": (711, _LINK),
+    },
+    "OPERATION_CONVOLUTION_BACKWARD_FILTER": {
+        "ALPHA": (712, "FLOAT"),
+        "BETA": (713, "FLOAT"),
+        "CONV_DESC": (714, _LINK),
+        "DW": (715, _LINK),
+        "X": (716, _LINK),
+        "DY": (717, _LINK),
+    },
     "OPERATION_POINTWISE": {
         "PW_DESCRIPTOR": (750, _LINK),
         "XDESC": (751, _LINK),
@@ -97,17 +142,34 @@ ATTRIBUTES = {
         "DESC": (2312, _LINK),
         "OFFSET_DESC": (2313, _LINK),
     },
+    "OPERATION_MOE_GROUPED_MATMUL": {
+        "MODE": (2900, "MOE_GROUPED_MATMUL_MODE"),
+        "MATH_PREC": (2901, "DATA_TYPE"),
+        "TOKEN_DESC": (2902, _LINK),
+        "WEIGHT_DESC": (2903, _LINK),
+        "FIRST_TOKEN_OFFSET_DESC": (2904, _LINK),
+        "OUTPUT_DESC": (2905, _LINK),
+    },
 }
 
 # The values of attributes whose type is an enumeration.
 VALUES = {
+    "CROSS_CORRELATION": 1,
     "DATA_FLOAT": 0,
     "DATA_HALF": 2,
     "DATA_INT32": 4,
     "DATA_BFLOAT16": 9,
     "DATA_INT64": 10,
     "DATA_BOOLEAN": 11,
+    "HEUR_MODE_FALLBACK": 2,
     "HEUR_MODE_A": 3,
+    "MOE_GROUPED_MATMUL_MODE_NONE": 0,
+    "NUMERICAL_NOTE_TENSOR_CORE": 0,
+    "NUMERICAL_NOTE_DOWN_CONVERT_INPUTS": 1,
+    "NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION": 2,
+    "NUMERICAL_NOTE_FFT": 3,
+    "NUMERICAL_NOTE_NONDETERMINISTIC": 4,
+    "NUMERICAL_NOTE_WINOGRAD": 5,
     "POINTWISE_ADD": 0,
     "POINTWISE_MUL": 1,
     "POINTWISE_DIV": 6,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpurt import dtypes, layout
@@ -13,7 +15,7 @@ from gpurt.errors import UnsupportedError
 from gpurt.forks import freed_in_children
 from gpurt.layout import Ints
 from gpurt.libraries.cudnn import Cudnn, Descriptor
-from gpurt.libraries.cudnn_constants import ATTRIBUTES, DESCRIPTORS, TYPES
+from gpurt.libraries.cudnn_constants import ATTRIBUTES, DESCRIPTORS, TYPES, VALUES
 
 ALIGNMENT = 16
 
@@ -27,6 +29,14 @@ _DATA_TYPES = {
 }
 _ONE = (1, 1, 1, 1)
 _ENGINES = 8  # the most to try
+_MOST_NOTES = 32
+_NOTES = {code: name.removeprefix("NUMERICAL_NOTE_") for name, code in VALUES.items() if "NUMERICAL_NOTE" in name}
+# By the tensor that it computes, each kind of convolution and its names for x, w and y.
+_CONVOLUTIONS = {
+    "y": ("FORWARD", "x", "w", "y"),
+    "x": ("BACKWARD_DATA", "dx", "w", "dy"),
+    "w": ("BACKWARD_FILTER", "x", "dw", "dy"),
+}
 
 
 class Form(NamedTuple):
@@ -53,12 +63,17 @@ class Tensor(NamedTuple):
         return self.descriptor.address
 
 
+class Engine(NamedTuple):
+    number: int  # among the engines for one pattern of operations
+    notes: frozenset[str]  # as in CUDNN_NUMERICAL_NOTE_<note>
+
+
 def _data_type(dtype: DType) -> str:
     return f"DATA_{_DATA_TYPES[dtype]}"
 
 
 class Graph:
-    """Tensors have four axes. An operation's result is virtual, unless it is given a tensor to write ``into``."""
+    """An operation's result is virtual, unless it is given a tensor to write ``into``."""
 
     def __init__(self, library: Cudnn) -> None:
         self._library, self._count = library, 0
@@ -119,6 +134,35 @@ class Graph:
         self._add("OPERATION_RNG", ydesc=result, desc=rng, seed=seed, offset_desc=offset)
         return result
 
+    def convolve(self, result: str, x: Tensor, w: Tensor, y: Tensor, **spacing: Ints) -> None:
+        """Compute "y", or the gradient of "x" or "w". The channels are axis 1, and their counts imply the groups.
+
+        ``spacing`` has the pre_paddings, post_paddings, filter_strides and dilations.
+        """
+        convolution = Descriptor(
+            self._library,
+            "CONVOLUTION",
+            comp_type=_data_type(FLOAT32),
+            conv_mode="CROSS_CORRELATION",
+            spatial_dims=len(x.form.shape) - 2,
+            **spacing,
+        )
+        kind, *names = _CONVOLUTIONS[result]
+        tensors = dict(zip(names, (x, w, y), strict=True))
+        self._add(f"OPERATION_CONVOLUTION_{kind}", conv_desc=convolution, alpha=1.0, beta=0.0, **tensors)
+
+    def grouped_matmul(self, tokens: Tensor, weights: Tensor, starts: Tensor, into: Tensor) -> None:
+        """[1, m, k] times [g, k, n]. ``starts`` [g, 1, 1] has each group's first row, and the last group ends at m."""
+        self._add(
+            "OPERATION_MOE_GROUPED_MATMUL",
+            mode="MOE_GROUPED_MATMUL_MODE_NONE",
+            math_prec=_data_type(FLOAT32),
+            token_desc=tokens,
+            weight_desc=weights,
+            first_token_offset_desc=starts,
+            output_desc=into,
+        )
+
     def plan(self) -> ExecutionPlan:
         """A plan on the first engine that cuDNN suggests and then accepts."""
         library, refusals = self._library, []
@@ -132,6 +176,40 @@ class Graph:
                 except UnsupportedError as refusal:
                     refusals.append(str(refusal))
         raise UnsupportedError(refusals[0] if refusals else "it suggests no engine")
+
+    def plan_among(self, suits: Callable[[Engine], bool], rank: int, most_workspace: int) -> ExecutionPlan:
+        """Like ``plan``, among the engines that suit, less the first ``rank`` of them."""
+        library, refusals = self._library, []
+        with library.lock:
+            graph = Descriptor(library, "OPERATIONGRAPH", ops=self._operations, handle=library.handle)
+            suitable = (each for each in self._suggestions(graph) if suits(self._engine(each[1])))
+            for advice, engine in itertools.islice(suitable, rank, None):
+                try:
+                    plan = Descriptor(library, "EXECUTION_PLAN", handle=library.handle, engine_config=engine)
+                except UnsupportedError as refusal:
+                    refusals.append(str(refusal))
+                    continue
+                built = ExecutionPlan(plan, advice, self._inputs, self._constants)
+                if built.workspace_bytes <= most_workspace:
+                    return built
+                refusals.append(f"it needs a workspace of {built.workspace_bytes:,} bytes")
+        raise UnsupportedError(refusals[0] if refusals else "it suggests none that is deterministic and precise enough")
+
+    def _suggestions(self, graph: Descriptor) -> Iterator[tuple[Descriptor, Descriptor]]:
+        """Each engine's configuration, after the advice that holds it. The slow, general engines come last."""
+        for mode in ("HEUR_MODE_A", "HEUR_MODE_FALLBACK"):
+            try:
+                advice = Descriptor(self._library, "ENGINEHEUR", operation_graph=graph, mode=mode)
+                places = [Descriptor(self._library, "ENGINECFG") for _ in range(advice.count("results"))]
+                found = advice.read("results", places) if places else []
+            except UnsupportedError:
+                continue
+            yield from ((advice, each) for each in found)
+
+    def _engine(self, configuration: Descriptor) -> Engine:
+        (engine,) = configuration.read("engine", [Descriptor(self._library, "ENGINE")])
+        notes = engine.read("numerical_note", [0] * _MOST_NOTES)
+        return Engine(engine.read("global_index", [0])[0], frozenset(_NOTES[each] for each in notes if each in _NOTES))
 
     def _tensor(
         self, form: Form, virtual: bool = False, by_value: bool = False, offsets: Tensor | None = None
@@ -161,7 +239,7 @@ class Graph:
         self._add("OPERATION_POINTWISE", pw_descriptor=function, ydesc=result, **operands)
         return result
 
-    def _add(self, kind: str, **attributes: Tensor | Descriptor | None) -> None:
+    def _add(self, kind: str, **attributes: Tensor | Descriptor | str | float | None) -> None:
         linked = {name: each.descriptor if isinstance(each, Tensor) else each for name, each in attributes.items()}
         self._operations.append(Descriptor(self._library, kind, **linked))
 

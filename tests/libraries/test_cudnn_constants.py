@@ -23,7 +23,7 @@ def test_constants(header):
     ours |= {f"BACKEND_{name}_DESCRIPTOR": value for name, value in constants.DESCRIPTORS.items()}
     ours |= {f"TYPE_{name}": value for name, value in constants.TYPES.items()}
     for kind, attributes in constants.ATTRIBUTES.items():
-        ours |= {f"ATTR_{kind}_{name}": value for name, (value, _) in attributes.items()}
+        ours |= {f"ATTR_{kind.replace('BACKWARD', 'BWD')}_{name}": value for name, (value, _) in attributes.items()}
     theirs = dict(re.findall(r"^\s*CUDNN_(\w+)(?: +CUDNN_DEPRECATED_ENUM)? *= *(\d+)", header, re.MULTILINE))
     assert ours == {name: int(theirs[name]) for name in ours}
 
