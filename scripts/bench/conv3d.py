@@ -58,7 +58,12 @@ class _Layer:
 
 def _choices(track: Track) -> dict[str, str | None]:
     """The one to tune goes by name, so that it has a plan of its own."""
-    return {"gpurt": None, "tuned": "hopper" if track.device.info.arch == "sm_90a" else "portable"}
+    return {"gpurt": None, "tuned": "hopper" if track.device.info.arch == "sm_90a" else "portable"} | _on_cudnn(track)
+
+
+def _on_cudnn(track: Track) -> dict[str, str | None]:
+    """The column "cudnn" is gpurt's call of the library, and "cuDNN" is PyTorch's. Both are tuned."""
+    return {"cudnn": "cudnn"} if track.device.backend == "cuda" else {}
 
 
 def _forward(track: Track, first: bool = False, **shape: Any) -> dict[str, Contestant]:
@@ -68,7 +73,7 @@ def _forward(track: Track, first: bool = False, **shape: Any) -> dict[str, Conte
 
 def _portable(track: Track, **shape: Any) -> dict[str, Contestant]:
     layer = _Layer(track, False, **shape)
-    return {"portable": layer.ours("portable", tuned=True)} | layer.cudnn()
+    return {impl: layer.ours(impl, tuned=True) for impl in ("portable", *_on_cudnn(track))} | layer.cudnn()
 
 
 def _sustained(track: Track, part: int, **shape: Any) -> dict[str, Contestant]:
@@ -93,7 +98,8 @@ def _gradient(track: Track, of_weights: bool, **shape: Any) -> dict[str, Contest
         (rt.conv3d_backward_weight, (x, dy), w) if of_weights else (rt.conv3d_backward_data, (dy, w), x)
     )
     plans = {name: rt.plan(op, *operands, like.shape, **options, impl=impl) for name, impl in _choices(track).items()}
-    plans["tuned"].autotune()
+    for name in plans.keys() - {"gpurt"}:
+        plans[name].autotune()
     runs = {name: functools.partial(plan, *operands) for name, plan in plans.items()}
     if torch:
         torch.backends.cudnn.benchmark = True
@@ -111,11 +117,11 @@ def _gradient(track: Track, of_weights: bool, **shape: Any) -> dict[str, Contest
     return {name: Contestant(run, error) for name, run in runs.items()}
 
 
-_RATIOS = [("gpurt", "cuDNN"), ("tuned", "cuDNN")]
+_RATIOS = [("gpurt", "cuDNN"), ("tuned", "cuDNN"), ("cudnn", "cuDNN")]
 SUITES = {
     "conv3d": Suite("conv3d in bf16", "conv3d", _forward, _RATIOS),
     "conv3d-ncdhw": Suite("conv3d with the channels first", "conv3d", functools.partial(_forward, first=True), _RATIOS),
-    "conv3d-portable": Suite("the portable conv3d", "conv3d", _portable, [("portable", "cuDNN")]),
+    "conv3d-portable": Suite("the portable conv3d", "conv3d", _portable, [("portable", "cuDNN"), _RATIOS[-1]]),
     "conv3d-sustained": Suite("a large batch", "conv3d_in_parts", _sustained, [("whole", "parts")], rounds=24),
     **{
         f"conv3d-{name}": Suite(

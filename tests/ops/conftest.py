@@ -1,3 +1,4 @@
+import fake_cudnn
 import pytest
 import rocm_setup
 
@@ -22,10 +23,13 @@ def runners(every_chip):
 def pytest_generate_tests(metafunc):
     if "runner" in metafunc.fixturenames:
         chosen = runners(metafunc.definition.get_closest_marker("every_chip"))
+        chosen += fake_cudnn.RUNNERS * bool(metafunc.definition.get_closest_marker("with_cudnn"))
         metafunc.parametrize("runner", chosen, ids="-".join, indirect=True)
 
 
 @pytest.fixture
 def runner(request):
     """A device, and an implementation on it."""
+    if request.param == ("cpu", "cudnn"):
+        fake_cudnn.install(request)
     return rt.device(request.param[0]), request.param[1]

@@ -6,7 +6,7 @@ from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
 from gpurt.operands import Operand
 from gpurt.operands.activations import Activation
-from gpurt.ops.conv3d import examples, gradient_problem, naive, portable, portable_weight, problem, upsampling
+from gpurt.ops.conv3d import cudnn, examples, gradient_problem, naive, portable, portable_weight, problem, upsampling
 from gpurt.ops.conv3d.backward_data import by_forward
 from gpurt.ops.conv3d.geometry import Padding, PaddingMode
 from gpurt.ops.conv3d.hopper import forward, gradient
@@ -18,7 +18,7 @@ _OPTIONS = "stride padding dilation groups padding_mode layout precision"
 CONV3D = Op(
     "conv3d",
     problem.describe,
-    [NUMPY, upsampling.added_to(forward.HOPPER), upsampling.added_to(portable.PORTABLE), naive.FORWARD],
+    [NUMPY, *map(upsampling.added_to, (forward.HOPPER, portable.PORTABLE, cudnn.FORWARD)), naive.FORWARD],
     examples.EXAMPLES,
     varying="x residual history out",
     fixed=f"w bias {_OPTIONS} activation upsample impl",
@@ -26,7 +26,7 @@ CONV3D = Op(
 CONV3D_BACKWARD_DATA = Op(
     gradient_problem.DATA,
     gradient_problem.describe_data,
-    [NUMPY, by_forward.HOPPER, by_forward.PORTABLE, naive.DATA],
+    [NUMPY, by_forward.HOPPER, by_forward.PORTABLE, cudnn.DATA, naive.DATA],
     examples.of_gradient(of_weights=False),
     varying="dy x_shape out",
     fixed=f"w bias {_OPTIONS} impl",
@@ -34,7 +34,7 @@ CONV3D_BACKWARD_DATA = Op(
 CONV3D_BACKWARD_WEIGHT = Op(
     gradient_problem.WEIGHT,
     gradient_problem.describe_weight,
-    [NUMPY, gradient.HOPPER, portable_weight.PORTABLE, naive.WEIGHT],
+    [NUMPY, gradient.HOPPER, portable_weight.PORTABLE, cudnn.WEIGHT, naive.WEIGHT],
     examples.of_gradient(of_weights=True),
     varying="x dy out",
     fixed=f"w_shape {_OPTIONS} out_dtype impl",

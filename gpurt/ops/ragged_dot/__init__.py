@@ -3,6 +3,7 @@
 from gpurt.dispatch import Op
 from gpurt.dtypes import DTypeLike
 from gpurt.operands import Operand, Scaled
+from gpurt.ops.ragged_dot.cudnn import CUDNN
 from gpurt.ops.ragged_dot.examples import EXAMPLES
 from gpurt.ops.ragged_dot.expand import EXPAND
 from gpurt.ops.ragged_dot.hopper import HOPPER
@@ -15,7 +16,7 @@ from gpurt.runtime import Array, StreamLike
 RAGGED_DOT = Op(
     "ragged_dot",
     describe,
-    [HOPPER, NUMPY, PORTABLE, EXPAND],
+    [HOPPER, NUMPY, PORTABLE, CUDNN, EXPAND],  # Since portable serves everything, cudnn is never the default.
     EXAMPLES,
     varying="lhs rhs group_sizes bias out",
     fixed="out_dtype precision impl",

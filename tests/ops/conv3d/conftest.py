@@ -1,9 +1,10 @@
+import fake_cudnn
 import pytest
 import rocm_setup
 
 import gpurt as rt
 from gpurt.dispatch import calls
-from gpurt.ops.conv3d import CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT
+from gpurt.ops.conv3d import CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT, cudnn
 
 DEVICES = [device for device in rt.devices() if device.index == 0]
 HOPPERS = [(str(device), "hopper") for device in DEVICES if device.info.arch == "sm_90a"] or [
@@ -22,9 +23,11 @@ def chip(request):
     return rt.device(request.param)
 
 
-@pytest.fixture(params=OTHERS + HOPPERS, ids="-".join)
+@pytest.fixture(params=OTHERS + HOPPERS + fake_cudnn.RUNNERS, ids="-".join)
 def convolver(request):
     """A device, and an implementation on it."""
+    if request.param == ("cpu", "cudnn"):
+        fake_cudnn.install(request)
     return rt.device(request.param[0]), request.param[1]
 
 
@@ -39,6 +42,7 @@ def forget():
 
     def forget():
         calls.forget_scripts()
+        cudnn._failure.cache_clear()
         for op in (CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT):
             op.plan.cache_clear()
 

@@ -18,6 +18,8 @@ def scripts(op):
 def traced(convolver, forget):
     if convolver[1] == "numpy":
         pytest.skip("NumPy's implementation is not traced")
+    if convolver[1] == "cudnn":
+        pytest.skip("cuDNN has a plan for each shape")
     return convolver
 
 

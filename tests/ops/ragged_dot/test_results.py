@@ -29,7 +29,10 @@ def check(
 @pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32], ids=["bf16", "f16", "f32"])
 @pytest.mark.parametrize("sizes", [[270, 0, 1, 130], [3, 0, 1, 40, 2, 0]], ids=["prefill", "decode"])
 @pytest.mark.every_chip
+@pytest.mark.with_cudnn
 def test_types_and_memory_orders(runner, dtype, k_major, sizes):
+    if runner[1] == "cudnn" and dtype is np.float32:
+        pytest.skip("cudnn takes 16-bit operands only")
     check(
         unless_hopper(runner) if dtype is np.float32 else runner,
         sizes,
@@ -45,11 +48,13 @@ def test_types_and_memory_orders(runner, dtype, k_major, sizes):
     ("bias_type", "out_dtype"), [(BF16, None), (np.float32, np.float32), (np.float16, np.float16)], ids=str
 )
 @pytest.mark.parametrize("n", [136, 43])
+@pytest.mark.with_cudnn
 def test_bias_and_output_types(runner, bias_type, out_dtype, n):
     check(runner, [70, 0, 301], 380, 72, n, bias_type=bias_type, out_dtype=out_dtype)
 
 
 @pytest.mark.every_chip
+@pytest.mark.with_cudnn
 def test_every_tile_height(runner):
     sizes = [*range(1, 273, 16), *range(16, 273, 16)]
     check(runner, sizes, sum(sizes), 72, 16)
@@ -90,6 +95,7 @@ def test_nothing_to_sum(runner, bias_type):
 
 
 @pytest.mark.every_chip
+@pytest.mark.with_cudnn
 def test_k_of_1025(runner):
     check(runner, [20, 45], 65, 1025, 40, k_major=False)
     check(unless_hopper(runner), [20, 45], 65, 1025, 40, k_major=True)
@@ -117,6 +123,7 @@ def test_many_groups(runner, groups, sizes_type):
     ],
 )
 @pytest.mark.every_chip
+@pytest.mark.with_cudnn
 def test_wild_sizes_on_the_device_are_clipped(runner, sizes, sizes_type):
     check(runner, sizes, 80, 16, 16, sizes_type=sizes_type)
 
@@ -131,6 +138,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("operand", ["lhs", "rhs", "bias", "out"])
+@pytest.mark.with_cudnn
 def test_any_strides_and_alignment(runner, operand, view):
     device, impl = unless_hopper(runner) if operand == "rhs" and view != "padded" else runner
     sizes = [30, 0, 67]
@@ -147,6 +155,7 @@ def test_any_strides_and_alignment(runner, operand, view):
     assert np.isnan(whole.numpy()).sum() == whole.size // 2
 
 
+@pytest.mark.with_cudnn
 def test_transposed_and_broadcast_operands(runner):
     device, impl = runner
     lhs, rhs, sizes = normal((24, 90), BF16).T, normal((1, 24, 32), BF16, 1), [40, 50]
@@ -159,6 +168,7 @@ def test_transposed_and_broadcast_operands(runner):
         assert_matches(out.numpy(), expected, 24)
 
 
+@pytest.mark.with_cudnn
 def test_a_nan_stays_in_its_own_row(runner):
     device, impl = runner
     lhs, rhs = normal((60, 24), BF16), normal((2, 24, 16), BF16, 1)
@@ -181,6 +191,7 @@ def test_tf32_is_used_only_when_permitted(device):
         assert (reduced > 1e-5) == ("tf32" in device.info.matrix_types)
 
 
+@pytest.mark.with_cudnn
 def test_a_graph_replays_after_the_sizes_change_on_the_device(runner):
     device, impl = runner
     lhs, rhs = normal((300, 40), BF16), normal((3, 40, 136), BF16, 1)
@@ -197,6 +208,7 @@ def test_a_graph_replays_after_the_sizes_change_on_the_device(runner):
         assert_matches(fixed.numpy(), reference(lhs, rhs, [1, 2, 3]), 40)
 
 
+@pytest.mark.with_cudnn
 def test_streams_run_at_once_and_operands_may_be_dropped(runner):
     device, impl = runner
     rhs, results = normal((3, 64, 264), BF16), []

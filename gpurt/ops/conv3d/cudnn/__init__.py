@@ -1,0 +1,108 @@
+"""conv3d and its two gradients on cuDNN's backend API."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from gpurt import dtypes, symbols
+from gpurt.backends.protocol import Target
+from gpurt.dispatch import Implementation, Runner
+from gpurt.dispatch.dry_runs import DryRun
+from gpurt.errors import UnsupportedError
+from gpurt.families import cudnn
+from gpurt.jit.build import Variant
+from gpurt.ops.conv3d import naive
+from gpurt.ops.conv3d.cudnn import epilogue
+from gpurt.ops.conv3d.cudnn.passes import Passes
+from gpurt.ops.conv3d.geometry import ZEROS
+from gpurt.ops.conv3d.gradient_problem import GradientProblem
+from gpurt.ops.conv3d.problem import ConvProblem
+from gpurt.runtime import Queue, View
+
+_Problem: TypeAlias = ConvProblem | GradientProblem
+
+_OLDEST = 9, 15  # From 9.8 until then, some convolutions in three dimensions are wrong.
+_CANDIDATES = 8
+
+
+def _forward(problem: _Problem) -> ConvProblem:
+    return problem if isinstance(problem, ConvProblem) else problem.forward
+
+
+def _is_empty(problem: _Problem) -> bool:
+    return 0 in (*_forward(problem).x.shape, _forward(problem).filters)
+
+
+def _may_be_direct(problem: _Problem) -> bool:
+    """Whether cuDNN has all the arithmetic that must come before the result is rounded."""
+    if isinstance(problem, GradientProblem):
+        if problem.of_weights:
+            return problem.out_type is problem.forward.dtype
+        return not problem.bias and problem.forward.modes == ZEROS
+    has_own_bias = not problem.bias or problem.bias.dtype is problem.dtype
+    # A ReLU gives the same bits after the rounding as before it.
+    return problem.dtype is dtypes.FLOAT32 or (has_own_bias and problem.settings.activation in (None, "relu"))
+
+
+def _run(problem: _Problem, is_direct: bool, rank: int, operands: Any, out: View, stream: Queue) -> None:
+    passes = Passes(_forward(problem), is_direct, rank, stream)
+    if isinstance(problem, ConvProblem):
+        passes.forward(operands, out)
+    else:
+        (passes.weight if problem.of_weights else passes.data)(operands, out)
+
+
+@functools.lru_cache(maxsize=cudnn.CACHED_PLANS)
+def _failure(problem: _Problem, is_direct: bool) -> str | None:
+    """Why it cannot run that way. The plans that this builds are those that the call will need."""
+    dry = DryRun(problem.device)
+    try:
+        _run(problem, is_direct, 0, problem.operands(dry.placeholder), dry.placeholder(problem.output.spec), dry)
+    except UnsupportedError as error:
+        return str(error).removeprefix("cudnn ").replace("conv3d: this takes", "would take")
+    return None
+
+
+def _is_direct(problem: _Problem) -> bool:
+    return _may_be_direct(problem) and not _failure(symbols.pin(problem), True)
+
+
+def _refusal(problem: _Problem) -> str | None:
+    if (reason := cudnn.refusal(problem.device, _OLDEST)) or _is_empty(problem) or _is_direct(problem):
+        return reason
+    return _failure(symbols.pin(problem), False)
+
+
+class _Runner(NamedTuple):
+    problem: _Problem
+    rank: int
+
+    @property
+    def name(self) -> str:
+        return f"engine {self.rank + 1}"
+
+    @property
+    def description(self) -> str:
+        return f"cuDNN's convolution, on choice {self.rank + 1} of its heuristics"
+
+    def __call__(self, operands: Any, out: View, stream: Queue) -> None:
+        problem = symbols.pin(self.problem)
+        _run(problem, _is_direct(problem), self.rank, operands, out, stream)
+
+
+def _variants(target: Target) -> list[Variant]:
+    return [epilogue.DEFAULT_VARIANT] * target.arch.startswith("sm_")
+
+
+def _implementation(definition: Implementation[Any, Any]) -> Implementation[Any, Any]:
+    """cuDNN takes no empty tensor, so a problem with nothing to sum is left to the op's ``definition``."""
+
+    def runners(problem: _Problem) -> Iterable[Runner[Any]]:
+        if _is_empty(problem):
+            return definition.runners(problem)
+        return (_Runner(problem, rank) for rank in range(_CANDIDATES))
+
+    return Implementation("cudnn", runners, _refusal, _variants)
+
+
+FORWARD, DATA, WEIGHT = map(_implementation, (naive.FORWARD, naive.DATA, naive.WEIGHT))
