@@ -21,6 +21,7 @@ def test_a_plan_is_cached_explains_itself_and_runs():
         "  runs numpy: one NumPy product in float32 for each group",
         "  hopper needs a Hopper GPU (sm_90a), and this is cpu",
         "  portable could serve, but numpy comes first",
+        "  cudnn needs an NVIDIA GPU, and this is cpu",
         "  expand could serve, but runs only on request",
     ]
     np.testing.assert_array_equal(plan(LHS, RHS, SIZES).numpy(), np.full((8, 16), 16, np.float16), strict=True)

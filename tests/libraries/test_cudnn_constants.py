@@ -25,6 +25,7 @@ def test_constants(header):
     for kind, attributes in constants.ATTRIBUTES.items():
         ours |= {f"ATTR_{kind.replace('BACKWARD', 'BWD')}_{name}": value for name, (value, _) in attributes.items()}
     theirs = dict(re.findall(r"^\s*CUDNN_(\w+)(?: +CUDNN_DEPRECATED_ENUM)? *= *(\d+)", header, re.MULTILINE))
+    theirs |= re.findall(r"CUDNN_(CROSS_CORRELATION) = (\d+)", header)  # Its enumeration is on one line.
     assert ours == {name: int(theirs[name]) for name in ours}
 
 
