@@ -161,5 +161,6 @@ def check_gradients(
     assert_close(dx, expected_dx + addend, sum_error(replicas * math.prod(w_shape[:4])))
     assert_close(dw, expected_dw, 2 * sum_error(math.prod(y.shape[:4])))
     for operand, gradient, shift in ((x, exact(dx), addend), (w, exact(dw), 0)):
-        rounding = float(ml_dtypes.finfo(dtype).eps) * np.linalg.norm(exact(operand) * gradient)
+        terms = max(math.prod(w_shape[:4]), math.prod(y.shape[:4]))  # A float32 sum rounds at each of them.
+        rounding = (float(ml_dtypes.finfo(dtype).eps) + 2**-25 * terms**0.5) * np.linalg.norm(exact(operand) * gradient)
         assert abs(np.vdot(exact(operand), gradient - shift) - np.vdot(y, exact(dy))) <= 8 * rounding + 1e-4

@@ -150,5 +150,10 @@ def _variants(target: Target) -> list[Variant]:
 
 
 CUDNN = Implementation(
-    "cudnn", lambda problem: (_Runner(problem, rank) for rank in range(_CANDIDATES)), _refusal, _variants, _reservation
+    "cudnn",
+    lambda problem: (_Runner(problem, rank) for rank in range(_CANDIDATES)),
+    _refusal,
+    _variants,
+    _reservation,
+    is_vendor_library=True,
 )

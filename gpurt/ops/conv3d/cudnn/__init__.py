@@ -102,7 +102,7 @@ def _implementation(definition: Implementation[Any, Any]) -> Implementation[Any,
             return definition.runners(problem)
         return (_Runner(problem, rank) for rank in range(_CANDIDATES))
 
-    return Implementation("cudnn", runners, _refusal, _variants)
+    return Implementation("cudnn", runners, _refusal, _variants, is_vendor_library=True)
 
 
 FORWARD, DATA, WEIGHT = map(_implementation, (naive.FORWARD, naive.DATA, naive.WEIGHT))
