@@ -160,7 +160,8 @@ def check_gradients(
     replicas = 1 if options.get("padding_mode", "zeros") == "zeros" else 8
     assert_close(dx, expected_dx + addend, sum_error(replicas * math.prod(w_shape[:4])))
     assert_close(dw, expected_dw, 2 * sum_error(math.prod(y.shape[:4])))
+    # cuDNN's float32 engines stray further over a long sum than gpurt's own kernels may.
+    drift = 2**-25 * max(math.prod(w_shape[:4]), math.prod(y.shape[:4])) ** 0.5 if impl == "cudnn" else 0
     for operand, gradient, shift in ((x, exact(dx), addend), (w, exact(dw), 0)):
-        terms = max(math.prod(w_shape[:4]), math.prod(y.shape[:4]))  # A float32 sum rounds at each of them.
-        rounding = (float(ml_dtypes.finfo(dtype).eps) + 2**-25 * terms**0.5) * np.linalg.norm(exact(operand) * gradient)
+        rounding = (float(ml_dtypes.finfo(dtype).eps) + drift) * np.linalg.norm(exact(operand) * gradient)
         assert abs(np.vdot(exact(operand), gradient - shift) - np.vdot(y, exact(dy))) <= 8 * rounding + 1e-4
