@@ -1,8 +1,8 @@
 """What conv3d and ragged_dot share on cuDNN: plans for dense operands of one shape, and the step that runs one."""
 
 import functools
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from gpurt import layout, symbols
 from gpurt.dispatch import calls
@@ -34,6 +34,25 @@ class Recipe(Protocol):
 
     def suits(self, engine: Engine) -> bool:
         """It is asked only about engines that are deterministic and sum in float32."""
+
+
+class Runner(NamedTuple):
+    """An op on the engine of one rank in cuDNN's advice."""
+
+    operation: str  # as a plan explains it
+    compute: Callable[[int, Any, View, Queue], None]  # It takes the rank first.
+    rank: int
+
+    @property
+    def name(self) -> str:
+        return f"engine {self.rank + 1}"
+
+    @property
+    def description(self) -> str:
+        return f"cuDNN's {self.operation}, on choice {self.rank + 1} of its heuristics"
+
+    def __call__(self, operands: Any, out: View, stream: Queue) -> None:
+        self.compute(self.rank, operands, out, stream)
 
 
 def refusal(device: Device, oldest: Ints) -> str | None:

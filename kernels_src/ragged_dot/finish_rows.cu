@@ -1,17 +1,9 @@
 // Finishes a library's grouped product: each row gets its group's bias, and rows past the last group become zeros. If
 // acc is null, the products are already in out. A block takes a row at a time.
-#include "gpurt/numbers.cuh"
+#include "gpurt/matrix.cuh"
 #include "gpurt/prelude.cuh"
 
 using namespace gpurt;
-
-template <class T>
-struct Rows {
-  T* data;
-  i64 row_stride, column_stride;  // in elements
-
-  GPURT_INLINE T& at(u32 row, u32 column) const { return data[row * row_stride + column * column_stride]; }
-};
 
 // The last group that starts at or before the row. Any others that start where it does are empty.
 GPURT_INLINE u32 group_of(u32 row, const int* starts, u32 groups) {
@@ -23,7 +15,7 @@ GPURT_INLINE u32 group_of(u32 row, const int* starts, u32 groups) {
   return low;
 }
 
-extern "C" __global__ void finish_rows(Rows<GPURT_OUT> out, Rows<const GPURT_IN> acc, Rows<const GPURT_BIAS> bias,
+extern "C" __global__ void finish_rows(Matrix<GPURT_OUT> out, Matrix<const GPURT_IN> acc, Matrix<const GPURT_BIAS> bias,
                                        const int* starts, u32 groups, u32 rows, u32 columns) {
   u32 covered = starts[groups];
   for (u32 row = (acc.data ? 0 : covered) + blockIdx.x; row < rows; row += gridDim.x) {

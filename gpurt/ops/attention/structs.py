@@ -81,18 +81,14 @@ class PageTable(NamedTuple):
 
     @classmethod
     def of(cls, problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> Self:
-        if not (table := page_table_on_device(problem, operands, stream)):
+        """It uploads a table that is on the host."""
+        if not problem.page_table or operands.page_table is None:
             return cls()
+        table = staging.kernel_integers(stream, operands.page_table)
+        if not isinstance(operands.page_table, View):
+            table = table.strided(*problem.page_table[:2])
         pages, _, page_size, _ = problem.k.shape
         return cls(table, table.steps, staging.INTEGER_TYPES.index(table.dtype), pages, Divisor.of(page_size or 1))
-
-
-def page_table_on_device(problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> View | None:
-    """The table as a matrix of a type that kernels read. One on the host is uploaded."""
-    if not problem.page_table or operands.page_table is None:
-        return None
-    table = staging.kernel_integers(stream, operands.page_table)
-    return table if isinstance(operands.page_table, View) else table.strided(*problem.page_table[:2])
 
 
 class Problem(NamedTuple):

@@ -59,7 +59,7 @@ class _Format(NamedTuple):
     codes: DType
     bias: DType
     scale: DType = dtypes.FLOAT32
-    scale_depth: int = 2**31  # the k that routing_weights a scale
+    scale_depth: int = 2**31  # the k that shares a scale
 
     @classmethod
     def of(cls, weights: Factor, bias: View | None, dtype: DType) -> Self:

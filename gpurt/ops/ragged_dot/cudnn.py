@@ -1,5 +1,7 @@
 """Ragged dot on cuDNN's grouped matmul, between group_starts.cu and finish_rows.cu in kernels_src/ragged_dot."""
 
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from gpurt import dtypes, symbols
@@ -7,6 +9,7 @@ from gpurt.backends.protocol import Target
 from gpurt.dispatch import Implementation
 from gpurt.dtypes import DType
 from gpurt.families import cudnn, hopper
+from gpurt.families.structs import Matrix
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.cudnn_graph import Engine, Form, Graph
@@ -26,20 +29,10 @@ class _StartsArguments(NamedTuple):
     rows: int
 
 
-class _Rows(NamedTuple):
-    data: View | None
-    row_stride: int
-    column_stride: int
-
-    @classmethod
-    def of(cls, array: View | None) -> Self:
-        return cls(array, *(array.steps if array else (0, 0)))
-
-
 class _FinishArguments(NamedTuple):
-    out: _Rows
-    acc: _Rows
-    bias: _Rows
+    out: Matrix
+    acc: Matrix
+    bias: Matrix
     starts: View
     groups: int
     rows: int
@@ -90,38 +83,30 @@ def _dense(array: View, shape: Ints, note: str, stream: Queue) -> View:
     return staging.copied_in(stream, array, copy if array.shape == shape else views.clear(copy, stream), note)
 
 
-class _Runner(NamedTuple):
-    problem: RaggedProblem
-    rank: int
+def _multiply(problem: RaggedProblem, rank: int, operands: RaggedOperands, out: View, stream: Queue) -> None:
+    product, device, bias = GroupedProduct.of(problem), stream.device, operands.bias
+    (groups, m, k, n), (lhs, rhs, out) = product[:4], map(cudnn.pinned, (operands.lhs.data, operands.rhs.data, out))
+    starts = views.new(stream, (groups + 1,), dtypes.INT32)
+    sizes = GroupSizes.of(operands.sizes, stream)
+    launch(stream, _STARTS, 1, device.info.warp_size, _StartsArguments(starts, sizes, m))
 
-    @property
-    def name(self) -> str:
-        return f"engine {self.rank + 1}"
+    is_in_place = not bias and out.shape == (m, n) and cudnn.is_dense(out, product.out_type)
+    acc = out if is_in_place else views.new(stream, (m, n), product.out_type)
+    if not is_in_place:
+        stream.note("the result passes through scratch")
+    lhs = _dense(lhs, (m, k), "lhs is copied to make its rows dense and 16-byte aligned", stream)
+    rhs = _dense(rhs.mT, (groups, n, k), "rhs is copied to make it dense along k and 16-byte aligned", stream)
+    cudnn.run(stream, product, rank, {"lhs": lhs, "rhs": rhs, "starts": starts, "out": acc}, "out")
 
-    @property
-    def description(self) -> str:
-        return f"cuDNN's grouped matmul, on choice {self.rank + 1} of its heuristics"
+    # cuDNN gives the last group every row that is left, so those must be cleared even with no bias.
+    arrays = Matrix.of(out), Matrix.of(None if is_in_place else acc), Matrix.of(bias)
+    variant = _finish(acc.dtype, out.dtype, (bias or out).dtype)
+    blocks = elementwise.grid(device, m, _BLOCKS_PER_MULTIPROCESSOR)
+    launch(stream, variant, blocks, _THREADS, _FinishArguments(*arrays, starts, groups, m, out.shape[1]))
 
-    def __call__(self, operands: RaggedOperands, out: View, stream: Queue) -> None:
-        product, device, bias = GroupedProduct.of(self.problem), stream.device, operands.bias
-        (groups, m, k, n), (lhs, rhs, out) = product[:4], map(cudnn.pinned, (operands.lhs.data, operands.rhs.data, out))
-        starts = views.new(stream, (groups + 1,), dtypes.INT32)
-        sizes = GroupSizes.of(operands.sizes, stream)
-        launch(stream, _STARTS, 1, device.info.warp_size, _StartsArguments(starts, sizes, m))
 
-        is_in_place = not bias and out.shape == (m, n) and cudnn.is_dense(out, product.out_type)
-        acc = out if is_in_place else views.new(stream, (m, n), product.out_type)
-        if not is_in_place:
-            stream.note("the result passes through scratch")
-        lhs = _dense(lhs, (m, k), "lhs is copied to make its rows dense and 16-byte aligned", stream)
-        rhs = _dense(rhs.mT, (groups, n, k), "rhs is copied to make it dense along k and 16-byte aligned", stream)
-        cudnn.run(stream, product, self.rank, {"lhs": lhs, "rhs": rhs, "starts": starts, "out": acc}, "out")
-
-        # cuDNN gives the last group every row that is left, so those must be cleared even with no bias.
-        arrays = _Rows.of(out), _Rows.of(None if is_in_place else acc), _Rows.of(bias)
-        variant = _finish(acc.dtype, out.dtype, (bias or out).dtype)
-        blocks = elementwise.grid(device, m, _BLOCKS_PER_MULTIPROCESSOR)
-        launch(stream, variant, blocks, _THREADS, _FinishArguments(*arrays, starts, groups, m, out.shape[1]))
+def _runners(problem: RaggedProblem) -> Iterator[cudnn.Runner]:
+    return (cudnn.Runner("grouped matmul", functools.partial(_multiply, problem), rank) for rank in range(_CANDIDATES))
 
 
 def _refusal(problem: RaggedProblem) -> str | None:
@@ -149,11 +134,4 @@ def _variants(target: Target) -> list[Variant]:
     return [_STARTS, _finish(*[dtypes.BFLOAT16] * 3)] * target.arch.startswith("sm_")
 
 
-CUDNN = Implementation(
-    "cudnn",
-    lambda problem: (_Runner(problem, rank) for rank in range(_CANDIDATES)),
-    _refusal,
-    _variants,
-    _reservation,
-    is_vendor_library=True,
-)
+CUDNN = Implementation("cudnn", _runners, _refusal, _variants, _reservation, is_vendor_library=True)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from ragged import assert_matches, reference, unless_hopper
-from support import BF16, normal, poisoned, stall
+from support import BF16, normal, poison, poisoned, stall
 
 import gpurt as rt
 
@@ -240,17 +240,15 @@ def test_scratch_is_what_the_plan_says_and_is_never_read_unwritten(runner):
         device, impl = device, "fused"
     asked = []
 
-    def poison(nbytes, stream):
+    def counted(nbytes, stream):
         asked.append(nbytes)
-        buffer = device.allocate(nbytes)
-        buffer.view(nbytes, "uint8").copy_from(255)
-        return buffer
+        return poison(nbytes, stream)
 
     for k, scratch in [(24, 0), (21, 70 * 48)]:
         lhs, rhs = normal((70, k), BF16), normal((2, k, 16), BF16, 1)
         operands = [rt.asarray(each, device=device) for each in (lhs, rhs, np.array([30, 31]))]
         asked.clear()
-        with rt.allocator(poison):
+        with rt.allocator(counted):
             out = rt.ragged_dot(*operands, impl=impl)
         assert sum(asked) - out.nbytes == scratch == rt.plan(rt.ragged_dot, *operands, impl=impl).workspace_bytes
         assert_matches(out.numpy(), reference(lhs, rhs, [30, 31]), k)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from gpurt import dtypes, symbols
 from gpurt.backends.protocol import Target
@@ -73,21 +73,9 @@ def _refusal(problem: _Problem) -> str | None:
     return _failure(symbols.pin(problem), False)
 
 
-class _Runner(NamedTuple):
-    problem: _Problem
-    rank: int
-
-    @property
-    def name(self) -> str:
-        return f"engine {self.rank + 1}"
-
-    @property
-    def description(self) -> str:
-        return f"cuDNN's convolution, on choice {self.rank + 1} of its heuristics"
-
-    def __call__(self, operands: Any, out: View, stream: Queue) -> None:
-        problem = symbols.pin(self.problem)
-        _run(problem, _is_direct(problem), self.rank, operands, out, stream)
+def _convolve(problem: _Problem, rank: int, operands: Any, out: View, stream: Queue) -> None:
+    problem = symbols.pin(problem)
+    _run(problem, _is_direct(problem), rank, operands, out, stream)
 
 
 def _variants(target: Target) -> list[Variant]:
@@ -100,7 +88,7 @@ def _implementation(definition: Implementation[Any, Any]) -> Implementation[Any,
     def runners(problem: _Problem) -> Iterable[Runner[Any]]:
         if _is_empty(problem):
             return definition.runners(problem)
-        return (_Runner(problem, rank) for rank in range(_CANDIDATES))
+        return (cudnn.Runner("convolution", functools.partial(_convolve, problem), rank) for rank in range(_CANDIDATES))
 
     return Implementation("cudnn", runners, _refusal, _variants, is_vendor_library=True)
 
