@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     held: int = 0  # rows of results that leave during the next tile
     band: int = 12
     subtile_bytes: int = 8 << 10  # of the epilogue
+    subtiles: int = 4
     row_unit: int = 16  # the unit in which a group is divided among its tiles
     columns: int = COLUMNS
     depth: int = 64  # the k of a stage
@@ -36,7 +37,8 @@ class Tiling(NamedTuple):
         stage = stage_bytes or 2 * (self.columns + self.rows) * self.depth
         barriers = 2048  # Little of it is used, but boxes are aligned to 1024.
         held = self.held if out_type in WIDE_TYPES else 0  # float32 would take twice the registers.
-        return self._asdict() | {"held": held, "shared_bytes": self.stages * stage + 4 * self.subtile_bytes + barriers}
+        shared = self.stages * stage + self.subtiles * self.subtile_bytes + barriers
+        return self._asdict() | {"held": held, "shared_bytes": shared}
 
     def blocks(self, device: Device, row_tiles: int, columns: int) -> int:
         tiles = row_tiles * ceil_div(columns, self.columns * self.cluster)
@@ -70,13 +72,13 @@ def _checked_stride(extent: int, stride: int) -> int:
 
 
 def tile_counter(stream: Queue) -> View:
-    """See work_queue.cuh."""
+    """The counter from which persistent blocks take their next tile; see work_queue.cuh."""
     memory = stream.counters()
     return View(memory, memory.address, (), (), dtypes.INT32)
 
 
 class Output(NamedTuple):
-    """See output.cuh."""
+    """Where a kernel stores its result, and whether it may use TMA; see output.cuh."""
 
     matrices: Batch
     columns: int

@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 from gpurt import dtypes
-from gpurt.backends.protocol import Target
+from gpurt.backends.protocol import DeviceInfo, Target
 from gpurt.dtypes import DType
+from gpurt.layout import ceil_div, round_up
 
 _LINE_BYTES = 128  # A stage takes one cache line of each row.
+_WIDE = 256  # columns
+_TILES_TO_BALANCE = 4  # for each multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -18,6 +21,11 @@ class Tiling(NamedTuple):
     stages: int
     warp_rows: int
     warp_columns: int
+
+    @property
+    def used_columns(self) -> int:
+        """Those that its warps cover."""
+        return self.columns // self.warp_columns * self.warp_columns
 
     def threads(self, target: Target) -> int:
         return self.rows // self.warp_rows * (self.columns // self.warp_columns) * target.warp_size
@@ -31,7 +39,7 @@ class Tiling(NamedTuple):
 
     def describe(self, target: Target, dtype: DType, tf32: bool) -> str:
         unit = describe_unit(target, dtype, tf32)
-        return f"{self.rows} x {self.columns} x {self.depth} tiles in {self.stages} stages, on {unit}"
+        return f"{self.rows} x {self.used_columns} x {self.depth} tiles in {self.stages} stages, on {unit}"
 
 
 def uses_matrix_unit(target: Target, dtype: DType, tf32: bool) -> bool:
@@ -64,12 +72,23 @@ def choose(target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bo
     return Tiling(rows, 128, row_bytes // dtype.itemsize, stages, *warp)
 
 
+def fills_wide_tiles(info: DeviceInfo, rows: int, columns: int) -> bool:
+    """Whether a result has work for tiles of twice the usual width, which read a quarter less from L2."""
+    is_large = ceil_div(rows, 128) * ceil_div(columns, _WIDE) >= _TILES_TO_BALANCE * info.multiprocessors
+    return is_large and round_up(columns, _WIDE) <= columns + columns // 16
+
+
 def candidates(
-    target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool, scaled: bool = False
+    target: Target, dtype: DType, tf32: bool, few_rows: bool, chunked: bool, scaled: bool = False, wide: bool = False
 ) -> list[Tiling]:
-    """The choice, and then what else the autotuner may try."""
+    """The choice, and then what else the autotuner may try. ``wide`` is the answer of ``fills_wide_tiles``."""
     chosen, other = (choose(target, dtype, tf32, short, chunked, scaled) for short in (few_rows, not few_rows))
     tall = other if few_rows else chosen
-    others = other, tall._replace(rows=64, warp_rows=32), tall._replace(columns=256)
-    fitting = (each for each in others if each.shared_bytes(dtype, dtypes.FLOAT32, scaled) <= target.shared_bytes)
+    # A wide block is alone on its multiprocessor, which only the prefetching main loop keeps busy.
+    prefetches = uses_matrix_unit(target, dtype, tf32) and target.async_copies and chunked and not scaled
+    widest = tall._replace(columns=_WIDE, warp_rows=64 if prefetches else tall.warp_rows)
+    others = other, tall._replace(rows=64, warp_rows=32), widest
+    fitting = [each for each in others if each.shared_bytes(dtype, dtypes.FLOAT32, scaled) <= target.shared_bytes]
+    if wide and prefetches and not few_rows and widest in fitting:
+        return [fitting.pop(), chosen, *fitting]
     return [chosen, *fitting]

@@ -5,50 +5,9 @@
 
 using Product = BlockProduct<In, GPURT_OUT, Shape, Major::k, Major::k, GPURT_TF32>;
 
-// The warps may leave some columns unused, which gives widths that the shared tiles cannot have, such as 96.
-constexpr int kFilters = Shape::kColumns / Shape::kWarpColumns * Shape::kWarpColumns;
 constexpr int kStepChunks = Product::TileA::kRowChunks;
 // A small tile in two stages hides latency behind other blocks, so its registers must leave room for them.
 constexpr int kBlocks = kHasAsyncCopies && Shape::kStages == 2 && Shape::kRows * kFilters <= 128 * 32 ? 4 : 1;
-
-// A faster Window, for zero padding and at most 31 taps along the three axes together. Everything that depends on the
-// tap is common to a thread's rows, which leaves one addition and one test for each row.
-struct alignas(16) MaskedWindow {
-  static constexpr u32 kPastTheEnd = 1u << 31;
-
-  const Words* origin;
-  u32 outside;  // a bit for each tap of the depth, then of the height, then of the width
-
-  static GPURT_INLINE MaskedWindow of(const Input& x, const Geometry& geometry, u32 pixel) {
-    Window window = Window::of(x, geometry, pixel);
-    u64 offset = u64(window.sample) * x.sample_stride;
-    u32 outside = 0;
-#pragma unroll
-    for (int a = 2; a >= 0; --a) {
-      const Axis& axis = geometry.axes[a];
-      offset += i64(window.origin[a]) * x.strides[a];
-#pragma unroll 1
-      for (int tap = axis.taps.value - 1; tap >= 0; --tap) {
-        int at = window.origin[a] + tap * axis.dilation;
-        outside = outside << 1 | !axis.apply_padding(padding_of(a), at);
-      }
-    }
-    return {x.data + offset, outside | kPastTheEnd};
-  }
-
-  GPURT_INLINE bool locate(const Input& x, const Geometry& geometry, const Tap& tap, const Words*& from) const {
-    u64 offset = tap.channel;
-    u32 bits = 0, first_bit = 0;
-#pragma unroll
-    for (int a = 0; a < 3; ++a) {
-      offset += u64(tap.index[a] * geometry.axes[a].dilation) * x.strides[a];
-      bits |= 1u << (first_bit + tap.index[a]) % 32;  // a tap past the end may have any index
-      first_bit += geometry.axes[a].taps.value;
-    }
-    from = origin + offset;
-    return !(outside & (tap.exists ? bits : kPastTheEnd));
-  }
-};
 
 using RowWindow = Select<GPURT_MASKED, MaskedWindow, Window>;
 

@@ -3,6 +3,7 @@
 
 #include "gpurt/matrix.cuh"
 #include "gpurt/prelude.cuh"
+#include "gpurt/vendor/fast_math.cuh"
 
 namespace gpurt {
 
@@ -19,7 +20,7 @@ struct Activated {
   float value, by_gate, by_up;  // the activation, and its derivatives by the gate and by the up projection
 };
 
-GPURT_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1 + __expf(-x)); }
+GPURT_INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-1.4426950408889634f * x)); }
 
 template <Expert kKind>
 struct ExpertActivation {

@@ -7,14 +7,18 @@
 
 constexpr int kResults = kColumns / 2, kOwn = kResults / 4;  // of a token, and those of them in one thread
 static_assert(kBands == 1 && kResults == 128 && Activation::kGated && !Activation::kInterleaved);
+static_assert(kRows <= 2 * kHelperThreads, "a helper can gather the scales of only two tokens");
 
 // Quantizes one of this thread's two rows into the warp's subtile, and returns its scale.
 GPURT_INLINE float quantize_row(WarpSubtile& subtile, int row, const Vector<float, kOwn>& values) {
   u32 amax = 0;
 #pragma unroll
   for (float value : values.items) amax = larger(amax, magnitude_bits(value));
+  // Dividing would slow the whole kernel by 3%. A scale that is not subnormal keeps the reciprocal finite.
   float scale = scale_for<Out>(largest_of_lanes<4>(amax));
-  auto pairs = bit_cast<Vector<u16, kOwn / 2>>(SharedScale(scale).quantized<Out, true>(values));
+  if (scale < 0x1p-126f) scale = 0x1p-126f;
+  float inverse = fast_reciprocal(scale);
+  auto pairs = bit_cast<Vector<u16, kOwn / 2>>(quantize<Out>(values, [&](float x, int) { return x * inverse; }));
 #pragma unroll
   for (int i = 0; i < kOwn / 2; ++i) {
     static_cast<u16*>(subtile.chunk(row, i / 2))[i % 2 * 4 + lane_index() % 4] = pairs.items[i];
@@ -32,7 +36,8 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
   auto produce = [&] { load_weights(block, problem, rhs, [&](Tile tile) { return input_columns(problem, tile); }); };
   auto help = [&] {
     block.help(problem.steps(), [&](Tile tile) {
-      return TokenCopier(problem, tokens, tile, ScaleCopier(problem, scaling, tile, input_columns(problem, tile)));
+      ScaleCopier of_scales(problem, scaling, tile, input_columns(problem, tile), tokens.of_slot);
+      return TokenCopier(problem, tokens, tile, of_scales);
     });
   };
   auto consume = [&](auto consumer) GPURT_INLINED {
@@ -47,7 +52,7 @@ ragged_dot(const __grid_constant__ Tokens tokens, const __grid_constant__ Tensor
         if (!GPURT_HAS_BIAS) return acc.values[i];
         return acc.values[i] + convert<float>(problem.bias.at(tile.group, columns.at(Accumulator::n(i))));
       };
-      WarpSubtile& subtile = block.results[consumer.warpgroup * 4 + warp_in_warpgroup()];
+      WarpSubtile& subtile = block.results[consumer.warpgroup * 4 + warp_in_warpgroup()][0];
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         Vector<float, kOwn> values;

@@ -12,7 +12,8 @@ constexpr int kParts = kColumns > 192 ? 2 : 1, kPartColumns = kColumns / kParts;
 constexpr int kScaleRuns = kPartColumns == 128 ? 1 : kPartColumns / kWgmmaM;  // of columns in a part that share a scale
 
 using WarpSubtile = Box<16>;
-using Shared = Block<ScalePipeline, Tile, WarpSubtile[kConsumers * 4]>;
+using WarpSubtiles = WarpSubtile[GPURT_SUBTILES / (kConsumers * 4)];
+using Shared = Block<ScalePipeline, Tile, WarpSubtiles[kConsumers * 4]>;
 static_assert(sizeof(Shared) == GPURT_SHARED_BYTES);
 
 GPURT_INLINE int first_row(int warpgroup, int band) { return (band * kConsumers + warpgroup) * kWgmmaM; }

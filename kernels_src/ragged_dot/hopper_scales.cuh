@@ -14,19 +14,20 @@ struct Scaling {
   GPURT_INLINE bool differs_by_column() const { return rhs.grid.first.row_stride != 0 && rhs.lines % 128 != 0; }
 };
 
-// Either each token has its own scale, or all tokens share one. A main loop that reads them only once gets them in the
-// last stage alone.
+// A main loop that reads the scales only once gets them in the last stage alone.
 template <bool kInEveryStage = true>
 class ScaleCopier {
  public:
+  // Either each token has its own scale, or all tokens share one.
   GPURT_INLINE ScaleCopier(const Problem& problem, const Scaling& scaling, Tile tile, WeightColumns columns)
-      : scaling_(scaling),
-        tokens_(scaling.lhs, or_unscaled(scaling.lhs.grid.first.from(tile.row + helper_thread(), 0).data)),
-        weights_(scaling.rhs, or_unscaled(scaling.differs_by_column() ? nullptr : line_of_box(problem, tile, columns))),
-        next_token_(opaque(kHelperThreads * scaling.lhs.grid.first.row_stride)),
-        offset_(opaque(4 * ScalePipeline::Stage::place_of(helper_thread()))),
-        rows_(opaque(tile.rows - helper_thread())),
-        last_step_(problem.steps() - 1) {}
+      : ScaleCopier(problem, scaling, tile, columns, scaling.lhs.grid.first.from(tile.row + helper_thread(), 0).data,
+                    kHelperThreads * scaling.lhs.grid.first.row_stride) {}
+
+  // For gathered tokens, where row i of the product is token of_row[i].
+  GPURT_INLINE ScaleCopier(const Problem& problem, const Scaling& scaling, Tile tile, WeightColumns columns,
+                           const int* of_row)
+      : ScaleCopier(problem, scaling, tile, columns, line_of_token(scaling, tile, of_row, 0),
+                    line_of_token(scaling, tile, of_row, 1) - line_of_token(scaling, tile, of_row, 0)) {}
 
   GPURT_INLINE void copy(ScalePipeline::Stage& stage, int step) {
     if (!kInEveryStage && step < last_step_) return;
@@ -40,6 +41,21 @@ class ScaleCopier {
   }
 
  private:
+  // `line` holds the scales of this thread's first token, and `next_token` leads from there to those of its next.
+  GPURT_INLINE ScaleCopier(const Problem& problem, const Scaling& scaling, Tile tile, WeightColumns columns,
+                           const float* line, i64 next_token)
+      : scaling_(scaling),
+        tokens_(scaling.lhs, or_unscaled(line)),
+        weights_(scaling.rhs, or_unscaled(scaling.differs_by_column() ? nullptr : line_of_box(problem, tile, columns))),
+        next_token_(opaque(next_token)),
+        offset_(opaque(4 * ScalePipeline::Stage::place_of(helper_thread()))),
+        rows_(opaque(tile.rows - helper_thread())),
+        last_step_(problem.steps() - 1) {}
+
+  static GPURT_INLINE const float* line_of_token(const Scaling& scaling, Tile tile, const int* of_row, int i) {
+    return scaling.lhs.line(0, of_row[tile.row + smaller(helper_thread() + i * kHelperThreads, tile.rows - 1)]);
+  }
+
   static GPURT_INLINE const float* or_unscaled(const float* line) { return line ? line : &kUnscaled; }
 
   GPURT_INLINE const float* line_of_box(const Problem& problem, Tile tile, WeightColumns columns) const {

@@ -61,9 +61,14 @@ def _in_chunks(extent: int, stride: int) -> int:
     return stride // CHUNK_BYTES if extent > 1 else 0
 
 
-def _width(shape: Tiling) -> int:
-    """The filters in a tile: those columns that its warps cover."""
-    return shape.columns // shape.warp_columns * shape.warp_columns
+def is_masked(modes: Modes, axes: Geometry) -> bool:
+    """Whether a kernel can find its taps by MaskedWindow."""
+    return modes == ZEROS and sum(axis.taps for axis in axes) <= _MASK_BITS
+
+
+def fitted(tall: Tiling, filters: int) -> Tiling:
+    """The tile with 96 of its columns in use, if that wastes fewer."""
+    return tall._replace(warp_columns=48) if round_up(filters, 96) < round_up(filters, 128) else tall
 
 
 def tilings(target: Target, dtype: DType, tf32: bool, filters: int, few_tiles: bool) -> list[Tiling]:
@@ -73,8 +78,7 @@ def tilings(target: Target, dtype: DType, tf32: bool, filters: int, few_tiles: b
         narrow = tall._replace(columns=columns, warp_rows=32, warp_columns=columns)
         found = [narrow, narrow._replace(stages=2), narrow._replace(rows=256, warp_rows=64, stages=2)]
     else:
-        if round_up(filters, 96) < round_up(filters, 128):
-            tall = tall._replace(warp_columns=48)
+        tall = fitted(tall, filters)
         half = tall._replace(columns=64, warp_rows=32, warp_columns=64)
         found = [short, half, tall] if few_tiles else [tall, half, short]
         if target.async_copies and few_tiles:
@@ -116,7 +120,7 @@ class _Runner:
     def __init__(self, problem: ConvProblem, shape: Tiling, cached: bool = False) -> None:
         self._problem, self._shape, self._cached = problem, shape, cached
         self.name = shape.define() + " cached" * cached
-        tiles = shape._replace(columns=_width(shape)).describe(problem.device.info, problem.dtype, problem.tf32)
+        tiles = shape.describe(problem.device.info, problem.dtype, problem.tf32)
         self.description = f"an implicit product of {tiles}" + "; x is read through L1" * cached
 
     def __call__(self, operands: ConvOperands, out: View, stream: Queue) -> None:
@@ -124,7 +128,7 @@ class _Runner:
 
     def _launch(self, operands: ConvOperands, out: View, axes: Geometry, stream: Queue) -> None:
         problem, shape, (x, w, bias, residual, _) = self._problem, self._shape, operands
-        masked = problem.modes == ZEROS and sum(axis.taps for axis in axes) <= _MASK_BITS
+        masked = is_masked(problem.modes, axes)
         flags = {"has_residual": bool(residual), "masked": masked, "cached": self._cached, "tf32": problem.tf32}
         bias_type, activation = bias.dtype if bias else None, problem.settings.activation
         variant = _variant(shape, x.dtype, out.dtype, bias_type, activation, problem.modes, **flags)
@@ -133,7 +137,8 @@ class _Runner:
         arrays = Matrix.of(layouts.as_matrix(out)), Input.of(x, groups, math.prod(w.shape[1:])), w
         addends = Matrix.of(bias and bias[None]), Matrix.of(residual and layouts.as_matrix(residual))
         arguments = _Arguments(*arrays, *addends, KernelGeometry.of(axes), pixels, groups, filters)
-        blocks = elementwise.grid(x.device, ceil_div(pixels, shape.rows) * groups * ceil_div(filters, _width(shape)))
+        tiles = ceil_div(pixels, shape.rows) * groups * ceil_div(filters, shape.used_columns)
+        blocks = elementwise.grid(x.device, tiles)
         threads, shared = shape.threads(x.device.info), _shared_bytes(shape, x.dtype, out.dtype)
         launch(stream, variant, blocks, threads, arguments, shared)
 

@@ -17,7 +17,7 @@ from gpurt.operands import FLOATS
 from gpurt.ops.conv3d import bias_gradient, layouts, naive, packing, partials
 from gpurt.ops.conv3d.geometry import ZEROS, Geometry, Modes, padding_defines
 from gpurt.ops.conv3d.gradient_problem import GradientOperands, GradientProblem
-from gpurt.ops.conv3d.portable import Input
+from gpurt.ops.conv3d.portable import Input, fitted, is_masked
 from gpurt.ops.conv3d.structs import KernelGeometry
 from gpurt.runtime import Queue, View, elementwise, launch, views
 
@@ -41,17 +41,22 @@ class _Arguments(NamedTuple):
 def _tiling(target: Target, dtype: DType, tf32: bool, filters: int) -> Tiling:
     tall = portable.choose(target, dtype, tf32, few_rows=False, chunked=True)
     columns = max(next_power_of_two(filters), 32)
-    return tall._replace(columns=columns, warp_rows=32, warp_columns=columns) if filters <= 64 else tall
+    return (
+        tall._replace(columns=columns, warp_rows=32, warp_columns=columns) if filters <= 64 else fitted(tall, filters)
+    )
 
 
-def _variant(shape: Tiling, dtype: DType, modes: Modes = ZEROS, tf32: bool = False) -> Variant:
+def _variant(shape: Tiling, dtype: DType, modes: Modes = ZEROS, tf32: bool = False, masked: bool = True) -> Variant:
     kernel = Variant("conv3d/portable_weight.cu", "weight_gradient", _Arguments).also(in_=dtype, tiling=shape.define())
-    return kernel.also(tf32=tf32, **padding_defines(modes), shared_bytes=shape.shared_bytes(dtype, FLOAT32))
+    return kernel.also(
+        tf32=tf32, masked=masked, **padding_defines(modes), shared_bytes=shape.shared_bytes(dtype, FLOAT32)
+    )
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    cases = [(dtype, 128) for dtype in FLOATS] + [(FLOATS[0], 32)]
+    cases = [(dtype, filters) for dtype in FLOATS for filters in (128, 96)] + [(FLOATS[0], 32)]
     own = [_variant(_tiling(target, dtype, False, filters), dtype) for dtype, filters in cases]
+    own.append(_variant(_tiling(target, FLOATS[0], False, 128), FLOATS[0], ("replicate",) * 3, masked=False))
     return [*own, partials.DEFAULT_VARIANT, *bias_gradient.default_variants()]
 
 
@@ -63,7 +68,7 @@ class _Runner:
         channels = packing.padded(forward.group_channels, forward.dtype)
         self._partial = (*forward.spec(forward.w).shape[:4], channels)  # the shape of each
         rows = math.prod(self._partial[1:])
-        self._tiles = forward.settings.groups * ceil_div(rows, shape.rows) * ceil_div(filters, shape.columns)
+        self._tiles = forward.settings.groups * ceil_div(rows, shape.rows) * ceil_div(filters, shape.used_columns)
 
         pixels = math.prod(forward.pixels) // len(self._staging.boxes)
         to_fill = info.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // self._tiles
@@ -85,7 +90,7 @@ class _Runner:
         factors = Input.of(x, groups, math.prod(self._partial[1:])), Matrix.of(rows.mT)
         sizes = rows.shape[0], self._splits, groups, forward.group_filters, rows.shape[1] // groups
         arguments = _Arguments(partial, *factors, KernelGeometry.of(axes), *sizes)
-        variant = _variant(shape, x.dtype, forward.modes, forward.tf32)
+        variant = _variant(shape, x.dtype, forward.modes, forward.tf32, is_masked(forward.modes, axes))
         blocks, threads = elementwise.grid(x.device, self._splits * self._tiles), shape.threads(x.device.info)
         launch(stream, variant, blocks, threads, arguments, shape.shared_bytes(x.dtype, FLOAT32))
         partials.reduce(dw, partial[..., : dw.shape[4]], dw if adds else None, stream)

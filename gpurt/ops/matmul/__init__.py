@@ -73,24 +73,29 @@ def matmul(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Any:
-    """``activation(alpha * a @ b + beta * c + bias)``, with the shapes of ``np.matmul``.
+    """Compute ``activation(alpha * a @ b + beta * c + bias)``, with the shapes of ``np.matmul``.
 
-    ``bias`` and ``c`` broadcast to the result, and ``out`` may be ``c``. ``activation`` is "relu" or "gelu"
-    (its tanh form). The result is an Array, or with an fp8 ``out_dtype`` a Scaled, whose one scale is
-    ``out_scale`` or else found as ``quantize`` finds it.
+    ``a`` [..., m, k] and ``b`` [..., k, n] share a type: bfloat16, float16, float32, float64, complex64 or complex128.
+    Either or both may instead be fp8 or MXFP4, beside one of the first three. Sums are kept in float32 or better.
 
-    ``a`` [..., m, k] and ``b`` [..., k, n] have one floating or complex type, or either is fp8 or MXFP4. The result
-    [..., m, n] has that type by default, or bfloat16 if both are quantized. Sums are kept in float32 or better, and
-    ``precision="tf32"`` permits TF32 for float32. It raises TypeError or ValueError for bad operands, and
-    UnsupportedError if ``impl`` cannot serve them.
+    - ``bias`` and ``c`` broadcast to the result. ``c`` is read only if ``beta`` is not 0, and ``out`` may be ``c``.
+    - ``activation`` is "relu" or "gelu" (its tanh form).
+    - ``out_dtype`` defaults to the type of the operand that is not quantized, or to bfloat16 if both are.
+    - ``precision="tf32"`` permits TF32 for float32 operands.
+
+    The result is an Array [..., m, n]. With an fp8 ``out_dtype`` it is a Scaled, whose one scale is ``out_scale``, or
+    else is found as ``quantize`` finds it. It raises TypeError or ValueError for bad arguments, and UnsupportedError if
+    ``impl`` cannot serve them.
     """
     return MATMUL.call((a, b, bias, c, out_scale, out, alpha, beta), (activation, out_dtype, precision, impl), stream)
 
 
 def preferred_blas_library(name: str | None = None) -> str:
-    """Set the implementation that ``matmul`` tries first, for the process. Returns the one now in force.
+    """Set the implementation that ``matmul`` tries first in this process, and return the preference now in force.
 
-    ``name`` is "blas" or "blaslt", under either vendor's spelling, or "default". Any other raises ValueError.
+    ``name`` is "blas" or "blaslt", which may be spelt with "cu" or "hip" in front, or another implementation of
+    ``matmul``. "default" withdraws the preference, and None changes nothing. With no preference the result is "blaslt".
+    It raises ValueError for an unknown name.
     """
     if name is not None:
         MATMUL.preferences.state(None if isinstance(name, str) and name.strip().lower() == "default" else name)

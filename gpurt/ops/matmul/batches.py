@@ -28,7 +28,7 @@ def flattened(array: View, batch: Ints) -> View | None:
 
 
 def layout_of(matrices: View, row_major: bool | None = None) -> Layout | None:
-    """None if no library can take the batch, or not in that order. Of two orders that fit, the better aligned wins."""
+    """The batch's layout, or None if no library takes it in that order. If both orders fit, the better aligned wins."""
     size, found = matrices.itemsize, []
     batch_stride = matrices.strides[0] if matrices.shape[0] > 1 else 0
     for order in (True, False) if row_major is None else (row_major,):

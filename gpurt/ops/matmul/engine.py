@@ -68,8 +68,8 @@ class _Runner:
     @functools.cached_property
     def usual(self) -> recipes.Execution | None:
         """The dry run that works for a result that gpurt allocates."""
-        dry, output = DryRun(self._problem.device), self._problem.output
-        out = output.join([dry.placeholder(part.spec) for part in output.parts])
+        dry = DryRun(self._problem.device)
+        out = dry.result(self._problem.output)
         return recipes.find(self._problem, self._multiply, self._problem.operands(dry.placeholder), out)
 
     def methods(self, every: bool) -> dict[str, str]:

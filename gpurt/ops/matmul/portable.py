@@ -37,7 +37,8 @@ def _variant(shape: Tiling, dtype: DType, out_type: DType, a_major: str, b_major
 
 
 def _tilings(device: Device, gemm: Gemm) -> list[Tiling]:
-    return portable.candidates(device.info, gemm.a.dtype, gemm.tf32, gemm.m <= _FEW_ROWS, chunked=True)
+    wide = portable.fills_wide_tiles(device.info, gemm.batch * gemm.m, gemm.n)
+    return portable.candidates(device.info, gemm.a.dtype, gemm.tf32, gemm.m <= _FEW_ROWS, chunked=True, wide=wide)
 
 
 def _batch(array: View, layout: Layout, transposed: bool = False) -> Batch:
@@ -68,12 +69,13 @@ class _Portable(Engine):
         return True
 
     def default_variants(self, target: Target) -> list[Variant]:
-        own = [
-            _variant(portable.choose(target, dtype, False, few_rows, True), dtype, dtype, "k", major, False)
-            for dtype in FLOATS
-            for major, few_rows in (("k", True), ("k", False), ("mn", False))
-        ]
-        return [*own, *epilogue.default_variants()]
+        def variant(dtype: DType, b_major: str, few_rows: bool = False, wide: bool = False) -> Variant:
+            shape = portable.candidates(target, dtype, False, few_rows, chunked=True, wide=wide)[0]
+            return _variant(shape, dtype, dtype, "k", b_major, False)
+
+        tall = (variant(dtype, major, wide=wide) for dtype in FLOATS for major in ("k", "mn") for wide in (False, True))
+        short = (variant(dtype, "k", few_rows=True) for dtype in FLOATS)
+        return [*tall, *short, *epilogue.default_variants()]
 
 
 PORTABLE = _Portable().implementation()

@@ -35,18 +35,21 @@ def moe(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """For each token of ``x`` [t, h], the weighted sum of its chosen experts' results.
+    """Run a mixture-of-experts layer: each token of ``x`` [t, h] gets the weighted sum of its chosen experts' results.
 
-    An expert computes ``activation(x @ w_up + bias_up) @ w_down + bias_down``, with ``w_up`` [e, h, 2i] and
-    ``w_down`` [e, i, h]. ``expert_ids`` and ``weights`` are [t, choices], and an id outside 0 to e - 1 is skipped.
+    An expert computes ``activation(x @ w_up + bias_up) @ w_down + bias_down``, with ``w_up`` [e, h, 2i], ``w_down``
+    [e, i, h], ``bias_up`` [e, 2i] and ``bias_down`` [e, h]. The integer ``expert_ids`` and their routing ``weights``
+    are [t, choices], and an id outside 0 to e - 1 is skipped. ``activation`` is one of these:
 
-    "swiglu" and "geglu" take their gates from the first half of a row, and "gpt_oss" from its even columns.
-    ("swiglu", limit) is ``silu(min(gate, limit)) * clip(up, -limit, limit)``, for a positive limit.
-    "gelu", "relu" and "relu2", which is relu squared, have no gate, so for them ``w_up`` is [e, h, i].
+    - "swiglu" and "geglu" take their gates from the first half of a row, and "gpt_oss" from its even columns.
+    - ("swiglu", limit) is ``silu(min(gate, limit)) * clip(up, -limit, limit)``, for a positive limit.
+    - "gelu", "relu" and "relu2" (relu squared) have no gate, so ``w_up`` is [e, h, i] and ``bias_up`` is [e, i].
 
-    Operands are bfloat16, float16, float32 or fp8, and the weights may be MXFP4. The result [t, h] has their type, or
-    bfloat16 if they are quantized. It raises TypeError or ValueError for bad operands, and UnsupportedError if
-    ``impl`` cannot serve them.
+    ``x``, ``w_up`` and ``w_down`` share a type: bfloat16, float16 or float32. Any of them may instead be fp8, and
+    ``w_up`` and ``w_down`` may be MXFP4. ``precision="tf32"`` permits TF32 for float32 operands.
+
+    The result is [t, h] in the shared type, which is bfloat16 if ``x`` and ``w_up`` are both quantized. It raises
+    TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     fixed = w_up, w_down, bias_up, bias_down, activation, precision, impl
     result: Array = MOE.call((x, expert_ids, weights, out), fixed, stream)

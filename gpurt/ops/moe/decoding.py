@@ -110,7 +110,7 @@ def serves(problem: MoeProblem) -> bool:
 
 
 def is_faster(problem: MoeProblem) -> bool:
-    """With more tokens, the tiled kernels have enough tiles, and TMA streams the weights a little faster."""
+    """Whether there are few enough tokens. With more, the tiled kernels' TMA streams the weights a little faster."""
     return problem.x.shape[0] <= (2 if problem.w_up.data.dtype in dtypes.QUANTIZED else 4)
 
 

@@ -25,7 +25,7 @@ _GATHERING = functools.partial(ragged.TiledKernel, "moe/hopper.cu", ragged.kerne
 
 
 def kernel(unfused: ragged.TiledKernel) -> ragged.TiledKernel:
-    """Each block gathers its own tokens, so a cluster would share nothing."""
+    """The kernel's gathering form. Each block gathers its own tokens, so a cluster would share nothing."""
     return _GATHERING(unfused.shape._replace(cluster=1))
 
 

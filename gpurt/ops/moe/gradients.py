@@ -15,7 +15,7 @@ from gpurt.runtime import Queue, View, copies, views
 
 
 class SlotRows(NamedTuple):
-    """See kernels_src/moe/differentiate.cuh."""
+    """The backward pass's arrays that have a row for each slot; see kernels_src/moe/differentiate.cuh."""
 
     inputs: Matrix
     weights: Matrix
@@ -160,5 +160,5 @@ class Backward:
 
 
 def _as_matrices(biases: View) -> View:
-    """Each as a matrix with one row."""
+    """View each expert's bias as a matrix with one row."""
     return biases.strided((biases.shape[0], 1, biases.shape[1]), (biases.strides[0], *biases.strides))

@@ -10,7 +10,7 @@ from gpurt.families import hopper
 from gpurt.families.structs import Matrix, Scales
 from gpurt.jit.build import Variant
 from gpurt.operands import BLOCK, Factor, Spec, outputs, staging
-from gpurt.ops.moe import activations, decoding, gathering, hopper_backward, layer, rows
+from gpurt.ops.moe import activations, decoding, gathering, hopper_backward, layer
 from gpurt.ops.moe.gathering import Tokens
 from gpurt.ops.moe.layer import Layer, MoeImplementation
 from gpurt.ops.moe.problem import MoeOperands, MoeProblem
@@ -23,7 +23,7 @@ _KEEPING_ARGUMENTS = ragged.kernel_arguments(Tokens, kept=Matrix, scales=Scales)
 _FUSED_BLOCKS = ragged.TiledKernel(
     "moe/hopper_blocks.cu",
     ragged.kernel_arguments(Tokens, scaling=ragged.Scaling, out_scales=Matrix),
-    ragged.BLOCKS.shape._replace(columns=256, stages=4),
+    ragged.WARP_SUBTILES(rows=128, columns=256, stages=4, cluster=1),
 )
 
 
@@ -69,7 +69,7 @@ class _FusedLayer(Layer):
             unfused = Layer(self.problem, next(iter(ragged.HOPPER.runners(self._up))), self._second)
             return unfused.first_half(operands, route, kept, stream)
         problem, w_up = self.problem, operands.w_up.with_float32_scales(stream)
-        x = rows.gather_scales(operands.x.with_float32_scales(stream), route, stream)
+        x = operands.x.with_float32_scales(stream)
         product, weights = RaggedOperands(x, w_up, route.sizes, operands.bias_up), Scales.of(w_up.mT)
         if quantized := layer.quantized_hidden(problem):
             scaled = quantized.join(outputs.allocated(quantized, stream, purpose="scratch"))

@@ -60,7 +60,7 @@ class Layer:
         return f"{self.FIRST_HALF.format(self._first.description, quantized)}; then {self._second.description}"
 
     def first_half(self, operands: MoeOperands, route: Routing, kept: View | None, stream: Queue) -> Factor:
-        """From x to the hidden activations, a row for each slot. ``kept`` receives the first product."""
+        """Compute the hidden activations, a row for each slot. ``kept`` receives the first product."""
         problem = self.problem
         inputs = kept or staging.padded(stream, (problem.pairs, problem.w_up.shape[2]), problem.dtype)
         if inputs.size:

@@ -29,7 +29,7 @@ def _halves(activation: Activation, inputs: Values) -> tuple[Values, Values]:
 
 
 def _activate(activation: Activation, inputs: Values) -> _Activated:
-    """See kernels_src/moe/activation.cuh."""
+    """The activation and its derivatives, as in kernels_src/moe/activation.cuh."""
     gate, up = _halves(activation, inputs)
     if activation == "relu":
         return np.where(gate < 0, 0, gate), (gate > 0) * up, up

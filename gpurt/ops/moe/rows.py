@@ -78,16 +78,12 @@ def gather(x: Factor, route: Routing, stream: Queue) -> Factor:
     """A padded row for each slot, and a row of scales for each if x has any."""
     data = staging.padded(stream, (route.choices.pairs, x.shape[1]), x.data.dtype)
     _gather(data, x.data, 1, route, stream)
-    return gather_scales(x, route, stream)._replace(data=data)
-
-
-def gather_scales(x: Factor, route: Routing, stream: Queue) -> Factor:
-    """x with a row of scales for each slot. They are in column order, as the products read them."""
     if not x.scales:
-        return x
+        return Factor(data)
+    # They are in column order, as the products read them.
     scales = views.new(stream, (route.choices.pairs, x.scales.shape[1]), x.scales.dtype, (1, 0))
     _gather(scales, x.scales, x.extents[0], route, stream)
-    return Factor(x.data, scales, (1, x.extents[1]))
+    return Factor(data, scales, (1, x.extents[1]))
 
 
 def _gather(out: View, source: View, tokens_per_row: int, route: Routing, stream: Queue) -> None:

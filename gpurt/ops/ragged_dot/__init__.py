@@ -36,19 +36,20 @@ def ragged_dot(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """Multiply each group of rows of ``lhs`` [m, k] by its own matrix of ``rhs`` [g, k, n].
+    """Multiply each group of rows of ``lhs`` [m, k] by its own matrix of ``rhs`` [g, k, n], giving [m, n].
 
-    ``group_sizes`` splits the rows in order, and ``bias`` [g, n] is added to each group's rows. Rows past
-    the last group are zero. Sizes in a list or a NumPy array are checked. Sizes on the device are read only
-    there: a negative one counts as 0, and groups are clipped at the last row.
+    The integers ``group_sizes`` [g] split the rows in order, and ``bias`` [g, n] is added to each group's rows. Rows
+    past the last group are zero. Sizes in a list or a NumPy array are checked. Sizes on the device are read only there:
+    a negative one counts as 0, and groups are clipped at the last row.
 
-    With ``rhs`` [k, n] the sizes split k instead, and the result is [g, m, n]: the weight gradient.
+    With ``rhs`` [k, n] the sizes split k instead, and the result is [g, m, n]. That is the weight gradient, and it
+    takes no ``bias``.
 
-    Sums are kept in float32. ``precision="tf32"`` permits TF32 for float32 operands.
+    ``lhs`` and ``rhs`` share a type, bfloat16, float16 or float32, and either or both may instead be fp8 or MXFP4.
+    ``out_dtype`` defaults to that type, or to bfloat16 if both are quantized. Sums are kept in float32, and
+    ``precision="tf32"`` permits TF32 for float32 operands.
 
-    The operands are bfloat16, float16, float32, fp8 or MXFP4, and the result [m, n] has their type unless
-    ``out_dtype`` is given. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot
-    serve them.
+    It raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     result: Array = RAGGED_DOT.call((lhs, rhs, group_sizes, bias, out), (out_dtype, precision, impl), stream)
     return result

@@ -55,7 +55,7 @@ class TiledKernel(NamedTuple):
         return self._replace(shape=self.shape._replace(**tiling))
 
     def weight_bytes(self, rhs: DType) -> int:
-        """Those of one column in a stage."""
+        """The bytes that one column of the weights takes in a stage."""
         return self.shape.depth // 2 if rhs in dtypes.MXFP4 else self.shape.depth * rhs.itemsize
 
     def variant(self, lhs: DType, rhs: DType, out: DType, bias: DType | None, major: str, along_k: bool) -> Variant:
@@ -86,8 +86,12 @@ WIDE_KERNELS = _TALL, _MEDIUM, _SHORT = (
 )
 _TALL_FP8 = _FP8(Tiling(rows=192, stages=4, cluster=2, load_rows=64, depth=128))
 _SHORT_FP8 = _FP8(_SMALL_SUBTILES(rows=64, stages=8, cluster=1, load_rows=16, depth=128))
-BLOCKS = _FP8_BLOCKS(_SMALL_SUBTILES(rows=128, columns=192, stages=5, cluster=1, load_rows=64, row_unit=64, depth=128))
-_NARROW_BLOCKS = BLOCKS.changed(rows=256, columns=128, stages=4, cluster=2, row_unit=128)
+
+# Each of eight warps stages its own results, a subtile of 16 rows at a time or, if they fit, all at once.
+WARP_SUBTILES = partial(Tiling, subtile_bytes=2 << 10, subtiles=8, load_rows=64, row_unit=64, depth=128)
+_BLOCKS = _FP8_BLOCKS(WARP_SUBTILES(rows=128, columns=192, stages=4, cluster=1, subtiles=24))
+_NARROW_BLOCKS = _FP8_BLOCKS(WARP_SUBTILES(rows=256, columns=128, stages=4, cluster=2, row_unit=128))
+
 _TALL_WIDENING = _WIDENING(_SMALL_SUBTILES(rows=256, stages=5, cluster=2, load_rows=32, row_unit=32))
 _TALL_FLOAT16 = _TALL_WIDENING.changed(rows=128, stages=4, cluster=1, depth=128)  # It needs two accumulators.
 
@@ -103,7 +107,7 @@ def _default_variants(target: Target) -> list[Variant]:
         return []
     bf16, fp8 = dtypes.BFLOAT16, dtypes.E4M3FN
     wide = [(kernel, dtype, major) for kernel in WIDE_KERNELS for dtype in WIDE_TYPES for major in ("k", "mn")]
-    narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (BLOCKS, True), (_SHORT_FP8, True)]
+    narrow = [(_TALL_FP8, False), (_SHORT_FP8, False), (_BLOCKS, True), (_SHORT_FP8, True)]
     widening = [(kernel, fp8) for kernel in (_TALL_WIDENING, _SHORT_WIDENING)]
     widening += [(kernel, dtypes.FP4_PREPACKED) for kernel in (_TALL_WIDENING, _SHORT_MXFP4)]
     return [
@@ -170,8 +174,8 @@ def candidates(problem: RaggedProblem) -> list[TiledKernel]:
             is_medium = problem.m <= _MEDIUM_WIDENING_GROUP * problem.groups
             tall = [medium, _TALL_WIDENING] if is_medium else [_TALL_WIDENING, medium]
     elif _along_k(problem) and not differs_by_column(problem):
-        wastes_little = round_up(problem.n, BLOCKS.shape.columns) <= problem.n + problem.n // 16
-        blocks = [BLOCKS, _NARROW_BLOCKS] if wastes_little else [_NARROW_BLOCKS, BLOCKS]
+        wastes_little = round_up(problem.n, _BLOCKS.shape.columns) <= problem.n + problem.n // 16
+        blocks = [_BLOCKS, _NARROW_BLOCKS] if wastes_little else [_NARROW_BLOCKS, _BLOCKS]
         tall, short = [*blocks, _TALL_FP8], _SHORT_FP8
     else:
         tall, short = [_TALL_FP8], _SHORT_FP8

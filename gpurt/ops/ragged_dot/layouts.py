@@ -32,7 +32,7 @@ class Route(NamedTuple):
 
 
 def routes(problem: RaggedProblem) -> tuple[Route, Route]:
-    """Those of lhs and rhs. The ragged axis must not be the contiguous one, and weights are read as they lie."""
+    """How lhs and rhs reach the kernel. The ragged axis must not be contiguous, and weights are read in place."""
     splits_k, strides = problem.splits_k, problem.rhs.data.strides
     return (
         _route("lhs", problem.lhs, -1, splits_k, row_major=not splits_k, chunked=True),
@@ -64,7 +64,7 @@ def shares_scales(factor: Factor | FactorSpec) -> bool:
 
 
 def needs_row_scales(problem: RaggedProblem) -> bool:
-    """For a kernel whose every stage reads a scale for each row. In tall groups, scattered scales cost a fifth."""
+    """Whether to copy lhs's scales to one for each row, side by side. In tall groups, scattered scales cost a fifth."""
     scales = problem.lhs.scales
     if not scales or not problem.lhs.varies_along(0):
         return False

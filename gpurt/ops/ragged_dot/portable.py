@@ -71,10 +71,10 @@ class _Inputs(NamedTuple):
             return dtypes.FLOAT32
         return next((each for each in FLOATS[::-1] if each in (self.lhs, self.rhs)), dtypes.BFLOAT16)
 
-    def tilings(self, target: Target, few_rows: bool) -> list[Tiling]:
+    def tilings(self, target: Target, few_rows: bool, wide: bool = False) -> list[Tiling]:
         dtype = self.in_tiles(target)
         direct = self.rhs_chunked and self.lhs is self.rhs is dtype
-        return portable.candidates(target, dtype, self.tf32, few_rows, direct, self.scaled)
+        return portable.candidates(target, dtype, self.tf32, few_rows, direct, self.scaled, wide)
 
     def variant(self, target: Target, shape: Tiling, out_type: DType, bias: DType, has_bias: bool) -> Variant:
         dtype, (kernel, lhs_major) = self.in_tiles(target), (_GRADIENT, "mn") if self.splits_k else (_FORWARD, "k")
@@ -87,15 +87,16 @@ class _Inputs(NamedTuple):
 
 
 def _default_variants(target: Target) -> list[Variant]:
-    def variant(inputs: _Inputs, few_rows: bool) -> Variant:
+    def variant(inputs: _Inputs, few_rows: bool, wide: bool = False) -> Variant:
         out = inputs.lhs if inputs.lhs in FLOATS else dtypes.BFLOAT16
-        return inputs.variant(target, inputs.tilings(target, few_rows)[0], out, out, has_bias=False)
+        return inputs.variant(target, inputs.tilings(target, few_rows, wide)[0], out, out, has_bias=False)
 
     fp8 = dtypes.resolve(next(iter(target.fp8_types), dtypes.E4M3FN))
     forward = [_Inputs(dtype, dtype, major) for dtype in FLOATS for major in ("k", "mn")]
     forward += [_Inputs(fp8, fp8), *(_Inputs(dtypes.BFLOAT16, weights) for weights in (dtypes.E4M3FN, dtypes.FP4))]
-    gradients = [variant(_Inputs(dtype, dtype, "mn", splits_k=True), False) for dtype in FLOATS]
-    return [variant(inputs, few_rows) for inputs in forward for few_rows in (False, True)] + gradients
+    gradients = [_Inputs(dtype, dtype, "mn", splits_k=True) for dtype in FLOATS]
+    tall = [variant(inputs, False, wide) for inputs in (*forward, *gradients) for wide in (False, True)]
+    return [*tall, *(variant(inputs, True) for inputs in forward)]
 
 
 class _Runner:
@@ -136,7 +137,9 @@ def _runners(problem: RaggedProblem) -> Iterator[_Runner]:
     if rhs.dtype in dtypes.MXFP4:
         major, chunked = "k", rhs.is_chunked(1) or rhs.dtype is dtypes.FP4_PREPACKED
     inputs = _Inputs(lhs.dtype, rhs.dtype, major, problem.splits_k, chunked, problem.tf32)
-    return (_Runner(problem, inputs, shape) for shape in inputs.tilings(problem.device.info, problem.has_few_rows))
+    info, rows = problem.device.info, problem.m * (problem.groups if problem.splits_k else 1)
+    shapes = inputs.tilings(info, problem.has_few_rows, portable.fills_wide_tiles(info, rows, problem.n))
+    return (_Runner(problem, inputs, shape) for shape in shapes)
 
 
 PORTABLE = conversions.added_to(Implementation("portable", _runners, default_variants=_default_variants))

@@ -57,7 +57,7 @@ class RaggedProblem(NamedTuple):
 
     @property
     def has_few_rows(self) -> bool:
-        """Then memory is the limit, and not arithmetic."""
+        """Whether the groups are so short that memory limits the speed, and not arithmetic."""
         return self.m <= _FEW_ROWS * (1 if self.splits_k else self.groups or 1)
 
     @property

@@ -15,7 +15,7 @@ _WHAT = "ragged_dot: group_sizes"
 
 
 class GroupSizes(NamedTuple):
-    """See ragged_dot/sizes.cuh."""
+    """The groups' sizes as the kernels take them; see ragged_dot/sizes.cuh."""
 
     data: View | None
     stride: int

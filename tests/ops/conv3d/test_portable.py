@@ -1,7 +1,7 @@
 """The tilings and the ways to find a tap, which the default choice for a small problem does not all reach."""
 
 import pytest
-from convolutions import reference
+from convolutions import check_gradients, reference
 from products import assert_close, sum_error
 from support import BF16, normal, poisoned
 
@@ -45,3 +45,12 @@ def test_filters_either_side_of_the_limit_of_the_masks(chip, taps):
         lambda problem: [next(portable.PORTABLE.runners(problem))],
         padding=padding,
     )
+
+
+@pytest.mark.parametrize(
+    ("filters", "taps", "dilation"),
+    [(88, (2, 3, 2), 1), (120, (2, 3, 2), (1, 2, 3)), (8, (1, 1, 29), 1), (8, (1, 30, 1), 1)],
+)
+def test_the_weight_gradients_tilings_and_masks(chip, filters, taps, dilation):
+    options = {"padding": [(count, count - 1) for count in taps], "dilation": dilation, "groups": 2}
+    check_gradients((chip, "portable"), (2, 2, 3, 5, 16), (2 * filters, *taps, 8), **options)

@@ -42,6 +42,7 @@ def test_gradients_match_finite_differences(runner, activation):
 
 @pytest.mark.parametrize(("dtype", "k_major"), [(BF16, True), (np.float16, False)], ids=["bf16", "f16"])
 @pytest.mark.every_chip
+@pytest.mark.full
 def test_16_bit_gradients_match_float32_ones_and_repeat_exactly(runner, dtype, k_major):
     device, impl = runner
     arguments = with_skips(layer(device, 150, 3, 4, 136, 72, dtype=dtype, biases=True, k_major=k_major))

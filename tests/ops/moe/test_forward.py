@@ -159,6 +159,7 @@ def test_a_few_scripts_serve_every_number_of_tokens(gpu):
     assert 0 < sum(map(len, MOE.call.__self__.scripts.values())) <= 7
 
 
+@pytest.mark.full
 def test_autotuning_rejects_no_candidate(gpu, cache_dir):
     arguments = layer(gpu, 33, 2, 2, 32, 24, dtype=np.float16)
     plan = rt.plan(rt.moe, **arguments).autotune()

@@ -78,6 +78,15 @@ def test_fp8_scales_that_are_constant_along_k(runner, of_tokens, of_weights):
     check(runner, arguments, 0.035)
 
 
+def test_fp8_activations_whose_scale_would_be_subnormal(runner):
+    arguments = quantized(layer(runner[0], 6 if runner[0].internal.is_small else 700, 2, 3, 256, 128), "fp8")
+    arguments["x"] = rt.quantize(arguments["x"], FN, block=(1, 128))
+    for name, factor in (("x", 2.0**-63), ("w_down", 2.0**100)):
+        each = arguments[name]
+        arguments[name] = rt.Scaled(each.data, rt.asarray(each.scale.numpy() * factor, device=runner[0]), each.block)
+    check(runner, arguments, 0.035)
+
+
 @pytest.mark.parametrize("quantizes_tokens", [False, True])
 def test_scales_in_bfloat16(runner, quantizes_tokens):
     arguments = quantized(layer(runner[0], 9, 2, 2, 256, 128), "fp8")

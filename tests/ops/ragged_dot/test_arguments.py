@@ -15,7 +15,7 @@ SQUARE = ones(8, 8)
     ("changes", "error", "message"),
     [
         ({"lhs": ones(4)}, ValueError, r"lhs has shape \(4,\)"),
-        ({"lhs": [[1.0]]}, TypeError, "lhs is a list"),
+        ({"lhs": [[1.0]]}, TypeError, "lhs has the type list"),
         ({"rhs": ones(2, 2, 4, 6)}, ValueError, "rhs has shape"),
         ({"rhs": ones(2, 6, 4)}, ValueError, "k = 4 but rhs .* k = 6.*rhs.mT"),
         ({"rhs": ones(2, 4, 6, dtype=np.float16)}, TypeError, "lhs is float32 but rhs is float16"),
@@ -36,7 +36,7 @@ SQUARE = ones(8, 8)
         ({"lhs": np.ma.masked_all((8, 4), np.float32)}, TypeError, "mask"),
         ({"group_sizes": np.ma.array([3, 5], mask=[0, 1])}, TypeError, "group_sizes: it has a mask"),
         ({"group_sizes": np.array([3, 5], "m8[s]")}, TypeError, "holds timedelta64"),
-        ({"group_sizes": None}, TypeError, "group_sizes is a NoneType"),
+        ({"group_sizes": None}, TypeError, "group_sizes has the type NoneType"),
         ({"bias": ones(6)}, ValueError, r"must be \[groups, n\] = \(2, 6\)"),
         ({"bias": ones(2, 6, dtype=np.float64)}, TypeError, "bias is float64"),
         ({"rhs": ones(8, 6)}, ValueError, "for a weight gradient, pass lhs.T"),

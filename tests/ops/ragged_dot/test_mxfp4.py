@@ -110,6 +110,7 @@ def test_expand(device, order):
     check((device, "expand"), order, tokens(device, 30, 96), mxfp4(device, (3, 40, 96)).mT, [9, 0, 20])
 
 
+@pytest.mark.full
 def test_autotuning_rejects_no_candidate(gpu, order, cache_dir):
     problem = tokens(gpu, 40, 64), mxfp4(gpu, (2, 24, 64)).mT, [9, 31]
     assert "rejected" not in rt.plan(rt.ragged_dot, *map(order, problem)).autotune().explain()

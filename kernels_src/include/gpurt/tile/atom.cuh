@@ -6,6 +6,7 @@
 //   kOwnRows, own_row    how many rows a lane's values lie in, and which of those holds the i-th
 //   kRowLanes, kRowStep  how many lanes share a row, and how far apart they are
 //   kKeepsLayout         whether `as_a` can turn an accumulator into an A fragment without going through shared memory
+//   kPrefetches          whether a main loop should read one step's fragments during the step before
 //
 // Atom<T, kReduced> is the fastest that the device has for T. kReduced permits TF32 for float.
 #pragma once
@@ -20,6 +21,11 @@ struct PlainAtom {
   static constexpr int kDepth = 2, kAccs = 256 / kWarpSize, kWidth = kAccs / 2;
   static constexpr int kOwnRows = 2, kRowLanes = 16 / kWidth, kRowStep = 1;
   static constexpr bool kKeepsLayout = false;
+#ifdef GPURT_CPU
+  static constexpr bool kPrefetches = true;  // It gains nothing there, but lets that loop be tested without a GPU.
+#else
+  static constexpr bool kPrefetches = false;  // A stage has too many of these steps to unroll.
+#endif
 
   template <int kCount>
   struct Fragment {

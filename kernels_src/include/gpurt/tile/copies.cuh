@@ -18,14 +18,30 @@ class TileLoad {
   static constexpr bool kAsync = kChunked && kHasAsyncCopies && is_same<Source, T>;
 
  public:
-  // Loads `extent` x `depth` of `source`, which is indexed (index, k), and fills the rest of the tile with zeros.
-  GPURT_INLINE void start(Tile& tile, Matrix<const Source> source, int extent, int depth) {
-    if (Map::is_idle()) return;
-    if constexpr (Tile::kMajor == Major::k) {
-      start_rows(tile, source, extent - Map::row(), depth - Map::column());
-    } else {
-      start_rows(tile, source.transposed(), depth - Map::row(), extent - Map::column());
+  static constexpr bool kAllowsPrefetch = kAsync;
+
+  // The part of a source from this thread's first chunk on, in the tile's memory order.
+  struct Part {
+    Matrix<const Source> source;
+    int rows, columns;
+
+    // It takes `extent` x `depth` of a source that is indexed (index, k).
+    static GPURT_INLINE Part of(Matrix<const Source> source, int extent, int depth) {
+      Part whole = Tile::kMajor == Major::k ? Part{source, extent, depth} : Part{source.transposed(), depth, extent};
+      if (kChunked) whole.source.column_stride = 1;
+      return whole.from(Map::row(), Map::column());
     }
+    GPURT_INLINE Part from(int row, int column) const {
+      return {{&source.at(row, column), source.row_stride, source.column_stride}, rows - row, columns - column};
+    }
+  };
+
+  // Loads as much of the part as fits, and fills the rest of the tile with zeros.
+  GPURT_INLINE void start(Tile& tile, Part part) {
+    if (!Map::is_idle()) start_rows(tile, part.source, part.columns > 0 ? part.rows : 0, part.columns);
+  }
+  GPURT_INLINE void start(Tile& tile, Matrix<const Source> source, int extent, int depth) {
+    start(tile, Part::of(source, extent, depth));
   }
 
   GPURT_INLINE void finish(Tile& tile) {
@@ -37,13 +53,9 @@ class TileLoad {
   }
 
  private:
-  // `rows` and `columns` count from this thread's first chunk.
   GPURT_INLINE void start_rows(Tile& tile, Matrix<const Source> source, int rows, int columns) {
-    if (kChunked) source.column_stride = 1;
-    const Source* from = &source.at(Map::row(), Map::column());
+    const Source* from = source.data;
     i64 step = Map::kRowStep * source.row_stride;
-    if (columns <= 0) rows = 0;
-
     if (kChunked && (columns >= kPerChunk<T> || rows <= 0)) {
 #pragma unroll
       for (int i = 0; i < Map::kCount; ++i, from += step) {

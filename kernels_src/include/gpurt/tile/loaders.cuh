@@ -8,19 +8,20 @@ namespace gpurt {
 
 // A loader for an operand that is a plain matrix, indexed (row of A or column of B, k).
 template <class Tile, int kThreads, bool kChunked, class Source = typename Tile::Element>
-struct MatrixLoader : TileLoad<Tile, kThreads, kChunked, Source> {
-  static constexpr int kDepth = Tile::kMajor == Major::k ? Tile::kColumns : Tile::kRows;
+class MatrixLoader : public TileLoad<Tile, kThreads, kChunked, Source> {
+  using Part = typename TileLoad<Tile, kThreads, kChunked, Source>::Part;
 
-  Matrix<const Source> source;
-  int extent, depth;
-
-  GPURT_INLINE MatrixLoader(decltype(source) source, int extent, int depth)
-      : source(source), extent(extent), depth(depth) {}
+ public:
+  GPURT_INLINE MatrixLoader(Matrix<const Source> source, int extent, int depth)
+      : own_(Part::of(source, extent, depth)) {}
 
   GPURT_INLINE void start_step(Tile& tile, int step) {
-    if (kChunked && Tile::kMajor == Major::k) source.column_stride = 1;
-    this->start(tile, source.from(0, step * kDepth), extent, depth - step * kDepth);
+    bool k_major = Tile::kMajor == Major::k;
+    this->start(tile, k_major ? own_.from(0, step * Tile::kColumns) : own_.from(step * Tile::kRows, 0));
   }
+
+ private:
+  Part own_;
 };
 
 // A loader for MXFP4 that is packed along k. It multiplies the scales in, which is exact in bfloat16 and float32.
@@ -32,6 +33,8 @@ class Mxfp4Loader {
   using Word = Select<kBytes == 4, u32, u16>;
 
  public:
+  static constexpr bool kAllowsPrefetch = false;
+
   GPURT_INLINE Mxfp4Loader(Matrix<const e2m1x2> codes, Matrix<const e8m0fnu> scales, int extent, int depth)
       : codes_(codes), scales_(scales), extent_(extent), depth_(depth) {}
 
