@@ -1,6 +1,16 @@
-"""gpurt: a GPU runtime for Python, with its own kernels for mixture-of-experts models.
+"""gpurt is a vendor-neutral GPU runtime for Python, with its own kernels for video and mixture-of-experts models.
 
-Importing it loads no vendor library and starts no driver. Each name is imported on its first use.
+An op runs on the device that holds its operands, which may have any strides. Every op takes three keywords:
+
+- ``out`` receives the result, and has its shape, type and device. It may overlap an input only where the op says so.
+- ``stream`` is the stream to run on. The default is the current stream: that of the enclosing ``with stream:`` block,
+  else the current one of the operands' framework, else the device's default stream.
+- ``impl`` names the implementation to run, such as "portable". By default gpurt chooses one.
+
+A bad argument raises TypeError or ValueError before anything is launched. gpurt's own errors derive from GpurtError.
+
+Importing gpurt loads no vendor library and starts no driver. Each name is imported on its first use.
+``gpurt.__version__`` is the version, as a string.
 """
 
 import importlib

@@ -2,7 +2,7 @@
 
 
 class GpurtError(Exception):
-    """The base of every error that is not about a bad argument."""
+    """The base class of gpurt's errors. A bad argument raises the built-in TypeError or ValueError instead."""
 
 
 class UnsupportedError(GpurtError):
@@ -22,14 +22,14 @@ class DeviceError(GpurtError):
 
 
 class OutOfMemoryError(GpurtError, MemoryError):
-    """An allocation did not fit."""
+    """An allocation did not fit in the device's memory, or in pinned memory. It is also a MemoryError."""
 
 
 class RedzoneError(GpurtError):
-    """A kernel wrote into a guard band.
+    """A kernel wrote into a guard band that ``gpurt.redzones`` had put around an allocation.
 
-    ``buffer`` describes the first damaged allocation, ``side`` is "before" or "after", and ``offset`` is
-    the damaged byte nearest to the allocation, counted from its start.
+    ``buffer`` describes the first damaged allocation, and ``side`` is "before" or "after". ``offset`` is the damaged
+    byte nearest to the allocation, counted from the allocation's start.
     """
 
     def __init__(self, message: str, buffer: str = "", side: str = "", offset: int = 0) -> None:

@@ -43,6 +43,8 @@ def as_int(value: int, what: str) -> int:
 
 def as_float(value: Any, what: str, itemsize: int = 8) -> float:
     """A real number that a float of this size holds without overflow. Infinities and NaN pass."""
+    if type(value) is symbols.Symbol:  # A script repeats this check on each new value.
+        return symbols.apply(as_float, value, what, itemsize)
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number, not {type(value).__name__}")
     try:

@@ -30,6 +30,14 @@ def current_stream_getter(torch: Any) -> Callable[[int], int]:
     return _find(torch, "_C._cuda_getCurrentRawStream", lambda index: int(torch.cuda.current_stream(index).cuda_stream))
 
 
+def forbid_reading(torch: Any, tensor: Any, message: str) -> bool:
+    """Make every read of its storage raise. The fallback, which PyTorch's builds for the CPU take, says it cannot."""
+    with contextlib.suppress(AttributeError):
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+        return True
+    return False
+
+
 class TorchInternals:
     """What gpurt.torch needs of PyTorch beyond its public names."""
 

@@ -164,7 +164,7 @@ def _unpinned(value: Any) -> Any:
 
 
 def _trace_of(value: Any) -> Trace | None:
-    """That of the first Symbol in it that is not pinned."""
+    """The trace of the value's first Symbol that is not pinned."""
     if type(value) is Symbol:
         return None if value.is_pinned else value.trace
     return next(filter(None, map(_trace_of, value)), None) if isinstance(value, tuple) else None

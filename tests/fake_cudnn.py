@@ -99,6 +99,7 @@ def forget():
     for op in (conv3d.CONV3D, conv3d.CONV3D_BACKWARD_DATA, conv3d.CONV3D_BACKWARD_WEIGHT, ragged_dot.RAGGED_DOT):
         op.plan.cache_clear()
     cudnn.build.cache_clear()
+    cudnn.absence.cache_clear()
     conv3d_cudnn._failure.cache_clear()
 
 

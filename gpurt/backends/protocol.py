@@ -27,7 +27,18 @@ class Target:
 
 @dataclass(frozen=True)
 class DeviceInfo(Target):
-    """One device: its architecture, size, limits and place in the machine."""
+    """A device's architecture, size and limits, from ``Device.info``.
+
+    - ``name`` is the product's name, and ``arch`` is its architecture, such as "sm_90a" or "gfx942".
+    - ``memory_bytes`` is the size of its memory, and ``multiprocessors`` counts its SMs or compute units.
+    - ``warp_size`` is the number of threads in a warp.
+    - ``max_threads`` and ``shared_bytes`` are the most threads and shared memory that a block can have.
+    - ``max_block`` and ``max_grid`` are the largest extents of a block and of a grid, as (x, y, z).
+    - ``fp8_types`` names the fp8 types that its matrix unit takes, and ``matrix_types`` names the input types for which
+      the "portable" kernels use that unit.
+    - ``async_copies`` says whether those kernels can copy asynchronously from global to shared memory.
+    - ``uuid`` and ``pci_bus_id`` identify a GPU, and are None for ``cpu``.
+    """
 
     name: str
     memory_bytes: int
@@ -52,7 +63,10 @@ class Library:
 
 @dataclass(frozen=True)
 class Resources:
-    """What the compiler gave a kernel. The cpu device reports zeros."""
+    """The resources that the compiler gave a kernel. On ``cpu`` all are zero.
+
+    ``registers`` and ``spills``, in bytes, are for each thread. ``shared_bytes`` is a block's static shared memory.
+    """
 
     registers: int = 0  # for each thread
     spills: int = 0  # bytes for each thread
@@ -247,7 +261,7 @@ class Backend(Protocol):
         """What to load of a user's binary. Raises ValueError if it is cut short, or is not for this architecture."""
 
     def ranges(self) -> Ranges | None:
-        """None if the profiler's library is not installed."""
+        """The profiler's functions that push and pop a range, or None if its library is not installed."""
 
     def library(self, name: str) -> Library:
         """Load one of the vendor's libraries, such as ``cublasLt``."""

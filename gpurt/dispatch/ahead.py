@@ -49,7 +49,7 @@ def compiling_ahead() -> Iterator[None]:
 
 
 def missing_variants(call: Call, work: Work, given: list[View]) -> list[Variant]:
-    """Those that the work would launch, and that are not in memory. ``given`` is what ``out`` supplies."""
+    """The kernels that the work would launch and that are not in memory. ``given`` is what ``out`` supplies."""
     if not work.is_traceable or outputs.is_empty(call.output):
         return []
     dry, output = DryRun(call.device), call.output
@@ -66,7 +66,7 @@ def start_building(device: Device, variants: list[Variant]) -> None:
 
 
 def build_together(device: Device, variants: list[Variant]) -> None:
-    """For a call that is about to run, and would otherwise build them one after another."""
+    """Build a call's kernels in parallel before it runs. Its launches would build them one after another."""
     if len(variants) > 1:
         with compiling_ahead():
             start_building(device, variants)

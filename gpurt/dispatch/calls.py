@@ -160,7 +160,7 @@ def tunes_unasked() -> bool:
 
 
 def forget_scripts() -> None:
-    """They hold the launches of earlier choices."""
+    """Drop every script, since scripts hold the launches of earlier choices."""
     for reference in _paths.valuerefs():
         if path := reference():
             path.forget()

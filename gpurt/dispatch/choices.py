@@ -28,13 +28,12 @@ class Choice(Generic[P, A]):
     """The first runner of the first implementation that can serve, unless the autotuner has found a better one."""
 
     def __init__(self, op: Op[P, A], problem: P, request: Request) -> None:
-        self.op, self.problem = op, problem
-        self._first = self._first_to_serve(request)
+        self.op, self.problem, self._asked = op, problem, request
         self.request = request if request.name and self._first in op.choices[request.name] else Request()
-        implementation = op.implementations[self._first]
-        self._candidate = Candidate(implementation, next(iter(implementation.runners(problem))))
         self._tuning: list[str] | None = None  # what the autotuner has to say, once it has been here
-        self._recall(from_disk=True)
+        if not self._recall(from_disk=True):
+            implementation = op.implementations[self._first]
+            self._candidate = Candidate(implementation, next(iter(implementation.runners(problem))))
 
     @property
     def candidate(self) -> Candidate:
@@ -51,8 +50,9 @@ class Choice(Generic[P, A]):
             self._tuning = []
             return
         if not self._recall(from_disk=True):
+            eligible = sorted(self._eligible, key=lambda name: name != self._first)  # The default wins a near tie.
             self._candidate, self._tuning = tuning.tune(
-                self.problem, self.op.implementations, self._eligible, self._unreserved
+                self.problem, self.op.implementations, eligible, self._unreserved
             )
             winner = tuning_cache.Winner(self._candidate.implementation.name, self._candidate.runner.name)
             tuning_cache.store(self.problem.device, self.op.name, repr(self._similarity()), winner)
@@ -69,7 +69,7 @@ class Choice(Generic[P, A]):
     def dry_run(self) -> DryRun:
         dry, (implementation, runner), output = DryRun(self.problem.device), self.candidate, self.problem.output
         if implementation.is_traceable and not outputs.is_empty(output):
-            result = output.join([dry.placeholder(part.spec) for part in output.parts])
+            result = dry.result(output)
             runner(self.problem.operands(dry.placeholder), result, dry)
         return dry
 
@@ -83,13 +83,16 @@ class Choice(Generic[P, A]):
                 )
         return "\n  ".join([f"{self.op.name}: {self.problem}", *lines])
 
-    def _first_to_serve(self, request: Request) -> str:
-        op, refusals = self.op, []
+    @functools.cached_property
+    def _first(self) -> str:
+        """The default implementation. It is found only when needed, since that may build a library's plan."""
+        op, request, refusals = self.op, self._asked, []
         asked = op.choices[request.name] if request.name else ()
         for name in dict.fromkeys(asked if request.is_strict else (*asked, *op.automatic)):
             each = op.implementations[name]
             # The reservation comes first, since a refusal may load a library.
-            if reason := (name not in asked and each.reservation(self.problem)) or each.refusal(self.problem):
+            objection = name not in asked and (each.reservation(self.problem) or each.deferral(self.problem))
+            if reason := objection or each.refusal(self.problem):
                 refusals.append(f"{name} {reason}")
                 continue
             if asked and name not in asked:
@@ -104,6 +107,8 @@ class Choice(Generic[P, A]):
         if name not in self.op.automatic:
             return "could serve, but runs only on request"
         chosen = self._candidate.implementation.name
+        if self._tuning is None and (reason := self.op.implementations[name].deferral(self.problem)):
+            return f"could serve, but {reason}"
         return f"could serve, but {chosen} {'comes first' if self._tuning is None else 'won the tuning'}"
 
     @functools.cached_property

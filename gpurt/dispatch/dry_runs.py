@@ -8,6 +8,7 @@ from typing import Any
 from gpurt import symbols
 from gpurt.jit.build import Variant
 from gpurt.operands import Spec
+from gpurt.operands.outputs import Output
 from gpurt.runtime import Device, Queue, View
 from gpurt.runtime.core.allocation import REDZONES
 from gpurt.runtime.core.memory import ALIGNMENT, Memory
@@ -65,6 +66,10 @@ class DryRun(Queue):
         """An array that is laid out so, and has no memory."""
         self._placeholders += 1
         return self.view(f"placeholder{self._placeholders}", spec)
+
+    def result(self, output: Output) -> Any:
+        """Placeholders for a result that gpurt allocates, joined as a runner takes them."""
+        return output.join([self.placeholder(part.spec) for part in output.parts])
 
     def view(self, base: str, spec: Spec, writable: bool = True) -> View:
         address = self.address(base, spec.misalignment)

@@ -33,24 +33,29 @@ class Plan(Generic[P, A]):
 
     @property
     def workspace_bytes(self) -> int:
-        """The scratch memory that a call takes, beside its result."""
+        """The bytes of scratch memory that a call takes, beside its result."""
         return self.internal.dry_run().workspace_bytes
 
     def explain(self) -> str:
-        """What runs, and why each other implementation does not."""
+        """Return a text that says which implementation runs, and why each other one does not."""
         return self.internal.explain()
 
     def autotune(self) -> Self:
-        """Time every candidate on random data, and from now on run the fastest that is right.
+        """Time every candidate on random data, run the fastest correct one from now on, and return this plan.
 
-        The winner is stored on disk for similar shapes and later processes. If one is stored already,
-        nothing is timed. It waits for the device, and raises UnsupportedError during a capture.
+        The winner is stored on disk for similar shapes and later processes. If one is stored already, nothing is timed.
+        It waits for the device. It raises UnsupportedError during a graph capture, and DeviceError if no candidate is
+        correct.
         """
         self.internal.tune()
         return self
 
     def __call__(self, *operands: Any, out: Any = None, stream: StreamLike = None, **named: Any) -> Any:
-        """Run it on array operands like those that it was planned for. Run-time sizes and strides may differ."""
+        """Run the op on array operands like those that it was planned for, and return the op's result.
+
+        Sizes such as the row count, and strides, may differ. It raises ValueError if the device, a type or a fixed
+        extent differs, and TypeError for an option that the plan has fixed.
+        """
         return self.internal.op.call_planned(
             (operands, tuple(named.values()), out), (self._terms, tuple(named)), stream
         )

@@ -13,7 +13,7 @@ _KEPT_PREFERENCES = 256
 
 
 class Preferences:
-    """Those for one op. The last one counts, and each is kept so that it can withdraw itself in any thread."""
+    """One op's preferences. The last one counts, and each is kept so that it can withdraw itself in any thread."""
 
     def __init__(self, op: str, choices: Collection[str]) -> None:
         self._op, self._choices = op, choices
@@ -22,7 +22,7 @@ class Preferences:
         self.in_block: ContextVar[tuple[Preference, ...]] = ContextVar(f"gpurt_{op}", default=())
 
     def state(self, impl: str | None) -> Preference:
-        """It holds for the whole process, unless it is entered."""
+        """Add a preference. It holds for the whole process, unless it is used in a ``with`` statement."""
         preference = Preference(self, None if impl is None else self.checked(impl))
         self.stated.append(preference)
         return preference

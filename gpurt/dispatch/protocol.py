@@ -16,7 +16,7 @@ from gpurt.runtime import Device, Queue, View
 
 class Operands(Protocol):
     def arrays(self) -> dict[str, View]:
-        """Those that are on the problem's device, by name."""
+        """The operands that are on the problem's device, by name."""
 
 
 class Problem(Hashable, Protocol):
@@ -28,7 +28,7 @@ class Problem(Hashable, Protocol):
     def output(self) -> Output: ...
 
     def options(self) -> dict[str, Any]:
-        """The op's arguments other than its arrays."""
+        """Every argument of ``describe`` but its arrays. A Plan passes them again on each call."""
 
     def fixed(self) -> dict[str, Any]:
         """What every call of one Plan must share, by names that a user knows."""
@@ -38,6 +38,9 @@ class Problem(Hashable, Protocol):
 
     def operands(self, make: Callable[[Spec], View]) -> Operands:
         """Operands that it describes, for the autotuner and for dry runs."""
+
+    def __str__(self) -> str:
+        """The problem in a few words, for ``Plan.explain`` and the log."""
 
 
 P = TypeVar("P", bound=Problem)
@@ -57,7 +60,7 @@ class Runner(Protocol[A_contra]):
 
     @property
     def description(self) -> str:
-        """For ``Plan.explain``, which adds the notes that a dry run collects."""
+        """What ``Plan.explain`` says of this runner, before the notes that a dry run collects."""
 
     def __call__(self, operands: A_contra, out: Any, stream: Queue) -> None: ...
 
@@ -71,6 +74,7 @@ class Implementation(Generic[P, A]):
     refusal: Callable[[P], str | None] = lambda problem: None  # why it cannot serve, in words that a user can act on
     default_variants: Callable[[Target], list[Variant]] = lambda target: []  # the kernels that common problems need
     reservation: Callable[[P], str | None] = lambda problem: None  # why it should not serve unless it is asked for
+    deferral: Callable[[P], str | None] = lambda problem: None  # why a later one is a better guess until it is tuned
     only_on_request: bool = False
     is_traceable: bool = True  # False if its runners need real memory or values, and so must run afresh on each call
     # Whether the vendor's library does the work. `gpurt check` gives such a time beside the others.

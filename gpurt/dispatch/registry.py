@@ -18,7 +18,7 @@ from gpurt.runtime.arrays import copy_kernels, redzones
 
 @functools.cache
 def named(name: str) -> Op[Any, Any]:
-    """It is imported when it is first looked up, so that using one op does not pay for all."""
+    """Import an op when it is first looked up, so that using one op does not pay for all."""
     found: Op[Any, Any] = lazy.load(catalog.OPS[name], name.upper())
     return found
 
@@ -33,9 +33,10 @@ def selected(names: Sequence[str] | None) -> list[Op[Any, Any]]:
 
 
 def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, **options: Any) -> Plan[Any, Any]:
-    """The cached Plan that ``op(*args, impl=impl, **options)`` would run. Nothing is launched.
+    """Return the cached Plan that ``op(*args, impl=impl, **options)`` would run, without launching anything.
 
-    It raises what that call would raise of its operands, and UnsupportedError if ``impl`` cannot serve them.
+    ``op`` is an op, such as ``gpurt.matmul``, or its name. It raises TypeError or ValueError as that call would, and
+    UnsupportedError if ``impl`` cannot serve the operands.
     """
     chosen = _find(op)
     for name in ("out", "stream"):  # They belong to the plan's call, and never shape it.
@@ -48,9 +49,10 @@ def plan(op: Callable[..., Any] | str, /, *args: Any, impl: str | None = None, *
 
 
 def prefer(op: Callable[..., Any] | str, impl: str | None) -> Preference:
-    """Try ``impl`` first for ``op``; None withdraws the preference.
+    """Try the implementation ``impl`` first for ``op``, which is an op or its name. None withdraws the preference.
 
-    A plain call holds for the whole process. In a ``with`` statement it holds for that block and thread.
+    A plain call holds for the whole process. In a ``with`` statement it holds for that block and thread. Where ``impl``
+    cannot serve a call, the next implementation runs. It raises ValueError for an unknown op or implementation.
     """
     return _find(op).preferences.state(impl)
 

@@ -17,7 +17,16 @@ from gpurt.version import __version__
 
 @dataclass(frozen=True)
 class Report:
-    """The devices, libraries and implementations found. Its fields hold only what JSON can."""
+    """What ``probe`` found on this machine. Its fields hold only JSON's types.
+
+    - ``version`` and ``python`` are the versions of gpurt and Python.
+    - ``default_device`` names ``gpurt.device()``, and is None if that fails.
+    - ``devices`` gives each device's DeviceInfo, free memory and peers, and the implementations that typical calls get.
+    - ``backends`` says whether each GPU back end has hardware, and why it cannot be used if it cannot.
+    - ``libraries`` gives the version and path of each library and compiler, or how to install it.
+    - ``cache`` describes the disk cache of kernels.
+    - ``problems`` lists what would make a call fail.
+    """
 
     version: str
     python: str
@@ -29,12 +38,12 @@ class Report:
     problems: list[str]  # what would make a call fail
 
     def to_dict(self) -> dict[str, Any]:
-        """What ``gpurt probe --json`` prints."""
+        """Return the fields as a dictionary, which is what ``gpurt probe --json`` prints."""
         return asdict(self)
 
 
 def probe() -> Report:
-    """Look at the machine. A missing GPU, library or compiler is a result, never an exception."""
+    """Return a Report of this machine's devices and libraries. A missing one is reported, and raises nothing."""
     problems = [conflict for backend in backends.ALL for conflict in backend.conflicts()]
     found: list[Device] = []
     states = [_try_backend(backend, found) for backend in backends.GPUS]

@@ -50,9 +50,9 @@ def tune(
     problem: Problem,
     implementations: Mapping[str, Implementation[Any, Any]],
     eligible: Sequence[str],
-    referees: Collection[str],
+    references: Collection[str],
 ) -> Outcome:
-    """``referees`` are asked only if the eligible implementations' candidates do not all agree."""
+    """``references`` are asked only if the eligible implementations' candidates do not all agree."""
 
     def serving(names: Collection[str]) -> list[Implementation[Any, Any]]:
         return [implementations[name] for name in names if not implementations[name].refusal(problem)]
@@ -61,24 +61,24 @@ def tune(
     if problem.device.internal.is_host and len(candidates) == 1:  # Tuning data would need a compiler.
         return Outcome(candidates[0], ["tuned: it is the only candidate"])
     with _undisturbed():
-        contest = _Contest(problem)
-        contest.compile(candidates)
+        tuner = _Tuner(problem)
+        tuner.compile(candidates)
         for candidate in candidates:
-            contest.vet(candidate)
-        if len(contest.camps) != 1:
-            for referee in serving([name for name in referees if name not in eligible]):
-                contest.vet(Candidate(referee, next(iter(referee.runners(problem)))))
-        if not contest.camps and (unjudged := [each for each in contest.not_finite if each in candidates]):
-            return Outcome(unjudged[0], ["not tuned: no implementation gives a finite result for random operands"])
-        sound = [candidate for candidate in contest.majority() if candidate in candidates]
-        for rejection in contest.rejections:
+            tuner.verify(candidate)
+        if len(tuner.groups) != 1:
+            for reference in serving([name for name in references if name not in eligible]):
+                tuner.verify(Candidate(reference, next(iter(reference.runners(problem)))))
+        if not tuner.groups and (unverified := [each for each in tuner.not_finite if each in candidates]):
+            return Outcome(unverified[0], ["not tuned: no implementation gives a finite result for random operands"])
+        correct = [candidate for candidate in tuner.majority() if candidate in candidates]
+        for rejection in tuner.rejections:
             settings.log().warning("autotuning %s: %s", problem, rejection)
-        if not sound:
-            raise DeviceError(f"no candidate for {problem} is right: {'; '.join(contest.rejections)}")
-        times = contest.race(sound)
-    winner = min(times, key=lambda candidate: times[candidate] * (1 if candidate is sound[0] else _NOISE))
-    summary = f"tuned: {times[winner]:.4f} ms, the best of {len(sound)}; the first took {times[sound[0]]:.4f} ms"
-    return Outcome(winner, [summary, *contest.rejections])
+        if not correct:
+            raise DeviceError(f"no candidate for {problem} is right: {'; '.join(tuner.rejections)}")
+        times = tuner.time_all(correct)
+    winner = min(times, key=lambda candidate: times[candidate] * (1 if candidate is correct[0] else _NOISE))
+    summary = f"tuned: {times[winner]:.4f} ms, the best of {len(correct)}; the first took {times[correct[0]]:.4f} ms"
+    return Outcome(winner, [summary, *tuner.rejections])
 
 
 @contextlib.contextmanager
@@ -91,12 +91,12 @@ def _undisturbed() -> Iterator[None]:
         _tuning.reset(token)
 
 
-class _Contest:
+class _Tuner:
     def __init__(self, problem: Problem) -> None:
         self._output, self._stream = problem.output, problem.device.internal.create_stream()
         self._operands = problem.operands(functools.partial(tuning_data.random_array, stream=self._stream))
         self._paths: dict[Candidate, CallPath] = {}
-        self.camps: list[tuple[list[View], list[Candidate]]] = []  # a result, and all who agree with it
+        self.groups: list[tuple[list[View], list[Candidate]]] = []  # a result, and the candidates that agree with it
         self.not_finite: list[Candidate] = []
         self.rejections: list[str] = []
 
@@ -104,10 +104,10 @@ class _Contest:
         result = outputs.allocated(self._output, self._stream)
         with ahead.compiling_ahead():
             for candidate in candidates:
-                with contextlib.suppress(CompileError, UnsupportedError):  # Vetting reports it.
+                with contextlib.suppress(CompileError, UnsupportedError):  # Verifying reports it.
                     self._run(candidate, result)
 
-    def vet(self, candidate: Candidate) -> None:
+    def verify(self, candidate: Candidate) -> None:
         try:
             with redzones.redzones():
                 mine = outputs.allocated(self._output, self._stream)
@@ -119,21 +119,23 @@ class _Contest:
         if not tuning_data.agree(mine, mine, self._stream):
             self.not_finite.append(candidate)
             self.rejections.append(f"rejected {candidate}: its result is incomplete or not finite")
-        elif camp := next((camp for theirs, camp in self.camps if tuning_data.agree(theirs, mine, self._stream)), None):
-            camp.append(candidate)
-        else:
-            self.camps.append((mine, [candidate]))
+            return
+        for theirs, group in self.groups:
+            if tuning_data.agree(theirs, mine, self._stream):
+                group.append(candidate)
+                return
+        self.groups.append((mine, [candidate]))
 
     def majority(self) -> list[Candidate]:
-        """One implementation's candidates can share a fault, so independent ones count for more."""
-        camps = [camp for _, camp in self.camps]
-        largest = max(camps, key=lambda camp: (len({each.implementation for each in camp}), len(camp)), default=[])
-        outvoted = (each for camp in camps if camp is not largest for each in camp)
+        """The candidates that most implementations agree with. One implementation's candidates can share a fault."""
+        groups = [group for _, group in self.groups]
+        largest = max(groups, key=lambda group: (len({each.implementation for each in group}), len(group)), default=[])
+        outvoted = (each for group in groups if group is not largest for each in group)
         self.rejections += [f"rejected {each}: its result disagrees with the others'" for each in outvoted]
-        self.camps = []
+        self.groups = []
         return largest
 
-    def race(self, candidates: list[Candidate]) -> dict[Candidate, float]:
+    def time_all(self, candidates: list[Candidate]) -> dict[Candidate, float]:
         """Median milliseconds, from a cold cache. The order rotates, since a card slows as it heats."""
         small, result = self._stream.device.internal.is_small, outputs.allocated(self._output, self._stream)
         filler = views.new(self._stream, (0 if small else _FLUSH_BYTES,), dtypes.UINT8)

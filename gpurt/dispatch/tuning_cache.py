@@ -60,5 +60,5 @@ def _key(device: Device, op: str, similarity: str) -> str:
 
 @functools.cache
 def _versions(device: Device) -> dict[str, str | None]:
-    """They are in the entry and not in its key, so that a process that never tunes loads no library for them."""
+    """The libraries' versions. They are not in an entry's key, so that a process that never tunes loads no library."""
     return {library.name: library.version for library in device.internal.backend.libraries()}

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from gpurt import layout, symbols
+from gpurt import layout, settings, symbols
 from gpurt.dispatch import calls
 from gpurt.dtypes import DType
-from gpurt.errors import UnsupportedError
+from gpurt.errors import DeviceError, UnsupportedError
 from gpurt.layout import Ints, round_up
 from gpurt.libraries.cudnn import Cudnn
 from gpurt.libraries.cudnn_graph import ALIGNMENT, Engine, ExecutionPlan, Graph
@@ -56,7 +56,17 @@ class Runner(NamedTuple):
 
 
 def refusal(device: Device, oldest: Ints) -> str | None:
-    """Why the device has no cuDNN of that release or a later one."""
+    """Why the device has no usable cuDNN of that release or a later one."""
+    try:
+        return absence(device, oldest)
+    except (DeviceError, UnsupportedError) as error:  # The fault may be temporary, so it is not remembered.
+        settings.warn_once(f"cuDNN is installed but does not start, so conv3d and ragged_dot cannot use it: {error}")
+        return f"needs cuDNN, which does not start ({error})"
+
+
+@functools.cache
+def absence(device: Device, oldest: Ints) -> str | None:
+    """Why no such cuDNN is installed. Searching for it takes milliseconds."""
     try:
         library = handles.for_planning(device, Cudnn)
     except MissingLibraryError as error:

@@ -33,7 +33,7 @@ def _refusal(problem: Problem) -> str | None:
 
 
 def activate(activation: Activation, x: Values) -> Values:
-    """See gpurt/activations.cuh."""
+    """Apply an activation, as gpurt/activations.cuh does."""
     if isinstance(activation, tuple):
         return np.where(x > 0, x, x * activation[1])
     if activation == "relu":

@@ -1,4 +1,7 @@
-"""gpurt's ragged dot for JAX. It runs inside XLA's programs, on XLA's stream and buffers."""
+"""gpurt's ragged dot for JAX. It runs inside XLA's programs, on XLA's stream and buffers.
+
+Importing this module raises ModuleNotFoundError if JAX is not installed.
+"""
 
 from typing import Any
 
@@ -27,11 +30,15 @@ def ragged_dot(
     group_offset: jax.Array | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """Multiply each group of rows of ``lhs`` [m, k] by its own matrix of ``rhs`` [g, k, n].
+    """Multiply each group of rows of ``lhs`` [m, k] by its own matrix of ``rhs`` [g, k, n], giving [m, n].
 
-    It takes the place of ``jax.lax.ragged_dot``, and has derivatives of any order in ``lhs`` and ``rhs``.
-    Rows past the last group are zero. A negative size counts as 0, and groups are clipped at the last row.
-    The result is [m, n]. It raises UnsupportedError unless ``group_offset`` and ``out_sharding`` are None.
+    It takes the place of ``jax.lax.ragged_dot``, and has derivatives of any order in ``lhs`` and ``rhs``. Each of those
+    is bfloat16, float16, float32 or fp8. The integers ``group_sizes`` [g] split the rows in order. A negative size
+    counts as 0, groups are clipped at the last row, and rows past the last group are zero.
+
+    The result has the wider operand's type, unless ``preferred_element_type`` is given. As in JAX, float32 may use TF32
+    unless ``precision`` is HIGHEST. It raises TypeError or ValueError for bad arguments, and UnsupportedError unless
+    ``group_offset`` and ``out_sharding`` are None.
     """
     if group_offset is not None:
         raise UnsupportedError("ragged_dot: group_offset is not supported; slice the operands instead")

@@ -121,7 +121,7 @@ def as_directives(defines: Defines) -> str:
 
 
 def undefining(macros: Iterable[str]) -> str:
-    """It follows the source, so that the macros do not rewrite the signatures that are appended."""
+    """The #undef lines that follow the source, so that its macros do not rewrite the appended signatures."""
     return "".join(f"#undef {name}\n" for name in sorted(macros))
 
 

@@ -52,7 +52,7 @@ def of_variable(name: str) -> str:
 
 
 def comparable(name: str) -> str:
-    """Without spaces, and without the casts and suffixes that give a template's numbers their types."""
+    """Strip a name of spaces, and of the casts and suffixes that give a template's numbers their types."""
     return "".join(_SUFFIX.sub(r"\1", _CAST.sub("", name)).split()).removeprefix("::")
 
 

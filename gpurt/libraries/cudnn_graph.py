@@ -182,7 +182,7 @@ class Graph:
         library, refusals = self._library, []
         with library.lock:
             graph = Descriptor(library, "OPERATIONGRAPH", ops=self._operations, handle=library.handle)
-            suitable = (each for each in self._suggestions(graph) if suits(self._engine(each[1])))
+            suitable = self._suitable(graph, suits)
             for advice, engine in itertools.islice(suitable, rank, None):
                 try:
                     plan = Descriptor(library, "EXECUTION_PLAN", handle=library.handle, engine_config=engine)
@@ -194,6 +194,19 @@ class Graph:
                     return built
                 refusals.append(f"it needs a workspace of {built.workspace_bytes:,} bytes")
         raise UnsupportedError(refusals[0] if refusals else "it suggests none that is deterministic and precise enough")
+
+    def _suitable(self, graph: Descriptor, suits: Callable[[Engine], bool]) -> Iterator[tuple[Descriptor, Descriptor]]:
+        """Those without tensor cores come last in each advice, since it may begin with one that is 100 times slower."""
+        for _, suggestions in itertools.groupby(self._suggestions(graph), key=lambda each: each[0]):
+            later = []
+            for suggestion in suggestions:
+                if not suits(engine := self._engine(suggestion[1])):
+                    continue
+                if "TENSOR_CORE" in engine.notes:
+                    yield suggestion
+                else:
+                    later.append(suggestion)
+            yield from later
 
     def _suggestions(self, graph: Descriptor) -> Iterator[tuple[Descriptor, Descriptor]]:
         """Each engine's configuration, after the advice that holds it. The slow, general engines come last."""

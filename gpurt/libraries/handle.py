@@ -22,7 +22,12 @@ class MissingLibraryError(UnsupportedError):
 
 @dataclass(frozen=True, repr=False)
 class LibraryHandle:
-    """A stream's handle for one of the vendor's libraries, for calling that library yourself."""
+    """A stream's handle for one of the vendor's libraries, for calling that library yourself.
+
+    ``handle`` is the library's handle as an integer, and ``lib`` is the loaded library, with its ``version`` and
+    ``path``. gpurt's ops use the same handle, so do not destroy it, and restore any setting that you change. Keep the
+    stream for as long as you use its handle.
+    """
 
     handle: int
     lib: ctypes.CDLL

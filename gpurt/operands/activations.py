@@ -30,7 +30,7 @@ def checked(op: str, given: Any) -> Activation:
 
 
 def defines(activation: Activation) -> dict[str, str]:
-    """For ``Variant.also``."""
+    """The defines that select this activation in a kernel."""
     if isinstance(activation, tuple):
         return {"activation": activation[0], "slope": repr(activation[1])}
     return {"activation": activation or "none"}

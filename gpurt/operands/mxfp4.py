@@ -91,7 +91,7 @@ def reorder(out: View, codes: View, stream: Queue) -> None:
 
 
 def dense_copy(array: View, axis: int, dtype: DType, stream: Queue, purpose: str = "scratch") -> View:
-    """Of codes or scales, with ``axis`` fastest. Codes are reordered if ``dtype`` is the other order's."""
+    """Copy codes or scales so that ``axis`` is contiguous. Codes are reordered if ``dtype`` has the other order."""
     order = sorted(range(array.ndim), key=axis.__eq__)
     copy = views.new(stream, array.shape, dtype, order, purpose)
     (copies.copy if dtype is array.dtype else reorder)(copy.transpose(order), array.transpose(order), stream)
@@ -99,7 +99,7 @@ def dense_copy(array: View, axis: int, dtype: DType, stream: Queue, purpose: str
 
 
 def in_checkpoint_order(factor: Factor, stream: Queue) -> Factor:
-    """Any factor as it is, unless it is prepacked."""
+    """Copy a prepacked factor into a checkpoint's byte order, and return any other as it is."""
     if factor.data.dtype is not dtypes.FP4_PREPACKED:
         return factor
     stream.note("prepacked MXFP4 is copied into a checkpoint's order")
@@ -107,7 +107,7 @@ def in_checkpoint_order(factor: Factor, stream: Queue) -> Factor:
 
 
 def _reordered(packed: Values, prepacks: bool) -> Values:
-    """See kernels_src/mxfp4/reorder.cu."""
+    """Convert codes to or from the prepacked order, as kernels_src/mxfp4/reorder.cu does."""
     pair, lane, half, part = np.indices((4, 4, 2, 4)).reshape(4, -1)
     field, left_over = np.where(part == 3, 15, 6 + part), (part + 3) % 5
     places = 32 * lane + (16 * half + np.where(pair == 3, left_over, field + 3 * pair)) % 32

@@ -72,12 +72,15 @@ class ScaledParts(NamedTuple):
 
 
 class Scaled:
-    """fp8 ``data`` and its ``scale``: each value is its code times the scale of its block. See also ``Scaled.mxfp4``.
+    """A quantized tensor, in which each value is its code times the scale of its block.
 
-    ``scale`` is a number, or an array in float32, bfloat16, float16 or float8_e8m0fnu.
+    ``data`` holds the codes, in an fp8 type, and is not copied; for MXFP4, use ``Scaled.mxfp4``. ``scale`` is a number,
+    or an array on the same device in float32, bfloat16, float16 or float8_e8m0fnu.
 
-    With ``block=None`` the scale broadcasts against the data. Otherwise ``block`` has one extent for each
-    axis, -1 meaning the whole of it, and ``scale`` has one entry for each block. Edge blocks may be partial.
+    With ``block=None`` the scale broadcasts against the data. Otherwise ``block`` has one extent for each axis, where
+    -1 means the whole axis, and ``scale`` has one entry for each block. Blocks at the edges may be partial.
+
+    It raises TypeError for other types, and ValueError if the shapes or the devices do not match.
     """
 
     __slots__ = ("_block", "_data", "_scale")
@@ -91,28 +94,28 @@ class Scaled:
 
     @staticmethod
     def mxfp4(blocks: Operand, scales: Operand) -> Scaled:
-        """MXFP4 as checkpoints store it, without a copy. Its shape is [..., n, k]; pass its ``mT`` as weights.
+        """Wrap MXFP4 as checkpoints store it, without a copy. The result is [..., n, k]; pass its ``mT`` as weights.
 
         ``blocks`` is uint8 [..., n, k/2] or [..., n, k/32, 16], and holds e2m1 codes, the low nibble first. ``scales``
-        is uint8 or float8_e8m0fnu [..., n, k/32], where s means 2^(s - 127) and 255 means NaN. It raises TypeError
-        for other types, and ValueError if the shapes do not match.
+        is uint8 or float8_e8m0fnu [..., n, k/32], where s means 2^(s - 127) and 255 means NaN. It raises TypeError for
+        other types, and ValueError if the shapes do not match.
         """
         data, scale, block = ScaledParts(blocks, scales, "mxfp4.mT").checked("Scaled.mxfp4")
         return Assembler(block)([Array(data), Array(scale)])
 
     @property
     def data(self) -> Array:
-        """The fp8 codes, or MXFP4's bytes, each of which holds two. Those are int8 once they are prepacked."""
+        """The fp8 codes, or MXFP4's bytes with two codes in each. Bytes that ``prepack`` has reordered are int8."""
         return self._data
 
     @property
     def scale(self) -> Array:
-        """The scales, as they were given."""
+        """The scales, in the type that they were given in. A number becomes a float32 array with no axes."""
         return self._scale
 
     @property
     def block(self) -> Ints | None:
-        """The extents that share a scale, or None if the scale broadcasts."""
+        """The extents of the block that shares a scale, or None if the scale broadcasts."""
         return self._block
 
     @property
@@ -141,16 +144,19 @@ class Scaled:
         return self._permuted(self.data.mT, [*range(self.data.ndim - 2), -1, -2])
 
     def dequantize(self, dtype: DTypeLike = "float32", *, stream: StreamLike = None) -> Array:
-        """The values, each rounded to float32 and then to ``dtype``, or exact in float64."""
+        """Return the values as an Array in ``dtype``: bfloat16, float16, float32 or float64.
+
+        Each is rounded to float32 and then to ``dtype``, or is exact in float64. Any other type raises TypeError.
+        """
         wanted = check_type("dequantize: dtype", dtype, (*FLOATS, dtypes.FLOAT64))
         factor, chosen = as_factor(self, "dequantize"), self._stream(stream)
         return Array(rescaling.dequantized(factor, wanted, chosen, "an array"))
 
     def prepack(self, *, stream: StreamLike = None) -> Scaled:
-        """The same values, laid out as this device reads them fastest. It is this object if they already are.
+        """Return the same values in the layout that this device reads fastest, or this object if it has that layout.
 
-        MXFP4 becomes contiguous along k, and on Hopper its bits change their order, so never store its ``data``. fp8
-        gets its scales in float32. Once this object is dropped, MXFP4 takes no more memory than it did.
+        fp8 gets its scales in float32. MXFP4 becomes contiguous along k, and on Hopper its bits are reordered, so never
+        save the result's ``data``. Once this object is dropped, MXFP4 takes no more memory than it did.
         """
         factor, chosen = as_factor(self, "prepack"), self._stream(stream)
         if factor.data.dtype not in dtypes.MXFP4:
@@ -165,9 +171,10 @@ class Scaled:
         return self if (data, scale) == self._view[:2] else Assembler(self._block)([Array(data), Array(scale)])
 
     def to(self, dtype: DTypeLike, *, stream: StreamLike = None) -> Scaled:
-        """The same tensor in the other vendor's type: e4m3fn and e4m3fnuz, or e5m2 and e5m2fnuz.
+        """Return the same values in the other vendor's fp8 type: e4m3fn and e4m3fnuz, or e5m2 and e5m2fnuz.
 
-        To fnuz is exact for finite values. From fnuz, the very smallest lose their last bit.
+        Converting to fnuz is exact for finite values. Converting from it, the very smallest lose their last bit. It
+        raises TypeError for MXFP4, and for any ``dtype`` but this one's or its counterpart.
         """
         codes, scale = (importing.view(each, "Scaled.to") for each in (self._data, self._scale))
         twin, factor = _TWINS[check_type("Scaled.to: data", self._view.factor.data.dtype, _TWINS)]
@@ -231,7 +238,7 @@ def as_factor(operand: Operand | Scaled | ScaledView | ScaledParts, what: str) -
 def as_scale(what: str, scale: Operand | float) -> View | float:
     """A number stays on the host."""
     if isinstance(symbols.example(scale), numbers.Real):
-        return symbols.apply(layout.as_float, scale, what, 4)
+        return layout.as_float(scale, what, 4)
     array = importing.view(scale, what)
     check_type(what, array.dtype, _SCALE_TYPES)
     return array

@@ -50,5 +50,5 @@ class Spec(NamedTuple):
 
 
 def padded_shape(shape: Ints, dtype: DType) -> Ints:
-    """With each row padded to whole chunks."""
+    """The shape with each row padded to whole chunks."""
     return *shape[:-1], round_up(shape[-1], CHUNK_BYTES // dtype.itemsize)

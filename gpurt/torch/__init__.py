@@ -1,4 +1,8 @@
-"""gpurt's ops as PyTorch's: on tensors, with autograd, autocast, ``torch.compile`` and CUDA graphs."""
+"""gpurt's ops on PyTorch's tensors, with autograd, autocast, ``torch.compile`` and CUDA graphs.
+
+They run on PyTorch's current stream and take their memory from its allocator, so they have no ``out`` or ``stream``.
+Importing this module raises ModuleNotFoundError if PyTorch is not installed.
+"""
 
 import importlib.util
 

@@ -18,7 +18,7 @@ def in_pytorch(activation: Activation, x: Tensor) -> Tensor:
 
 
 def split(op: str, activation: Any) -> Any:
-    """Its name and its slope, as the custom ops take them."""
+    """The activation's name and slope, as the custom ops take them."""
     return checked(op, activation) if isinstance(activation, tuple | list) else (activation, None)
 
 

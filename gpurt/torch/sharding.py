@@ -31,7 +31,7 @@ class _Operand(NamedTuple):
         return Factor(self.data.tensor_meta, None, self.block).shape
 
     def placements(self, name: Hashable) -> list[Placement] | None:
-        """Those of the data and any scale when the named axis is sharded, or None if it cannot be."""
+        """The placements of the data and any scale when the named axis is sharded, or None if it cannot be."""
         if name not in self.names:
             return [Replicate()] * (1 if self.scale is None else 2)
         axis = self.names.index(name)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from typing import Any
+from unittest import mock
 
 import numpy as np
-from method import Contestant, Suite, Track, distance, exact, torch
+from method import Contestant, Suite, Track, distance, exact, lattice, torch
 
 import gpurt as rt
+from gpurt.ops import conv3d as ops
 
 _TO_NCDHW, _TO_NDHWC = (0, 4, 1, 2, 3), (0, 2, 3, 4, 1)
 _MOST_TUNED = 2**31  # elements; on more, cuDNN's search takes minutes
@@ -71,11 +73,6 @@ def _forward(track: Track, first: bool = False, **shape: Any) -> dict[str, Conte
     return {name: layer.ours(impl, tuned=bool(impl)) for name, impl in _choices(track).items()} | layer.cudnn()
 
 
-def _portable(track: Track, **shape: Any) -> dict[str, Contestant]:
-    layer = _Layer(track, False, **shape)
-    return {impl: layer.ours(impl, tuned=True) for impl in ("portable", *_on_cudnn(track))} | layer.cudnn()
-
-
 def _sustained(track: Track, part: int, **shape: Any) -> dict[str, Contestant]:
     """One large batch, against as much work in small ones back to back. Neither allocates its result."""
     whole, small = (_Layer(track, False, **shape | {"n": n}).ours(None, tuned=False) for n in (shape["n"], part))
@@ -117,11 +114,57 @@ def _gradient(track: Track, of_weights: bool, **shape: Any) -> dict[str, Contest
     return {name: Contestant(run, error) for name, run in runs.items()}
 
 
+def _passes(x: rt.Array, w: rt.Array, dy: rt.Array) -> dict[str, tuple[Any, ...]]:
+    """By its result's name, each op's declaration, its function and its arguments."""
+    return {
+        "y": (ops.CONV3D, rt.conv3d, x, w),
+        "dx": (ops.CONV3D_BACKWARD_DATA, rt.conv3d_backward_data, dy, w, x.shape),
+        "dw": (ops.CONV3D_BACKWARD_WEIGHT, rt.conv3d_backward_weight, x, dy, w.shape),
+    }
+
+
+def _shapes(n: int, c: int, k: int, dhw: Any, kernel: Any, stride: Any, pad: Any) -> list[tuple[int, ...]]:
+    """Those of x, w and y, with the channels last."""
+    outputs = (np.add(dhw, np.multiply(pad, 2)) - kernel) // stride + 1
+    return [(n, *dhw, c), (k, *kernel, c), (n, *outputs.tolist(), k)]
+
+
+def _without_hopper(track: Track, **shape: Any) -> dict[str, Contestant]:
+    """Both are untuned. Their kernels are independent, so each is checked against the other."""
+    names = "portable", *(_on_cudnn(track) or ["naive"])
+    operands, contestants = [track.normal(each, "bfloat16") for each in _shapes(**shape)], {}
+
+    def sample(result: rt.Array) -> Any:
+        return exact(result, -1, *(lattice(size, 8) for size in result.shape[1:]))
+
+    for result, (_, function, *arguments) in _passes(*operands).items():
+        run = functools.partial(function, *arguments, stride=shape["stride"], padding=shape["pad"])
+        for impl, other in (names, names[::-1]):
+            error = functools.partial(lambda expected, got: distance(sample(got), expected), sample(run(impl=other)))
+            contestants[f"{result} {impl}"] = Contestant(functools.partial(run, impl=impl), error)
+    return {name: each for name, each in contestants.items() if not name.endswith("naive")}
+
+
+def _shares(times: dict[str, float], **shape: Any) -> dict[str, float]:
+    """The speed of the implementation that is the default where hopper cannot serve, as a share of the faster one's."""
+    operands, shares = [rt.empty(each, "bfloat16") for each in _shapes(**shape)], {}
+    for result, (op, function, *arguments) in _passes(*operands).items():
+        with mock.patch.object(op, "automatic", tuple(name for name in op.automatic if name != "hopper")):
+            op.plan.cache_clear()
+            default = rt.plan(function, *arguments, stride=shape["stride"], padding=shape["pad"]).impl
+        op.plan.cache_clear()
+        fastest = min(ms for name, ms in times.items() if name.startswith(f"{result} "))
+        shares[f"{result} default share"] = fastest / times[f"{result} {default}"]
+    return shares
+
+
 _RATIOS = [("gpurt", "cuDNN"), ("tuned", "cuDNN"), ("cudnn", "cuDNN")]
 SUITES = {
     "conv3d": Suite("conv3d in bf16", "conv3d", _forward, _RATIOS),
     "conv3d-ncdhw": Suite("conv3d with the channels first", "conv3d", functools.partial(_forward, first=True), _RATIOS),
-    "conv3d-portable": Suite("the portable conv3d", "conv3d", _portable, [("portable", "cuDNN"), _RATIOS[-1]]),
+    "conv3d-portable": Suite(
+        "the portable conv3d, and the default without hopper", "conv3d", _without_hopper, [], _shares, 8e-3, rounds=4
+    ),
     "conv3d-sustained": Suite("a large batch", "conv3d_in_parts", _sustained, [("whole", "parts")], rounds=24),
     **{
         f"conv3d-{name}": Suite(

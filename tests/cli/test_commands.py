@@ -58,7 +58,7 @@ def test_check_fails_when_an_output_is_not_written(monkeypatch, capsys, request)
     monkeypatch.setitem(RAGGED_DOT.implementations, "numpy", idle)
     RAGGED_DOT.plan.cache_clear()
     request.addfinalizer(RAGGED_DOT.plan.cache_clear)
-    assert main(["check", "--device", "cpu"]) == 1
+    assert main(["check", "--device", "cpu", "--op", "ragged_dot", "--op", "quantize"]) == 1
     lines = capsys.readouterr().out.splitlines()
     assert main(["check", "--device", "cpu", "--op", "ragged_dot", "--json"]) == 1
     results = json.loads(capsys.readouterr().out)["results"]
@@ -160,6 +160,7 @@ def test_an_exception_fails_one_implementation_and_keeps_the_report(monkeypatch,
     assert report["probe"].keys() == rt.probe().to_dict().keys()
 
 
+@pytest.mark.full
 def test_check_outlives_a_crash_and_gives_the_time_of_the_library_that_passed(stand_in, monkeypatch, capsys):
     call = worker.Worker.call
 

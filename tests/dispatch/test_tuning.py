@@ -85,7 +85,7 @@ def test_a_planted_candidate_is_rejected_even_as_the_default(device, monkeypatch
 
 def test_the_fastest_wins_and_serves_its_bucket_without_more_timing(gpu, monkeypatch):
     monkeypatch.setattr(
-        tuning._Contest, "_time", lambda self, candidate, *_: 1 if candidate.implementation.name == "blas" else 2
+        tuning._Tuner, "_time", lambda self, candidate, *_: 1 if candidate.implementation.name == "blas" else 2
     )
     assert rt.plan(rt.matmul, *pair(gpu)).autotune().impl == "blas"
     forget_plans()
@@ -93,6 +93,18 @@ def test_the_fastest_wins_and_serves_its_bucket_without_more_timing(gpu, monkeyp
     assert [rt.plan(rt.matmul, *pair(gpu, m)).impl for m in (24, 32, 33)] == ["blas", "blas", "blaslt"]
     assert "tuned earlier" in rt.plan(rt.matmul, *pair(gpu)).autotune().explain()
     assert rt.plan(rt.matmul, *pair(gpu), impl="blaslt").impl == "blaslt"
+
+
+def test_a_stored_winner_runs_without_asking_the_default(gpu, monkeypatch):
+    default, implementations = rt.plan(rt.matmul, *pair(gpu)).impl, registry.named("matmul").implementations
+    monkeypatch.setattr(tuning._Tuner, "_time", lambda self, each, *_: 1 + (each.implementation.name == default))
+    winner = rt.plan(rt.matmul, *pair(gpu)).autotune().impl
+    forget_plans()
+    unasked = dataclasses.replace(implementations[default], refusal=lambda problem: pytest.fail("it was asked"))
+    monkeypatch.setitem(implementations, default, unasked)
+    a, b = pair(gpu, 25)
+    assert rt.plan(rt.matmul, a, b).impl == winner != default
+    assert_close(rt.matmul(a, b), exact(a) @ exact(b), sum_error(96))
 
 
 @pytest.mark.parametrize("change", ["versions", "damage"])
@@ -115,7 +127,7 @@ def test_a_script_for_one_bucket_does_not_hide_another_s_winner(gpu, monkeypatch
         stream.submit(ran.append, (out.shape[0],), [], [])
         run()
 
-    monkeypatch.setattr(tuning._Contest, "_time", lambda self, candidate, *_: 2 - (candidate.runner.name == "planted"))
+    monkeypatch.setattr(tuning._Tuner, "_time", lambda self, candidate, *_: 2 - (candidate.runner.name == "planted"))
     rt.matmul(*pair(gpu, 12), impl="portable")
     rt.plan(rt.matmul, *pair(gpu, 24), impl="portable").autotune()
     ran.clear()

@@ -7,7 +7,7 @@ import gpurt as rt
 
 def runners(every_chip):
     """The stand-in's other chips differ little from its first, and each needs every kernel compiled again."""
-    repeats = [pytest.mark.full] * (rocm_setup.USES_STAND_IN and not every_chip)  # what the stand-in also runs
+    repeats = [pytest.mark.full] * (rocm_setup.USES_STAND_IN and not every_chip)  # The stand-in runs the same kernels.
     found = [("cpu", "numpy"), pytest.param(("cpu", "portable"), marks=repeats)]
     others = [("cpu:1", "portable")]
     for arch, gpu in {gpu.info.arch: gpu for gpu in reversed(rt.devices()[:-1])}.items():

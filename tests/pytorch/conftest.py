@@ -3,6 +3,7 @@ import math
 import pytest
 
 import gpurt as rt
+from gpurt import private
 from gpurt.operands import mxfp4
 
 
@@ -17,6 +18,13 @@ def _repeatable(torch):
     torch.backends.cudnn.allow_tf32 = True
 
 
+@pytest.fixture(autouse=True)
+def _lazy_masks(torch, monkeypatch):
+    """A build of PyTorch for the CPU would make every mask dense, and leave the patterns untested."""
+    if not private.forbid_reading(torch, torch.empty(1), ""):
+        monkeypatch.setattr(private, "forbid_reading", lambda *_: True)
+
+
 @pytest.fixture
 def prepacks_here(monkeypatch, torch, torch_device):
     """The test's device prepacks MXFP4, as Hopper does. Where that is a GPU, the host still does not."""
@@ -29,7 +37,7 @@ def fresh_memo(monkeypatch):
     from gpurt.torch.accelerate import layer_tuning, memo
 
     monkeypatch.setattr(layer_tuning, "CHOICES", {})
-    for name in ("IDLE", "REHEARSED", "ORDERS"):
+    for name in ("IDLE", "TUNED", "ORDERS"):
         monkeypatch.setattr(memo, name, {})
 
 
@@ -39,5 +47,5 @@ def gpurt_wins(monkeypatch, fresh_memo):
     from gpurt.torch.accelerate import availability, layer_tuning
 
     monkeypatch.setattr(layer_tuning, "FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(layer_tuning, "race", lambda *arguments: math.inf)
+    monkeypatch.setattr(layer_tuning, "measure_gain", lambda *arguments: math.inf)
     monkeypatch.setattr(availability, "warn_of", lambda error: pytest.fail(f"gpurt could not serve: {error!r}"))

@@ -284,6 +284,28 @@ def test_a_mask_that_is_used_or_changed_becomes_dense(given):
         assert torch.equal(got, use(pattern.dense("cpu")))
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.tensor,
+        lambda mask: torch.as_tensor(mask, dtype=torch.float32),
+        lambda mask: torch.asarray(mask, copy=True),
+        lambda mask: mask.as_subclass(torch.Tensor).sum(),
+        torch.vmap(torch.sum),
+    ],
+)
+def test_what_bypasses_the_lazy_mask_never_reads_undefined_values(monkeypatch, torch_device, use):
+    monkeypatch.undo()
+    pattern = Pattern((2, 4, 4), True)
+    mask = LazyMask.of(pattern, torch_device)
+    if isinstance(mask, LazyMask):
+        with pytest.raises(RuntimeError, match=r"pass mask\.clone\(\)"):
+            use(mask)
+        mask = mask.clone()
+    assert torch.equal(use(mask), use(pattern.dense(torch_device)))
+
+
 def test_other_masks_stay_dense(given):
     (stock, ours), tokens = pair("qwen3"), batch("none")["input_ids"]
     own = torch.where(torch.rand(2, 1, 12, 12) < 0.5, 0.0, -1e9)

@@ -177,7 +177,7 @@ class CpuDriver:
         return CpuFunction(self, self._modules[module], symbol, packing)
 
     def entries(self, module: int) -> dict[str, Entry]:
-        """It needs no sizes, since only gpurt builds such a library, and leaves the parameters' types in it."""
+        """List the kernels, without sizes. Only gpurt builds such a library, and it holds the parameters' types."""
         return dict.fromkeys(host_libraries.kernels(_symbols(module), self.info.warp_size), Entry(Resources(), ()))
 
     def variable(self, module: int, symbol: str) -> tuple[int, int] | None:

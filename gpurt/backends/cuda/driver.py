@@ -67,7 +67,7 @@ class CudaDriver:
         finally:
             self.api.cuThreadExchangeStreamCaptureMode(mode)
 
-    def _unless(self, expected: int, function: Any, *args: Any) -> Any:
+    def _try_call(self, expected: int, function: Any, *args: Any) -> Any:
         """The call's whole result, or None if it fails with that status."""
         result = self._beside_captures(function, *args)
         if result[0] == expected:
@@ -147,7 +147,7 @@ class CudaDriver:
     def enable_peer(self, peer: CudaDriver) -> None:
         """A context's peer access does not cover pools, so the peer's is opened too."""
         api = self.api
-        self._unless(_ALREADY_ENABLED, api.cuCtxEnablePeerAccess, peer._context, 0)
+        self._try_call(_ALREADY_ENABLED, api.cuCtxEnablePeerAccess, peer._context, 0)
         access = api.CUmemAccessDesc()
         access.location.type, access.location.id = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, int(self._device)
         access.flags = api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -169,7 +169,7 @@ class CudaDriver:
         check(self._beside_captures(self.api.cuStreamSynchronize, stream))
 
     def is_idle(self, stream: int) -> bool:
-        return self._unless(_NOT_READY, self.api.cuStreamQuery, stream) is not None
+        return self._try_call(_NOT_READY, self.api.cuStreamQuery, stream) is not None
 
     def owns_stream(self, stream: int) -> bool:
         return int(self.call(self.api.cuStreamGetCtx, stream)) == self._context_handle
@@ -200,7 +200,7 @@ class CudaDriver:
         check(self._beside_captures(self.api.cuEventSynchronize, event))
 
     def has_passed(self, event: int) -> bool:
-        return self._unless(_NOT_READY, self.api.cuEventQuery, event) is not None
+        return self._try_call(_NOT_READY, self.api.cuEventQuery, event) is not None
 
     def elapsed_ms(self, start: int, end: int) -> float:
         return float(self.call(self.api.cuEventElapsedTime, start, end))
@@ -248,7 +248,7 @@ class CudaDriver:
 
     def _entry(self, function: Any) -> Entry:
         api, sizes = self.api, list[int]()
-        while found := self._unless(_INVALID_VALUE, api.cuFuncGetParamInfo, function, len(sizes)):
+        while found := self._try_call(_INVALID_VALUE, api.cuFuncGetParamInfo, function, len(sizes)):
             sizes.append(int(found[2]))
         names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES")
         attributes = (getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}") for name in names)

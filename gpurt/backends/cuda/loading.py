@@ -73,7 +73,7 @@ def driver_api() -> Any:
 
 
 def major_version() -> int:
-    """That of the CUDA release which the bindings are for. The libraries that they load have the same."""
+    """The major version of CUDA that the bindings, and the libraries that they load, are built for."""
     return int(package("bindings").__version__.partition(".")[0])
 
 

@@ -36,7 +36,7 @@ def _bindings_cuda() -> str:
 
 
 def _pytorchs_cuda() -> str:
-    """Its metadata says so, and importing it would take seconds."""
+    """The major version of CUDA that PyTorch is built for. This reads its metadata, since an import takes seconds."""
     if not (version := _version("torch")):
         return ""
     found = re.search(r"(?:\+|nvidia-cudnn-)cu(\d\d)", " ".join([version, *(metadata.requires("torch") or ())]))

@@ -46,15 +46,18 @@ class Nvrtc:
         try:
             options = [os.fsencode(option) for option in _options(api, program, arch)]
             (failed,) = api.nvrtcCompileProgram(handle, len(options), options)
-            log = _read(handle, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0")
+            log = read(handle, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0")
             text = log.decode(errors="replace").replace(_NOWHERE, "")
             if failed:
                 raise CompileError(f"{version} could not compile the kernel for {arch}{toolkit.advice(text)}", text)
-            if not (cubin := _read(handle, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)):
+            if not (cubin := self.binary(api, handle)):
                 raise CompileError(f"{version} makes no cubin with the options {' '.join(program.options)}", text)
             return Compiled(cubin, text, _resources(text))
         finally:
             api.nvrtcDestroyProgram(handle)
+
+    def binary(self, api: Any, handle: Any) -> bytes:
+        return read(handle, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
 
 
 def _options(api: Any, program: Program, arch: str) -> list[str]:
@@ -89,7 +92,7 @@ def _check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def _read(program: Any, get_size: Any, get: Any) -> bytes:
+def read(program: Any, get_size: Any, get: Any) -> bytes:
     data = bytearray(_check(get_size(program)))
     _check(get(program, data))
     return bytes(data)

@@ -63,7 +63,7 @@ class HipDriver:
         finally:
             self._exchange_capture_mode(ctypes.byref(mode))
 
-    def _unless(self, expected: int, function: Any, *args: Any) -> Any:
+    def _try_call(self, expected: int, function: Any, *args: Any) -> Any:
         """The call's whole result, or None if it fails with that status."""
         result = self._beside_captures(function, *args)
         if result[0] == expected:
@@ -122,7 +122,7 @@ class HipDriver:
         return bool(check(self.api.hipDeviceCanAccessPeer(self._index, peer._index)))
 
     def enable_peer(self, peer: HipDriver) -> None:
-        self._unless(_ALREADY_ENABLED, self.api.hipDeviceEnablePeerAccess, peer._index, 0)
+        self._try_call(_ALREADY_ENABLED, self.api.hipDeviceEnablePeerAccess, peer._index, 0)
 
     def copy_from_peer(self, target: int, source: int, nbytes: int, stream: int, peer: HipDriver) -> None:
         self.call(self.api.hipMemcpyPeerAsync, target, self._index, source, peer._index, nbytes, stream)
@@ -145,7 +145,7 @@ class HipDriver:
             check(self._beside_captures(self.api.hipStreamSynchronize, relay))
 
     def is_idle(self, stream: int) -> bool:
-        return self._unless(_NOT_READY, self.api.hipStreamQuery, stream) is not None
+        return self._try_call(_NOT_READY, self.api.hipStreamQuery, stream) is not None
 
     def owns_stream(self, stream: int) -> bool:
         loading.check_one_runtime()  # A framework may have loaded its own since we started.
@@ -175,7 +175,7 @@ class HipDriver:
         check(self._beside_captures(self.api.hipEventSynchronize, event))
 
     def has_passed(self, event: int) -> bool:
-        return self._unless(_NOT_READY, self.api.hipEventQuery, event) is not None
+        return self._try_call(_NOT_READY, self.api.hipEventQuery, event) is not None
 
     def elapsed_ms(self, start: int, end: int) -> float:
         return float(self.call(self.api.hipEventElapsedTime, *(self._originals.get(at, at) for at in (start, end))))
@@ -226,7 +226,7 @@ class HipDriver:
         return code_objects.entries(self._images[module])
 
     def variable(self, module: int, symbol: str) -> tuple[int, int] | None:
-        found = self._unless(_NOT_FOUND, self.api.hipModuleGetGlobal, module, symbol.encode())
+        found = self._try_call(_NOT_FOUND, self.api.hipModuleGetGlobal, module, symbol.encode())
         return (int(found[1]), int(found[2])) if found else None
 
 

@@ -29,7 +29,7 @@ class Axes(NamedTuple):
         return 2 if self.channels_last else 1
 
     def flat(self, array: View) -> View | None:
-        """None unless the kernels can take it as it lies."""
+        """View the array as [samples, pixels, channels], or return None if the kernels cannot read it in place."""
         merged = [
             merge_axes(tuple([array.shape[axis] for axis in axes]), tuple([array.strides[axis] for axis in axes]))
             for axes in (self.samples, self.pixels, (self.channel,))

@@ -33,7 +33,7 @@ def example(
 
 
 def typical(device: Device, shape: Ints, **own_options: Any) -> dict[str, NormProblem]:
-    """With the channels last, and no other operand."""
+    """A typical problem, with its channels last and no operand but x."""
     specs = Spec.dense(shape, dtypes.BFLOAT16), *[None] * (len(NormOperands._fields) - 1)
     options = 1e-5, "silu", dtypes.BFLOAT16, False, tuple(own_options.items())
     return {"bfloat16": NormProblem(device, specs, len(shape) - 1, own_options.get("groups"), *options)}

@@ -91,7 +91,7 @@ class NormProblem(NamedTuple):
 
 
 def memory_order(shape: Ints, strides: Ints) -> Ints:
-    """That of a norm's result, from the slowest axis to the fastest. It is x's, or C order if x is broadcast."""
+    """The axes of a norm's result, from the slowest to the fastest. They follow x, or C order if x is broadcast."""
     axes = range(len(shape))
     if any(strides[axis] == 0 and shape[axis] > 1 for axis in axes):
         return tuple(axes)

@@ -25,7 +25,7 @@ class _Normalised:
         self.z = self.values * self.weight + (0 if bias is None else np.expand_dims(bias, self.others))
 
     def average(self, values: Values) -> Values:
-        """Over each set of elements that is normalised together."""
+        """Take the mean of each set of elements that is normalised together."""
         axis, groups = self._problem.axis, self._problem.groups
         if not groups:
             return np.asarray(values.mean(axis, keepdims=True))

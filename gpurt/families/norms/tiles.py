@@ -44,7 +44,7 @@ class Design(NamedTuple):
     def fitted(
         cls, channels_last: bool, run: int, depth: int, fixed: int, each: float, held: int = 1, threads: int = THREADS
     ) -> Self:
-        """As deep as registers allow. A thread takes ``fixed`` of them, and ``each`` more for each unit of depth."""
+        """The deepest design that fits. A thread takes ``fixed`` registers, and ``each`` more per unit of depth."""
         while depth > 1 and fixed + depth * each > REGISTERS:
             depth //= 2
         resident = min(int(_REGISTER_FILE / (fixed + depth * each + _SPARE_REGISTERS)), _MOST_RESIDENT_THREADS)
@@ -52,7 +52,7 @@ class Design(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Those in one access."""
+        """The channels in one access."""
         return self.run if self.channels_last else 1
 
     @property

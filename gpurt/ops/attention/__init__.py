@@ -79,20 +79,27 @@ def attention(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Any:
-    """``softmax(scale * q @ k.mT + mask) @ v`` on [batch, heads, seq, dim], where k and v may have fewer heads.
+    """Compute ``softmax(scale * q @ k.mT + mask) @ v``, in memory that is linear in the sequence lengths.
 
-    ``causal`` is True (the diagonal starts at the top left) or "bottom_right". ``mask`` broadcasts to the scores, and
-    is boolean (True attends) or added. ``window`` is the (left, right) keys beside the diagonal. ``lengths`` is
-    (q, kv), each with an entry for every batch element. A query with nothing to attend to gives zeros.
+    ``q`` is [batch, heads, queries, dim], ``k`` is [batch, kv_heads, keys, dim] and ``v`` is
+    [batch, kv_heads, keys, v_dim], where kv_heads divides heads. They share a type: bfloat16, float16 or float32.
 
-    ``softcap`` turns a score into ``softcap * tanh(score / softcap)``, before the mask. ``sinks`` [heads] are logits
-    that join each head's softmax and carry no value. ``cu_seqlens`` is (q, kv), each [sequences + 1] running totals of
-    sequences that lie end to end in a batch of 1. With ``page_table`` [batch, n], k and v are
-    [pages, heads, page_size, dim], and ``lengths`` counts the keys.
+    - ``causal`` is True for a diagonal that starts at the top left, or "bottom_right" for one that ends there.
+    - ``scale`` defaults to ``1 / sqrt(dim)``.
+    - ``mask`` broadcasts to [batch, heads, queries, keys]. It is boolean, where True attends, or a float to add.
+    - ``window`` is (left, right), the numbers of keys that a query sees beside the diagonal. None on a side means all.
+    - ``lengths`` is (q, kv), each None or [batch] integers that count the queries or keys in use.
+    - ``dropout`` is a rate below 1. It needs a ``seed``, which is an integer or an array of one int64.
+    - ``softcap`` turns a scaled score into ``softcap * tanh(score / softcap)``, before the mask.
+    - ``sinks`` is [heads] logits, each of which joins its head's softmax and carries no value.
+    - ``cu_seqlens`` is (q, kv), each [sequences + 1] running totals of sequences that lie end to end in a batch of 1.
+      It excludes ``lengths``, ``mask`` and ``page_table``.
+    - ``page_table`` is [batch, n] page numbers. ``k`` and ``v`` are then [pages, kv_heads, page_size, dim], and
+      ``lengths`` counts the keys. It excludes ``mask`` and ``dropout``.
 
-    q, k and v are all bfloat16, float16 or float32. The result has that type, and q's shape with v's dim. With
-    ``return_stats`` it is (out, stats), where stats [batch, heads, seq] is each query's log-sum-exp in float32.
-    It raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
+    The result is [batch, heads, queries, v_dim] in ``q``'s type, and a query with nothing to attend to gives zeros.
+    With ``return_stats`` it is (result, stats), where stats [batch, heads, queries] is each query's log-sum-exp in
+    float32. It raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     varying = q, k, v, mask, lengths, seed, scale, dropout, softcap, sinks, cu_seqlens, page_table, out
     return ATTENTION.call(varying, (causal, window, impl, return_stats), stream)
@@ -121,10 +128,11 @@ def attention_backward(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> tuple[Array, Array, Array]:
-    """(dq, dk, dv), given the ``output`` and ``stats`` of ``attention`` with the same options.
+    """Return the gradients (dq, dk, dv) of ``attention``, each with its operand's shape and type.
 
-    ``dout`` is the gradient of ``output``, and each result has its operand's shape and type. With dropout, it needs
-    the forward pass's ``seed`` and ``impl``. It raises what ``attention`` does, and ValueError for a ``page_table``.
+    ``output`` and ``stats`` are the results of ``attention`` with the same operands and options, and ``dout`` is the
+    gradient of ``output``. With dropout, pass the forward pass's ``seed`` and ``impl``. ``out`` is a tuple of three
+    arrays. It raises what ``attention`` does, and ValueError for a ``page_table``.
     """
     varying = (
         q,

@@ -93,7 +93,7 @@ VARIANTS = [_PREPARE, _FINISH.also(type=dtypes.BFLOAT16)]
 
 
 def planned_sequences(problem: AttentionProblem) -> int:
-    return symbols.decide(next_power_of_two, problem.q.shape[0] if problem.sequences is None else problem.sequences)
+    return symbols.decide(next_power_of_two, problem.sequence_count)
 
 
 def order_like(operand: Spec) -> Ints | None:

@@ -106,7 +106,7 @@ def staged(
 
 
 def mask_copy_bytes(problem: AttentionProblem, mask: Spec) -> int:
-    """For a boolean or a float16 mask. It is 0 if cuDNN can read the mask where it is."""
+    """The size of cuDNN's copy of a boolean or float16 mask, or 0 if it can read the mask in place."""
     spec = _spread(problem, mask)
     return 0 if spec.dtype is not dtypes.BOOL and _suits("mask", spec) else 2 * math.prod(spec.shape)
 
@@ -150,7 +150,7 @@ def _bias(problem: AttentionProblem, mask: View, note: str, stream: Queue) -> Vi
 
 
 def _seed_and_offset(seed: View | int, stream: Queue) -> tuple[View, View]:
-    """They are two words apart, since each must be aligned."""
+    """Dropout's seed and offset on the device. They are two words apart, since each must be aligned."""
     words = copies.from_numbers((0 if isinstance(seed, View) else seed, 0, 0), dtypes.BY_NAME["uint64"], stream)
     words = words.reinterpret(dtypes.INT64)
     if isinstance(seed, View):

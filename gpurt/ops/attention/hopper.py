@@ -19,7 +19,7 @@ from gpurt.ops.attention.problem import AttentionOperands, AttentionProblem, as_
 from gpurt.ops.attention.structs import Heads, Lengths, PageTable
 from gpurt.runtime import Queue, Tma, View, launch, views
 
-_LARGEST_HEAD, _SHORTEST_PIECE, _LONGEST_AXIS = 256, 8, 2**29
+_LARGEST_HEAD, _FEWEST_BOX_KEYS, _LONGEST_AXIS = 256, 8, 2**29
 _LARGEST_FLOAT = 3e38
 _COMBINE_THREADS, _SPLIT_TILE_BYTES = 128, 64  # as in the kernels
 
@@ -101,9 +101,13 @@ class _Features(NamedTuple):
     caps: bool = False
     sink: DType = dtypes.FLOAT32
 
+    def keys_in_box(self, tiling: Tiling) -> int:
+        """The keys that one TMA load brings. A box must not cross a page."""
+        return math.gcd(self.page_size, tiling.keys)
+
     def variant(self, dtype: DType, tiling: Tiling) -> Variant:
         variant = _FORWARD.also(type=dtype, **tiling.defines(), decodes=self.decodes, packed=self.packed)
-        variant = variant.also(paged=self.page_size > 0, piece=math.gcd(self.page_size, tiling.keys))
+        variant = variant.also(paged=self.page_size > 0, piece=self.keys_in_box(tiling))
         return variant.also(has_mask=self.has_mask, caps=self.caps, sink=self.sink)
 
 
@@ -130,7 +134,7 @@ class _Runner:
         self.name, page_size = f"{tiling.keys} keys", symbols.pin(problem.k.shape[2]) if problem.page_table else 0
         kinds = problem.is_packed, page_size, bool(problem.mask), problem.settings.softcap is not None
         features = _Features(self._division.decodes, *kinds, problem.sinks.dtype if problem.sinks else dtypes.FLOAT32)
-        self._variant, self._piece = features.variant(problem.dtype, tiling), math.gcd(page_size, tiling.keys)
+        self._variant, self._keys_in_box = features.variant(problem.dtype, tiling), features.keys_in_box(tiling)
 
     @property
     def description(self) -> str:
@@ -162,7 +166,7 @@ class _Runner:
             problem.group,
         )
         q = _tensor_map(operands.q, (1, 2, 0), (division.pack, division.positions))
-        k, v = (_tensor_map(each, (2, 1, 0), (self._piece,)) for each in (operands.k, operands.v))
+        k, v = (_tensor_map(each, (2, 1, 0), (self._keys_in_box,)) for each in (operands.k, operands.v))
         given, shared = _ForwardArguments(q, k, v, arguments), hopper.shared_bytes(self._variant)
         launch(stream, self._variant, division.blocks, hopper.THREADS, given, shared)
         if division.splits:
@@ -171,9 +175,8 @@ class _Runner:
 
     def _sequences(self, operands: AttentionOperands, stream: Queue) -> _Sequences:
         problem, (pack, positions, band, *_) = self._problem, self._division
-        count = problem.q.shape[0] if problem.sequences is None else problem.sequences
         lengths, settings = structs.lengths_or_totals(problem, operands, stream), problem.settings
-        tiles = count, problem.q.shape[1] // pack, pack, positions
+        tiles = problem.sequence_count, problem.q.shape[1] // pack, pack, positions
         return _Sequences._make((*lengths, *tiles, *structs.band(settings), settings.from_end, band))
 
     def _partials(self, stream: Queue) -> _Partials:
@@ -216,8 +219,8 @@ def _refusal(problem: AttentionProblem) -> str | None:
         return "needs rows of q, k and v that are contiguous and 16-byte aligned, and no broadcast or reversed axis"
     if problem.mask and not _hides_only_keys(problem.mask, problem):
         return "takes only a boolean mask that is the same for all the heads and queries"
-    if problem.page_table and problem.k.shape[2] % _SHORTEST_PIECE:
-        return f"needs pages of a multiple of {_SHORTEST_PIECE} keys"
+    if problem.page_table and problem.k.shape[2] % _FEWEST_BOX_KEYS:
+        return f"needs pages of a multiple of {_FEWEST_BOX_KEYS} keys"
     return None
 
 

@@ -128,6 +128,11 @@ class AttentionProblem(NamedTuple):
         return *self.q.shape[:3], self.v.shape[3]
 
     @property
+    def sequence_count(self) -> int:
+        """The number of packed sequences, or else the batch size."""
+        return self.q.shape[0] if self.sequences is None else self.sequences
+
+    @property
     def group(self) -> int:
         """The heads that share each head of keys."""
         return self.q.shape[1] // self.k.shape[1]

@@ -66,7 +66,7 @@ class _Blocks:
         return np.asarray(self._views[name][key], self._acc)
 
     def _sequences(self) -> Iterator[tuple[int, range, range]]:
-        """Each one's batch element, and the positions of its queries and of its keys."""
+        """Yield each sequence's batch element, and the positions of its queries and of its keys."""
         batch, _, queries, keys = self._problem.scores_shape
         if self._problem.sequences is None:
             for sample in range(batch):

@@ -48,7 +48,7 @@ ORDER_TOTALS = Variant("attention/order_totals.cu", "order_totals", _OrderArgume
 
 
 def lengths_or_totals(problem: AttentionProblem, operands: AttentionOperands, stream: Queue) -> tuple[Lengths, Lengths]:
-    """Those of the queries and of the keys. It uploads any that are on the host, and puts unchecked totals in order."""
+    """The queries' and the keys' lengths or totals. It uploads any on the host, and puts unchecked totals in order."""
     sides = (operands.q_totals, operands.kv_totals) if problem.is_packed else (operands.q_lengths, operands.kv_lengths)
     queries, keys = Lengths.of(sides[0], problem.q.shape[2], stream), Lengths.of(sides[1], problem.keys, stream)
     if problem.sequences is None or not any(isinstance(each, View) for each in sides):

@@ -18,7 +18,7 @@ _OPTIONS = "stride padding dilation groups padding_mode layout precision"
 CONV3D = Op(
     "conv3d",
     problem.describe,
-    [NUMPY, *map(upsampling.added_to, (forward.HOPPER, portable.PORTABLE, cudnn.FORWARD)), naive.FORWARD],
+    [NUMPY, *map(upsampling.added_to, (forward.HOPPER, cudnn.FORWARD, portable.PORTABLE)), naive.FORWARD],
     examples.EXAMPLES,
     varying="x residual history out",
     fixed=f"w bias {_OPTIONS} activation upsample impl",
@@ -26,7 +26,7 @@ CONV3D = Op(
 CONV3D_BACKWARD_DATA = Op(
     gradient_problem.DATA,
     gradient_problem.describe_data,
-    [NUMPY, by_forward.HOPPER, by_forward.PORTABLE, cudnn.DATA, naive.DATA],
+    [NUMPY, by_forward.HOPPER, cudnn.DATA, by_forward.PORTABLE, naive.DATA],
     examples.of_gradient(of_weights=False),
     varying="dy x_shape out",
     fixed=f"w bias {_OPTIONS} impl",
@@ -34,7 +34,7 @@ CONV3D_BACKWARD_DATA = Op(
 CONV3D_BACKWARD_WEIGHT = Op(
     gradient_problem.WEIGHT,
     gradient_problem.describe_weight,
-    [NUMPY, gradient.HOPPER, portable_weight.PORTABLE, cudnn.WEIGHT, naive.WEIGHT],
+    [NUMPY, gradient.HOPPER, cudnn.WEIGHT, portable_weight.PORTABLE, naive.WEIGHT],
     examples.of_gradient(of_weights=True),
     varying="x dy out",
     fixed=f"w_shape {_OPTIONS} out_dtype impl",
@@ -61,18 +61,22 @@ def conv3d(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """``activation(convolution + bias + residual)``, where the filter is not flipped.
+    """Compute ``activation(convolution + bias + residual)`` in 3-D. As in PyTorch, the filter is not flipped.
 
-    ``layout`` names the axes: "NDHWC" with ``w`` [K, Z, Y, X, C / groups], or "NCDHW" with ``w``
-    [K, C / groups, Z, Y, X]. ``bias`` is [K], and ``residual`` has the result's shape. ``padding`` is an integer, three
-    integers or (before, after) pairs, "same" or "valid", and ``padding_mode`` is "zeros", "replicate" or "reflect", or
-    one of them for each axis. ``activation`` is "relu", "gelu", "silu", "leaky_relu" or ("leaky_relu", slope).
+    ``layout`` names the axes. With "NDHWC", ``x`` is [N, D, H, W, C] and ``w`` is [K, Z, Y, X, C / groups]. With
+    "NCDHW", ``x`` is [N, C, D, H, W] and ``w`` is [K, C / groups, Z, Y, X]. ``bias`` is [K], and ``residual`` has the
+    result's shape. The arrays are bfloat16, float16 or float32, and all but ``bias`` share one type.
 
-    ``x`` is first enlarged by nearest neighbour, by the one or three factors in ``upsample``. ``history`` holds frames,
-    at that enlarged size, that come before it in depth. The padding surrounds both.
+    - ``stride``, ``dilation`` and ``upsample`` are one integer or three.
+    - ``padding`` is an integer, three integers or (before, after) pairs, "same" or "valid".
+    - ``padding_mode`` is "zeros", "replicate" or "reflect", or one of them for each axis.
+    - ``activation`` is "relu", "gelu" (its tanh form), "silu", "leaky_relu" or ("leaky_relu", slope).
+    - ``upsample`` first enlarges ``x`` by nearest neighbour.
+    - ``history`` holds frames, at that enlarged size, that come before ``x`` in depth. The padding surrounds both.
+    - ``precision="tf32"`` permits TF32 for float32 operands.
 
-    All but ``bias`` share a type: bfloat16, float16 or float32. The result has K channels, and ``x``'s type and memory
-    order. It raises TypeError or ValueError for bad operands, and UnsupportedError if ``impl`` cannot serve.
+    The result has K channels, and ``x``'s type and memory order. ``out`` may be ``residual``. It raises TypeError or
+    ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, activation, upsample, impl
     result: Array = CONV3D.call((x, residual, history, out), fixed, stream)
@@ -96,10 +100,11 @@ def conv3d_backward_data(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """The gradient of ``x``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
+    """Return the gradient of ``x``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
 
-    This is also the transposed convolution of ``dy``, so it adds a ``bias``, with an entry for each of x's channels.
-    The result has the shape ``x_shape``, and ``dy``'s type and memory order. Types and errors are as in ``conv3d``.
+    ``dy`` has the shape of that call's result, and ``w``'s type. This is also the transposed convolution of ``dy``, so
+    it can add a ``bias`` [C]. The result has the shape ``x_shape``, and ``dy``'s type and memory order. It raises what
+    ``conv3d`` does.
     """
     fixed = w, bias, stride, padding, dilation, groups, padding_mode, layout, precision, impl
     result: Array = CONV3D_BACKWARD_DATA.call((dy, x_shape, out), fixed, stream)
@@ -123,10 +128,11 @@ def conv3d_backward_weight(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """The gradient of ``w``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
+    """Return the gradient of ``w``, given ``dy``, the gradient of ``conv3d(x, w)`` with the same options.
 
-    It is summed in float32 and in a fixed order, so the same plan gives the same bits every time. The result has the
-    shape ``w_shape``, ``x``'s memory order, and ``x``'s type unless ``out_dtype`` is given. Errors are ``conv3d``'s.
+    ``dy`` has the shape of that call's result, and ``x``'s type. Sums are kept in float32 and in a fixed order, so the
+    same plan gives the same bits every time. The result has the shape ``w_shape``, ``x``'s memory order, and ``x``'s
+    type unless ``out_dtype`` is given. It raises what ``conv3d`` does.
     """
     fixed = w_shape, stride, padding, dilation, groups, padding_mode, layout, precision, out_dtype, impl
     result: Array = CONV3D_BACKWARD_WEIGHT.call((x, dy, out), fixed, stream)

@@ -49,15 +49,19 @@ def group_norm(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """``activation((normalised * weight + bias) * scale + shift)``, in float32 and rounded once.
+    """Compute ``activation((normalised * weight + bias) * scale + shift)`` in float32, and round it once.
 
-    Each of a sample's ``groups`` sets of adjacent channels is normalised to a mean of 0 and a variance of 1. ``layout``
-    names x's axes: "NDHWC", "NCDHW", "NHWC", "NCHW", "NWC", "NCW" or "NC". ``weight`` and ``bias`` are [c]. ``scale``
-    and ``shift`` have x's axes and channels; each other extent divides x's, and is enlarged by nearest neighbour.
-    Each operand is bfloat16, float16 or float32.
+    Each sample's channels are split into ``groups`` adjacent sets, and each set is normalised to a mean of 0 and a
+    variance of 1. With a group for each channel it is instance norm. Each operand is bfloat16, float16 or float32.
 
-    The result has x's shape and memory order, and its type unless ``out_dtype`` is given. It raises TypeError or
-    ValueError for bad arguments.
+    - ``layout`` names the axes of ``x``: "NDHWC", "NCDHW", "NHWC", "NCHW", "NWC", "NCW" or "NC".
+    - ``weight`` and ``bias`` are [C].
+    - ``scale`` and ``shift`` have ``x``'s axes and channels. Each of their other extents divides ``x``'s, and is
+      enlarged by nearest neighbour.
+    - ``activation`` is "relu", "gelu" (its tanh form), "silu", "leaky_relu" or ("leaky_relu", slope).
+
+    The result has ``x``'s shape and memory order, and its type unless ``out_dtype`` is given. ``out`` may be ``x``. It
+    raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     options = as_int(groups, "group_norm: groups"), eps, activation, out_dtype, False, layout, impl
     result: Array = GROUP_NORM.call((x, weight, bias, scale, shift, out), options, stream)

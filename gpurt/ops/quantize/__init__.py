@@ -24,14 +24,16 @@ def quantize(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Scaled:
-    """``x`` in an fp8 type: the data is ``x / scale`` in float32, saturated and rounded to nearest.
+    """Quantize ``x``, which is bfloat16, float16, float32 or float64, and return a Scaled of the same shape.
 
-    ``block`` has one extent for each axis, -1 meaning the whole of it; None gives one scale. ``scale``
+    With an fp8 ``dtype``, the codes are ``x / scale`` in float32, saturated and rounded to nearest even. ``block`` has
+    one extent for each axis, where -1 means the whole axis, and None gives one scale. ``scale`` is as in ``Scaled``. It
     defaults to each block's largest magnitude over the type's maximum, and to 1 where that is 0.
 
-    ``dtype="mxfp4"`` quantizes the last axis, a multiple of 32, by the OCP MX rule. It takes no block or scale.
+    ``dtype="mxfp4"`` quantizes the last axis, a multiple of 32, by the OCP MX rule. It takes no ``block`` or ``scale``.
 
-    The result is a Scaled of ``x``'s shape. It raises TypeError or ValueError for bad arguments.
+    ``out`` is a Scaled, whose scales are overwritten too, or an array for the codes alone. It raises TypeError or
+    ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     result: Scaled = QUANTIZE.call((x, scale, out), (dtype, block, impl), stream)
     return result

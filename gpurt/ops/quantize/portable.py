@@ -69,7 +69,7 @@ class _ThreadMap(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, row_chunks: int, warp_size: int) -> Self | None:
-        """None if a block does not fit in their registers."""
+        """Spread a block over threads, or return None if it does not fit in their registers."""
         if rows > 1 and row_chunks > THREADS:
             return None
         threads = next_power_of_two(max(ceil_div(rows * row_chunks, _USUALLY_HELD), row_chunks if rows > 1 else 1))

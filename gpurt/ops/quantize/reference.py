@@ -25,7 +25,7 @@ def compute(scales: Values, codes: Values, x: Values, finds_scales: bool) -> Non
 
 @np.errstate(all="ignore")
 def _compute_mxfp4(packed: Values, scales: Values, x: Values) -> None:
-    """See kernels_src/mxfp4/quantize.cu."""
+    """Quantize to MXFP4, as kernels_src/mxfp4/quantize.cu does."""
     blocks = x.astype(np.float32).reshape(*scales.shape, mxfp4.BLOCK)
     exponents = (np.abs(blocks).view(np.uint32).max(-1, keepdims=True) >> 23).astype(np.int32)
     is_finite, biased = exponents < 255, np.maximum(exponents - 2, 0)

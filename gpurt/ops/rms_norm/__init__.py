@@ -48,14 +48,17 @@ def rms_norm(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> Array:
-    """``activation((x / sqrt(mean(x², axis) + eps) * weight + bias) * scale + shift)``, in float32 and rounded once.
+    """Compute ``activation((x / sqrt(mean(x², axis) + eps) * weight + bias) * scale + shift)``.
 
-    ``weight`` and ``bias`` have an entry for each place on ``axis``. ``scale`` and ``shift`` have x's axes, and its
-    extent on that one; each other extent divides x's, and is enlarged by nearest neighbour. Each operand is bfloat16,
-    float16 or float32.
+    Each operand is bfloat16, float16 or float32. The arithmetic is in float32, and is rounded once.
 
-    The result has x's shape and memory order, and its type unless ``out_dtype`` is given. It raises TypeError or
-    ValueError for bad arguments.
+    - ``weight`` and ``bias`` are [C], where C is the extent of ``x`` along ``axis``.
+    - ``scale`` and ``shift`` have ``x``'s axes, with C along ``axis``. Each of their other extents divides ``x``'s, and
+      is enlarged by nearest neighbour.
+    - ``activation`` is "relu", "gelu" (its tanh form), "silu", "leaky_relu" or ("leaky_relu", slope).
+
+    The result has ``x``'s shape and memory order, and its type unless ``out_dtype`` is given. ``out`` may be ``x``. It
+    raises TypeError or ValueError for bad arguments, and UnsupportedError if ``impl`` cannot serve them.
     """
     options = as_int(axis, "rms_norm: axis"), eps, activation, out_dtype, False, impl
     result: Array = RMS_NORM.call((x, weight, bias, scale, shift, out), options, stream)

@@ -27,7 +27,7 @@ class Needs(NamedTuple):
     reads_ahead: int  # the inputs, each of x's item size, that gain by waiting in shared memory
 
     def registers(self, held: int) -> tuple[int, float]:
-        """Those that are fixed, and those for each unit of depth."""
+        """The registers that a thread always takes, and those that it takes for each unit of depth."""
         channels, pixels = (self.run, 1) if self.channels_last else (1, self.run)
         elements = held * max(self.run * self.per_element / 4, self.per_element / 2)
         return _SUMMING_REGISTERS + held * channels * self.per_channel, elements + pixels * self.per_pixel

@@ -22,12 +22,13 @@ def top_k(
     stream: StreamLike = None,
     impl: str | None = None,
 ) -> tuple[Array, Array]:
-    """The ``k`` largest (or smallest) values along ``axis``, in order, and their int64 indices.
+    """Return the ``k`` largest values along ``axis``, or the smallest if not ``largest``, and their int64 indices.
 
-    It equals the start of a stable sort: NaN ranks above every number, -0 equals +0, and the lower index wins a tie.
+    They are the start of a stable sort: NaN ranks above every number, -0 equals +0, and the lower index wins a tie.
 
-    ``x`` holds floats or integers, and both results have its shape, with ``k`` along the axis. It raises TypeError for
-    any other type, and ValueError unless ``k`` is between 0 and the length of the axis.
+    ``x`` holds floats or integers. Both results have its shape, with ``k`` along the axis, and ``out`` is a pair of
+    such arrays. It raises TypeError for any other type, ValueError unless ``k`` is between 0 and the length of the
+    axis, and UnsupportedError if ``impl`` cannot serve the call.
     """
     k, axis = as_int(k, "top_k: k"), as_int(axis, "top_k: axis")  # A 0-d array must not be read as an operand.
     result: tuple[Array, Array] = TOP_K.call((x, k, out), (axis, largest, impl), stream)

@@ -13,10 +13,11 @@ from gpurt.runtime.core.streams import Stream
 
 @contextlib.contextmanager
 def allocator(fn: Callable[[int, Stream], Any]) -> Iterator[None]:
-    """Within the block, this thread's outputs and scratch come from ``fn(nbytes, stream)``.
+    """Within a ``with`` block, take this thread's new arrays, results and scratch from ``fn(nbytes, stream)``.
 
-    ``fn`` returns a Buffer, or a dense array of any framework, with at least ``nbytes`` on the
-    stream's device. gpurt keeps that object for as long as it uses the memory.
+    ``fn`` returns a Buffer, or a dense array of any framework, with at least ``nbytes`` on the stream's device and
+    aligned to 16 bytes. Otherwise the call that needs the memory raises ValueError. gpurt keeps the returned object for
+    as long as it uses the memory.
     """
     if not callable(fn):
         raise TypeError(f"allocator takes a function of (nbytes, stream), not {type(fn).__name__}")

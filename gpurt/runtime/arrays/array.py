@@ -25,7 +25,12 @@ def _of_view(name: str) -> Any:
 
 
 class Array:
-    """A strided view of memory on one device. ``strides`` are in bytes."""
+    """A strided view of memory on one ``device``. Get one from ``asarray``, ``empty``, ``zeros`` or an op.
+
+    ``shape``, ``dtype``, ``ndim``, ``size``, ``itemsize``, ``nbytes`` and ``strides``, which are in bytes, mean what
+    they do in NumPy. Indexing with integers, slices, None and ``...`` gives a view. An Array has no arithmetic. Other
+    frameworks take it without a copy, through DLPack or ``__cuda_array_interface__``.
+    """
 
     __slots__ = ("__weakref__", "internal")
 
@@ -43,7 +48,7 @@ class Array:
 
     @property
     def ptr(self) -> int:
-        """The address of element zero."""
+        """The address of the element at index zero. It raises ValueError if the array's buffer is closed."""
         self.internal.memory.check_open()
         return self.internal.address
 
@@ -54,23 +59,33 @@ class Array:
 
     @property
     def mT(self) -> Array:  # noqa: N802
-        """The view with the last two axes swapped."""
+        """The view with the last two axes swapped. It raises ValueError if there are fewer than two."""
         return Array(self.internal.mT)
 
     def transpose(self, *axes: int | Sequence[int]) -> Array:
-        """The view with its axes in this order, or reversed."""
+        """Return a view with the axes in this order, or reversed if none are given.
+
+        It raises ValueError unless ``axes`` is a permutation of the array's axes.
+        """
         given = _unpacked(axes, "axes") if axes else tuple(reversed(range(self.ndim)))
         if sorted(axis + self.ndim * (axis < 0) for axis in given) != list(range(self.ndim)):
             raise ValueError(f"axes {given} are not a permutation of the axes of shape {self.shape}")
         return Array(self.internal.transpose(given))
 
     def reshape(self, *shape: int | Sequence[int]) -> Array:
-        """The same elements in C order: a view where the strides allow, and else a copy, as in NumPy."""
+        """Return the same elements, in C order, in a new shape: a view if the strides allow it, and otherwise a copy.
+
+        One extent may be -1, and is then inferred. It raises ValueError if the number of elements differs.
+        """
         view, target = self.internal, layout.infer_shape(_unpacked(shape, "shape"), self.shape)
         return Array(view.reshaped(target) or _clone(view, view.dtype, None).reshape(*target))
 
     def view(self, dtype: DTypeLike) -> Array:
-        """The same bytes as another type. For one of another size, the last axis must be contiguous, and is resized."""
+        """Return a view of the same bytes as another type. A type of another size changes the last axis's extent.
+
+        That raises ValueError unless the last axis is contiguous, and each row starts and ends on a multiple of the new
+        size.
+        """
         view, element = self.internal, dtypes.resolve(dtype)
         if (size := element.itemsize) != view.itemsize:
             refusal = f"cannot view {view.dtype} of shape {view.shape} and strides {view.strides} as {element}"
@@ -99,11 +114,18 @@ class Array:
         raise TypeError("an Array has no truth value; test a.numpy() or a.size")
 
     def astype(self, dtype: DTypeLike, *, stream: StreamLike = None) -> Array:
-        """A dense copy in another type, with the axes in the same memory order."""
+        """Return a dense copy in ``dtype``, converted on the device, with the axes in the same memory order.
+
+        Conversions to a floating type round to nearest even, and do not saturate.
+        """
         return Array(_clone(self.internal, dtypes.resolve(dtype), stream, layout.memory_order(self.strides)))
 
     def copy_from(self, src: Any, stream: StreamLike = None) -> None:
-        """Overwrite this array with ``src``, from any device, broadcast and converted as needed."""
+        """Overwrite this array with ``src``, which is broadcast to its shape and converted to its type.
+
+        ``src`` is an array on any device, a list or a number. It raises ValueError if ``src`` does not broadcast, or if
+        this array is read-only.
+        """
         target = importing.view(self, "the target")
         target.check_writable("the target of copy_from")
         source = _as_view(src, "src", target.dtype)
@@ -113,7 +135,7 @@ class Array:
         target.memory.note_write()
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy on the host, once the work that fills this array is done. Pinned memory is not copied."""
+        """Wait for the work that writes this array, and return a NumPy copy of it, or a view if it is pinned."""
         return self.__array__() if self.internal.memory.pinned else copies.to_numpy(importing.view(self, "this"))
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -187,20 +209,25 @@ def _new(shape: int | Iterable[int], dtype: DTypeLike, device: DeviceLike) -> tu
 
 
 def empty(shape: int | Iterable[int], dtype: DTypeLike, device: DeviceLike = None) -> Array:
-    """An uninitialised array in C order, on ``gpurt.device(device)``."""
+    """Return an uninitialised array in C order, on ``gpurt.device(device)``.
+
+    It raises TypeError for a type that gpurt lacks, ValueError for a negative extent, and OutOfMemoryError if the array
+    does not fit.
+    """
     return Array(_new(shape, dtype, device)[0])
 
 
 def zeros(shape: int | Iterable[int], dtype: DTypeLike, device: DeviceLike = None) -> Array:
-    """An array of zeros in C order, on ``gpurt.device(device)``."""
+    """Return an array of zeros in C order, on ``gpurt.device(device)``. It raises what ``empty`` does."""
     return Array(views.clear(*_new(shape, dtype, device)))
 
 
 def asarray(x: Any, dtype: DTypeLike = None, device: DeviceLike = None) -> Array:
-    """``x`` as an Array: a view of its memory, unless ``dtype`` or ``device`` calls for a copy.
+    """Return ``x`` as an Array: a view of its memory, unless another ``dtype`` or ``device`` calls for a copy.
 
-    ``x`` is anything with DLPack or ``__cuda_array_interface__``, or that NumPy can read. A copy keeps
-    the memory order of the axes.
+    ``x`` is anything that has DLPack or ``__cuda_array_interface__``, or that NumPy can read. Without ``device`` it
+    stays where it is, which is ``cpu`` for a list or a NumPy array. A copy keeps the memory order of the axes. It
+    raises TypeError for a type that gpurt lacks.
     """
     wanted = None if dtype is None else dtypes.resolve(dtype)
     source = _as_view(x, "x", wanted)

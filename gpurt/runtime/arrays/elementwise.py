@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 
 
 def walk(arrays: Sequence[View | None]) -> Walk:
-    """In the memory order of the first array, to whose shape the others broadcast."""
+    """Walk the arrays in the memory order of the first, to whose shape the others broadcast."""
     lead = arrays[0]
     assert lead
     axes = [axis for axis, extent in enumerate(lead.shape) if extent != 1]
@@ -95,7 +95,7 @@ def grid(device: Device, blocks: int, per_multiprocessor: int = _BLOCKS_PER_MULT
 
 
 def plan(device: Device, variant: Variant, arrays: Sequence[View | None], reduces: bool = False) -> Plan | None:
-    """None if the arrays have too many axes for one launch."""
+    """Plan the launch, or return None if the arrays have too many axes for one."""
     if len((walked := walk(arrays)).extents) > MAX_AXES:
         return None
     (inner, *outer), run = walked.extents, _longest_run(walked, arrays)

@@ -41,7 +41,7 @@ def view(x: Any, what: str, untyped_as: DType | None = None) -> View:
             return _from_cuda_array_interface(x, interface, untyped_as)
     except TypeError as error:
         raise TypeError(f"{what}: {error}") from None
-    raise TypeError(f"{what} is a {type(x).__name__}; pass an Array, a NumPy array or a framework's tensor")
+    raise TypeError(f"{what} has the type {type(x).__name__}; pass an Array, a NumPy array or a framework's tensor")
 
 
 def _wrap(device: Device, elements: Strided, owner: Any, usage: Usage, framework: Framework | None = None) -> View:

@@ -37,10 +37,10 @@ BANDS = Variant("checks/redzones.cu", "bands", BandArguments).also(band_bytes=BA
 
 @contextlib.contextmanager
 def redzones() -> Iterator[None]:
-    """Put guard bands round every allocation that this thread makes in the block.
+    """Within a ``with`` block, put guard bands around this thread's allocations, to catch writes out of bounds.
 
-    At its end, wait for the devices and raise RedzoneError if a band has changed. Until then nothing
-    allocated in the block is freed.
+    At the end of the block it waits for the devices, and raises RedzoneError if a band has changed. Until then, nothing
+    that was allocated in the block is freed.
     """
     zones: dict[str, BandArguments] = {}
     guard = allocation.Redzones(BAND_BYTES, functools.partial(_guard, zones))

@@ -43,7 +43,7 @@ def crossed(walked: Walk) -> Walk | None:
 
 @functools.lru_cache(maxsize=256)  # Each script that a new size is tried on asks again.
 def choose(walked: Walk, itemsizes: Ints, misalignments: Ints) -> Tiling | None:
-    """For a crossed walk of a target and a source. None if the elementwise copy will do better."""
+    """Choose the tiles of a transposing copy, or return None if the elementwise copy will do better."""
     extents, elements = walked.extents, min(_TILE_BYTES // max(itemsizes), _MOST_TILE_ELEMENTS)
     if math.prod(extents) < _FEWEST_ELEMENTS:
         return None

@@ -72,7 +72,7 @@ class View:
         return None if strides is None else self.strided(shape, strides)
 
     def reshape(self, *shape: int) -> View:
-        """For a shape that the strides are known to allow."""
+        """Reshape without a copy. The caller knows that the strides allow it."""
         view = self.reshaped(shape)
         assert view
         return view

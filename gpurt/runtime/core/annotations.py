@@ -10,7 +10,7 @@ from gpurt.backends.protocol import Ranges
 
 @contextlib.contextmanager
 def annotate(name: str) -> Iterator[None]:
-    """Mark a ``with`` block, or each call of a decorated function, as a range in Nsight or rocprof.
+    """Mark a ``with`` block, or each call of a decorated function, as a range called ``name`` in Nsight or rocprof.
 
     It does nothing where neither the ``nvtx`` package nor ROCm's roctx library is installed.
     """

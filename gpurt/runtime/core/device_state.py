@@ -60,7 +60,7 @@ class DeviceState:
 
     @functools.cached_property
     def side_stream(self) -> StreamState:
-        """For allocations and frees that cannot go on their user's stream."""
+        """The stream for allocations and frees that cannot go on their user's stream."""
         return self.create_stream()
 
     def all_streams(self) -> list[StreamState]:
@@ -81,7 +81,7 @@ class DeviceState:
                 stream.blocks.give_back(stream)
 
     def _forget_cached_blocks(self) -> None:
-        """In a forked child they are the parent's."""
+        """Drop the cached blocks in a forked child, since they belong to the parent."""
         for stream in self.all_streams():
             stream.blocks = BlockCache()
 

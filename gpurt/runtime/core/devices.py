@@ -24,7 +24,10 @@ DeviceLike: TypeAlias = "Device | str | int | None"
 
 
 class Device:
-    """A GPU, or the host. There is one object for each; get it from ``gpurt.device``."""
+    """A GPU, or the host. There is one object for each; get it from ``gpurt.device``.
+
+    ``backend`` is "cuda", "hip" or "cpu", ``index`` is its number in that back end, and ``info`` describes it.
+    """
 
     def __init__(self, backend: Backend | None = None, index: int = 0) -> None:
         if backend is None or backend not in backends.ALL:
@@ -35,18 +38,22 @@ class Device:
         self.info: DeviceInfo = self.internal.driver.info
 
     def synchronize(self) -> None:
-        """Wait for all work on this device, on every stream."""
+        """Wait for all work on this device, on every stream. It raises UnsupportedError during a graph capture."""
         for stream in self.internal.all_streams():
             stream.refuse_capture("wait for the device")
         self.internal.driver.synchronize()
         self.internal.drop_retired()
 
     def memory_info(self) -> tuple[int, int]:
-        """The free bytes and the total. What gpurt's pool or a framework's keeps for reuse is not free."""
+        """Return the device's (free, total) bytes. Memory that gpurt or a framework keeps for reuse is not free."""
         return self.internal.driver.memory_info()
 
     def allocate(self, nbytes: int, pinned: bool = False) -> Buffer:
-        """Uninitialised memory, ordered on the current stream. Pinned memory is on the host."""
+        """Return a Buffer of ``nbytes`` uninitialised bytes, allocated in order on the current stream.
+
+        With ``pinned`` it is page-locked host memory, which the device can copy asynchronously. It raises ValueError
+        for a negative size, and OutOfMemoryError if the memory does not fit.
+        """
         if (nbytes := layout.as_int(nbytes, "nbytes")) < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
         stream, redzones = current.resolve(None, self), allocation.REDZONES.get()
@@ -55,19 +62,28 @@ class Device:
         return Buffer(redzones.guard(stream, memory, "a buffer") if redzones else memory)
 
     def stream(self, priority: int = 0) -> Stream:
-        """A new stream. A lower number runs sooner; the device clamps it to its own range."""
+        """Return a new stream. A lower ``priority`` runs sooner, and the device clamps it to its own range."""
         return Stream(self, priority)
 
     def blas(self, stream: StreamLike = None) -> LibraryHandle:
-        """That stream's cuBLAS or hipBLAS handle, already set to it."""
+        """Return the cuBLAS or hipBLAS handle of ``stream``, or of the current stream. It is set to that stream.
+
+        It raises UnsupportedError on ``cpu``, or if the library is not installed.
+        """
         return self._handle(Blas, stream)
 
     def blaslt(self, stream: StreamLike = None) -> LibraryHandle:
-        """That stream's cuBLASLt or hipBLASLt handle."""
+        """Return the cuBLASLt or hipBLASLt handle of ``stream``, or of the current stream.
+
+        It raises UnsupportedError on ``cpu``, or if the library is not installed.
+        """
         return self._handle(BlasLt, stream)
 
     def cudnn(self, stream: StreamLike = None) -> LibraryHandle:
-        """That stream's cuDNN handle, already set to it."""
+        """Return the cuDNN handle of ``stream``, or of the current stream. It is set to that stream.
+
+        It raises UnsupportedError unless this is an NVIDIA GPU and cuDNN is installed.
+        """
         return self._handle(Cudnn, stream)
 
     def _handle(self, kind: type[Handle], stream: StreamLike) -> LibraryHandle:
@@ -104,7 +120,7 @@ def of_backend(backend: Backend) -> list[Device]:
 
 
 def devices() -> list[Device]:
-    """Every usable GPU, then ``cpu``. A GPU that is present but unusable is logged with the cause."""
+    """Return every usable GPU, followed by ``cpu``. A GPU that is present but unusable is logged with the cause."""
     found = []
     for backend in backends.GPUS:
         try:
@@ -116,10 +132,13 @@ def devices() -> list[Device]:
 
 
 def device(spec: DeviceLike = None) -> Device:
-    """The device named ``spec``: "cuda", "cuda:1" or "cpu". Raises DeviceError if it is missing or unusable.
+    """Return the device that ``spec`` names, such as "cuda", "hip:1" or "cpu".
 
-    With None it is the one in ``GPURT_DEVICE``, else the first GPU, else ``cpu``. A number is an index among the
-    devices of that one's kind.
+    None means the default device: the one in ``GPURT_DEVICE``, else the first GPU, else ``cpu``. An integer is an index
+    in the default device's back end.
+
+    It raises ValueError for a malformed name, and DeviceError if the device is missing or unusable. A GPU that is
+    present but unusable does not make ``cpu`` the default.
     """
     if isinstance(spec, Device):
         return spec

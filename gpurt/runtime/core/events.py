@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 
 class Event(Resource):
-    """A point in a stream's work, from ``Stream.record``."""
+    """A point in the work of a stream on ``device``. ``Stream.record`` makes it.
+
+    An event that was recorded in a graph capture only orders the graph. Querying it, timing it or waiting for it on the
+    host raises UnsupportedError.
+    """
 
     def __init__(self, stream: StreamState | None = None, timed: bool = True) -> None:
         if stream is None or not hasattr(stream, "driver"):
@@ -23,20 +27,23 @@ class Event(Resource):
 
     @property
     def handle(self) -> int:
-        """The vendor's handle, for other libraries."""
+        """The vendor's event handle as an integer, for other libraries."""
         self._check_open()
         return self._handle
 
     def query(self) -> bool:
-        """Whether the work before this point has finished."""
+        """Return whether the work before this event has finished, without waiting."""
         return self._driver.has_passed(self._handle_for_host())
 
     def synchronize(self) -> None:
-        """Wait until the work before this point has finished."""
+        """Wait until the work before this event has finished."""
         self._driver.synchronize_event(self._handle_for_host())
 
     def elapsed_ms(self, start: Event) -> float:
-        """Milliseconds on the device from ``start`` to this event. It waits for both."""
+        """Wait for both events, and return the milliseconds on the device from ``start`` to this one.
+
+        It raises ValueError if they are on different devices.
+        """
         if not isinstance(start, Event):
             raise TypeError(f"start must be an Event, not {type(start).__name__}")
         if start.device is not self.device:

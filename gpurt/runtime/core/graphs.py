@@ -61,13 +61,17 @@ class Capture:
 
 
 class Graph(Resource):
-    """Work recorded by ``Stream.capture``. It keeps all the memory and code that the work uses."""
+    """Work on one ``device``, recorded by ``Stream.capture``. It keeps all the memory and code that the work uses."""
 
     def __init__(self, recording: Capture) -> None:
         self.device, self._capture = recording.origin.device, recording
 
     def launch(self, stream: StreamLike = None) -> None:
-        """Run it on ``stream``, else the enclosing stream, else the one that it was captured from."""
+        """Run the graph on ``stream``, else on the enclosing stream, else on the one that it was captured from.
+
+        It raises ValueError if the graph is closed or is still being captured, and UnsupportedError if the stream is
+        capturing another graph.
+        """
         self._check_captured("launch")
         self._check_open()
         if stream is None and not current.enclosing(self.device) and is_open(self._capture.origin):
@@ -79,7 +83,7 @@ class Graph(Resource):
             chosen.driver.launch_graph(self._handle, chosen.handle)
 
     def close(self) -> None:
-        """Destroy it, and give up what it keeps. Launches that were submitted still run."""
+        """Destroy the graph, and release its memory and code. Launches that were already submitted still run."""
         self._check_captured("close")
         super().close()
 

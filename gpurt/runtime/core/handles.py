@@ -45,7 +45,7 @@ def for_planning(device: Device, kind: type[H]) -> H:
 
 
 def none_being_made(device: Device) -> contextlib.AbstractContextManager[object]:
-    """For a block that begins or ends a capture, which another thread's new handle could break."""
+    """Hold back other threads' new handles while a capture begins or ends, since one could break it."""
     return _leasing if BlasLt.breaks_captures(device.internal.backend) else contextlib.nullcontext()
 
 

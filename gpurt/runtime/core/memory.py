@@ -85,7 +85,11 @@ def keeper(device: Device, lent: Any) -> Memory:
 
 
 class Buffer:
-    """A range of memory. It is freed, in stream order, once it and its views are dropped or it is closed."""
+    """A range of memory, from ``Device.allocate`` or ``Module.symbol``.
+
+    It has ``nbytes`` bytes on ``device``, or on the host if it is ``pinned``. The memory is freed, in stream order,
+    once the buffer and its views are dropped or it is closed.
+    """
 
     __slots__ = ("__weakref__", "device", "internal", "nbytes", "pinned")
 
@@ -94,18 +98,18 @@ class Buffer:
 
     @property
     def ptr(self) -> int:
-        """The address of the first byte."""
+        """The address of the first byte. It raises ValueError if the buffer is closed."""
         self.internal.check_open()
         return self.internal.address
 
     def view(self, shape: int | Iterable[int], dtype: DTypeLike) -> Array:
-        """The start of this memory as an array in C order. It raises ValueError if the memory is too small."""
+        """Return an array in C order over the start of this memory. It raises ValueError if that does not fit."""
         from gpurt.runtime.arrays import array  # Arrays are built on buffers.
 
         return array.over(self.internal, shape, dtype)
 
     def close(self) -> None:
-        """Give the memory up. A graph or an exported tensor that uses it keeps it until it goes too."""
+        """Free the memory, once no graph or exported tensor uses it. Using it or its views then raises ValueError."""
         self.internal.owner = None
 
     def __repr__(self) -> str:

@@ -47,7 +47,7 @@ class Usage:
         self.writer = stream
 
     def streams(self) -> list[StreamState]:
-        """All of them, the writer first."""
+        """The streams that use the memory, with the writer first."""
         if self.writer and not self.readers and not self.guests:
             return [self.writer]
         return list(dict.fromkeys(filter(None, (self.writer, *self.readers, *self.guests))))
@@ -57,7 +57,7 @@ class Usage:
 
 
 class _Untracked(Usage):
-    """For memory that only ever one stream uses."""
+    """The usage of memory that only one stream ever touches, and so needs no ordering."""
 
     def write_on(self, stream: StreamState) -> None:
         pass

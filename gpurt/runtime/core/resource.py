@@ -36,7 +36,7 @@ class Resource(abc.ABC):
     def _release(self) -> None: ...
 
     def close(self) -> None:
-        """Release it now, instead of when it is dropped."""
+        """Release the driver's handle now, instead of when this object is dropped. Later uses raise ValueError."""
         if self._process is not None:
             self._process = None
             self._release()

@@ -26,7 +26,7 @@ _KEPT_CONFIGURATIONS = 256
 
 
 class Kernel:
-    """One kernel of a Module. ``resources`` has its ``registers``, ``spills`` and static ``shared_bytes``."""
+    """One kernel of a Module, from ``module[name]``. It has its ``name``, and the ``resources`` that it uses."""
 
     def __init__(self, name: str, info: KernelInfo, device: Device | None, load: Callable[[], Code]) -> None:
         self.name = name
@@ -55,10 +55,16 @@ class Kernel:
     ) -> None:
         """Run ``grid`` blocks of ``block`` threads, with ``shared`` bytes of dynamic shared memory.
 
-        Each argument is checked against its parameter, and converted to it. The launch is ordered
-        after other streams' work on its arrays; one passed as a const pointer counts as only read.
+        ``grid`` and ``block`` each have one to three extents. Each of ``args`` is checked against its parameter and
+        converted to it. A pointer takes an array or a tensor on the kernel's device, a Buffer, an address or None. A
+        struct takes bytes, a ``ctypes.Structure``, a NumPy scalar or a tensor map. The launch is ordered after other
+        streams' work on its arrays, and an array that is passed as a const pointer counts as only read.
+
         ``cluster`` gives the blocks in a cluster, and must divide the grid. With ``cooperative`` all the blocks run at
-        once, so they must fit on the device. Either raises UnsupportedError on a device that has no such launches.
+        once, so they must fit on the device.
+
+        It raises TypeError or ValueError for bad arguments or sizes, and UnsupportedError if the device lacks clusters
+        or cooperative launches and one is asked for.
         """
         device = self._device or self._refuse()
         key: Any = grid, block, shared
@@ -86,7 +92,10 @@ class Kernel:
         return chosen.submit(enqueue, (*configuration, chosen.handle, *values), reads, writes)
 
     def occupancy(self, block: Sizes, shared: int = 0) -> int:
-        """How many such blocks one multiprocessor runs at once. Raises ValueError if the block cannot be launched."""
+        """Return how many blocks of ``block`` threads and ``shared`` dynamic bytes fit on one multiprocessor.
+
+        It raises ValueError if such a block cannot be launched.
+        """
         shared = layout.as_int(shared, "shared")
         threads = self._check_block(self._device or self._refuse(), block, shared)
         return self._loaded[0].resident_blocks(math.prod(threads), shared)

@@ -21,7 +21,12 @@ from gpurt.runtime.launch.code import Code
 
 
 class Module(Mapping[str, Kernel]):
-    """The kernels of one source or binary, by name. It has ``binary``, the compiler's ``log`` and ``from_cache``."""
+    """A read-only mapping from names to the kernels of one source or binary. ``compile`` and ``load`` make it.
+
+    A name is written as in C++, such as ``"image::blur"`` or ``"add<float, 4>"``, and an unknown one raises KeyError.
+    ``binary`` is the compiled code as bytes, which ``load`` takes, and ``log`` is the compiler's output. ``from_cache``
+    says whether the code came from the disk cache.
+    """
 
     def __init__(self, built: Build, device: Device | None, code: Code | None = None) -> None:
         self.binary, self.log, self.from_cache = built.binary, built.log, built.from_cache
@@ -56,9 +61,10 @@ class Module(Mapping[str, Kernel]):
         return len(self._kernels)
 
     def symbol(self, name: str) -> Buffer:
-        """The memory of a ``__device__`` or ``__constant__`` variable. Raises KeyError if there is none of that name.
+        """Return the memory of the ``__device__`` or ``__constant__`` variable called ``name``.
 
-        From then on, each launch of this module's kernels is ordered as a write to its variables.
+        From then on, each launch of this module's kernels is ordered as a write to its variables. It raises KeyError if
+        there is no such variable, or if it is static.
         """
         if (device := self._device) is None:
             raise UnsupportedError("this module was compiled with arch= and no device; pass device= to load it")
@@ -84,13 +90,16 @@ def compile(
     include_dirs: Iterable[PathLike] = (),
     names: Iterable[str] = (),
 ) -> Module:
-    """Compile CUDA C++ for ``gpurt.device(device)``, or load it from the disk cache.
+    """Compile CUDA C++ for ``gpurt.device(device)``, or take it from the disk cache, and return its Module.
 
-    ``source`` is text, or a ``pathlib.Path``, whose folder is searched for includes as ``include_dirs`` are.
-    ``defines`` maps macros to values, ``headers`` maps include names to their text, ``options`` are the compiler's
-    flags, and ``names`` are instances of templates to build, such as "sum<float, 4>".
-    With ``arch`` alone no device is needed, and the kernels can be inspected but not launched.
-    Raises CompileError, with the compiler's log, if the source does not compile.
+    - ``source`` is the text, or a ``pathlib.Path``, whose folder is searched for includes, as ``include_dirs`` are.
+    - ``defines`` maps macros to their values, and ``headers`` maps the names of includes to their text.
+    - ``options`` are compiler flags. "--use_fast_math", "-lineinfo" and "-std=c++20" work on every device.
+    - ``names`` are the instances of templates to build, such as ``"sum<float, 4>"``.
+    - ``arch``, such as "sm_90a" or "gfx942", compiles without a device. Unless ``device`` is also given, the kernels
+      can then be inspected but not launched.
+
+    It raises CompileError, with the compiler's log, if the source does not compile.
     """
     for name, mapping in (("defines", defines), ("headers", headers)):
         if not isinstance(mapping, Mapping | None):
@@ -105,10 +114,11 @@ def compile(
 
 
 def load(binary: bytes | os.PathLike[str], *, device: DeviceLike = None) -> Module:
-    """Load a cubin, a fatbin, PTX or an AMD code object on ``gpurt.device(device)``, from bytes or a ``pathlib.Path``.
+    """Load a cubin, a fatbin, PTX or an AMD code object on ``gpurt.device(device)``, and return its Module.
 
-    Unless it is the ``binary`` of a Module, only the sizes of its kernels' parameters are known.
-    Raises ValueError if it is truncated, or is not for that device.
+    ``binary`` is bytes or a ``pathlib.Path``. Unless it is the ``binary`` of a Module, only the sizes of the kernels'
+    parameters are known, so each argument's own type decides how it is passed: give 2.0, not 2, for a float. It raises
+    ValueError if the binary is truncated, or is not for that device.
     """
     if not isinstance(binary, bytes | bytearray | memoryview | os.PathLike):
         raise TypeError(f"binary must be bytes or a pathlib.Path, not {type(binary).__name__}; encode PTX text first")

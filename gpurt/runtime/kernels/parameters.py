@@ -68,7 +68,7 @@ class UsualArguments:
                 self._pointers.append((position, types, parameter.passing == Passing.POINTER))
 
     def values(self, args: Sequence[Any], stream: StreamState) -> list[Any] | None:
-        """None if the launch needs ``bind``."""
+        """The values to pack, or None if the launch needs ``bind``."""
         for position, kinds in self._numbers:
             if type(args[position]) not in kinds:
                 return None

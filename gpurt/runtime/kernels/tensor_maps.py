@@ -18,7 +18,7 @@ _SWIZZLES = (32, 64, 128)
 
 
 class TensorMap:
-    """The argument for a ``CUtensorMap`` parameter. It keeps its ``array``, and ``bytes()`` gives its encoding."""
+    """An argument for a ``CUtensorMap`` parameter. It keeps its ``array`` alive, and ``bytes()`` gives its encoding."""
 
     def __init__(self, array: Array, encoded: bytes) -> None:
         self.array, self._encoded = array, encoded
@@ -28,11 +28,14 @@ class TensorMap:
 
 
 def tensor_map(array: Any, box: int | Sequence[int], *, swizzle: int | None = None) -> TensorMap:
-    """A kernel argument with which TMA moves boxes of ``array``, whose last axis must be contiguous.
+    """Return an argument for a ``CUtensorMap`` parameter, with which TMA moves boxes of ``array``.
 
-    ``box`` has an extent for each of the array's axes, in their order. The kernel's coordinates run the other way, from
-    the last axis. ``swizzle`` is 32, 64 or 128 bytes. What lies outside the array reads as zero. Raises ValueError for
-    an array or a box that TMA cannot take, and UnsupportedError on a device without TMA.
+    ``array`` has one to five axes, of which the last is contiguous. Its address and other strides are multiples of 16
+    bytes. ``box`` has an extent of up to 256 for each axis, in the array's order, and its rows are multiples of 16
+    bytes. The kernel's coordinates run the other way, from the last axis. ``swizzle`` is 32, 64 or 128 bytes, and no
+    less than a row of the box. What lies outside the array reads as zero.
+
+    It raises ValueError for an array or a box that TMA cannot take, and UnsupportedError on a device without TMA.
     """
     view = (array := asarray(array)).internal
     if not view.device.internal.driver.has_tensor_maps:

@@ -40,7 +40,7 @@ EVICT, STALL = Variant("timing/evict.cu", "evict", EvictArguments), Variant("tim
 
 
 class Timing(NamedTuple):
-    """How long one call takes on the device, in milliseconds."""
+    """The time of one call in milliseconds, from ``benchmark``: its ``median_ms`` and its ``min_ms``."""
 
     median_ms: float
     min_ms: float
@@ -49,11 +49,13 @@ class Timing(NamedTuple):
 def benchmark(
     *calls: Call, device: DeviceLike = None, stream: StreamLike = None, rounds: int = ROUNDS, include_host: bool = False
 ) -> list[Timing]:
-    """Time functions that take no arguments, and return a Timing for each. Each is called many times.
+    """Time functions that take no arguments, and return a Timing for each. Each function is called many times.
 
-    They must put their work on ``stream``, by default the current one of ``device``. They take turns for ``rounds``
-    rounds, and each call starts with a cold L2 cache. The time that the device would wait for the host counts only with
-    ``include_host``.
+    They must put their work on ``stream``, by default the current stream of ``device``. They take turns for ``rounds``
+    rounds, and on a GPU each call starts with a cold L2 cache. The time that the device would wait for the host counts
+    only with ``include_host``.
+
+    It raises TypeError unless ``calls`` are one or more functions, and UnsupportedError during a graph capture.
     """
     if not calls or not all(map(callable, calls)):
         raise TypeError("benchmark takes one or more functions, such as lambda: gpurt.matmul(a, b)")

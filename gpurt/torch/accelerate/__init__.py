@@ -21,7 +21,10 @@ _SPECIAL_METHODS = ("__new__", "__init_subclass__", "__reduce__", "__reduce_ex__
 
 @dataclass(frozen=True)
 class Report:
-    """What ``accelerate`` did, by the modules' names: how each was ``changed``, and why each was ``left``."""
+    """What ``accelerate`` did. Printing it lists every module that was changed or left.
+
+    ``changed`` maps modules' names to how each was changed, and ``left`` maps names to why each was left as it was.
+    """
 
     changed: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
@@ -33,7 +36,10 @@ class Report:
         return {"changed": self.changed, "left": self.left}
 
     def undo(self) -> None:
-        """Give the modules that this call switched their own classes back. A copied or unpickled report cannot."""
+        """Switch the modules that this call changed back to their own classes.
+
+        It raises ValueError on a copied or unpickled report.
+        """
         if (switched := vars(self).get("_switched")) is None:
             raise ValueError("only the report that accelerate returned can undo it, and this is a copy")
         while switched:
@@ -47,12 +53,14 @@ class Report:
 
 
 def accelerate(model: Any) -> Report:
-    """Switch a module, or each module of a diffusers pipeline, to gpurt, in place. Parameters are untouched.
+    """Switch a ``torch.nn.Module``, or each module of a diffusers pipeline, to gpurt's kernels, in place.
 
     It switches convolutions, group and instance norms with their activations, the blocks of known models, and the
-    attention of diffusers' transformers. On a GPU, a layer times both kernels when it first meets a size, and stays on
-    PyTorch's if that is faster. The Report names the modules that were changed or left, and can ``undo()``. It raises
-    TypeError for any other argument.
+    attention of diffusers' transformers. Parameters and the state dict stay as they are. On a GPU, a layer times both
+    kernels when it first meets a size, and stays on PyTorch's if that is faster.
+
+    The result names the modules that were changed or left, and its ``undo()`` switches them back. It raises TypeError
+    if ``model`` is neither a module nor a pipeline.
     """
     report, modules = Report(), _named_modules(model)
     stock = [each for each in modules.values() if not isinstance(each, Switched)]
@@ -128,7 +136,7 @@ def _switch_blocks(modules: dict[str, nn.Module], report: Report) -> None:
 
 
 def _switch_containers(modules: dict[str, nn.Module], report: Report) -> None:
-    """They run as they did, but can open regions. A ``Conv2d`` gains only inside one."""
+    """Switch containers, which run as before but can open regions. A ``Conv2d`` gains only inside one."""
     for module in reversed(modules.values()):
         stock = switching.stock_class(module)
         if isinstance(module, Switched) or blocks.find(stock) or not inspection.may_take_any_order(stock):

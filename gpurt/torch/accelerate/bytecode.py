@@ -55,7 +55,7 @@ def is_listed(value: Any) -> bool:
 
 
 def read(function: Any, is_method: bool) -> Names | None:
-    """None if it names something that is not known to be safe, or may keep a tensor outside of its module."""
+    """The names that a function uses, or None if one may be unsafe or it may keep a tensor outside its module."""
     return _read(function, is_method) if type(function) is types.FunctionType else None
 
 
@@ -92,7 +92,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _instructions(code: types.CodeType, self: str | None) -> Iterator[tuple[dis.Instruction, bool]]:
-    """Those of its comprehensions and lambdas too, each with whether it acts on ``self``."""
+    """Yield each instruction, even of comprehensions and lambdas, with whether it acts on ``self``."""
     follows_self = False
     for each in dis.get_instructions(code):
         if each.opname == "EXTENDED_ARG":

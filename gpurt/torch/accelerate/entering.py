@@ -67,17 +67,17 @@ class Body(NamedTuple):
             return regions.call_idle(self.own, args, kwargs)
         if not (modules := self.reached()) or not _is_ordinary(given):
             return self._run_outside(key, args, kwargs)
-        if key not in memo.REHEARSED and trials.can_time(given[0]):
-            if trials.rehearse(self.module, self.fast, self.own, args, kwargs, given[0].device):
+        if key not in memo.TUNED and trials.can_time(given[0]):
+            if trials.tune(self.module, self.fast, self.own, args, kwargs, given[0].device):
                 memo.IDLE[key] = True
                 return regions.call_idle(self.own, args, kwargs)
-            memo.REHEARSED[key] = True
+            memo.TUNED[key] = True
         if (wanted := _orders(self.module, self.own, args, kwargs, key, [*given, *_filters(modules)])) is None:
             return self.own(*args, **kwargs)
         return self._run_inside(given, wanted, args, kwargs)
 
     def _run_outside(self, key: memo.Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Its children open their own regions. If they are all idle, so is it."""
+        """Run it with no region, so that its children open their own. If they are all idle, so is it."""
         before = memo.busy_calls
         result = self.own(*args, **kwargs)
         if memo.busy_calls == before:
@@ -115,7 +115,7 @@ def _filters(modules: list[nn.Module]) -> list[Tensor]:
 def _orders(
     module: nn.Module, own: Forward, args: Any, kwargs: Any, key: memo.Key, operands: list[Tensor]
 ) -> list[Order] | None:
-    """Those of PyTorch's results, as far as they are not the usual one. None if they cannot be found out now."""
+    """The memory orders of PyTorch's results. The list is empty if all are usual, and None if unknown for now."""
     if not any(given := tuple(map(orders.of, operands))):
         return []
     x = operands[0]

@@ -31,7 +31,7 @@ _judged: weakref.WeakKeyDictionary[nn.Module, tuple[Any, bool]] = weakref.WeakKe
 
 
 def reached_from(module: nn.Module) -> list[nn.Module] | None:
-    """It and the modules that it may call, or None if it cannot open a region. Its own hooks run outside of that."""
+    """The module and those that it may call, or None if it cannot open a region. Its own hooks run outside that."""
     found = _reached([module])
     return found if found and _are_unwatched(found[1:]) and INTERNALS.convolve not in vars(module) else None
 
@@ -169,7 +169,7 @@ def _keeps_nothing(state: Tensor | list[Any], module: nn.Module, stores: bool) -
 
 @functools.lru_cache(maxsize=1024)
 def _class_members(stock: type) -> tuple[tuple[str, ...], bool]:
-    """Its own members that have listed names, and whether it is indexed."""
+    """The class's own members whose names are in ``bytecode.ATTRIBUTES``, and whether it is indexed."""
     own = [each for each in stock.__mro__ if not each.__module__.startswith("torch.nn.")]
     members = tuple(name for each in own for name in bytecode.ATTRIBUTES.intersection(vars(each)))
     return members, hasattr(stock, "__getitem__") or hasattr(stock, "__iter__")

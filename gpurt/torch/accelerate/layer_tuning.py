@@ -37,7 +37,7 @@ def run(
     """Run the faster of the two. ``options`` are all that they depend on beside the operands.
 
     ``guess`` says whether gpurt is likely to win, for when nothing may be timed. ``otherwise`` runs in place of
-    ``theirs``, outside the race.
+    ``theirs``, except while the two are timed.
     """
     region = regions.current()
     loser: Layer = theirs if otherwise is None else lambda *operands: otherwise()
@@ -51,7 +51,7 @@ def run(
         if given[0].is_cuda and max(map(Tensor.numel, given)) < FEWEST_ELEMENTS:
             CHOICES[key] = 0.0
     try:
-        gain_ms = CHOICES[key] if key in CHOICES else _weigh(ours, theirs, operands, key, guess)
+        gain_ms = CHOICES[key] if key in CHOICES else _find_gain(ours, theirs, operands, key, guess)
         if gain_ms is not None and gain_ms > OVERHEAD_MS:
             result = ours(*operands)
             region.saved_ms += gain_ms - OVERHEAD_MS
@@ -88,13 +88,13 @@ def _key(operands: Any, options: Any, region: Region) -> memo.Key:
     return *key, x.shape[1], x.stride(1) == 1, *memo.kind(x)
 
 
-def _weigh(ours: Layer, theirs: Layer, operands: Any, key: memo.Key, guess: Callable[[], bool]) -> float | None:
+def _find_gain(ours: Layer, theirs: Layer, operands: Any, key: memo.Key, guess: Callable[[], bool]) -> float | None:
     """The milliseconds that gpurt gains. None says that PyTorch runs this time, though it has not won."""
     if not (x := operands[0]).is_cuda:
         return math.inf
     if not availability.has_kernels(x.device):
         gain_ms = 0.0
-    elif torch.are_deterministic_algorithms_enabled():  # A race could end otherwise in another process.
+    elif torch.are_deterministic_algorithms_enabled():  # Timing could choose differently in another process.
         gain_ms = math.inf if guess() else 0.0
     elif not trials.can_time(x):
         return math.inf if guess() else None
@@ -103,12 +103,12 @@ def _weigh(ours: Layer, theirs: Layer, operands: Any, key: memo.Key, guess: Call
             _step(ours, operands)()
         if regions.current().mode is Mode.COMPILING:
             return math.inf
-        gain_ms = race(ours, theirs, operands, guess())
+        gain_ms = measure_gain(ours, theirs, operands, guess())
     CHOICES[key] = gain_ms
     return gain_ms
 
 
-def race(ours: Layer, theirs: Layer, operands: Any, guess: bool) -> float:
+def measure_gain(ours: Layer, theirs: Layer, operands: Any, guess: bool) -> float:
     """Time both. The calls are back to back, so host time counts for a layer that is too small to hide it."""
     steps = [_step(layer, operands) for layer in (ours, theirs)]
     try:

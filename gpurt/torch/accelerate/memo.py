@@ -14,7 +14,7 @@ from gpurt.torch.calls import INTERNALS
 Key: TypeAlias = tuple[Any, ...]
 
 IDLE: Bounded[Key, bool] = Bounded(4096)  # the calls in which gpurt gains nothing
-REHEARSED: Bounded[Key, bool] = Bounded(4096)
+TUNED: Bounded[Key, bool] = Bounded(4096)  # the calls whose layers have been timed
 ORDERS: Bounded[Key, list[Order]] = Bounded(4096)  # those of PyTorch's results
 
 busy_calls = 0  # It counts the calls that were not idle, so that a container can tell whether it held any.
@@ -66,7 +66,7 @@ def repeats_idle_call(module: nn.Module, x: Any) -> bool:
 
 
 def forget(modules: Iterable[nn.Module]) -> None:
-    """They may have changed since they were described."""
+    """Drop what is known of these modules, which may have changed since they were described."""
     for module in modules:
         _descriptions.pop(module, None)
         _latest_idle.pop(module, None)

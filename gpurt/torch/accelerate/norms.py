@@ -27,7 +27,7 @@ def is_plain_norm(module: nn.Module) -> bool:
 
 
 def activation_of(module: Any) -> Activation:
-    """None unless gpurt can fuse it."""
+    """The activation that the module computes, or None if gpurt cannot fuse it."""
     if type(module) is nn.LeakyReLU:
         return "leaky_relu", float(module.negative_slope)
     if type(module) is nn.GELU and module.approximate == "tanh":
@@ -44,7 +44,7 @@ def fits(layer: Any, x: Any) -> bool:
 
 
 def groups_of(layer: Any, channels: int, rank: int) -> int:
-    """Those of a plain norm, or 0 if it does not take a batch with so many channels and axes."""
+    """A plain norm's number of groups, or 0 if it does not take a batch with so many channels and axes."""
     if isinstance(layer, nn.GroupNorm):
         return layer.num_groups if channels == layer.num_channels else 0
     return channels if channels == layer.num_features and rank == _INSTANCE_RANKS[switching.stock_class(layer)] else 0
@@ -76,7 +76,7 @@ def methods(stock: Any) -> dict[str, Forward]:
         return override(stock, "forward", _run_plain)
     if not INTERNALS.check_rank:  # Unless its check can be replaced it refuses four axes, and then it runs as it did.
         return {}
-    # No race counts what it gains, so it runs even where the layers beside it lose theirs.
+    # Its gain is never timed, so it runs even where the layers beside it are left to PyTorch.
     as_images = override(stock, "forward", _as_images, may_idle=False)
     return as_images | override(stock, INTERNALS.check_rank, lambda self, input: None, may_idle=False)
 

@@ -28,7 +28,7 @@ class Region:
     def __init__(self, mode: Mode, order: Order | None = None) -> None:
         self.mode = mode
         self.order = order  # If the region is one layer, this is the order in which to write its result.
-        self.saved_ms = 0.0  # Only a layer that has been weighed against PyTorch's adds to it, or takes from it.
+        self.saved_ms = 0.0  # Only a layer that has been compared with PyTorch's adds to it, or takes from it.
         self.settings: tuple[Any, ...] = ()  # Its first layer reads them, for all.
 
     def call(self, function: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -45,7 +45,7 @@ _IS_IDLE: ContextVar[bool] = ContextVar("gpurt_idle", default=False)
 
 
 def call_idle(function: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a module in which gpurt gains nothing, so that its children need not each find that out."""
+    """Call a module in which gpurt gains nothing, so that its children need not each find that out."""
     token = _IS_IDLE.set(True)
     try:
         return function(*args, **kwargs)

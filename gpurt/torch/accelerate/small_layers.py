@@ -61,7 +61,7 @@ def run(
 
 
 def _describe(links: Sequence[Link], x: Tensor, feeds_convolution: bool) -> tuple[_Layers, list[Tensor | None]] | None:
-    """None unless each layer has its own parameters, fits the one before, and needs no cast of its input."""
+    """The layers and their parameters, or None unless each has its own, fits the one before and needs no cast."""
     if calls.autocast_type(x) is not x.dtype:
         return None
     layers: list[_Convolution | _Norm] = []

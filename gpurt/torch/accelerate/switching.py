@@ -23,7 +23,7 @@ class Switched:
 
 
 def stock_class(module: nn.Module) -> Any:
-    """Its class before it was switched or parametrized."""
+    """The module's class before it was switched or parametrized."""
     return stock_of(type(module))
 
 

@@ -38,7 +38,7 @@ def unseen() -> Iterator[None]:
         yield
 
 
-def rehearse(module: nn.Module, fast: Forward, own: Forward, args: Any, kwargs: Any, device: torch.device) -> bool:
+def tune(module: nn.Module, fast: Forward, own: Forward, args: Any, kwargs: Any, device: torch.device) -> bool:
     """Run it once to compile its kernels together, and again to time its layers. Return whether gpurt loses.
 
     The layers' timings leave out the copies and the host's work between them. So unless the layers save more time than
@@ -81,14 +81,16 @@ def _run(region: Region, module: nn.Module, forward: Forward, args: Any, kwargs:
     with unseen(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         buffers = [(each.data, each.detach().clone()) for each in module.buffers() if not each.is_meta]
         try:
-            return region.call(forward, tuple(map(_spare, args)), {name: _spare(each) for name, each in kwargs.items()})
+            return region.call(
+                forward, tuple(map(_own_copy, args)), {name: _own_copy(each) for name, each in kwargs.items()}
+            )
         finally:
             for buffer, values in buffers:
                 if not torch.equal(buffer, values):
                     buffer.copy_(values)
 
 
-def _spare(argument: Any) -> Any:
+def _own_copy(argument: Any) -> Any:
     """A copy that the module may change. It may replace the tensors in a cache, but does not write to them."""
     if isinstance(argument, torch.Generator):
         return argument.clone_state()

@@ -73,10 +73,11 @@ def attention(
     return_stats: bool = False,
     impl: str | None = None,
 ) -> Any:
-    """``gpurt.attention`` on [batch, heads, seq, dim], with gradients for q, k, v and ``sinks``, also of the stats.
+    """Run ``gpurt.attention`` on tensors [batch, heads, seq, dim], with gradients for q, k, v and ``sinks``.
 
-    Without a ``seed``, dropout draws one from PyTorch's generator. A ``mask`` that requires a gradient is a ValueError,
-    and so is any input that does beside a ``page_table``.
+    The arguments, results and errors are that op's, and gradients flow through the stats too. Without a ``seed``,
+    dropout draws one from PyTorch's generator. It raises ValueError if ``mask`` requires a gradient, or if any input
+    does and there is a ``page_table``.
     """
     sides, counts, totals = _pair(window, "window"), _pair(lengths, "lengths"), _pair(cu_seqlens, "cu_seqlens")
     diagonal = causal if isinstance(causal, str) else "top_left" if causal else None
@@ -175,7 +176,7 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Ten
 
 
 def _like(operand: Tensor, features: Tensor) -> Tensor:
-    """It has the last axis of ``features``."""
+    """An empty tensor that is laid out like ``operand``, with the last axis of ``features``."""
     if operand.ndim != 4 or features.ndim != 4:
         return torch.empty_like(operand)
     (batch, heads, rows, _), dim = operand.shape, features.shape[3]

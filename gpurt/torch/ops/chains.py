@@ -18,7 +18,7 @@ class Step(NamedTuple):
     rest: tuple[Any, ...]
 
     def adding(self, residual: Tensor) -> "Step":
-        """For a convolution, whose ``rest`` starts with its residual."""
+        """The same step with a residual. It must be a convolution, whose ``rest`` starts with one."""
         return self._replace(rest=(residual, *self.rest[1:]))
 
 

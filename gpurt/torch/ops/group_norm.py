@@ -21,10 +21,11 @@ def group_norm(
     shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """``activation(torch.nn.functional.group_norm(x, groups, weight, bias, eps) * scale + shift)``.
+    """Compute ``activation(torch.nn.functional.group_norm(x, groups, weight, bias, eps) * scale + shift)``.
 
-    ``x`` is [n, c, ...], and the other arguments are those of ``gpurt.group_norm``. The result has x's memory order,
-    and its type unless ``out_dtype`` is given; autocast changes nothing. Bad arguments are a TypeError or ValueError.
+    ``x`` is [n, c, ...], and the other arguments are those of ``gpurt.group_norm``. Every tensor has a gradient. The
+    result has ``x``'s shape and memory order, and its type unless ``out_dtype`` is given, even under autocast. It
+    raises TypeError or ValueError for bad arguments.
     """
     return _NORM((x, weight, bias, scale, shift), 1, groups, eps, activation, out_dtype)
 
@@ -50,7 +51,7 @@ def in_pytorch(
 
 
 def _group_means(x: Tensor, groups: int) -> Tensor:
-    """With an entry for each channel, so that it broadcasts to x."""
+    """Each group's mean, repeated for each of its channels so that it broadcasts to x."""
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     means = grouped.mean(tuple(range(2, grouped.ndim)), keepdim=True)
     return means.expand(*grouped.shape[:3], *means.shape[3:]).flatten(1, 2)

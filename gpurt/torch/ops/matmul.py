@@ -45,10 +45,13 @@ def matmul(
     precision: str = "highest",
     impl: str | None = None,
 ) -> Any:
-    """``gpurt.matmul``, with the shapes of ``torch.matmul`` and gradients for ``a``, ``b``, ``bias`` and ``c``.
+    """Run ``gpurt.matmul`` on ``a`` [..., m, k] and ``b`` [..., k, n], with gradients for both, ``bias`` and ``c``.
 
-    A quantized operand is a Scaled, (data, scale[, block]) in fp8, or (blocks, scales, "mxfp4") for [..., k, n].
-    With an fp8 ``out_dtype`` the result is (data, scale), and an operand that requires a gradient is a ValueError.
+    A quantized operand is a Scaled, (data, scale) or (data, scale, block) in fp8, or (blocks, scales, "mxfp4") for
+    weights [..., k, n]. The result is a tensor [..., m, n], or (data, scale) with an fp8 ``out_dtype``.
+
+    It raises what ``gpurt.matmul`` does. It also raises ValueError if a quantized operand requires a gradient, or if
+    any operand does and the result is fp8.
     """
     is_unscaled = out_scale is None and (out_dtype is None or calls.as_dtype(out_dtype) in calls.FLOATS)
     if is_unscaled and (direct := factors.direct_operands((a, b), bias, c)):

@@ -36,13 +36,16 @@ def moe(
     recompute: bool = True,
     impl: str | None = None,
 ) -> Tensor:
-    """``gpurt.moe`` of the tokens ``x`` [t, h], with gradients for every real operand.
+    """Run ``gpurt.moe`` on the tokens ``x`` [t, h], with gradients for every floating operand that is not quantized.
 
-    It saves only the operands, and the backward pass computes the first product again. With ``recompute=False`` it
-    saves that product too, [t * choices, 2i] or [t * choices, i] without a gate, whenever a gradient is needed.
+    The arguments and the result [t, h] are that op's. A quantized operand is a Scaled, (data, scale) or (data, scale,
+    block) in fp8, or (blocks, scales, "mxfp4") for weights [e, k, n].
 
-    A quantized operand is a Scaled, (data, scale[, block]) in fp8, or (blocks, scales, "mxfp4") for [..., k, n].
-    It raises ValueError if one of those requires a gradient.
+    By default it saves only the operands, and the backward pass computes the first product again. With
+    ``recompute=False`` it also saves that product, [t * choices, 2i] or [t * choices, i] without a gate, if a gradient
+    is needed and ``x`` is not quantized.
+
+    It raises what ``gpurt.moe`` does, and ValueError if a quantized operand requires a gradient.
     """
     others = expert_ids, weights, bias_up, bias_down, activation, precision, impl
     if direct := factors.direct_operands((x, w_up, w_down), expert_ids, weights, bias_up, bias_down):

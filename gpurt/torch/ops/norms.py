@@ -91,7 +91,7 @@ class Norm:
         return finish(self._name, y, axis, scale, shift, activation).to(result_type)
 
     def step(self, number: int, eps: float, activation: Activation, out_dtype: torch.dtype) -> Step:
-        """For a chain."""
+        """The norm as a step of a chain."""
         layer = self._layer(number, eps, activation, out_dtype)
         return Step(self._eager_forward, self._eager_backward, self._eager_training, (layer,))
 
@@ -179,7 +179,7 @@ def _fake_gradients(dy: Tensor, statistics: Tensor, x: Tensor, *others: Any) -> 
 
 
 def empty(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
-    """In the memory order of a norm's result."""
+    """An empty tensor in the memory order of a norm's result."""
     return x.new_empty_strided(shape, dense_strides(shape, 1, memory_order(x.shape, x.stride())), dtype=dtype)
 
 

@@ -15,10 +15,11 @@ from gpurt.torch.operations import is_direct, operation
 
 
 def quantize(x: Tensor, dtype: DTypeLike, *, block: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
-    """``gpurt.quantize`` of ``x`` to an fp8 type or "mxfp4", as (data, scale).
+    """Run ``gpurt.quantize`` on ``x``, to an fp8 ``dtype`` or "mxfp4", and return the tensors (data, scale).
 
     In fp8 the data has ``x``'s shape, and there is a float32 scale for each ``block``, or just one. In MXFP4 both are
-    uint8, [..., k/2] and [..., k/32]. It raises ValueError if ``x`` requires a gradient.
+    uint8: [..., k/2] and [..., k/32] for ``x`` [..., k]. It raises what ``gpurt.quantize`` does, and ValueError if
+    gradients are enabled and ``x`` requires one.
     """
     fp8_type = None if isinstance(dtype, str) and dtype == mxfp4.NAME else calls.as_dtype(dtype)
     if dtype is None:
@@ -52,6 +53,6 @@ def _results(x: Tensor, fp8_type: torch.dtype | None, block: Sequence[int] | Non
     pairs = zip(x.shape, block or (), strict=False)
     grid = [layout.ceil_div(size, extent if extent > 0 else max(size, 1)) for size, extent in pairs]
     data = torch.empty_like(x, dtype=fp8_type)
-    if block and len(grid) == 2 and block[0] == 1:  # Products read the scales of many rows at one k.
+    if block and len(grid) == 2 and block[0] == 1:  # ScaledOutput lays them out alike, and says why.
         return data, x.new_empty_strided(grid, (1, grid[0]), dtype=torch.float32)
     return data, x.new_empty(grid, dtype=torch.float32)

@@ -24,10 +24,11 @@ def ragged_dot(
     precision: str = "highest",
     impl: str | None = None,
 ) -> Tensor:
-    """``gpurt.ragged_dot`` of ``lhs`` [m, k] and ``rhs`` [g, k, n], with gradients for both and ``bias`` [g, n].
+    """Run ``gpurt.ragged_dot`` on ``lhs`` [m, k] and ``rhs`` [g, k, n], with gradients for both and ``bias`` [g, n].
 
-    A quantized operand is a Scaled, (data, scale[, block]) in fp8, or (blocks, scales, "mxfp4") for [..., k, n].
-    It raises ValueError if one of those requires a gradient.
+    The arguments and the result [m, n] are that op's. A quantized operand is a Scaled, (data, scale) or (data, scale,
+    block) in fp8, or (blocks, scales, "mxfp4") for weights [g, k, n]. It raises what ``gpurt.ragged_dot`` does, and
+    ValueError if a quantized operand requires a gradient.
     """
     sizes = (group_sizes, None) if isinstance(group_sizes, Tensor) else (None, list(map(operator.index, group_sizes)))
     if direct := factors.direct_operands((lhs, rhs), sizes[0], bias):

@@ -20,10 +20,11 @@ def rms_norm(
     shift: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """``activation((x / sqrt(mean(x², axis) + eps) * weight + bias) * scale + shift)``.
+    """Compute ``activation((x / sqrt(mean(x², axis) + eps) * weight + bias) * scale + shift)``.
 
-    The arguments are those of ``gpurt.rms_norm``. The result has x's memory order, and its type unless ``out_dtype``
-    is given; autocast changes nothing. Bad arguments are a TypeError or ValueError.
+    The arguments are those of ``gpurt.rms_norm``, and every tensor has a gradient. The result has ``x``'s shape and
+    memory order, and its type unless ``out_dtype`` is given, even under autocast. It raises TypeError or ValueError for
+    bad arguments.
     """
     return _NORM((x, weight, bias, scale, shift), axis, axis, eps, activation, out_dtype)
 

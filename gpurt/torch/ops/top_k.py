@@ -11,7 +11,10 @@ from gpurt.torch.operations import Operation, is_direct
 
 
 def top_k(x: Tensor, k: int, *, axis: int = -1, largest: bool = True, impl: str | None = None) -> tuple[Tensor, Tensor]:
-    """``gpurt.top_k``: the ``k`` sorted values along ``axis``, which have a gradient, and their int64 indices."""
+    """Run ``gpurt.top_k`` on ``x``, and return the sorted values, which have a gradient, and their int64 indices.
+
+    Both have ``x``'s shape, with ``k`` along ``axis``. It raises what ``gpurt.top_k`` does.
+    """
     if is_direct((x,)):
         return calls.run(_select, x, k, axis, largest, impl)
     return _op(calls.tensor(x, "top_k: x"), k, axis, largest, impl)

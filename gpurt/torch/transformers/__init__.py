@@ -4,9 +4,11 @@ from gpurt.torch.transformers import attention, experts
 
 
 def register_transformers() -> None:
-    """Make ``experts_implementation="gpurt"`` and ``attn_implementation="gpurt"`` work, in transformers 5.
+    """Let transformers 5 take ``experts_implementation="gpurt"`` and ``attn_implementation="gpurt"``.
 
-    With the first, ``from_pretrained`` keeps an fp8 or MXFP4 checkpoint quantized, and refuses any other quantization.
+    Call it before you load a model; calling it again is harmless. With gpurt's experts, ``from_pretrained`` keeps an
+    fp8 or MXFP4 checkpoint quantized, and refuses checkpoints with any other quantization. It raises ImportError if
+    transformers 5 is not installed.
     """
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, modeling_utils
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpurt import private
+
+_HAS_NO_VALUES = "this attention mask is computed only when an ordinary op uses it; pass mask.clone() instead"
+
 
 def _metadata() -> Iterator[Any]:
     """The attributes and methods that say nothing of a tensor's values. torch.compile reads many of them."""
@@ -73,6 +77,9 @@ class LazyMask(Tensor):
         blank = torch.empty_strided((batch, 1, queries, keys), (0, 0, 0, 0), dtype=torch.bool, device=device)
         if type(blank) is not Tensor or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return pattern.dense(blank.device)  # An exporter's tensors cannot change their class.
+        # A few functions, such as torch.tensor and vmap, bypass __torch_function__ and would read the blank.
+        if not torch.compiler.is_compiling() and not private.forbid_reading(torch, blank, _HAS_NO_VALUES):
+            return pattern.dense(blank.device)
         mask = blank.as_subclass(LazyMask)
         mask.pattern, mask.made = pattern, None
         return mask

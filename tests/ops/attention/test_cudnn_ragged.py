@@ -225,6 +225,7 @@ def test_many_short_sequences_are_transposed(device, layout, monkeypatch):
 
 @pytest.mark.parametrize("has_out", [False, True])
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["contiguous", "transposed"])
+@pytest.mark.full
 def test_two_hundred_lengths_need_a_dozen_plans(device, plans, order, has_out):
     for length in (*range(21, 4096, 21), 32, 64, 128, 256, 512, 1024, 2048, 4096):
         backward(device, length, order, has_out, causal=True)

@@ -10,7 +10,7 @@ DEVICES = [device for device in rt.devices() if device.index == 0]
 HOPPERS = [(str(device), "hopper") for device in DEVICES if device.info.arch == "sm_90a"] or [
     pytest.param(("", "hopper"), marks=pytest.mark.skip(reason="needs a Hopper GPU"))
 ]
-REPEATS = [pytest.mark.full] if rocm_setup.USES_STAND_IN else []  # what the stand-in also runs
+REPEATS = [pytest.mark.full] if rocm_setup.USES_STAND_IN else []  # The stand-in runs the same kernels.
 MARKS = {str(device): REPEATS if device.backend == "cpu" else [] for device in DEVICES}
 OTHERS = [("cpu", "numpy")] + [
     pytest.param((name, impl), marks=marks) for name, marks in MARKS.items() for impl in ("portable", "naive")

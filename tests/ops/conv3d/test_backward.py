@@ -17,6 +17,7 @@ def test_types(convolver, dtype):
 
 
 @pytest.mark.parametrize("part", range(3))
+@pytest.mark.full
 def test_random_geometries(convolver, part):
     rng = np.random.default_rng(part)
     for seed in range(7 if convolver[0].internal.is_small else 12):

@@ -4,13 +4,13 @@ import fake_cudnn
 import numpy as np
 import pytest
 from convolutions import check, check_gradients, random_geometry
-from support import BF16, normal
+from support import BF16, normal, run_python
 
 import gpurt as rt
 from gpurt.dtypes import BFLOAT16
 from gpurt.families import cudnn
 from gpurt.libraries.cudnn_graph import Engine
-from gpurt.ops.conv3d import slabs
+from gpurt.ops.conv3d import CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT, slabs
 from gpurt.ops.conv3d.cudnn.graphs import Convolution
 
 X, W = (2, 4, 6, 5, 32), (32, 3, 3, 3, 32)
@@ -93,6 +93,7 @@ def test_refusals_say_why(request):
     with pytest.raises(rt.UnsupportedError, match="under one window, has over 2,147,483,647 elements"):
         rt.conv3d(x, w, dilation=1000, padding=1000, padding_mode="replicate", impl="cudnn")
     library.release, library.version = (9, 10, 2), "9.10.2"
+    fake_cudnn.forget()
     with pytest.raises(rt.UnsupportedError, match=r"needs cuDNN 9\.15 or later, and this is 9\.10\.2"):
         rt.conv3d(x, w, impl="cudnn")
 
@@ -103,3 +104,84 @@ def test_the_autotuner_compares_implementations(on_cudnn):
     plan = rt.plan(rt.conv3d, *(rt.empty(shape, BF16, on_cudnn[0]) for shape in (X, W)), padding=1).autotune()
     assert "rejected" not in plan.explain()
     assert plan.impl == "cudnn" or f"cudnn could serve, but {plan.impl} won the tuning" in plan.explain()
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "dtype", "options", "default"),
+    [
+        (32, 64, "bfloat16", {}, "cudnn"),
+        (32, 64, "bfloat16", {"padding_mode": "replicate", "upsample": 2}, "cudnn"),
+        (32, 64, "float32", {"precision": "tf32"}, "cudnn"),
+        (32, 64, "float32", {}, "portable"),
+        (32, 64, "bfloat16", {"activation": "silu"}, "portable"),
+        (3, 64, "bfloat16", {}, "portable"),
+        (3, 64, "bfloat16", {"upsample": 2}, "portable"),
+        (96, 3, "bfloat16", {}, "portable"),
+        (48, 48, "bfloat16", {}, "portable"),
+        (96, 192, "bfloat16", {}, "cudnn"),
+    ],
+)
+def test_the_default_without_hopper(on_cudnn, monkeypatch, forget, channels, filters, dtype, options, default):
+    monkeypatch.setattr(CONV3D, "automatic", CONV3D.automatic[2:])
+    x, w = (rt.empty((*shape, channels), dtype, on_cudnn[0]) for shape in (X[:4], (filters, 3, 3, 3)))
+    plan = rt.plan(rt.conv3d, x, w, padding=1, **options)
+    assert plan.impl == default
+    assert ("cudnn could serve, but" in plan.explain()) == (default == "portable")
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "defaults"),
+    [
+        (4, 32, ["portable", "portable"]),
+        (32, 32, ["cudnn", "portable"]),
+        (40, 40, ["portable", "portable"]),
+        (64, 64, ["cudnn", "cudnn"]),
+        (96, 96, ["cudnn", "portable"]),
+        (128, 16, ["portable", "cudnn"]),
+    ],
+)
+def test_the_gradients_defaults_without_hopper(on_cudnn, monkeypatch, forget, channels, filters, defaults):
+    for op in (CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT):
+        monkeypatch.setattr(op, "automatic", op.automatic[2:])
+    shapes = (*X[:4], channels), (*X[:4], filters), (filters, 3, 3, 3, channels)
+    x, dy, w = (rt.empty(shape, BF16, on_cudnn[0]) for shape in shapes)
+    data = rt.plan(rt.conv3d_backward_data, dy, w, x.shape, padding=1)
+    assert [data.impl, rt.plan(rt.conv3d_backward_weight, x, dy, w.shape, padding=1).impl] == defaults
+
+
+@pytest.mark.parametrize(("width", "default"), [(32, "portable"), (64, "cudnn")])
+def test_narrow_groups_are_kept_apart_by_default(on_cudnn, monkeypatch, forget, width, default):
+    monkeypatch.setattr(CONV3D, "automatic", CONV3D.automatic[2:])
+    x, w = (rt.empty(shape, BF16, on_cudnn[0]) for shape in ((*X[:4], 2 * width), (2 * width, 3, 3, 3, width)))
+    plan = rt.plan(rt.conv3d, x, w, groups=2)
+    assert plan.impl == default
+    assert "cudnn could serve" not in plan.explain()  # So the autotuner cannot choose it either.
+
+
+def test_a_library_that_does_not_start_leaves_the_default_to_portable(request, monkeypatch, caplog):
+    def fail(*_):
+        raise rt.DeviceError("cudnnCreate failed")
+
+    library = fake_cudnn.install(request)
+    monkeypatch.setattr(cudnn.handles, "for_planning", fail)
+    monkeypatch.setattr(CONV3D, "automatic", CONV3D.automatic[2:])
+    plan = rt.plan(rt.conv3d, *(rt.empty(shape, BF16, "cpu") for shape in (X, W)))
+    assert plan.impl == "portable"
+    assert "does not start (cudnnCreate failed)" in plan.explain()
+    assert "cudnnCreate failed" in caplog.text
+    monkeypatch.setattr(cudnn.handles, "for_planning", lambda *_: library)
+    assert rt.plan(rt.conv3d, *(rt.empty(shape, BF16, "cpu") for shape in (X, W)), padding=1).impl == "cudnn"
+
+
+def test_the_first_call_of_a_process_can_be_captured(gpu):
+    if gpu.backend != "cuda":
+        pytest.skip("needs an NVIDIA GPU")
+    code = f"""
+        import numpy as np, gpurt as rt
+        x, w = (rt.asarray(np.ones(shape), "bfloat16", rt.device()) for shape in ({X}, {W}))
+        with rt.device().stream().capture() as graph:
+            y = rt.conv3d(x, w, impl="cudnn")
+        graph.launch()
+        print(set(y.numpy().astype(int).ravel().tolist()))
+    """
+    assert run_python(code) == "{864}"

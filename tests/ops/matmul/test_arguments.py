@@ -16,7 +16,7 @@ CODES = np.zeros((4, 6), "float8_e4m3fn")
         (lambda: rt.matmul(A, B.astype(np.float16)), TypeError, "a is float32 but b is float16"),
         (lambda: rt.matmul(A.astype(int), B.astype(int)), TypeError, "a is int64; use one of"),
         (lambda: rt.matmul(CODES, np.ones((6, 2))), TypeError, "b is float64; use one of"),
-        (lambda: rt.matmul(A, [[1]]), TypeError, "b is a list"),
+        (lambda: rt.matmul(A, [[1]]), TypeError, "b has the type list"),
         (lambda: rt.matmul(A, B, bias=A[0]), ValueError, r"bias has shape \(3,\), which does not broadcast"),
         (lambda: rt.matmul(A, B, beta=1), ValueError, "there is no c"),
         (lambda: rt.matmul(A, B, c=B[0], beta=B[0]), TypeError, "beta is a ndarray, and must be a number"),

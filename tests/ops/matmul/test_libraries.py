@@ -134,6 +134,7 @@ class TestOnAmd:
             ("ones('float16', 'hip:1')", {"STAND_IN_ROCM": "6.0"}, "blaslt cannot run on gfx1100"),
         ],
     )
+    @pytest.mark.full
     def test_hipblas_runs_where_hipblaslt_cannot(self, call, environment, reason):
         printed = run_python(f"{SETUP}run({call})", GPURT_MATMUL="hipblaslt", **environment)
         assert printed.startswith("blas 16.0 16.0")

@@ -49,6 +49,7 @@ def small_shapes(sizes, batches):
         yield from itertools.product(lefts, rights)
 
 
+@pytest.mark.full
 def test_every_small_shape(engine):
     sizes = (0, 1, 3) if engine[1] == "portable" else (0, 1, 2, 5)
     for a_shape, b_shape in small_shapes(sizes, [(), (1,), (2,)]):

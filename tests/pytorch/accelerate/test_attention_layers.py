@@ -135,7 +135,7 @@ def test_other_head_sizes_are_left_and_named():
 
 
 def test_a_layer_that_loses_its_race_runs_pytorch(torch_gpu, monkeypatch):
-    monkeypatch.setattr(attention.layer_tuning, "race", lambda *arguments: -1.0)
+    monkeypatch.setattr(attention.layer_tuning, "measure_gain", lambda *arguments: -1.0)
     model, given = build("wan", "cuda"), inputs("wan", "cuda")
     ops.accelerate(model)
     model(**given)

@@ -1,4 +1,4 @@
-"""A first call rehearses and times its layers without leaving a trace, and later calls remember what it found."""
+"""A first call compiles and times its layers without leaving a trace, and later calls remember what it found."""
 
 import functools
 import logging
@@ -18,7 +18,7 @@ checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 @pytest.fixture
 def place(torch_device, fresh_memo, monkeypatch):
-    """A device on which even small layers are really timed. The CPU rehearses too, and there gpurt always wins."""
+    """A device on which even small layers are really timed. The CPU is tuned too, and there gpurt always wins."""
     monkeypatch.setattr(layer_tuning, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(availability, "warn_of", lambda error: pytest.fail(f"gpurt could not serve: {error!r}"))
     if torch_device.type == "cpu":
@@ -28,10 +28,12 @@ def place(torch_device, fresh_memo, monkeypatch):
 
 @pytest.fixture
 def gains(place, monkeypatch):
-    """Sets the milliseconds by which gpurt wins every race."""
+    """Sets the milliseconds that gpurt gains in every layer."""
 
     def choose(gain_ms):
-        monkeypatch.setattr(layer_tuning, "race" if place.type == "cuda" else "_weigh", lambda *arguments: gain_ms)
+        monkeypatch.setattr(
+            layer_tuning, "measure_gain" if place.type == "cuda" else "_find_gain", lambda *arguments: gain_ms
+        )
 
     return choose
 
@@ -50,7 +52,7 @@ def restless():
 
 @pytest.mark.parametrize("order", [torch.contiguous_format, LAST])
 @pytest.mark.parametrize("is_autocast", [False, True])
-def test_a_rehearsal_leaves_no_trace(place, order, is_autocast):
+def test_a_trial_run_leaves_no_trace(place, order, is_autocast):
     def first_call(model):
         torch.manual_seed(1)
         x = volume(place).contiguous(memory_format=order).requires_grad_()
@@ -64,7 +66,7 @@ def test_a_rehearsal_leaves_no_trace(place, order, is_autocast):
         return [result, x.grad, *seen], [given, torch.rand(9, device=place), *model.buffers()]
 
     (found, our_state), (expected, state) = map(first_call, pair(restless(), place))
-    assert memo.REHEARSED or memo.IDLE
+    assert memo.TUNED or memo.IDLE
     for got, wanted in zip([*found, *our_state], [*expected, *state], strict=True):
         assert_near(got, wanted, 5e-2 if is_autocast else 1e-4)
     assert all(map(torch.equal, our_state[:2], state[:2]))
@@ -73,7 +75,7 @@ def test_a_rehearsal_leaves_no_trace(place, order, is_autocast):
 @pytest.mark.parametrize("gain_ms", [math.inf, layer_tuning.OVERHEAD_MS / 2, -1])
 @pytest.mark.parametrize("build", [conv, UNet, classifier])
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_a_checkpoint_does_not_notice_a_rehearsal(place, gains, gain_ms, build, use_reentrant):
+def test_a_checkpoint_does_not_notice_a_trial_run(place, gains, gain_ms, build, use_reentrant):
     gains(gain_ms)
     (ours, stock), x = pair(build(), place), volume(place)
     found = gradients(ours, x, functools.partial(checkpoint, ours, use_reentrant=use_reentrant))
@@ -93,20 +95,20 @@ def test_a_checkpoint_inside_an_idle_call_chooses_for_itself(place, gains):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["wan", "cogvideo", "ltx_noisy"])
 @torch.no_grad()
-def test_a_rehearsal_leaves_a_decoders_caches_and_noise_alone(place, name):
+def test_a_trial_run_leaves_a_decoders_caches_and_noise_alone(place, name):
     from tiny_models import autoencoder, decode, given
 
     x = given(name, decode).to(place).contiguous(memory_format=LAST)
     assert_near(*(decode(each, x) for each in pair(autoencoder(name), place)), 2e-4)
-    assert memo.REHEARSED or memo.IDLE
+    assert memo.TUNED or memo.IDLE
 
 
-def test_a_slice_that_is_made_at_every_call_is_rehearsed_once(place, gains, monkeypatch):
+def test_a_slice_that_is_made_at_every_call_is_tuned_once(place, gains, monkeypatch):
     gains(math.inf)
-    ours, rehearsals = pair(chain(), place)[0], counted(monkeypatch, trials, "rehearse")
+    ours, tunings = pair(chain(), place)[0], counted(monkeypatch, trials, "tune")
     for _ in range(3):
         ours[:3](volume(place))
-    assert len(rehearsals) == 1
+    assert len(tunings) == 1
 
 
 @pytest.mark.parametrize("build", [conv, UNet, classifier])

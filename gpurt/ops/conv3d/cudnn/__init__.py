@@ -11,6 +11,7 @@ from gpurt.dispatch.dry_runs import DryRun
 from gpurt.errors import UnsupportedError
 from gpurt.families import cudnn
 from gpurt.jit.build import Variant
+from gpurt.layout import next_power_of_two
 from gpurt.ops.conv3d import naive
 from gpurt.ops.conv3d.cudnn import epilogue
 from gpurt.ops.conv3d.cudnn.passes import Passes
@@ -73,6 +74,34 @@ def _refusal(problem: _Problem) -> str | None:
     return _failure(symbols.pin(problem), False)
 
 
+def _is_narrow(problem: _Problem) -> bool:
+    """Whether its channels or filters leave much of cuDNN's tiles empty. The bounds come from an H200's times."""
+    channels, filters = widths = symbols.pin((_forward(problem).group_channels, _forward(problem).group_filters))
+    is_odd = any(each != next_power_of_two(each) for each in widths)
+    if isinstance(problem, GradientProblem) and problem.of_weights:
+        return channels < 64 or (is_odd and max(widths) <= 96)
+    return min(channels, filters) <= 16 or (is_odd and max(widths) <= (96 if isinstance(problem, ConvProblem) else 56))
+
+
+def _reservation(problem: _Problem) -> str | None:
+    layer = _forward(problem)
+    if layer.settings.groups > 1 and not layer.has_thin_groups and min(layer.group_channels, layer.group_filters) < 64:
+        return "may take narrow groups several at a time, and let a NaN cross between them"
+    return None
+
+
+def _deferral(problem: _Problem) -> str | None:
+    """The rule that chooses between cudnn and portable; see docs/performance.md for the times behind it."""
+    layer = _forward(problem)
+    if _is_empty(problem) or _is_narrow(problem):
+        return "is slower than portable on so few channels or filters"
+    if layer.dtype is dtypes.FLOAT32:
+        return None if layer.tf32 else "has only slow engines for float32 without TF32"
+    if not _may_be_direct(problem) or not (cudnn.refusal(problem.device, _OLDEST) or _is_direct(problem)):
+        return "would widen the operands to float32, which is slow"
+    return None
+
+
 def _convolve(problem: _Problem, rank: int, operands: Any, out: View, stream: Queue) -> None:
     problem = symbols.pin(problem)
     _run(problem, _is_direct(problem), rank, operands, out, stream)
@@ -90,7 +119,7 @@ def _implementation(definition: Implementation[Any, Any]) -> Implementation[Any,
             return definition.runners(problem)
         return (cudnn.Runner("convolution", functools.partial(_convolve, problem), rank) for rank in range(_CANDIDATES))
 
-    return Implementation("cudnn", runners, _refusal, _variants, is_vendor_library=True)
+    return Implementation("cudnn", runners, _refusal, _variants, _reservation, _deferral, is_vendor_library=True)
 
 
 FORWARD, DATA, WEIGHT = map(_implementation, (naive.FORWARD, naive.DATA, naive.WEIGHT))

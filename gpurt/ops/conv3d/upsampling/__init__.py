@@ -1,8 +1,9 @@
 """Gives ``upsample`` to an implementation that lacks it, by working the problem out as plain convolutions."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from gpurt.dispatch import Implementation, Runner
@@ -18,17 +19,19 @@ _Forward: TypeAlias = Implementation[ConvProblem, ConvOperands]
 
 
 def added_to(plain: _Forward) -> _Forward:
-    def refusal(problem: ConvProblem) -> str | None:
-        pieces = _method(problem).pieces if problem.upsamples else [problem]
-        return next(filter(None, map(plain.refusal, pieces)), None)
-
     def runners(problem: ConvProblem) -> Iterator[Runner[ConvOperands]]:
         if not problem.upsamples:
             return iter(plain.runners(problem))
         method = _method(problem)
         return (_Runner(plain, problem, method, *each) for each in enumerate(plain.runners(method.pieces[0])))
 
-    return dataclasses.replace(plain, runners=runners, refusal=refusal)
+    refusal, deferral = (functools.partial(_first_reason, each) for each in (plain.refusal, plain.deferral))
+    return dataclasses.replace(plain, runners=runners, refusal=refusal, deferral=deferral)
+
+
+def _first_reason(reason: Callable[[ConvProblem], str | None], problem: ConvProblem) -> str | None:
+    pieces = _method(problem).pieces if problem.upsamples else [problem]
+    return next(filter(None, map(reason, pieces)), None)
 
 
 def _method(problem: ConvProblem) -> Folding | Enlarging:

@@ -13,7 +13,7 @@ from gpurt.torch.accelerate.blocks import copies, twins
 from gpurt.torch.accelerate.blocks.block import Block
 from gpurt.torch.accelerate.switching import stock_class
 
-# Of a tensor's largest value. Both sides are float32, and differ only in the order of their sums.
+# It is relative to a tensor's largest value. Both sides are float32, and differ only in the order of their sums.
 _TOLERANCE = 2e-4
 
 

@@ -37,12 +37,17 @@ def conv3d(
     activation: Activation = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """``torch.nn.functional.conv3d``. The result has its channels last if ``input`` or ``weight`` has.
+    """Compute ``torch.nn.functional.conv3d`` on gpurt's kernels, with gradients for every tensor.
 
-    ``input`` is [n, c, d, h, w] or lacks n, and ``weight`` is [k, c / groups, z, y, x]. Bad shapes are a ValueError.
-    The keywords, and (before, after) pairs in ``padding``, are as in ``gpurt.conv3d``, and ``padding_mode`` may also be
-    "circular". Without gradients they are all fused into the convolution. With gradients, ``history``, ``upsample`` and
+    ``input`` is [n, c, d, h, w] or [c, d, h, w], ``weight`` is [k, c / groups, z, y, x], and ``bias`` is [k]. They are
+    bfloat16, float16 or float32. The keywords, and (before, after) pairs in ``padding``, are as in ``gpurt.conv3d``,
+    and ``padding_mode`` may also be "circular", which makes a padded copy.
+
+    Without gradients the keywords are fused into the convolution. With gradients, ``history``, ``upsample`` and
     ``activation`` are PyTorch's own ops, and so is ``residual`` unless the call is eager and has none of those.
+
+    The result has k channels, which are last in memory if those of ``input`` or ``weight`` are. It raises TypeError or
+    ValueError for bad arguments.
     """
     if not type(stride) is type(padding) is type(dilation) is type(groups) is type(upsample) is int:
         stride, padding, dilation, groups, upsample = map(frozen, (stride, padding, dilation, groups, upsample))
@@ -89,7 +94,7 @@ def _convolve_indirectly(
     residual: Tensor | None,
     out: Tensor | None,
 ) -> Tensor:
-    """For calls that need a cast, a batch axis, a gradient or PyTorch's dispatcher."""
+    """The slow path, for calls that need a cast, a batch axis, a gradient or PyTorch's dispatcher."""
     batch, w = _operands("conv3d", x, w)
     history, residual = _companion("history", history, batch), _companion("residual", residual, batch)
     if x.ndim == 4:
@@ -137,9 +142,11 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: Triple = 1,
 ) -> Tensor:
-    """``torch.nn.functional.conv_transpose3d``. The result has its channels last if either operand has.
+    """Compute ``torch.nn.functional.conv_transpose3d`` on gpurt's kernels, with gradients for every tensor.
 
-    ``input`` is [n, c, d, h, w] or lacks n, and ``weight`` is [c, k / groups, z, y, x]. Bad shapes are a ValueError.
+    ``input`` is [n, c, d, h, w] or [c, d, h, w], ``weight`` is [c, k / groups, z, y, x], and ``bias`` is [k]. They are
+    bfloat16, float16 or float32. The result has k channels, which are last in memory if those of ``input`` or
+    ``weight`` are. It raises TypeError or ValueError for bad arguments.
     """
     options = stride, padding, output_padding, groups, dilation
     return convolve_transposed(input, weight, bias, options, _either_has_channels_last(input, weight))

@@ -44,7 +44,7 @@ def forward(x: Tensor, w: Tensor, bias: Tensor | None, last: bool, *geometry: An
 def fused(
     x: Tensor, w: Tensor, bias: Tensor | None, history: Tensor | None, residual: Tensor | None, *options: Any
 ) -> Tensor:
-    """It has no derivative."""
+    """A convolution with its history, upsampling, residual and activation. It has no derivative."""
     upsample, name, slope, last, *geometry = options
     extras: dict[str, Any] = {"upsample": shortest(upsample), "activation": joined(name, slope)}
     return _run(

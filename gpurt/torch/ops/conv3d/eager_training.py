@@ -18,7 +18,7 @@ from gpurt.torch.ops.relayout import has_channels_last
 def convolve(
     x: Tensor, w: Tensor, bias: Any, residual: Any, options: Convolution, last: bool, shape: Any = None
 ) -> Tensor | None:
-    """None if the options or types need more than one call. Only a transposed layer gives its result's ``shape``."""
+    """Convolve, or return None if that takes several calls. Only a transposed layer gives its result's ``shape``."""
     try:
         layer = _layer(options, w.shape, shape is not None)
     except TypeError:  # If an option is wrong, the caller's other path says so again.
@@ -68,7 +68,7 @@ _apply = eager_function("conv3d_step", _forward, _backward)
 
 
 def step(options: Convolution, w_shape: torch.Size) -> Step | None:
-    """For a chain. Its result is channels-last."""
+    """The convolution as a step of a chain. Its result is channels-last."""
     layer = _layer(options, w_shape, False)
     return layer and Step(_forward, _backward, _apply, (None, (layer, True, None)))
 
