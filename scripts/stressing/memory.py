@@ -6,24 +6,28 @@ import mmap
 import random
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
+import gpurt as rt
 from gpurt.backends.cuda import tensor_map
+from gpurt.runtime.core import ordering
 from stressing import cases
 
 _WARM_ROUNDS = 3  # The first traces the scripts, and the others fill the caches of sizes and blocks.
 FEWEST_ROUNDS = _WARM_ROUNDS + 2
 _REPORTS = 10
 _STREAMS = 2
-_BRIEF_CALLS = 12  # on a stream that lasts for one round
 
 # What each figure may gain after the warm rounds. The pool and the driver take memory in steps of up to 32 MiB.
 _SLACK = {"host RSS": 4 << 20, "Python blocks": 500, "pool used": 0, "pool reserved": 64 << 20, "driver used": 64 << 20}
 
 
-def _cuda_figures(driver):
+def _cuda_figures(driver: Any) -> tuple[int, int, Any]:
     api, names = driver.api, driver.api.CUmemPool_attribute
     used, reserved = (
         int(driver.call(api.cuMemPoolGetAttribute, driver.pool, name))
@@ -32,12 +36,12 @@ def _cuda_figures(driver):
     return used, reserved, driver.on_device(api.cuMemGetInfo)
 
 
-def _hip_figures(driver):
+def _hip_figures(driver: Any) -> tuple[int, int, Any]:
     blocks = driver.blocks
     return blocks.used_bytes, blocks.used_bytes + blocks.idle_bytes, driver.on_device(driver.api.hipMemGetInfo)
 
 
-def figures(device):
+def figures(device: rt.Device) -> dict[str, int]:
     """Those of _SLACK, with the device idle. "driver used" counts every process. The cpu's memory is in the RSS."""
     # This cache is bounded, but fills slowly, since its keys are addresses.
     tensor_map.encode.cache_clear()
@@ -59,13 +63,15 @@ def figures(device):
     return found | {"pool used": used, "pool reserved": reserved, "driver used": total - free}
 
 
-def run(device, drawn, seed, calls):
+# A cuDNN plan remembers up to 32 streams and then drops them all, which would look like a leak for 32 rounds.
+@mock.patch.object(ordering, "_MANY_READERS", _STREAMS + 2)
+def run(device: rt.Device, drawn: Sequence[cases.Case], seed: int, calls: int) -> list[str]:
     """Returns the failures."""
     started, rng, shuffler = time.monotonic(), np.random.default_rng(seed), random.Random(seed)
-    cases.compile_all(device, drawn)
     work = [(case, cases.upload(case.operands(rng), device)) for case in drawn]
     lanes = [(device.stream(), work[first::_STREAMS]) for first in range(_STREAMS)]
-    brief = [(case, case.operands(rng)) for case in drawn[:_BRIEF_CALLS]]
+    # Each family also runs on a stream that lasts for one round.
+    brief = [(case, case.operands(rng)) for case in drawn if case.size == 1]
     rounds, history = -(-calls // len(work)), []
     reported = {1, *np.linspace(_WARM_ROUNDS, rounds, _REPORTS).astype(int).tolist()}
     for number in range(1, rounds + 1):
@@ -89,6 +95,6 @@ def run(device, drawn, seed, calls):
     ]
 
 
-def _call_each(work):
+def _call_each(work: Iterable[tuple[cases.Case, list[rt.Array]]]) -> None:
     for case, operands in work:
         case.run(operands)

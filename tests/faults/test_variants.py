@@ -65,7 +65,8 @@ SWEEP = """
 """
 
 
-@pytest.mark.parametrize("arch", ["gfx942", pytest.param("sm_90a", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90a"])
 def test_many_sizes_share_few_kernels(arch):
     counts = {name: int(count) for name, count in map(str.split, run_python(SWEEP.format(arch=arch)).splitlines())}
     assert len(counts) == 8
