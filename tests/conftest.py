@@ -9,8 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import older_gpu
 import pytest
 import rocm_setup
+import skip_summary
 import stand_in as stand_in_rocm
 from stand_in import annotations
 from support import in_torch
@@ -32,6 +34,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         os.environ["ROCM_PATH"] = str(stand_in_rocm.build(scratch / "rocm"))
 if rocm_setup.USES_STAND_IN:
     annotations.install()
+if older_gpu.ARCH:
+    older_gpu.install()
 
 GPUS = [str(device) for device in rt.devices()[:-1] if device.index == 0]
 NO_GPU = pytest.param(None, marks=pytest.mark.skip(reason="needs a GPU"), id="gpu")
@@ -45,10 +49,22 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="add every architecture, packaging and the frameworks")
 
 
+def pytest_configure(config):
+    config.pluginmanager.register(skip_summary)
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--full"):
+        return
+    sampled = set()
     for item in items:
-        if "full" in item.keywords and not config.getoption("--full"):
+        # Most cases compile kernels of their own, and the stand-in is slow at that, so it gets each test's first.
+        test, _, case = item.nodeid.partition("[")
+        is_simulated = rocm_setup.USES_STAND_IN and "hip:" in case
+        if "full" in item.keywords or (is_simulated and test in sampled):
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
+        elif is_simulated:
+            sampled.add(test)
 
 
 @pytest.fixture(autouse=True)
@@ -146,6 +162,8 @@ def order(request, prepack):
 def stand_in():
     if not rocm_setup.USES_STAND_IN:
         pytest.skip("needs hip-python, on a machine without an AMD GPU")
+    if "STAND_IN_FIRST" in os.environ:
+        pytest.skip("needs the stand-in's chips in their usual order")
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ def test_every_finite_fp8_code_goes_through_the_matrix_core(device, name):
     ],
     ids=["result lanes", "operand lanes", "barrier"],
 )
+@pytest.mark.full
 def test_the_stand_in_catches_a_planted_fault(header, right, wrong):
     text, a, b = sources.read(header), normal((32, 208), BF16), normal((208, 32), BF16, 1)
     assert right in text

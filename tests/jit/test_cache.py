@@ -130,6 +130,7 @@ def test_a_bad_size_limit_is_an_error(monkeypatch, value):
         compile_put()
 
 
+@pytest.mark.full
 def test_eight_processes_compile_the_same_kernel_at_once(cache_dir):
     code = "import gpurt as rt, support; a = rt.zeros(1, 'f4', 'cpu'); support.fill(a, 7); print(a.numpy()[0])"
     processes = [start_python("-c", code) for _ in range(8)]
@@ -156,6 +157,7 @@ def test_a_process_that_stores_nothing_deletes_nothing(cache_dir, monkeypatch, m
     assert [path.stem for path in cache_dir.iterdir()] == ["a" * 64]
 
 
+@pytest.mark.full
 def test_a_copied_cache_serves_with_no_compiler_runs(cache_dir, tmp_path, device):
     serve = f"""
         import numpy as np, gpurt as rt, support

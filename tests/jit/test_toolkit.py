@@ -23,12 +23,14 @@ def folders(monkeypatch):
 
 
 @pytest.mark.parametrize("name", samples.ALL)
+@pytest.mark.full
 def test_a_sample_compiles_without_warnings(name):
     module = samples.compiled(name, arch="sm_90a")
     assert len(module) == 1
     assert not re.findall(r"^[^/\s].*: warning.*", module.log, re.MULTILINE)  # CUB 2.8 warns of its own lines.
 
 
+@pytest.mark.full
 def test_the_examples_compile():
     hopper = rt.compile(ROOT / "examples" / "hopper_cluster.cu", arch="sm_90a", defines={"TILE": 32})["transpose"]
     assert repr(hopper) == "Kernel(transpose(struct of 128 bytes, float32*, int32, int32))"
@@ -45,6 +47,7 @@ def test_launches_learn_each_of_nvidias_small_floats():
 
 
 @pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.full
 def test_the_standard_headers_agree_with_libcudacxx(order):
     names = ["cstdint", "cmath", "cfloat", "climits", "cuda/std/cstdint", "cuda/std/cfloat", "limits"][::order]
     source = "".join(f"#include <{name}>\n" for name in names)

@@ -132,6 +132,7 @@ def test_long_lived_memory_does_not_keep_every_stream_alive(device, pair):
         alive.add((stream := device.stream()).internal)
         add(rt.empty(64, "float32", device), pair[0], stream)
         stream.synchronize()
+    gc.collect()  # A stream that is only garbage does not count.
     assert len(alive) <= 33
 
 

@@ -164,6 +164,8 @@ def test_occupancy_falls_with_shared_memory(device):
 
 
 def test_a_cooperative_grid_must_fit(gpu):
+    if gpu.internal.is_small and gpu.info.warp_size == 32:
+        pytest.skip("the stand-in's RDNA chips have no cooperative launches")
     kernel, out = module(gpu)["last"], rt.zeros(1, "int32", gpu)
     most = kernel.occupancy(256, 4) * gpu.info.multiprocessors
     kernel.launch(most + 1, 256, rt.zeros(1, "int32", gpu), 1, shared=4)

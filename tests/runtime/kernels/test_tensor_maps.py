@@ -60,6 +60,7 @@ def test_what_tma_cannot_take(view, box, swizzle, message):
         describe(view(rt.empty((8, 8), "float32", "cpu")), box, swizzle)
 
 
+@pytest.mark.full
 def test_the_kernel_of_the_next_test_compiles():
     assert list(rt.compile(COPY_BOX, arch="sm_90a")) == ["copy_box"]
 
