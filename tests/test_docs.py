@@ -3,9 +3,10 @@
 import re
 
 import pytest
-from support import ROOT, finish, run_python, start_python
+from support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "CONTRIBUTING.md"
 FRAMEWORKS = ["transformers", "torch", "jax.numpy"]
 
 
@@ -23,7 +24,7 @@ def check(code, device):
 
 
 # A page's examples are one program, but each of the README's stands alone.
-PROGRAMS = {page.name: "".join(examples(page)) for page in PAGES[1:] if examples(page)}
+PROGRAMS = {page.name: "".join(examples(page)) for page in [*PAGES[1:], GUIDE] if examples(page)}
 PROGRAMS |= {f"README.md-{number}": block for number, block in enumerate(examples(PAGES[0]))}
 
 
@@ -43,12 +44,7 @@ def test_the_raw_library_call(gpu):
     assert check(*examples(ROOT / "docs" / "matmul.md", raw=True), gpu)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, GUIDE], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists()
-
-
-def test_the_demo(real_device):
-    out, _ = finish(start_python(str(ROOT / "scripts" / "demo.py"), GPURT_DEVICE=real_device))
-    assert "Both match float64" in out

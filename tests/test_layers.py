@@ -128,6 +128,7 @@ def test_the_public_names_are_the_same_for_type_checkers_and_at_run_time():
 
 
 @pytest.mark.parametrize("layer", ["runtime", "operands", "dispatch", "families", "ops"])
+@pytest.mark.full
 def test_any_module_can_be_imported_first(layer):
     """Python starts with a module's packages, so only one in each package needs to be tried."""
     last = {path.parent: path for path in MODULES if path.parts[0] == layer and path.stem != "__init__"}

@@ -1,6 +1,7 @@
 """An installed gpurt works away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,7 +31,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_passes_gpurt_check(project, tmp_path, route):
+def test_an_install_passes_gpurt_check_and_runs_the_first_example(project, tmp_path, route):
     requirement = f"git+{project.as_uri()}"
     if route == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, folder=project)
@@ -40,3 +41,5 @@ def test_an_install_passes_gpurt_check(project, tmp_path, route):
     shutil.rmtree(project)
     assert "checks passed" in run("env/bin/gpurt", "check", "--device", "cpu", folder=tmp_path)
     assert "cuda-python is not installed" in run("env/bin/gpurt", "probe", folder=tmp_path)
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert run("env", "GPURT_DEVICE=cpu", "env/bin/python", "-c", example, folder=tmp_path) == "[0. 1. 4. 9.]\n"

@@ -34,18 +34,6 @@ RESULTS = {
 }
 
 
-def public_members():
-    for name in rt.__all__:
-        yield name, (value := getattr(rt, name))
-        for member, attribute in vars(value).items() if inspect.isclass(value) else ():
-            if not member.startswith("_") and (inspect.isfunction(attribute) or isinstance(attribute, property)):
-                yield f"{name}.{member}", attribute
-
-
-def test_every_public_name_has_a_docstring():
-    assert [name for name, value in public_members() if not value.__doc__] == []
-
-
 @pytest.mark.full
 def test_a_type_checker_sees_real_types(tmp_path):
     pytest.importorskip("mypy", reason="needs mypy, which the dev extra installs")

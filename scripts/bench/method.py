@@ -18,7 +18,7 @@ from gpurt.runtime.kernels.timing import ROUNDS, orders
 
 torch: Any = importlib.util.find_spec("torch") and importlib.import_module("torch")
 
-PEAK_FLOPS, PEAK_BYTES = 800e12, 3.0e12  # an H100's, for each second
+PEAK_FLOPS = 800e12  # what an H100 or an H200 sustains in 16 bits
 BURST, HOST_ROUNDS = 100, 10  # calls that are timed together, and such bursts for each round
 _COPIED_BYTES = 2 << 30
 
@@ -90,7 +90,7 @@ def peak_mebibytes(run: Callable[[], object]) -> float:
 
 
 def floor_ms(flops: float, nbytes: float) -> float:
-    return 1e3 * max(flops / PEAK_FLOPS, nbytes / PEAK_BYTES)
+    return 1e3 * max(flops / PEAK_FLOPS, nbytes / copy_bandwidth())
 
 
 @functools.cache
