@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 from tensors import assert_near, torch
 
@@ -11,6 +12,7 @@ import gpurt.torch as ops
 transformers = pytest.importorskip("transformers", reason="needs transformers, which --full installs")
 ops.register_transformers()
 
+from torch._dynamo.backends.common import aot_autograd  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from transformers import masking_utils  # noqa: E402
 
@@ -304,6 +306,40 @@ def test_what_bypasses_the_lazy_mask_never_reads_undefined_values(monkeypatch, t
             use(mask)
         mask = mask.clone()
     assert torch.equal(use(mask), use(pattern.dense(torch_device)))
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("change", ["nowhere", "in the graph", "afterwards"])
+def test_a_mask_that_leaves_a_graph_has_its_values(torch_device, backend, change):
+    def hide_first_key(mask):
+        mask[..., 0] = False
+
+    def make(lengths):
+        mask = LazyMask.of(Pattern((2, 4, 4), True, kv_lengths=lengths), torch_device)
+        if change == "in the graph":
+            hide_first_key(mask)
+        return mask
+
+    mask = torch.compile(make, backend=backend, fullgraph=True)(torch.tensor([4, 2], device=torch_device))
+    expected = np.tri(4, dtype=bool) & (np.arange(4) < np.reshape([4, 2], (2, 1, 1, 1)))
+    if change == "afterwards":
+        hide_first_key(mask)
+    if change != "nowhere":
+        hide_first_key(expected)
+    assert torch.tensor(mask).tolist() == mask.tolist() == expected.tolist()
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_a_mask_that_stays_in_a_graph_is_never_computed():
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
+    torch.compile(pair("qwen3")[1], backend=backend, fullgraph=True)(**batch("left"), use_cache=False)
+    (graph,) = graphs
+    values = [node.meta.get("val") for node in graph.graph.nodes]
+    assert {each.shape for each in values if getattr(each, "dtype", None) is torch.bool} == {(2, 12), (2, 1, 1, 12)}
 
 
 def test_other_masks_stay_dense(given):

@@ -69,6 +69,7 @@ class LazyMask(Tensor):
     """
 
     pattern: Pattern
+    filled: Tensor | None  # Its own memory as a plain tensor, if that holds its values.
     made: Tensor | None
 
     @staticmethod
@@ -78,10 +79,12 @@ class LazyMask(Tensor):
         if type(blank) is not Tensor or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return pattern.dense(blank.device)  # An exporter's tensors cannot change their class.
         # A few functions, such as torch.tensor and vmap, bypass __torch_function__ and would read the blank.
-        if not torch.compiler.is_compiling() and not private.forbid_reading(torch, blank, _HAS_NO_VALUES):
+        # A graph cannot forbid that, so it gets real values, which the compiler drops unless the mask leaves it.
+        filled = pattern.dense(blank.device) if torch.compiler.is_compiling() else None
+        if filled is None and not private.forbid_reading(torch, blank, _HAS_NO_VALUES):
             return pattern.dense(blank.device)
-        mask = blank.as_subclass(LazyMask)
-        mask.pattern, mask.made = pattern, None
+        mask = (blank if filled is None else filled).as_subclass(LazyMask)
+        mask.pattern, mask.filled, mask.made = pattern, filled, None
         return mask
 
     @classmethod
@@ -103,6 +106,6 @@ def materialized(value: Any) -> Any:
     """The value, with a dense tensor in place of each lazy mask."""
     if isinstance(value, LazyMask):
         if value.made is None:
-            value.made = value.pattern.dense(value.device)
+            value.made = value.pattern.dense(value.device) if value.filled is None else value.filled
         return value.made
     return type(value)([materialized(each) for each in value]) if type(value) in (list, tuple) else value
