@@ -40,9 +40,6 @@ class TileLoad {
   GPURT_INLINE void start(Tile& tile, Part part) {
     if (!Map::is_idle()) start_rows(tile, part.source, part.columns > 0 ? part.rows : 0, part.columns);
   }
-  GPURT_INLINE void start(Tile& tile, Matrix<const Source> source, int extent, int depth) {
-    start(tile, Part::of(source, extent, depth));
-  }
 
   GPURT_INLINE void finish(Tile& tile) {
     if constexpr (!kAsync) {
