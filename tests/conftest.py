@@ -162,8 +162,6 @@ def order(request, prepack):
 def stand_in():
     if not rocm_setup.USES_STAND_IN:
         pytest.skip("needs hip-python, on a machine without an AMD GPU")
-    if "STAND_IN_FIRST" in os.environ:
-        pytest.skip("needs the stand-in's chips in their usual order")
 
 
 @pytest.fixture

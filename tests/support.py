@@ -63,6 +63,11 @@ def broadcast(array, shape):
     return rt.Array(array.internal.broadcast(shape))
 
 
+def chip(arch):
+    """The first device of that architecture. STAND_IN_FIRST changes the numbers of the stand-in's devices."""
+    return next(device for device in rt.devices() if device.info.arch == arch)
+
+
 def in_torch(torch, gpu):
     if not torch.cuda.is_available() or bool(torch.version.hip) != (gpu.backend == "hip"):
         pytest.skip("needs a build of PyTorch for this GPU")

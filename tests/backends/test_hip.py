@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tile_product
-from support import BF16, add, fill, normal, run_python
+from support import BF16, add, chip, fill, normal, run_python
 
 import gpurt as rt
 from gpurt import dtypes
@@ -19,43 +19,43 @@ pytestmark = pytest.mark.usefixtures("stand_in")
 LARGE = 2 * block_cache.MOST_BYTES  # A stream keeps no block of this size for itself.
 FNUZ, OCP = ("float8_e4m3fnuz", "float8_e5m2fnuz"), ("float8_e4m3fn", "float8_e5m2")
 CHIPS = {
-    "hip:0": ("gfx942", 64, 64 << 10, FNUZ),
-    "hip:1": ("gfx1100", 32, 64 << 10, ()),
-    "hip:2": ("gfx950", 64, 160 << 10, OCP),
-    "hip:3": ("gfx90a", 64, 64 << 10, ()),
-    "hip:4": ("gfx908", 64, 64 << 10, ()),
-    "hip:5": ("gfx1201", 32, 64 << 10, OCP),
+    "gfx942": (64, 64 << 10, FNUZ),
+    "gfx1100": (32, 64 << 10, ()),
+    "gfx950": (64, 160 << 10, OCP),
+    "gfx90a": (64, 64 << 10, ()),
+    "gfx908": (64, 64 << 10, ()),
+    "gfx1201": (32, 64 << 10, OCP),
 }
 
 
-def product_error(device, a, b, headers=None):
-    defines = {"GPURT_IN": dtypes.resolve(a.dtype).in_kernels}
+def product_error(arch, a, b, headers=None):
+    device, defines = chip(arch), {"GPURT_IN": dtypes.resolve(a.dtype).in_kernels}
     kernel = rt.compile(tile_product.SOURCE, device=device, defines=defines, headers=headers)["product"]
     out, operands = rt.zeros((32, 32), "float32", device), [rt.asarray(each, device=device) for each in (a, b)]
-    kernel.launch(1, 2 * rt.device(device).info.warp_size, out, *operands, len(b), shared=tile_product.SHARED_BYTES)
+    kernel.launch(1, 2 * device.info.warp_size, out, *operands, len(b), shared=tile_product.SHARED_BYTES)
     expected = a.astype(np.float64) @ b.astype(np.float64)
     return np.abs(out.numpy() - expected).max() / np.abs(expected).max()
 
 
 def test_the_probe_knows_each_chip():
     described = {each["device"]: each for each in rt.probe().devices}
-    for name, facts in CHIPS.items():
-        chip = described[name]
-        assert (chip["arch"], chip["warp_size"], chip["shared_bytes"], tuple(chip["fp8_types"])) == facts
-        assert set(chip["ops"]["ragged_dot"].values()) == {"portable"}
+    for arch, facts in CHIPS.items():
+        said = described[str(chip(arch))]
+        assert (said["arch"], said["warp_size"], said["shared_bytes"], tuple(said["fp8_types"])) == (arch, *facts)
+        assert set(said["ops"]["ragged_dot"].values()) == {"portable"}
 
 
-@pytest.mark.parametrize("device", CHIPS)
-def test_a_tile_product_in_every_type_that_the_chip_has(device):
-    for name in ("bfloat16", "float16", *CHIPS[device][3]):
-        assert product_error(device, normal((32, 208), name), normal((208, 32), name, 1)) < 1e-6
+@pytest.mark.parametrize("arch", CHIPS)
+def test_a_tile_product_in_every_type_that_the_chip_has(arch):
+    for name in ("bfloat16", "float16", *CHIPS[arch][2]):
+        assert product_error(arch, normal((32, 208), name), normal((208, 32), name, 1)) < 1e-6
 
 
-@pytest.mark.parametrize(("device", "name"), [(device, name) for device, chip in CHIPS.items() for name in chip[3]])
-def test_every_finite_fp8_code_goes_through_the_matrix_core(device, name):
+@pytest.mark.parametrize(("arch", "name"), [(arch, name) for arch, facts in CHIPS.items() for name in facts[2]])
+def test_every_finite_fp8_code_goes_through_the_matrix_core(arch, name):
     codes = np.arange(256, dtype=np.uint8).view(name)
     a = np.resize(codes[np.isfinite(codes)], (32, 32))
-    assert product_error(device, a, np.eye(32).astype(name)) == 0
+    assert product_error(arch, a, np.eye(32).astype(name)) == 0
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,8 @@ def test_every_finite_fp8_code_goes_through_the_matrix_core(device, name):
 def test_the_stand_in_catches_a_planted_fault(header, right, wrong):
     text, a, b = sources.read(header), normal((32, 208), BF16), normal((208, 32), BF16, 1)
     assert right in text
-    assert product_error("hip:0", a, b, {header: text}) < 1e-6
-    assert not product_error("hip:0", a, b, {header: text.replace(right, wrong)}) < 0.1
+    assert product_error("gfx942", a, b, {header: text}) < 1e-6
+    assert not product_error("gfx942", a, b, {header: text.replace(right, wrong)}) < 0.1
 
 
 def test_dlpack_names_rocm_and_its_default_stream():

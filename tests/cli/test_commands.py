@@ -3,7 +3,7 @@ import time
 from importlib import metadata
 
 import pytest
-from support import ROOT, finish, start_python
+from support import ROOT, chip, finish, start_python
 
 import gpurt as rt
 from gpurt.backends.cuda import loading
@@ -105,8 +105,10 @@ def test_probe_shows_where_each_gpu_is_and_whom_it_reaches(stand_in, capsys):
     assert main(["probe"]) == 0
     out = capsys.readouterr().out
     assert max(map(len, out.splitlines())) <= 100
-    place = "free of 16 GiB, bus 0001:a2:02.0, UUID 02020202-0202-0202-0202-020202020202"
-    assert f"{place} peer access: hip:0, hip:3, hip:4" in " ".join(out.split())
+    index = chip("gfx950").index
+    uuid = "-".join(f"{index:02}" * count for count in (4, 2, 2, 2, 6))
+    peers = ", ".join(sorted(str(chip(arch)) for arch in ("gfx942", "gfx90a", "gfx908")))
+    assert f"free of 16 GiB, bus 0001:a{index}:02.0, UUID {uuid} peer access: {peers}" in " ".join(out.split())
     assert out.count("peer access: none") == 2
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import BF16, fill, run_python, stall
+from support import BF16, chip, fill, run_python, stall
 
 import gpurt as rt
 from gpurt.backends.cuda import loading as cuda
@@ -102,7 +102,7 @@ def test_every_hip_fault_is_known_as_one_and_nothing_else_is():
 @pytest.fixture
 def pair(stand_in):
     """The stand-in refuses one device's pointer, stream, module or handle on another."""
-    return rt.device("hip:0"), rt.device("hip:2")
+    return chip("gfx942"), chip("gfx950")
 
 
 def test_two_devices_have_their_own_handles_and_plans(pair):
@@ -121,7 +121,7 @@ def test_two_devices_have_their_own_handles_and_plans(pair):
         lambda: pair[0].blas(pair[1].stream()),
     ]
     for mixture in mixtures:
-        with pytest.raises(ValueError, match=r"hip:0.*hip:2|hip:2.*hip:0"):
+        with pytest.raises(ValueError, match=f"{pair[0]}.*{pair[1]}|{pair[1]}.*{pair[0]}"):
             mixture()
 
 

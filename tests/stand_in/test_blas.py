@@ -7,7 +7,7 @@ from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 import pytest
-from support import BF16, normal
+from support import BF16, chip, normal
 
 hip = pytest.importorskip("rocm.bindings.hip", reason="needs hip-python")
 blas = pytest.importorskip("rocm.bindings.hipblas", reason="needs hip-python[libraries], which --full installs")
@@ -22,7 +22,6 @@ E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ = "float8_e4m3fn", "float8_e5m2", "float8_e4m3f
 TYPES = {"float16": "R_16F", "bfloat16": "R_16BF", "float32": "R_32F", "float64": "R_64F"}
 TYPES |= {"complex64": "C_32F", "complex128": "C_64F", E4M3: "R_8F_E4M3", E5M2: "R_8F_E5M2"}
 TYPES |= {E4M3_FNUZ: "R_8F_E4M3_FNUZ", E5M2_FNUZ: "R_8F_E5M2_FNUZ"}
-GFX942, GFX1100, GFX950, GFX90A, GFX908 = range(5)
 
 
 def ok(result):
@@ -100,8 +99,8 @@ def set_attribute(kind, handle, attribute, value):
 class LtProduct:
     """d [2, 5, 7] = 0.5 a.T @ b + 2 c, with one b for the batch."""
 
-    def __init__(self, a="float16", b=None, out="float32", device=GFX942):
-        ok(hip.hipSetDevice(device))
+    def __init__(self, a="float16", b=None, out="float32", arch="gfx942"):
+        ok(hip.hipSetDevice(chip(arch).index))
         self.a, self.b = Uploaded(normal((2, 70, 5), a)), Uploaded(normal((1, 70, 7), b or a, 1))
         self.c, self.d = Uploaded(normal((2, 5, 7), out, 2)), Uploaded(np.zeros((2, 5, 7), out))
         self.layouts = [each.layout(2) for each in (self.a, self.b, self.c, self.d)]
@@ -178,8 +177,8 @@ def test_hipblas_refuses_the_old_name_and_nvidias_values():
         (E4M3_FNUZ, E5M2_FNUZ, BF16),
         (E5M2_FNUZ, None, E4M3_FNUZ),
         (E4M3_FNUZ, None, E5M2_FNUZ),
-        (E5M2, E4M3, E4M3, GFX950),
-        (E4M3, None, E5M2, GFX950),
+        (E5M2, E4M3, E4M3, "gfx950"),
+        (E4M3, None, E5M2, "gfx950"),
     ],
 )
 def test_hipblaslt_multiplies(types):
@@ -210,7 +209,7 @@ def test_scales_bias_and_activation(activation):
         ((E5M2_FNUZ, None, "float32"), True, False),
         ((BF16, None, "float32"), True, False),
         ((E4M3, None, "float32"), False, False),
-        ((E4M3_FNUZ, None, "float32", GFX90A), False, False),
+        ((E4M3_FNUZ, None, "float32", "gfx90a"), False, False),
         (("float16", BF16, "float32"), False, False),
     ],
 )
@@ -223,10 +222,10 @@ def test_only_some_types_have_algorithms(types, now, in_6_0, monkeypatch):
     assert not product.algorithms()
 
 
-@pytest.mark.parametrize(("device", "rocm", "version"), [(GFX908, "", 100_000), (GFX1100, "6.0", 600)])
-def test_some_chips_have_no_kernels(device, rocm, version, monkeypatch):
+@pytest.mark.parametrize(("arch", "rocm", "version"), [("gfx908", "", 100_000), ("gfx1100", "6.0", 600)])
+def test_some_chips_have_no_kernels(arch, rocm, version, monkeypatch):
     monkeypatch.setenv("STAND_IN_ROCM", rocm)
-    product = LtProduct(device=device)
+    product = LtProduct(arch=arch)
     found = c_int()
     assert not call("LtGetVersion", product.handle, byref(found))
     assert (found.value, refused(product.run())) == (version, "INTERNAL_ERROR")
@@ -252,7 +251,7 @@ def test_an_algorithm_needs_its_own_problem_device_and_workspace():
     assert not product.run(frugal, workspace_bytes=0)
     assert not product.run(hungry)
     assert product.workspace.read(product.stream).any()
-    ok(hip.hipSetDevice(GFX950))
+    ok(hip.hipSetDevice(chip("gfx950").index))
     assert refused(product.run(frugal)) == "INVALID_VALUE"
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support import chip
 
 import gpurt as rt
 
@@ -31,19 +32,19 @@ RDNA3 = Layout(32, 16, lambda lane, e: e, lambda lane, r: 2 * r + lane // 16)
 RDNA4_FP8 = Layout(32, 8, lambda lane, e: 8 * (lane // 16) + e, lambda lane, r: 8 * (lane // 16) + r)
 RDNA4 = RDNA4_FP8._replace(k=lambda lane, e: 8 * (e // 4) + 4 * (lane // 16) + e % 4)
 
-# For each device: the builtin, the type of its elements, the type that it takes them in, and its layout.
+# For each chip: the builtin, the type of its elements, the type that it takes them in, and its layout.
 INSTRUCTIONS = {
-    "hip:0": [
+    "gfx942": [
         ("mfma_f32_16x16x16f16", "float16", "Halves", CDNA),
         ("mfma_f32_16x16x16bf16_1k", "bfloat16", "Shorts", CDNA),
         ("mfma_f32_16x16x32_fp8_fp8", "float8_e4m3fnuz", "long", CDNA_FP8),
         ("mfma_f32_16x16x32_bf8_bf8", "float8_e5m2fnuz", "long", CDNA_FP8),
     ],
-    "hip:1": [
+    "gfx1100": [
         ("wmma_f32_16x16x16_f16_w32", "float16", "Halves", RDNA3),
         ("wmma_f32_16x16x16_bf16_w32", "bfloat16", "Shorts", RDNA3),
     ],
-    "hip:5": [
+    "gfx1201": [
         ("wmma_f32_16x16x16_f16_w32_gfx12", "float16", "Halves", RDNA4),
         ("wmma_f32_16x16x16_bf16_w32_gfx12", "bfloat16", "Shorts", RDNA4),
         ("wmma_f32_16x16x16_fp8_fp8_w32_gfx12", "float8_e4m3fn", "Ints", RDNA4_FP8),
@@ -60,17 +61,18 @@ extern "C" __global__ void {name}(void* sums, const void* a, const void* b) {{
 """
 
 
-def source(device):
+def source(arch):
     return "".join(
         KERNEL.format(name=name, packed=packed, modifiers=", 0, 0, 0" * name.startswith("mfma"))
-        for name, _, packed, _ in INSTRUCTIONS[device]
+        for name, _, packed, _ in INSTRUCTIONS[arch]
     )
 
 
-@pytest.mark.parametrize("device", INSTRUCTIONS)
-def test_each_element_is_where_amd_says(device):
-    module, random = rt.compile(source(device), device=device), np.random.default_rng(0)
-    for name, dtype, _, layout in INSTRUCTIONS[device]:
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_each_element_is_where_amd_says(arch):
+    device = chip(arch)
+    module, random = rt.compile(source(arch), device=device), np.random.default_rng(0)
+    for name, dtype, _, layout in INSTRUCTIONS[arch]:
         lane = np.arange(layout.lanes)[:, None]
         k, row = layout.k(lane, np.arange(layout.elements)), layout.row(lane, np.arange(256 // layout.lanes))
         depth = k.max() + 1

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from support import chip
 
 import gpurt as rt
 from gpurt import backends
@@ -72,7 +73,7 @@ def memory(pool, stream):
 
 @pytest.fixture
 def launch(stream, memory):
-    module = ok(hip.hipModuleLoadData(programs.compile(SOURCE, "gfx942", {}, {}).binary))
+    module = ok(hip.hipModuleLoadData(programs.compile(SOURCE, rt.device("hip").info.arch, {}, {}).binary))
     function = ok(hip.hipModuleGetFunction(module, b"touch"))
 
     def launch(grid=1, block=1, shared=0, on=stream, pointer=memory):
@@ -86,7 +87,7 @@ def launch(stream, memory):
 
 
 def test_properties_lie_where_hip_python_reads_them():
-    found = ok(hip.hipGetDeviceProperties(2))
+    found = ok(hip.hipGetDeviceProperties(chip("gfx950").index))
     assert found.c_sizeof() == 1472
     assert "stand-in" in str(found.name)
     assert "gfx950:sramecc+:xnack-" in str(found.gcnArchName)
@@ -110,10 +111,8 @@ def test_another_devices_handles_are_refused(launch):
     ok(hip.hipSetDevice(0))
     assert status(hip.hipEventRecord(event, foreign)) == Error.hipErrorInvalidHandle
     assert launch(on=foreign) == Error.hipErrorInvalidDevice
-    assert (
-        status(hip.hipModuleLoadData(programs.compile(SOURCE, "gfx1100", {}, {}).binary))
-        == Error.hipErrorNoBinaryForGpu
-    )
+    binary = programs.compile(SOURCE, rt.device("hip:1").info.arch, {}, {}).binary
+    assert status(hip.hipModuleLoadData(binary)) == Error.hipErrorNoBinaryForGpu
 
 
 def test_bad_pointers_are_refused(pool, stream, memory, launch):

@@ -2,12 +2,11 @@
 
 import pytest
 from attending import check, operands
-
-import gpurt as rt
+from support import chip
 
 
 @pytest.mark.full
 @pytest.mark.usefixtures("stand_in")
-@pytest.mark.parametrize("device", ["hip:1", "hip:5"], ids=["gfx1100", "gfx1201"])
-def test_both_passes(device):
-    check((rt.device(device), "portable"), operands(queries=70, keys=136), causal=True)
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_both_passes(arch):
+    check((chip(arch), "portable"), operands(queries=70, keys=136), causal=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from products import assert_close, exact, fp8_sum_error, scaled, sum_error
-from support import BF16, normal, run_python, stall
+from support import BF16, chip, normal, run_python, stall
 
 import gpurt as rt
 from gpurt.backends.hip import loading
@@ -14,6 +14,7 @@ from gpurt.backends.hip import loading
 SETUP = """
 import numpy as np, gpurt as rt
 from products import *
+from support import chip
 def ones(dtype, device="hip"): return rt.asarray(np.ones((16, 16)), dtype, device)
 def run(a, **options):
     plan = rt.plan(rt.matmul, a, a.T, **options)
@@ -126,12 +127,12 @@ class TestOnAmd:
     @pytest.mark.parametrize(
         ("call", "environment", "reason"),
         [
-            ("ones('float16', 'hip:4')", {}, "blaslt cannot run on gfx908"),
+            ("ones('float16', chip('gfx908'))", {}, "blaslt cannot run on gfx908"),
             ("ones('float64')", {}, "blaslt cannot take float64"),
             ("ones('complex64')", {}, "blaslt cannot take complex64"),
             ("ones('float16')", {"STAND_IN_NO_ALGORITHM": 1}, "blaslt has no algorithm"),
             ("ones('float16')", {"STAND_IN_INTERNAL_ERROR": "heuristic"}, "blaslt has no algorithm"),
-            ("ones('float16', 'hip:1')", {"STAND_IN_ROCM": "6.0"}, "blaslt cannot run on gfx1100"),
+            ("ones('float16', chip('gfx1100'))", {"STAND_IN_ROCM": "6.0"}, "blaslt cannot run on gfx1100"),
         ],
     )
     @pytest.mark.full
@@ -158,15 +159,16 @@ class TestOnAmd:
 
     @pytest.mark.parametrize("out_dtype", ["bfloat16", "float8_e4m3fnuz"])
     def test_rocm_6_0_writes_narrow_results_through_float32(self, out_dtype):
-        printed = run_python(f"{SETUP}run(ones('float8_e4m3fnuz'), out_dtype='{out_dtype}')", STAND_IN_ROCM="6.0")
+        call = f"run(ones('float8_e4m3fnuz', chip('gfx942')), out_dtype='{out_dtype}')"
+        printed = run_python(SETUP + call, STAND_IN_ROCM="6.0")
         impl, low, high, explained = printed.split(maxsplit=3)
         assert (impl, float(low), float(high)) == ("blaslt", pytest.approx(16), pytest.approx(16))
         assert "in float8_e4m3fnuz" in explained
 
     @pytest.mark.parametrize(
-        ("device", "engine_type"), [("hip:0", "float8_e4m3fnuz"), ("hip:2", "float8_e4m3fn"), ("hip:3", "bfloat16")]
+        ("arch", "engine_type"), [("gfx942", "float8_e4m3fnuz"), ("gfx950", "float8_e4m3fn"), ("gfx90a", "bfloat16")]
     )
-    def test_one_checkpoint_runs_on_every_chip(self, device, engine_type):
-        a, b = (scaled(device, (16, 64), "float8_e4m3fn", None, seed) for seed in (0, 1))
+    def test_one_checkpoint_runs_on_every_chip(self, arch, engine_type):
+        a, b = (scaled(chip(arch), (16, 64), "float8_e4m3fn", None, seed) for seed in (0, 1))
         assert f"in {engine_type}" in rt.plan(rt.matmul, a, b.T).explain()
         assert_close(rt.matmul(a, b.T), exact(a) @ exact(b).T, fp8_sum_error(a.device, 64))

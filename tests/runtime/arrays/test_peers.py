@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import fill, normal, poisoned, stall
+from support import chip, fill, normal, poisoned, stall
 
 import gpurt as rt
 from gpurt.runtime.arrays import copies
@@ -56,15 +56,17 @@ def test_a_graph_cannot_copy_between_them(peers):
 
 
 def test_without_peer_access_it_goes_through_the_host(stand_in):
-    assert not rt.device("hip:1").internal.driver.reaches(rt.device("hip:0").internal.driver)
-    assert rt.asarray(rt.asarray([1, 2], "int32", "hip:0"), device="hip:1").numpy().tolist() == [1, 2]
+    here, there = chip("gfx942"), chip("gfx1100")
+    assert not there.internal.driver.reaches(here.internal.driver)
+    assert rt.asarray(rt.asarray([1, 2], "int32", here), device=there).numpy().tolist() == [1, 2]
 
 
 def test_if_the_driver_refuses_peer_access_it_warns_and_still_copies(stand_in, monkeypatch, caplog):
     def refuse(peer):
         raise rt.DeviceError("too many peers")
 
-    monkeypatch.setattr(rt.device("hip:4").internal.driver, "enable_peer", refuse)
+    here, there = chip("gfx90a"), chip("gfx908")
+    monkeypatch.setattr(there.internal.driver, "enable_peer", refuse)
     monkeypatch.setattr(copies, "_has_peer_access", copies._has_peer_access.__wrapped__)
-    assert rt.asarray(rt.asarray([1, 2], "int32", "hip:3"), device="hip:4").numpy().tolist() == [1, 2]
+    assert rt.asarray(rt.asarray([1, 2], "int32", here), device=there).numpy().tolist() == [1, 2]
     assert "go through the host: too many peers" in caplog.text

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import BF16, FP8, fill
+from support import BF16, FP8, chip, fill
 
 import gpurt as rt
 
@@ -175,11 +175,11 @@ def test_a_cooperative_grid_must_fit(gpu):
         kernel.launch(most + 1, 256, out, 1, shared=4, cooperative=True)
 
 
-@pytest.mark.parametrize("name", ["cpu", "hip:1"])
+@pytest.mark.parametrize("arch", ["cpu", "gfx1100"])
 @pytest.mark.parametrize("how", [{"cooperative": True}, {"cluster": 2}])
-def test_a_launch_that_the_device_lacks(stand_in, name, how):
+def test_a_launch_that_the_device_lacks(stand_in, arch, how):
     with pytest.raises(rt.UnsupportedError, match=r"no (clusters|cooperative)"):
-        module(rt.device(name))["scale"].launch(2, 1, None, None, 1.0, 4, **how)
+        module(chip(arch))["scale"].launch(2, 1, None, None, 1.0, 4, **how)
 
 
 def test_clusters(gpu):

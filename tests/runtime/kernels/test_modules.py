@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import rocm_setup
-from support import stall
+from support import chip, stall
 
 import gpurt as rt
 from gpurt.backends import binaries, cuda, elf, hip
@@ -161,8 +161,8 @@ def test_another_devices_binary_is_refused(stand_in, tmp_path):
     built = {arch: rt.compile(SOURCE, arch=arch).binary for arch in ("cpu", "gfx942", "sm_80")}
     (path := tmp_path / "notes.txt").write_text("not code")
     for binary, device, message in [
-        (built["sm_80"], "hip", r"hip:0 \(gfx942\) cannot load it: it is a cubin"),
-        (built["gfx942"], "hip:1", "compiled for gfx942"),
+        (built["sm_80"], chip("gfx942"), r"hip:\d \(gfx942\) cannot load it: it is a cubin"),
+        (built["gfx942"], chip("gfx1100"), "compiled for gfx942"),
         (built["gfx942"], "cpu", "an AMD code object"),
         (built["cpu"], "hip", "a library for the host"),
         (built["cpu"], "cpu:1", "did not build it for this device"),
@@ -179,11 +179,11 @@ def test_another_devices_binary_is_refused(stand_in, tmp_path):
 
 def test_a_bundle_gives_the_devices_own_code_object(stand_in):
     both = bundle(*(rt.compile(SOURCE, arch=arch).binary for arch in ("gfx1100", "gfx942")))
-    assert [list(rt.load(both, device=name)) for name in ("hip:0", "hip:1")] == [["add", "scale"]] * 2
+    assert [list(rt.load(both, device=chip(arch))) for arch in ("gfx942", "gfx1100")] == [["add", "scale"]] * 2
     with pytest.raises(ValueError, match="compiled for gfx1100, gfx942"):
-        rt.load(both, device="hip:2")
+        rt.load(both, device=chip("gfx950"))
     with pytest.raises(ValueError, match="2 builds for gfx942"):
-        rt.load(bundle(*[rt.compile(SOURCE, arch="gfx942").binary] * 2), device="hip")
+        rt.load(bundle(*[rt.compile(SOURCE, arch="gfx942").binary] * 2), device=chip("gfx942"))
 
 
 @rocm_setup.needs_real
