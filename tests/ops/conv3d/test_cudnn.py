@@ -7,11 +7,14 @@ from convolutions import check, check_gradients, random_geometry
 from support import BF16, normal, run_python
 
 import gpurt as rt
+from gpurt.dispatch import calls
 from gpurt.dtypes import BFLOAT16
 from gpurt.families import cudnn
 from gpurt.libraries.cudnn_graph import Engine
 from gpurt.ops.conv3d import CONV3D, CONV3D_BACKWARD_DATA, CONV3D_BACKWARD_WEIGHT, slabs
+from gpurt.ops.conv3d.cudnn import FORWARD
 from gpurt.ops.conv3d.cudnn.graphs import Convolution
+from gpurt.ops.conv3d.problem import describe
 
 X, W = (2, 4, 6, 5, 32), (32, 3, 3, 3, 32)
 
@@ -83,6 +86,19 @@ def test_engines_that_break_the_contract_are_passed_over():
     assert not plain.suits(Engine(23, fast))
     assert not plain._replace(tensor_cores=False).suits(Engine(1, fast))
     assert not plain._replace(result="y", addends=("bias",)).suits(Engine(1, slow))
+
+
+@pytest.mark.parametrize("channels", [3, 96])
+def test_every_engine_that_the_autotuner_tries(on_cudnn, monkeypatch, channels):
+    x, w = (1, 3, 6, 8, channels), (96, 3, 3, 3, channels)
+    problem, _ = describe(*(rt.empty(shape, BF16, on_cudnn[0]) for shape in (x, w)))
+    ranks, run = [runner.rank for runner in FORWARD.runners(problem)], cudnn.run
+    assert len(set(ranks)) >= 10  # PyTorch tries that many, so with fewer it could find a faster one.
+    for rank in ranks:
+        monkeypatch.setattr(cudnn, "run", lambda stream, recipe, _, *rest, rank=rank: run(stream, recipe, rank, *rest))
+        calls.forget_scripts()
+        check(on_cudnn, x, w, padding=1)
+        check_gradients(on_cudnn, x, w, padding=1)
 
 
 def test_refusals_say_why(request):

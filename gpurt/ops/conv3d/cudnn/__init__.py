@@ -23,7 +23,7 @@ from gpurt.runtime import Queue, View
 _Problem: TypeAlias = ConvProblem | GradientProblem
 
 _OLDEST = 9, 15  # From 9.8 until then, some convolutions in three dimensions are wrong.
-_CANDIDATES = 8
+_CANDIDATES = 16  # cuDNN's advice can put a weight gradient's fast engines after its eighth.
 
 
 def _forward(problem: _Problem) -> ConvProblem:
