@@ -60,6 +60,20 @@ def test_a_child_forked_among_busy_threads_works_or_is_told_why_not(device):
     assert set(run_while_busy(code, device)[0].split()) == {"0" if device.backend == "cpu" else "2"}
 
 
+def test_a_child_forked_after_pytorch_has_counted_the_gpus_can_use_both(torch_gpu):
+    code = """
+        import os, torch, gpurt as rt
+
+        torch.cuda.device_count()
+        if not os.fork():
+            ours = rt.zeros((1,), "float32")
+            print(ours.numpy()[0], torch.ones(1, device="cuda").item(), flush=True)
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code).split() == ["0.0", "1.0", "0"]
+
+
 def test_a_child_inherits_no_lock_that_another_thread_held():
     code = """
         import os, signal, threading, gpurt as rt

@@ -65,6 +65,8 @@ def driver_api() -> Any:
     api = package("bindings.driver")
     if _started_in is None:
         _check_driver(driver_version())
+        # In a child forked after NVML has run, the driver's next error would be a segfault if the bindings came first.
+        driver_library().cuInit(0)
         check(api.cuInit(0))
         _started_in = os.getpid()
     elif _started_in != os.getpid():
