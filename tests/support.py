@@ -26,7 +26,8 @@ extern "C" __global__ void add(float* out, const float* in, int count) {
 }
 extern "C" __global__ void spin(long long cycles) {
 #if !defined(GPURT_CPU) && !defined(GPURT_STAND_IN)  // the stand-in delays all its work anyway
-  for (long long start = clock64(); clock64() - start < cycles;) {}
+  // RDNA 3 counts cycles in only 20 bits.
+  for (long long last = clock64(), now; cycles > 0; last = now) cycles -= ((now = clock64()) - last) & 0xfffff;
 #endif
 }
 """

@@ -1,5 +1,11 @@
 // Keeps a stream busy, so that the host can queue the work that is to be timed before any of it starts.
 
+constexpr long long kCounterMask = (1 << 20) - 1;  // RDNA 3 counts cycles in only 20 bits.
+
 extern "C" __global__ void stall(long long cycles) {
-  for (long long start = clock64(); clock64() - start < cycles;) {}
+  for (long long last = clock64(); cycles > 0;) {
+    long long now = clock64();
+    cycles -= (now - last) & kCounterMask;
+    last = now;
+  }
 }

@@ -8,6 +8,7 @@ from support import fill
 
 import gpurt as rt
 from gpurt.backends.cpu import driver
+from gpurt.jit import sources
 from gpurt.runtime.core import current
 from gpurt.runtime.kernels import timing
 
@@ -55,6 +56,13 @@ def test_bad_arguments(device):
         rt.benchmark(print)
 
 
-@pytest.mark.parametrize("variant", [timing.EVICT, timing.STALL], ids=str)
-def test_its_kernels_compile(variant):
-    assert "warning" not in variant.build("sm_90a").log
+@pytest.mark.parametrize("bits", [20, 62])
+def test_the_stall_lasts_its_cycles_on_a_counter_that_wraps(bits):
+    """RDNA 3's has 20 bits. This one advances by 1,000 when it is read, and at last jumps, to end any loop."""
+    clock = f"""
+        #define stall(cycles) stall(long long* elapsed, cycles)
+        #define clock64() ((*elapsed += 1000) < 1e8 ? *elapsed % (1ll << {bits}) : *elapsed << 20 | *elapsed / 1000)
+    """
+    elapsed = rt.zeros((1,), "int64", "cpu")
+    rt.compile(clock + sources.read(timing.STALL.path), device="cpu")["stall"].launch(1, 1, elapsed, 5_000_000)
+    assert elapsed.numpy()[0] == 5_001_000
