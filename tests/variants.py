@@ -20,7 +20,7 @@ def cases(architectures, quick):
 
 
 def assert_fits(arch, variant, resources):
-    assert resources.registers > 0
+    assert resources.registers > 0 or variant.path == "timing/stall.cu"  # On AMD it needs only scalar ones.
     dynamic = dict(variant.defines).get("GPURT_SHARED_BYTES", 0)  # only matrix kernels have any
     # A compiler may trade a word or two for occupancy, and attention's accumulators leave it next to no registers.
     most = 32 if variant.path.startswith("attention/") else 0 if dynamic else 16

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from gpurt import dtypes, settings
+from gpurt import settings
 from gpurt.dispatch import ahead, tuning_data
 from gpurt.dispatch.calls import Arguments, CallPath
 from gpurt.dispatch.protocol import Implementation, Problem, Runner
@@ -15,15 +15,15 @@ from gpurt.dispatch.scripts import Call, Work
 from gpurt.errors import CompileError, DeviceError, RedzoneError, UnsupportedError
 from gpurt.operands import outputs
 from gpurt.operands.outputs import Output
-from gpurt.runtime import Device, View, views
+from gpurt.runtime import Device, View
 from gpurt.runtime.arrays import redzones
 from gpurt.runtime.core import allocation
-from gpurt.runtime.core.events import Event
+from gpurt.runtime.kernels.timing import Timer
 
 _ROUNDS = 7
-_HOPELESS = 1.5  # times the best, after one round
+_HOPELESS = 1.5  # times the best, after two rounds
 _NOISE = 1.01  # the default stays unless another beats it by more
-_FLUSH_BYTES = 128 << 20
+_HEAD_START_MS = 1.0  # The host's time would otherwise decide between small kernels.
 
 _tuning: ContextVar[bool] = ContextVar("gpurt_tuning", default=False)
 
@@ -138,22 +138,20 @@ class _Tuner:
     def time_all(self, candidates: list[Candidate]) -> dict[Candidate, float]:
         """Median milliseconds, from a cold cache. The order rotates, since a card slows as it heats."""
         small, result = self._stream.device.internal.is_small, outputs.allocated(self._output, self._stream)
-        filler = views.new(self._stream, (0 if small else _FLUSH_BYTES,), dtypes.UINT8)
+        timer = Timer(self._stream)
+        for candidate in candidates:  # A first call is traced, which takes longer than the head start.
+            self._run(candidate, result)
         times: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
         for turn in range(1 if small else _ROUNDS):
             first = turn % len(candidates)
             for candidate in candidates[first:] + candidates[:first]:
-                times[candidate].append(self._time(candidate, result, filler))
+                times[candidate].append(self._time(candidate, result, timer))
             best = min(map(min, times.values()))
             candidates = [each for each in candidates if min(times[each]) <= _HOPELESS * best or not turn] or candidates
         return {candidate: statistics.median(samples) for candidate, samples in times.items()}
 
-    def _time(self, candidate: Candidate, result: list[View], filler: View) -> float:
-        for _ in range(8 if filler.nbytes else 0):  # That is long enough for the host to get ahead.
-            views.clear(filler, self._stream)
-        start = Event(self._stream, timed=True)
-        self._run(candidate, result)
-        return Event(self._stream, timed=True).elapsed_ms(start)
+    def _time(self, candidate: Candidate, result: list[View], timer: Timer) -> float:
+        return timer.time(lambda: self._run(candidate, result), 1, _HEAD_START_MS)[0]
 
     def _run(self, candidate: Candidate, result: list[View]) -> None:
         """Through a script, as a real call would, so that planning is not timed."""

@@ -12,6 +12,7 @@ from gpurt.runtime import Queue, View, copies, elementwise, views
 from gpurt.runtime.arrays.elementwise import Shape, Strided
 from gpurt.runtime.core.memory import ALIGNMENT
 from gpurt.runtime.core.stream_state import StreamState
+from gpurt.runtime.kernels import timing
 
 # As a share of the largest value. It admits TF32, fp8's short accumulator and one rounding of the result.
 _TOLERANCE = {1: 2**-2, 2: 2**-6, 4: 2**-8, 8: 2**-8}
@@ -41,7 +42,8 @@ def _compare(dtype: DType) -> Variant:
 
 
 def default_variants() -> list[Variant]:
-    return [elementwise.specialise(variant(dtypes.BFLOAT16), 8) for variant in (_noise, _compare)]
+    checks = (elementwise.specialise(variant(dtypes.BFLOAT16), 8) for variant in (_noise, _compare))
+    return [*checks, timing.EVICT, timing.STALL]
 
 
 def _as_reals(array: View) -> View:

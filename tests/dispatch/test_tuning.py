@@ -95,6 +95,19 @@ def test_the_fastest_wins_and_serves_its_bucket_without_more_timing(gpu, monkeyp
     assert rt.plan(rt.matmul, *pair(gpu), impl="blaslt").impl == "blaslt"
 
 
+def test_no_candidate_is_traced_while_it_is_timed(gpu, monkeypatch):
+    events, time = [], tuning.Timer.time
+
+    def noting(run, out, stream):
+        events.append("traced")
+        run()
+
+    plant(monkeypatch, "portable", lambda honest: [honest[0], Planted(honest[0], noting)])
+    monkeypatch.setattr(tuning.Timer, "time", lambda *given: events.append("timed") or time(*given))
+    rt.plan(rt.matmul, *pair(gpu), impl="portable").autotune()
+    assert set(events[events.index("timed") :]) == {"timed"}
+
+
 def test_a_stored_winner_runs_without_asking_the_default(gpu, monkeypatch):
     default, implementations = rt.plan(rt.matmul, *pair(gpu)).impl, registry.named("matmul").implementations
     monkeypatch.setattr(tuning._Tuner, "_time", lambda self, each, *_: 1 + (each.implementation.name == default))

@@ -20,6 +20,7 @@ __device__ inline void __syncthreads() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+#define clock64 __builtin_readcyclecounter
 #define fmaf __builtin_fmaf
 #define fabsf __builtin_fabsf
 #define expf __builtin_expf

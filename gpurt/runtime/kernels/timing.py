@@ -67,7 +67,7 @@ def benchmark(
     if chosen.is_capturing():
         raise UnsupportedError("cannot time calls while a graph is being captured")
     with streams.public(chosen):
-        timer = _Timer(chosen)
+        timer = Timer(chosen)
         paces = [timer.pace(call) for call in calls]
         samples: list[list[float]] = [[] for _ in calls]
         for order in itertools.islice(orders(len(calls)), rounds):
@@ -89,7 +89,9 @@ def orders(count: int) -> Iterator[list[int]]:
         yield order[::-1]
 
 
-class _Timer:
+class Timer:
+    """Times calls on one stream by the device's clock, each from a cold cache."""
+
     def __init__(self, stream: StreamState) -> None:
         self._stream, self._filler = stream, None
         if not stream.device.internal.is_small:  # The cpu device has no cache of its own, and no queue.
