@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from gpurt.backends.protocol import Target
 from gpurt.dispatch import Implementation, Runner
+from gpurt.jit.build import Variant
 from gpurt.operands import Spec
 from gpurt.ops.conv3d.geometry import Geometry
 from gpurt.ops.conv3d.problem import ConvOperands, ConvProblem
-from gpurt.ops.conv3d.upsampling import folding
+from gpurt.ops.conv3d.upsampling import enlarging, folding
 from gpurt.ops.conv3d.upsampling.enlarging import Enlarging
 from gpurt.ops.conv3d.upsampling.folding import Folding
 from gpurt.runtime import Queue, View
@@ -25,8 +27,11 @@ def added_to(plain: _Forward) -> _Forward:
         method = _method(problem)
         return (_Runner(plain, problem, method, *each) for each in enumerate(plain.runners(method.pieces[0])))
 
+    def variants(target: Target) -> list[Variant]:
+        return [*plain.default_variants(target), folding.DEFAULT_VARIANT, enlarging.KERNEL]
+
     refusal, deferral = (functools.partial(_first_reason, each) for each in (plain.refusal, plain.deferral))
-    return dataclasses.replace(plain, runners=runners, refusal=refusal, deferral=deferral)
+    return dataclasses.replace(plain, runners=runners, refusal=refusal, default_variants=variants, deferral=deferral)
 
 
 def _first_reason(reason: Callable[[ConvProblem], str | None], problem: ConvProblem) -> str | None:

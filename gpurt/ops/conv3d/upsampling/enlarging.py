@@ -34,7 +34,7 @@ class _Arguments(NamedTuple):
     chunks: int
 
 
-_KERNEL = Variant("conv3d/enlarge.cu", "enlarge", _Arguments)
+KERNEL = Variant("conv3d/enlarge.cu", "enlarge", _Arguments)
 
 
 class Enlarging:
@@ -86,7 +86,7 @@ class Enlarging:
         pixel_chunks = Divisor.of(self._channels * x.itemsize // CHUNK_BYTES)
         blocks = elementwise.grid(stream.device, ceil_div(chunks, _THREADS))
         arguments = _Arguments(enlarged, source, _Enlargement(strides, axes), pixel_chunks, chunks)
-        launch(stream, _KERNEL, blocks, _THREADS, arguments)
+        launch(stream, KERNEL, blocks, _THREADS, arguments)
         return enlarged.strided((*enlarged.shape[:4], x.shape[4]), enlarged.strides)
 
     def _source(self, box: Box) -> Box:

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from gpurt import symbols
+from gpurt.dtypes import BFLOAT16, DType
 from gpurt.jit.build import Variant
 from gpurt.layout import Ints, ceil_div
 from gpurt.operands import Spec
@@ -30,6 +31,13 @@ class _Arguments(NamedTuple):
     filters: int
     channels: int
     padded_channels: int
+
+
+def _variant(dtype: DType, depth: str, height: str, width: str) -> Variant:
+    return Variant("conv3d/fold.cu", "fold", _Arguments).also(type=dtype, depth=depth, height=height, width=width)
+
+
+DEFAULT_VARIANT = _variant(BFLOAT16, "3,1,1,0", "3,1,2,1", "3,1,2,1")  # It doubles the height and the width.
 
 
 class _Part(NamedTuple):
@@ -142,10 +150,7 @@ class Folding:
         taps = math.prod(sum(axis.taps for axis in phases) for phases in self._phases)
         folded = views.new(stream, (filters * taps * channels,), w.dtype)
         if folded.size:
-            depth, height, width = map(_define, problem.geometry, problem.settings.upsample)
-            kernel = Variant("conv3d/fold.cu", "fold", _Arguments).also(
-                type=w.dtype, depth=depth, height=height, width=width
-            )
+            kernel = _variant(w.dtype, *map(_define, problem.geometry, problem.settings.upsample))
             blocks = elementwise.grid(stream.device, ceil_div(filters * channels, _THREADS))
             launch(stream, kernel, blocks, _THREADS, _Arguments(folded, Tensor.of(w), filters, w.shape[4], channels))
         found, offset = {}, 0
