@@ -187,6 +187,13 @@ def test_a_worker_that_hangs_is_given_up(monkeypatch):
         worker.Worker().call(time.sleep, 60)
 
 
+@pytest.mark.full
+def test_precompile_builds_for_the_default_device(device, monkeypatch, capsys):
+    monkeypatch.setenv("GPURT_DEVICE", str(device))
+    assert main(["precompile", "--op", "top_k"]) == 0
+    assert "kernels are in" in capsys.readouterr().out
+
+
 def test_precompile_takes_ops_and_reports_progress_when_piped(cache_dir, capsys, monkeypatch):
     for module in (copy_kernels, rescaling, tuning_data):
         monkeypatch.setattr(module, "default_variants", list)

@@ -60,6 +60,7 @@ def test_bad_arguments(device):
 def test_the_stall_lasts_its_cycles_on_a_counter_that_wraps(bits):
     """RDNA 3's has 20 bits. This one advances by 1,000 when it is read, and at last jumps, to end any loop."""
     clock = f"""
+        #undef GPURT_CPU
         #define stall(cycles) stall(long long* elapsed, cycles)
         #define clock64() ((*elapsed += 1000) < 1e8 ? *elapsed % (1ll << {bits}) : *elapsed << 20 | *elapsed / 1000)
     """

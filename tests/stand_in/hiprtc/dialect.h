@@ -34,6 +34,11 @@
 
 #define __builtin_trap() gpurt_cpu::fail("it trapped")
 
+inline long long clock64() {
+  static thread_local long long cycles;
+  return cycles += 1000;
+}
+
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_wave_barrier() { stand_in_syncwarp(); }
 
