@@ -27,7 +27,7 @@ class Headline(NamedTuple):
 _VIDEO = "Video decoders and U-Net training"
 MODELS = [
     Headline(_VIDEO, "eager PyTorch", "models-compiled", "gpurt vs PyTorch", ["wan_float32"]),
-    Headline(_VIDEO, "torch.compile", "models-compiled", "gpurt vs torch.compile"),
+    Headline(_VIDEO, "torch.compile", "models-compiled", "gpurt vs torch.compile", ["wan_float32"]),
     Headline("Video encoders and other 3-D models", "eager PyTorch", "models-other", "gpurt vs PyTorch"),
     Headline("Wan's denoising step", "eager PyTorch", "denoise", "gpurt vs PyTorch"),
     Headline("Qwen3-30B's experts in training", "transformers", "experts-training", "gpurt vs grouped_mm"),
