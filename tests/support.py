@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import gpurt as rt
+from gpurt.jit import sources
 
 ROOT = Path(__file__).resolve().parents[1]
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -24,13 +25,7 @@ extern "C" __global__ void fill(float* out, float value, int count) {
 extern "C" __global__ void add(float* out, const float* in, int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) out[i] += in[i];
 }
-extern "C" __global__ void spin(long long cycles) {
-#if !defined(GPURT_CPU) && !defined(GPURT_STAND_IN)  // the stand-in delays all its work anyway
-  // RDNA 3 counts cycles in only 20 bits.
-  for (long long last = clock64(), now; cycles > 0; last = now) cycles -= ((now = clock64()) - last) & 0xfffff;
-#endif
-}
-"""
+""" + sources.read("timing/stall.cu")
 
 
 @functools.cache
@@ -50,7 +45,7 @@ def stall(device, stream):
     """Hold the stream up for about 50 ms, so that work which is not ordered after it overtakes it."""
     for kernel in kernels(device).values():
         _ = kernel._loaded  # Loading code can wait for the device.
-    kernels(device)["spin"].launch(1, 1, 100_000_000, stream=stream)
+    kernels(device)["stall"].launch(1, 1, 100_000_000, stream=stream)
 
 
 def copy_by_kernel(target, source):
