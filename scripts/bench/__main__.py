@@ -26,7 +26,7 @@ import norms
 import ragged
 import top_k
 import training
-from method import Suite, Track, peak_mebibytes, torch
+from method import Suite, Track, cudnn_settings_restored, peak_mebibytes, torch
 from tables import Table
 
 import gpurt as rt
@@ -72,7 +72,7 @@ def main() -> int:
     for key in (key for key in wanted if key in SUITES):
         suite, shapes = SUITES[key], sections[SUITES[key].section]
         times_host = suite.clock in ("host", "wall")
-        with contextlib.nullcontext() if times_host else _on(track.stream):
+        with cudnn_settings_restored(), contextlib.nullcontext() if times_host else _on(track.stream):
             if names := [name for name in shapes if name in (arguments.only or shapes) and name not in suite.omits]:
                 # The progress bar has a thread, which would take some of the host's time.
                 chosen = names if times_host else display.progress(names, len(names), "Racing")

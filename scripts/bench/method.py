@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import itertools
@@ -87,6 +88,16 @@ def peak_mebibytes(run: Callable[[], object]) -> float:
     before = torch.cuda.memory_allocated()
     run()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+@contextlib.contextmanager
+def cudnn_settings_restored() -> Iterator[None]:
+    """A suite may turn PyTorch's autotuning on, and importing vLLM turns cuDNN's attention off for the process."""
+    with contextlib.ExitStack() as stack:
+        if torch:
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        yield
 
 
 def floor_ms(flops: float, nbytes: float) -> float:
