@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from products import assert_close, exact, gelu, sum_error
+from matmul_support import assert_close, exact, gelu, sum_error
 from support import BF16, normal
 
 import gpurt as rt

@@ -1,7 +1,7 @@
 """Random mixture-of-experts layers, and a float64 reference that shares nothing with gpurt's."""
 
 import numpy as np
-from products import exact, gelu
+from matmul_support import exact, gelu
 from support import BF16, poison
 
 import gpurt as rt

@@ -2,7 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from products import assert_close, exact, scaled, sum_error
+from matmul_support import assert_close, exact, scaled, sum_error
 from support import BF16, normal, run_python
 
 import gpurt as rt

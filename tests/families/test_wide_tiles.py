@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from products import assert_close, sum_error
+from matmul_support import assert_close, sum_error
 from ragged import assert_matches, gradient_reference, reference
 from support import BF16, normal, poisoned
 

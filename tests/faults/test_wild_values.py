@@ -3,12 +3,12 @@
 Redzones catch a stray write. They hold a pattern, so a stray read shows as a wrong result.
 """
 
-import attending
+import attention_support
 import experts
 import numpy as np
 import pytest
 import ragged
-from products import exact
+from matmul_support import exact
 from support import BF16, normal
 
 import gpurt as rt
@@ -103,8 +103,8 @@ def test_lengths(where, impl, dtype, queries, keys, causal):
     assert 2 * len(every) <= len(lengths)
     pair = lengths, lengths[::-1].copy()
     clipped = [np.array([min(max(int(each), 0), 600) for each in side]) for side in pair]
-    values = attending.operands(len(lengths), 1, 1, queries, keys)
+    values = attention_support.operands(len(lengths), 1, 1, queries, keys)
     with rt.redzones():
         there = tuple(rt.asarray(each, device=where) for each in pair)
-        results = attending.run((rt.device(where), impl), values, queries > 1, lengths=there, causal=causal)
-    attending.assert_matches(results, *attending.reference(*values, lengths=clipped, causal=causal))
+        results = attention_support.run((rt.device(where), impl), values, queries > 1, lengths=there, causal=causal)
+    attention_support.assert_matches(results, *attention_support.reference(*values, lengths=clipped, causal=causal))

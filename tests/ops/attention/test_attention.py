@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from attending import assert_matches, check, for_backward, operands, reference, run
-from products import exact
+from attention_support import assert_matches, check, for_backward, operands, reference, run
+from matmul_support import exact
 from support import BF16, normal, poisoned
 
 import gpurt as rt

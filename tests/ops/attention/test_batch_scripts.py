@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attending import assert_matches, operands, paged, reference
+from attention_support import assert_matches, operands, paged, reference
 
 import gpurt as rt
 

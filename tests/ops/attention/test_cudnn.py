@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attending import check, operands
+from attention_support import check, operands
 from support import BF16
 
 import gpurt as rt

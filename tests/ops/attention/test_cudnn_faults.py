@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attending import operands
+from attention_support import operands
 
 from gpurt.ops.attention import cudnn_faults
 from gpurt.ops.attention.problem import describe, describe_backward

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from attending import assert_matches, operands, reference, visible
+from attention_support import assert_matches, operands, reference, visible
 from support import BF16, poisoned
 
 import gpurt as rt

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from attending import assert_matches, operands, paged, reference, run, spoiled
-from products import exact
+from attention_support import assert_matches, operands, paged, reference, run, spoiled
+from matmul_support import exact
 from support import BF16, poison, poisoned
 
 import gpurt as rt

@@ -1,7 +1,7 @@
 """Attention on the stand-in's RDNA chips. It uses every part of an atom, and only it makes operands of accumulators."""
 
 import pytest
-from attending import check, operands
+from attention_support import check, operands
 from support import chip
 
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 from convolutions import reference
-from products import assert_close, sum_error
+from matmul_support import assert_close, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt

@@ -2,7 +2,7 @@
 
 import pytest
 from convolutions import check_gradients, reference
-from products import assert_close, sum_error
+from matmul_support import assert_close, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt

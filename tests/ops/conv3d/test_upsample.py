@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from convolutions import TO_NCDHW, check, reference, skip_on_hopper
-from products import assert_close, sum_error
+from matmul_support import assert_close, sum_error
 from support import BF16, in_torch, normal, poisoned
 
 import gpurt as rt

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from products import assert_close, exact, gelu, sum_error
+from matmul_support import assert_close, exact, gelu, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt

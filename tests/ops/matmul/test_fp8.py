@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from products import assert_close, exact, fp8_sum_error, gelu, scaled
+from matmul_support import assert_close, exact, fp8_sum_error, gelu, scaled
 from support import BF16, FP8, normal, poisoned
 
 import gpurt as rt

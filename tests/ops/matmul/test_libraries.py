@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from products import assert_close, exact, fp8_sum_error, scaled, sum_error
+from matmul_support import assert_close, exact, fp8_sum_error, scaled, sum_error
 from support import BF16, chip, normal, run_python, stall
 
 import gpurt as rt
@@ -13,7 +13,7 @@ from gpurt.backends.hip import loading
 
 SETUP = """
 import numpy as np, gpurt as rt
-from products import *
+from matmul_support import *
 from support import chip
 def ones(dtype, device="hip"): return rt.asarray(np.ones((16, 16)), dtype, device)
 def run(a, **options):

@@ -1,7 +1,7 @@
 """One traced call serves many sizes and numbers, and no call that it would get wrong."""
 
 import pytest
-from products import assert_close, exact, fp8_sum_error, scaled, sum_error
+from matmul_support import assert_close, exact, fp8_sum_error, scaled, sum_error
 from support import BF16, normal
 
 import gpurt as rt

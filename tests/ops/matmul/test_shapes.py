@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from products import assert_close, exact, sum_error
+from matmul_support import assert_close, exact, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt

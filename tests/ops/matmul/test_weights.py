@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from products import assert_close, exact, gelu, mxfp4, scaled, sum_error
+from matmul_support import assert_close, exact, gelu, mxfp4, scaled, sum_error
 from support import BF16, normal, poisoned
 
 import gpurt as rt

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from experts import ACTIVATIONS, CLAMPED, TOLERANCE, assert_near, layer, reference, values
-from products import exact
+from matmul_support import exact
 from ragged import unless_hopper
 from support import BF16, FP8, normal, poison, poisoned
 

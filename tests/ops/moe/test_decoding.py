@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from experts import ACTIVATIONS, TOLERANCE, assert_near, check, layer, reference, values
-from products import exact
+from matmul_support import exact
 from support import BF16, FP8, poisoned
 
 import gpurt as rt

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from normalising import F32, Norm, assert_close, first, last, on, operands
+from norms_support import F32, Norm, assert_close, first, last, on, operands
 from support import BF16, broadcast, normal
 
 import gpurt as rt

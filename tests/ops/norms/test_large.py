@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from normalising import F16, F32, Norm, assert_close, check, check_gradients, first, last, on, operands
+from norms_support import F16, F32, Norm, assert_close, check, check_gradients, first, last, on, operands
 from support import BF16, broadcast, normal
 
 import gpurt as rt

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from normalising import (
+from norms_support import (
     ACTIVATIONS,
     F16,
     F32,

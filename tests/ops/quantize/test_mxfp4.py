@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from products import exact, mxfp4
+from matmul_support import exact, mxfp4
 from support import BF16, normal
 
 import gpurt as rt

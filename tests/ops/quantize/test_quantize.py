@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from products import exact, scaled
+from matmul_support import exact, scaled
 from support import BF16, FP8, normal
 
 import gpurt as rt

@@ -2,7 +2,7 @@ import functools
 
 import numpy as np
 import pytest
-from products import assert_close, exact, fp8_sum_error, scaled, sum_error
+from matmul_support import assert_close, exact, fp8_sum_error, scaled, sum_error
 from ragged import gradient_reference, reference, unless_hopper
 from support import BF16, FP8, normal, poisoned
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from products import assert_close, exact, mxfp4, scaled, sum_error
+from matmul_support import assert_close, exact, mxfp4, scaled, sum_error
 from ragged import gradient_reference, reference, unless_hopper
 from support import BF16, normal, poisoned
 

@@ -4,7 +4,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from accelerating import LAST, UNet, Viewing, assert_same, chain, gradients, pair, volume
+from accelerate_support import LAST, UNet, Viewing, assert_same, chain, gradients, pair, volume
 from tensors import assert_near, torch
 
 pytestmark = pytest.mark.usefixtures("gpurt_wins")

@@ -4,7 +4,7 @@ import io
 import traceback
 
 import pytest
-from accelerating import Causal, UNet, Viewing, assert_same, chain, conv, gradients, nn, pair, volume, watched
+from accelerate_support import Causal, UNet, Viewing, assert_same, chain, conv, gradients, nn, pair, volume, watched
 from tensors import assert_near, torch
 
 pytestmark = [

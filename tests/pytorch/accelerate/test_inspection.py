@@ -3,7 +3,7 @@
 import math  # noqa: F401 (the forwards below use it)
 
 import pytest
-from accelerating import F, Viewing, assert_same, conv, nn, pair, volume
+from accelerate_support import F, Viewing, assert_same, conv, nn, pair, volume
 from tensors import torch
 
 from gpurt.torch.accelerate import inspection

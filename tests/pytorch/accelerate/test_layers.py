@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from accelerating import Causal, F, UNet, assert_same, chain, conv, gradients, nn, pair, volume, watched
+from accelerate_support import Causal, F, UNet, assert_same, chain, conv, gradients, nn, pair, volume, watched
 from tensors import assert_alike, assert_near, leaf, torch
 
 import gpurt as rt

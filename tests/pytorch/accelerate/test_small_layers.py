@@ -4,7 +4,7 @@ import copy
 import weakref
 
 import pytest
-from accelerating import LAST, conv, nn, pair, volume
+from accelerate_support import LAST, conv, nn, pair, volume
 from tensors import assert_near, torch
 
 from gpurt.torch.accelerate import small_layers

@@ -1,7 +1,7 @@
 """Code that gpurt does not know gets the strides and types that PyTorch would have given it."""
 
 import pytest
-from accelerating import LAST, UNet, Viewing, assert_same, chain, classifier, conv, nn, pair, volume
+from accelerate_support import LAST, UNet, Viewing, assert_same, chain, classifier, conv, nn, pair, volume
 from tensors import torch
 
 pytestmark = pytest.mark.usefixtures("gpurt_wins")

@@ -9,7 +9,7 @@ import weakref
 from pathlib import Path
 
 import pytest
-from accelerating import Causal, UNet, assert_same, chain, conv, nn, pair, volume
+from accelerate_support import Causal, UNet, assert_same, chain, conv, nn, pair, volume
 from support import run_python
 from tensors import assert_near, torch
 

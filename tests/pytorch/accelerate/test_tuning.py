@@ -5,7 +5,7 @@ import logging
 import math
 
 import pytest
-from accelerating import LAST, UNet, assert_same, chain, classifier, conv, gradients, nn, pair, volume, watched
+from accelerate_support import LAST, UNet, assert_same, chain, classifier, conv, gradients, nn, pair, volume, watched
 from tensors import assert_near, leaf, recorded_ops, torch
 
 import gpurt as rt

@@ -6,7 +6,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from products import exact
+from matmul_support import exact
 from support import BF16, normal, poisoned
 
 import gpurt as rt
