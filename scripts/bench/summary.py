@@ -15,7 +15,7 @@ class Headline(NamedTuple):
     peer: str
     suite: str
     column: str
-    omits: Sequence[str] = ()  # rows that would flatter the mean
+    omits: Sequence[str] = ()  # rows that would flatter the mean, or that the label does not fit
 
     def ratios(self, page: str) -> list[float]:
         (lines,) = (lines for _, name, lines in TABLE.findall(page) if name == self.suite)
@@ -38,7 +38,7 @@ OPS = [
     Headline("MXFP4 MoE layer", "the faster of Marlin and triton_kernels", "moe-quantized", "quantized vs best peer"),
     Headline("Ragged dot", "the fastest of DeepGEMM, cuBLAS and PyTorch", "ragged", "gpurt vs best peer"),
     Headline("fp8 ragged dot with block scales", "DeepGEMM", "ragged-fp8", "blocks vs DeepGEMM"),
-    Headline("conv3d", "autotuned cuDNN", "conv3d", "gpurt vs cuDNN"),
+    Headline("conv3d", "autotuned cuDNN", "conv3d", "gpurt vs cuDNN", ["big_batch", "big_sample"]),  # not tuned
     Headline("conv3d's weight gradient", "autotuned cuDNN", "conv3d-weight", "gpurt vs cuDNN"),
     Headline("Attention's forward pass", "cuDNN", "attention", "hopper vs torch cuDNN"),
     Headline("Attention's backward pass at new lengths", "cuDNN", "attention-lengths", "gpurt vs torch cuDNN"),
